@@ -1,0 +1,84 @@
+"""Frozen dataclasses whose fields are flags: help text, old names, types and bounds."""
+
+import dataclasses
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from swift.config.errors import UsageError
+from swift.config.values import convert
+
+
+def flag(
+    default: Any,
+    help: str,
+    *,
+    aliases: tuple[str, ...] = (),
+    spellings: Mapping[str, str] | None = None,
+    at_least: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+) -> Any:
+    """Declares a flag. `aliases` are its other names, and `spellings` other words for its values."""
+    metadata = {"help": help, "aliases": aliases, "spellings": spellings or {}, "bounds": (at_least, above, below)}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def flag_names(cls: Any) -> dict[str, str]:
+    """Every accepted name, mapped to its field."""
+    return {name: field.name for field in dataclasses.fields(cls) for name in (field.name, *field.metadata["aliases"])}
+
+
+def unknown_flag(name: str, known: Iterable[str], where: str = "") -> UsageError:
+    nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.6)
+    advice = f"Did you mean --{nearest[0]}?" if nearest else "--help lists the flags."
+    return UsageError(f"Unknown flag --{name}{where}. {advice}")
+
+
+def by_field_name(cls: Any, values: Mapping[str, Any], where: str = "") -> dict[str, Any]:
+    """Renames aliases and hyphenated names, and refuses the names that `cls` does not know."""
+    names = flag_names(cls)
+    renamed: dict[str, Any] = {}
+    for given, value in values.items():
+        name = names.get(str(given).replace("-", "_"))
+        if name is None:
+            raise unknown_flag(str(given), names, where)
+        if renamed.setdefault(name, value) != value:
+            raise UsageError(f"--{name} is given under two names{where}: {renamed[name]!r} and {value!r}. Keep one.")
+    return renamed
+
+
+class _AcceptsAliases(type):
+    def __call__(cls, **values: Any) -> Any:
+        return super().__call__(**by_field_name(cls, values))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags(metaclass=_AcceptsAliases):
+    """Values are converted and checked here, so the command line, YAML and Python all get the same treatment."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            given = getattr(self, field.name)
+            try:
+                word = field.metadata["spellings"].get(given, given) if isinstance(given, str) else given
+                value = convert(word, field.type)
+                _check_bounds(value, *field.metadata["bounds"])
+            except ValueError as expected:
+                raise UsageError(f"--{field.name} takes {expected}, not {given!r}.") from None
+            object.__setattr__(self, field.name, value)
+
+    def changed(self, *names: str) -> list[str]:
+        """Those of `names` that are not at their default."""
+        return [name for name in names if getattr(self, name) != self.__dataclass_fields__[name].default]
+
+
+def _check_bounds(value: Any, at_least: float | None, above: float | None, below: float | None) -> None:
+    if value is None:
+        return
+    if at_least is not None and value < at_least:
+        raise ValueError(f"a value of at least {at_least}")
+    if above is not None and value <= above:
+        raise ValueError(f"a value above {above}")
+    if below is not None and value >= below:
+        raise ValueError(f"a value below {below}")

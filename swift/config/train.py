@@ -1,0 +1,186 @@
+"""The flags of `swift sft`. Each class is one section of `--help`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from swift.config.errors import UsageError
+from swift.config.flags import Flags, flag
+from swift.config.launch import LaunchFlags
+
+Dtype = Literal["bfloat16", "float16", "float32"]
+Strategy = Literal["no", "steps", "epoch"]
+Attention = Literal["sdpa", "eager", "flash_attention_2", "flash_attention_3", "flash_attention_4"]
+Scheduler = Literal[
+    "cosine",
+    "linear",
+    "constant",
+    "constant_with_warmup",
+    "cosine_with_min_lr",
+    "cosine_warmup_with_min_lr",
+    "cosine_with_restarts",
+    "polynomial",
+    "inverse_sqrt",
+    "warmup_stable_decay",
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags(Flags):
+    """Model"""
+
+    model: str = flag("", "Hugging Face id or local folder. Required.")
+    torch_dtype: Dtype | None = flag(
+        None,
+        "Precision of the forward pass. Unset: the model's own on GPUs, float32 on CPUs.",
+        spellings={"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "auto": "none"},
+    )
+    attn_impl: Attention | None = flag(
+        None,
+        "Attention kernel; flash_attn means flash_attention_2. Unset: torch's own.",
+        spellings={"flash_attn": "flash_attention_2"},
+    )
+    trust_remote_code: bool = flag(False, "Allow a model to run the Python code that it ships with.")
+    tuner_type: Literal["lora", "full"] = flag("lora", "What is trained.", aliases=("train_type",))
+    lora_rank: int = flag(8, "Rank of the adapter.", at_least=1)
+    lora_alpha: float = flag(32.0, "The adapter's output is scaled by lora_alpha / lora_rank.", above=0)
+    lora_dropout: float = flag(0.05, "Dropout on the adapter's input.", at_least=0, below=1)
+    target_modules: tuple[str, ...] = flag(
+        ("all-linear",), "Ends of the names of the modules to adapt; all-linear leaves out the output head."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataFlags(Flags):
+    """Data"""
+
+    dataset: tuple[str, ...] = flag((), "JSONL files with a `messages` column; FILE#N draws N rows. Required.")
+    val_dataset: tuple[str, ...] = flag((), "Validation files.")
+    split_dataset_ratio: float = flag(0.0, "Share of rows held out where there is no val_dataset.", at_least=0, below=1)
+    system: str | None = flag(None, "System prompt, or a .txt file that holds it. A row's own wins.")
+    max_length: int | None = flag(None, "Token limit of a row. Unset: the model's limit.", at_least=2)
+    truncation_strategy: Literal["delete", "left", "right"] = flag(
+        "delete", "What happens to a row over max_length: it is dropped, or cut on that side."
+    )
+    data_seed: int = flag(42, "Seed of sampling, the validation split and the order of rows.", at_least=0)
+    dataset_shuffle: bool = flag(True, "Shuffle the rows once, before training.")
+    train_dataloader_shuffle: bool = flag(True, "Shuffle the rows anew for each epoch.")
+    dataset_num_proc: int | None = flag(None, "Workers that tokenize. Unset: automatic.", at_least=1)
+    dataloader_num_workers: int = flag(1, "Threads a rank that build batches ahead of their step.", at_least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepFlags(Flags):
+    """Steps and memory"""
+
+    num_train_epochs: float = flag(3.0, "Passes over the data.", above=0)
+    max_steps: int = flag(-1, "Number of optimizer steps; overrides num_train_epochs.", at_least=-1)
+    per_device_train_batch_size: int = flag(
+        1, "A step takes this x gradient_accumulation_steps x ranks rows.", at_least=1
+    )
+    gradient_accumulation_steps: int | None = flag(None, "Unset: enough for 16 rows a step.", at_least=1)
+    per_device_eval_batch_size: int | None = flag(
+        None, "Most rows in one validation pass. Unset: as many as fit a micro-batch.", at_least=1
+    )
+    max_tokens_per_micro_batch: int | None = flag(
+        None, "Most tokens in one forward pass; a longer row runs alone. Unset: automatic.", at_least=1
+    )
+    gradient_checkpointing: bool | None = flag(
+        None, "Recompute activations to save memory. Unset: on, except for short micro-batches on CPUs."
+    )
+    deepspeed: str | None = flag(
+        None, "zero0, zero1, zero2, zero3, zero2_offload, zero3_offload, or a DeepSpeed JSON file."
+    )
+    seed: int = flag(42, "Seed of new weights and of dropout.", at_least=0, below=2**31)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerFlags(Flags):
+    """Optimizer and schedule"""
+
+    learning_rate: float | None = flag(None, "Peak rate. Unset: 1e-4 for LoRA, 1e-5 for full.", at_least=0)
+    lr_scheduler_type: Scheduler = flag("cosine", "Shape of the schedule.")
+    lr_scheduler_kwargs: Mapping[str, Any] | None = flag(None, 'Its options as JSON, such as {"min_lr": 1e-6}.')
+    warmup_ratio: float = flag(0.0, "Share of the steps spent warming up.", at_least=0, below=1)
+    warmup_steps: int = flag(0, "Warm-up in steps; overrides warmup_ratio.", at_least=0)
+    optim: Literal["adamw_torch_fused", "adamw_torch", "sgd"] = flag(
+        "adamw_torch_fused", "Optimizer.", spellings={"adamw": "adamw_torch"}
+    )
+    weight_decay: float = flag(0.1, "Not applied to biases and norms.", at_least=0)
+    adam_beta1: float = flag(0.9, "Decay of Adam's mean.", at_least=0, below=1)
+    adam_beta2: float = flag(0.95, "Decay of Adam's variance.", at_least=0, below=1)
+    adam_epsilon: float = flag(1e-8, "Added to Adam's denominator.", above=0)
+    max_grad_norm: float = flag(1.0, "Gradients are clipped to this norm; 0 turns clipping off.", at_least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputFlags(Flags):
+    """Logs, validation and checkpoints"""
+
+    output_dir: str | None = flag(None, "Parent of the run folder. Unset: output/<model name>.")
+    add_version: bool = flag(True, "Write into a new vN-date-time folder under output_dir.")
+    logging_steps: float = flag(5.0, "Steps between log lines; below 1, a share of the run.", above=0)
+    report_to: tuple[Literal["tensorboard", "none"], ...] = flag(("tensorboard",), "Where else metrics go.")
+    eval_strategy: Strategy | None = flag(
+        None, "When to validate. Unset: as save_strategy.", aliases=("evaluation_strategy",)
+    )
+    eval_steps: float | None = flag(None, "Steps between validations. Unset: save_steps.", above=0)
+    save_strategy: Strategy = flag("steps", "When to save. The last step is saved too, unless this is `no`.")
+    save_steps: float = flag(500.0, "Steps between checkpoints; below 1, a share of the run.", above=0)
+    save_total_limit: int | None = flag(None, "Checkpoints to keep; the best and the newest are spared.", at_least=1)
+    save_only_model: bool = flag(False, "Leave out the optimizer's state, which a resume needs.")
+    resume_from_checkpoint: str | None = flag(None, "Checkpoint folder to continue from.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainArguments(LaunchFlags, OutputFlags, OptimizerFlags, StepFlags, DataFlags, ModelFlags):
+    """Everything that `swift sft` can be told. Building one reads no file and starts nothing."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.model:
+            raise UsageError("--model is required: a Hugging Face id or a local folder.")
+        if not self.dataset:
+            raise UsageError("--dataset is required: one or more data files.")
+        if self.max_steps == 0:
+            raise UsageError("--max_steps 0 would train nothing. Give a positive number, or -1 to count epochs.")
+        if not self.target_modules:
+            raise UsageError("--target_modules needs at least one name, or all-linear.")
+        for name in ("logging_steps", "eval_steps", "save_steps"):
+            interval = getattr(self, name)
+            if interval is not None and interval > 1 and not interval.is_integer():
+                raise UsageError(f"--{name} takes a whole number, or a share of the run below 1, not {interval}.")
+
+    @property
+    def train_type(self) -> str:
+        return self.tuner_type
+
+    @property
+    def peak_learning_rate(self) -> float:
+        if self.learning_rate is not None:
+            return self.learning_rate
+        return 1e-5 if self.tuner_type == "full" else 1e-4
+
+    def idle_flags(self) -> list[str]:
+        """One line for each flag that was given and has no effect beside the others."""
+        validates = bool(self.val_dataset or self.split_dataset_ratio)
+        cases = [
+            (self.tuner_type == "full", "in full training", "lora_rank lora_alpha lora_dropout target_modules"),
+            (not validates, "without validation data", "eval_steps eval_strategy per_device_eval_batch_size"),
+            (validates and self.eval_strategy in ("no", "epoch"), "with this --eval_strategy", "eval_steps"),
+            (self.eval_strategy == "no", "with --eval_strategy no", "val_dataset"),
+            (bool(self.val_dataset), "beside --val_dataset", "split_dataset_ratio"),
+            (self.max_steps > 0, "beside --max_steps", "num_train_epochs"),
+            (self.warmup_steps > 0, "beside --warmup_steps", "warmup_ratio"),
+            (self.lr_scheduler_type == "constant", "with a constant schedule", "warmup_ratio warmup_steps"),
+            (self.optim == "sgd", "with --optim sgd", "adam_beta1 adam_beta2 adam_epsilon"),
+            (self.save_strategy != "steps", "with this --save_strategy", "save_steps"),
+            (self.save_strategy == "no", "with --save_strategy no", "save_total_limit save_only_model"),
+            (self.train_dataloader_shuffle, "on the order without --train_dataloader_shuffle false", "dataset_shuffle"),
+        ]
+        return [
+            f"--{name} has no effect {reason}."
+            for applies, reason, names in cases
+            if applies
+            for name in self.changed(*names.split())
+        ]
