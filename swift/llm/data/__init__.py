@@ -1,0 +1,1 @@
+"""Files -> conversations -> tokens and labels -> step plan -> micro-batches."""

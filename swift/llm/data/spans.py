@@ -1,0 +1,85 @@
+"""Conversations -> text, with the characters to train marked.
+
+An answer is whatever the template adds to its own generation prompt. That holds for any template, and leaves each
+answer in exactly the context that it will have at inference.
+"""
+
+import os
+import re
+from dataclasses import dataclass, replace
+
+from swift.llm.data.conversation import Conversation, Message
+from swift.llm.data.faults import BadRowError, quote
+from swift.llm.data.template import ChatTemplate
+
+
+@dataclass(frozen=True)
+class Passage:
+    """The text of one sequence, and its trained parts as ranges of characters."""
+
+    text: str
+    spans: tuple[tuple[int, int], ...]
+
+
+def find_passages(conversation: Conversation, template: ChatTemplate) -> list[Passage]:
+    """Answers share a passage until the template rewrites the history, as Qwen3's does to drop old reasoning."""
+    passages: list[Passage] = []
+    checked = 0
+    for index, message in enumerate(conversation.messages):
+        if not message.trained:
+            continue
+        history, prompt, answer = _render_turn(conversation, index, template)
+        _check_prompt(history, prompt, template, start=checked)
+        _check_answer(message, answer)
+        checked = index
+        earlier = passages.pop().spans if passages and prompt.startswith(passages[-1].text) else ()
+        passages.append(Passage(prompt + answer, (*earlier, (len(prompt), len(prompt) + len(answer)))))
+    return passages
+
+
+def _render_turn(conversation: Conversation, index: int, template: ChatTemplate) -> tuple[Conversation, str, str]:
+    """The history before message `index`, its prompt, and the answer through its stop token."""
+    messages = conversation.messages
+    thinks = bool(messages[index].reasoning) or "</think>" in messages[index].content
+    for options in conversation.template_options, {"enable_thinking": thinks, **conversation.template_options}:
+        history = Conversation(messages[:index], conversation.tools, options)
+        prompt = template.render(history, prompt=True)
+        full = template.render(Conversation(messages[: index + 1], conversation.tools, options), prompt=False)
+        if full.startswith(prompt):
+            return history, prompt, template.through_stop(full[len(prompt) :])
+    shared = len(os.path.commonprefix([prompt, full]))
+    raise BadRowError(
+        f"the model's chat template prompts for the answer {quote(messages[index].content)} with "
+        f"{prompt[shared : shared + 40]!r}, but writes the finished turn with {full[shared : shared + 40]!r}, so "
+        "training would not match inference. Begin the answer as the prompt does, or change the model's template."
+    )
+
+
+def _check_prompt(history: Conversation, prompt: str, template: ChatTemplate, start: int) -> None:
+    """Refuses a row whose tools, or whose messages from `start` on, the template passes over."""
+    if history.tools and template.render(replace(history, tools=()), prompt=True) == prompt:
+        raise BadRowError('the model\'s chat template ignores "tools". Use a model made for tools, or remove them.')
+    for index in range(start, len(history.messages)):
+        message = history.messages[index]
+        if message.role == "assistant" or message.content.strip() in prompt:
+            continue
+        # The text may only have been escaped or reflowed. It was ignored if other text gives the same prompt.
+        other = (*history.messages[:index], replace(message, content="?"), *history.messages[index + 1 :])
+        if template.render(replace(history, messages=other), prompt=True) == prompt:
+            raise BadRowError(
+                f"the model's chat template leaves out the {message.role} message {quote(message.content)}. "
+                "Move its text into a user message, or remove it."
+            )
+
+
+def _check_answer(message: Message, answer: str) -> None:
+    """Refuses a row whose answer the template prints only in part. It may move white space and <think> tags."""
+    parts = [("reasoning", message.reasoning)]
+    parts += [("text", text) for text in re.split("</?think>", message.content)]
+    parts += [("tool call", call["function"]["name"]) for call in message.tool_calls]
+    for kind, text in parts:
+        if text.strip() not in answer and "".join(text.split()) not in "".join(answer.split()):
+            raise BadRowError(
+                f"the model's chat template leaves the {kind} {quote(text)} out of the answer, so it would not be "
+                "learned. Remove it, or use a model whose template prints it."
+            )

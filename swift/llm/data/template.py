@@ -1,0 +1,167 @@
+"""The model's chat template, and what it does, learned by rendering small chats rather than from the model's name."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Literal
+
+from swift.config.errors import UsageError
+from swift.llm.data.conversation import Conversation, Json, Message
+from swift.llm.data.faults import BadRowError, quote
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
+
+# Turns end with the end-of-text token: a base model may lack <|im_end|>, and would not stop on it.
+_CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + eos_token + '\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+_SYSTEM = Message("system", "ProbeSystem")
+_QUESTION = Message("user", "ProbeQuestion")
+_ANSWER = Message("assistant", "ProbeAnswer")
+_REASONING = "ProbeReasoning"
+
+
+def ensure_chat_template(tokenizer: PreTrainedTokenizerBase) -> None:
+    """Gives a tokenizer that has no chat template ChatML, without adding to its vocabulary."""
+    if tokenizer.chat_template:
+        return
+    if not tokenizer.eos_token:
+        raise UsageError(
+            "The tokenizer has neither a chat template nor an end-of-text token, so answers could never end. "
+            "Set eos_token in the model's tokenizer_config.json."
+        )
+    starts_with_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+    tokenizer.chat_template = ("{{ bos_token }}" if starts_with_bos else "") + _CHATML
+    logger.warning("The model has no chat template: using ChatML, with turns ending in %s.", tokenizer.eos_token)
+
+
+class ChatTemplate:
+    """Renders conversations as inference will.
+
+    Some templates print the date. They are all shown `now`, so that two renderings of one history agree.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime | None = None) -> None:
+        self._tokenizer = tokenizer
+        self._now = now or datetime.now()
+        self._reserved_options = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
+        added = [token for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
+        self._added_tokens = [token.content for token in added]
+        self._special_tokens = [token.content for token in added if token.special]
+
+        self._closing = self._find_closing()
+        self._stop = self._find_stop()
+        self.system_place = self._find_system_place()
+        """Where a system prompt goes: in its own turn, or at the start of the first or the last user message."""
+        self.reasoning_key = self._find_reasoning_key()
+        """The key that the template reads reasoning from. Without one, reasoning opens the answer, in <think> tags."""
+
+    def render(self, conversation: Conversation, *, prompt: bool) -> str:
+        """The conversation as text; with `prompt`, followed by the opening of an answer."""
+        if reserved := self._reserved_options & conversation.template_options.keys():
+            raise BadRowError(f'"chat_template_kwargs" cannot set {quote(min(reserved))}. Remove that key.')
+        messages = [self._as_json(message) for message in self._place_system(conversation.messages)]
+        return self._apply(messages, prompt, conversation.tools, conversation.template_options)
+
+    def through_stop(self, answer: str) -> str:
+        """Cuts a rendered answer after its stop token, adding one where the template has none."""
+        # Measured from the end, because the answer's own text may quote the stop token.
+        if self._stop and answer.endswith(self._closing):
+            return answer.removesuffix(self._closing) + self._stop
+        # Some turns close in another way: tool calls, for one.
+        if answer.rstrip().endswith(tuple(self._special_tokens)) and self._stop:
+            return answer.rstrip()
+        if not self._tokenizer.eos_token:
+            raise BadRowError("the answer has no stop token. Set eos_token in the model's tokenizer_config.json.")
+        eos = str(self._tokenizer.eos_token)
+        return answer.rstrip() if answer.rstrip().endswith(eos) else answer + eos
+
+    def _apply(self, messages: list[Json], prompt: bool, tools: Sequence[Json], options: Json) -> str:
+        arguments: dict[str, Any] = {"strftime_now": self._now.strftime, **options, "tools": list(tools) or None}
+        # A batch of one, since an empty history is refused otherwise.
+        batch: Any = [messages]
+        try:
+            texts: Any = self._tokenizer.apply_chat_template(
+                batch, tokenize=False, add_generation_prompt=prompt, **arguments
+            )
+        except Exception as error:  # A template is a program, and can raise anything.
+            roles = [message["role"] for message in messages]
+            raise BadRowError(
+                f"the model's chat template failed on the messages {quote(roles)}: {str(error)[:300]!r}. "
+                "Change the row to a form that the template accepts."
+            ) from None
+        return str(texts[0])
+
+    def _place_system(self, messages: tuple[Message, ...]) -> Sequence[Message]:
+        if self.system_place == "own" or not messages or messages[0].role != "system":
+            return messages
+        system, *rest = messages
+        users = [index for index, message in enumerate(rest) if message.role == "user"]
+        if not system.content:
+            return rest
+        if not users:
+            return [replace(system, role="user"), *rest]
+        index = users[0 if self.system_place == "first" else -1]
+        rest[index] = replace(rest[index], content=f"{system.content}\n\n{rest[index].content}")
+        return rest
+
+    def _as_json(self, message: Message) -> Json:
+        result = {**message.extras, "role": message.role, "content": message.content}
+        if message.tool_calls:
+            result["tool_calls"] = list(message.tool_calls)
+        if message.reasoning and self.reasoning_key:
+            result[self.reasoning_key] = message.reasoning
+        elif message.reasoning:
+            result["content"] = f"<think>\n{message.reasoning.strip()}\n</think>\n\n{message.content}"
+        return result
+
+    def _probe(self, *messages: Message, prompt: bool = False, **options: object) -> str:
+        """A rendering, or nothing where the template refuses."""
+        try:
+            return self._apply([self._as_json(message) for message in messages], prompt, (), options)
+        except BadRowError:
+            return ""
+
+    def _find_closing(self) -> str:
+        """All that the template prints after the last answer."""
+        text = self._probe(_QUESTION, _ANSWER) or self._probe(_SYSTEM, _QUESTION, _ANSWER)
+        return text.partition(_ANSWER.content)[2]
+
+    def _find_stop(self) -> str:
+        """The closing up to the end of its stop token, or nothing if it has none.
+
+        That is the end-of-text token if every answer is followed by it. Otherwise it is the first marker: Gemma's
+        turns never hold that token, and Phi prints it only after the whole chat.
+        """
+        between_turns = self._probe(_QUESTION, _ANSWER, _QUESTION, prompt=True).partition(_ANSWER.content)[2]
+        always = os.path.commonprefix([self._closing, between_turns])
+        eos = [str(self._tokenizer.eos_token)] if self._tokenizer.eos_token else []
+        for text, tokens in (always, eos), (self._closing, self._special_tokens), (always, self._added_tokens):
+            if found := [token for token in tokens if token in text]:
+                first = min(found, key=lambda token: (text.index(token), -len(token)))
+                return text[: text.index(first) + len(first)]
+        return ""
+
+    def _find_system_place(self) -> Literal["own", "first", "last"]:
+        if _SYSTEM.content in self._probe(_SYSTEM, _QUESTION, _ANSWER):
+            return "own"
+        # Mistral's template puts it in the last user message, but only while no answer follows.
+        return "last" if _SYSTEM.content in self._probe(_SYSTEM, _QUESTION, prompt=True) else "first"
+
+    def _find_reasoning_key(self) -> str | None:
+        for key in "reasoning_content", "thinking", "reasoning":
+            if _REASONING in self._probe(_QUESTION, replace(_ANSWER, extras={key: _REASONING}), enable_thinking=True):
+                return key
+        return None
