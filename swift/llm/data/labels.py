@@ -12,6 +12,7 @@ import numpy as np
 
 from swift.llm.data.rows import Row, Sequence
 from swift.llm.data.spans import Passage
+from swift.llm.data.template import shared_length
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -85,5 +86,4 @@ def _by_offsets(span: tuple[int, int], ids: list[int], offsets: list[tuple[int, 
 def _by_prefixes(span: tuple[int, int], ids: list[int], text: str, tokenizer: PreTrainedTokenizerBase) -> slice:
     """The same for tokenizers written in Python, which give no offsets."""
     before, through = (tokenizer.encode(text[:edge], add_special_tokens=False, verbose=False) for edge in span)
-    first = next((index for index, (a, b) in enumerate(zip(before, ids, strict=False)) if a != b), len(before))
-    return slice(first, len(through))
+    return slice(shared_length(before, ids), len(through))

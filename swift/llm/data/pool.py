@@ -59,6 +59,7 @@ def serve(descriptor: int) -> None:
         function = pickle.loads(connection.recv())
         while True:
             item = connection.recv()
+            reply: tuple[object, Exception | None]
             try:
                 reply = function(item), None
             except Exception as error:

@@ -4,13 +4,12 @@ An answer is whatever the template adds to its own generation prompt. That holds
 answer in exactly the context that it will have at inference.
 """
 
-import os
 import re
 from dataclasses import dataclass, replace
 
 from swift.llm.data.conversation import Conversation, Message
 from swift.llm.data.faults import BadRowError, quote
-from swift.llm.data.template import ChatTemplate
+from swift.llm.data.template import ChatTemplate, shared_length
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,12 @@ def _render_turn(conversation: Conversation, index: int, template: ChatTemplate)
         full = template.render(Conversation(messages[: index + 1], conversation.tools, options), prompt=False)
         if full.startswith(prompt):
             return history, prompt, template.through_stop(full[len(prompt) :])
-    shared = len(os.path.commonprefix([prompt, full]))
+    if index == 0:
+        raise BadRowError(
+            "the row opens with an assistant message, which the model's chat template cannot prompt for. "
+            'Put a user or system message before it, or give it "loss": false.'
+        )
+    shared = shared_length(prompt, full)
     raise BadRowError(
         f"the model's chat template prompts for the answer {quote(messages[index].content)} with "
         f"{prompt[shared : shared + 40]!r}, but writes the finished turn with {full[shared : shared + 40]!r}, so "

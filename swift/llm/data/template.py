@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import json
 import logging
-import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal
 
 from swift.config.errors import UsageError
@@ -32,6 +34,9 @@ _QUESTION = Message("user", "ProbeQuestion")
 _ANSWER = Message("assistant", "ProbeAnswer")
 _REASONING = "ProbeReasoning"
 
+_CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
+_THINK_BLOCK = re.compile(r"\s*<think>\n*(.*?)\n*</think>\n*(.*)", re.DOTALL)
+
 
 def ensure_chat_template(tokenizer: PreTrainedTokenizerBase) -> None:
     """Gives a tokenizer that has no chat template ChatML, without adding to its vocabulary."""
@@ -45,6 +50,11 @@ def ensure_chat_template(tokenizer: PreTrainedTokenizerBase) -> None:
     starts_with_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
     tokenizer.chat_template = ("{{ bos_token }}" if starts_with_bos else "") + _CHATML
     logger.warning("The model has no chat template: using ChatML, with turns ending in %s.", tokenizer.eos_token)
+
+
+def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
+    """How far two renderings agree, in characters or in tokens."""
+    return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 class ChatTemplate:
@@ -61,12 +71,14 @@ class ChatTemplate:
         self._added_tokens = [token.content for token in added]
         self._special_tokens = [token.content for token in added if token.special]
 
+        self._doubles_think_blocks = False
         self._closing = self._find_closing()
         self._stop = self._find_stop()
         self.system_place = self._find_system_place()
         """Where a system prompt goes: in its own turn, or at the start of the first or the last user message."""
         self.reasoning_key = self._find_reasoning_key()
         """The key that the template reads reasoning from. Without one, reasoning opens the answer, in <think> tags."""
+        self._doubles_think_blocks = self._find_doubling()
 
     def render(self, conversation: Conversation, *, prompt: bool) -> str:
         """The conversation as text; with `prompt`, followed by the opening of an answer."""
@@ -89,12 +101,13 @@ class ChatTemplate:
         return answer.rstrip() if answer.rstrip().endswith(eos) else answer + eos
 
     def _apply(self, messages: list[Json], prompt: bool, tools: Sequence[Json], options: Json) -> str:
-        arguments: dict[str, Any] = {"strftime_now": self._now.strftime, **options, "tools": list(tools) or None}
+        arguments: dict[str, Any] = {**options, "tools": list(tools) or None}
         # A batch of one, since an empty history is refused otherwise.
         batch: Any = [messages]
         try:
+            source = _stop_clock(self._tokenizer.get_chat_template(tools=arguments["tools"]), self._now)
             texts: Any = self._tokenizer.apply_chat_template(
-                batch, tokenize=False, add_generation_prompt=prompt, **arguments
+                batch, chat_template=source, tokenize=False, add_generation_prompt=prompt, **arguments
             )
         except Exception as error:  # A template is a program, and can raise anything.
             roles = [message["role"] for message in messages]
@@ -118,6 +131,9 @@ class ChatTemplate:
         return rest
 
     def _as_json(self, message: Message) -> Json:
+        if self._doubles_think_blocks and message.role == "assistant" and not message.reasoning:
+            block = _THINK_BLOCK.fullmatch(message.content)
+            message = replace(message, reasoning=block[1], content=block[2]) if block else message
         result = {**message.extras, "role": message.role, "content": message.content}
         if message.tool_calls:
             result["tool_calls"] = list(message.tool_calls)
@@ -146,7 +162,7 @@ class ChatTemplate:
         turns never hold that token, and Phi prints it only after the whole chat.
         """
         between_turns = self._probe(_QUESTION, _ANSWER, _QUESTION, prompt=True).partition(_ANSWER.content)[2]
-        always = os.path.commonprefix([self._closing, between_turns])
+        always = self._closing[: shared_length(self._closing, between_turns)]
         eos = [str(self._tokenizer.eos_token)] if self._tokenizer.eos_token else []
         for text, tokens in (always, eos), (self._closing, self._special_tokens), (always, self._added_tokens):
             if found := [token for token in tokens if token in text]:
@@ -165,3 +181,15 @@ class ChatTemplate:
             if _REASONING in self._probe(_QUESTION, replace(_ANSWER, extras={key: _REASONING}), enable_thinking=True):
                 return key
         return None
+
+    def _find_doubling(self) -> bool:
+        """Whether the template puts its own <think> block before one that the answer already has."""
+        answer = replace(_ANSWER, content=f"<think>\n{_REASONING}\n</think>\n\n{_ANSWER.content}")
+        turn = self._probe(_QUESTION, answer).partition(_QUESTION.content)[2]
+        return self.reasoning_key is not None and turn.count("</think>") > 1
+
+
+@lru_cache(maxsize=4)
+def _stop_clock(source: str, now: datetime) -> str:
+    """Writes the time into the template, since transformers lets no function be passed to one."""
+    return _CLOCK_CALL.sub(lambda call: json.dumps(now.strftime(call[2])), source)
