@@ -35,7 +35,7 @@ QUICK_CHECK_CHARACTERS = 2_000_000
 BATCH_ROWS = 256
 BATCH_CHARACTERS = 1_000_000
 # A worker spends seconds and hundreds of megabytes on its imports, so it needs this much data to pay for itself.
-BYTES_PER_WORKER = 16_000_000
+BYTES_PER_WORKER = 5_000_000
 MAX_AUTOMATIC_WORKERS = 16
 
 
