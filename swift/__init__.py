@@ -1,0 +1,15 @@
+"""Fine-tuning on Ray, in lockstep. The names below load on first use, so that `import swift` is instant."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from swift.cli.api import SftArguments, TrainArguments, sft_main
+
+__all__ = ["SftArguments", "TrainArguments", "sft_main"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        return getattr(import_module("swift.cli.api"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

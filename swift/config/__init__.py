@@ -1,0 +1,1 @@
+"""Flags as frozen dataclasses, with their validation. No side effects."""

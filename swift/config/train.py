@@ -65,7 +65,7 @@ class DataFlags(Flags):
     data_seed: int = flag(42, "Seed of sampling, the validation split and the order of rows.", at_least=0)
     dataset_shuffle: bool = flag(True, "Shuffle the rows once, before training.")
     train_dataloader_shuffle: bool = flag(True, "Shuffle the rows anew for each epoch.")
-    dataset_num_proc: int | None = flag(None, "Workers that tokenize. Unset: automatic.", at_least=1)
+    dataset_num_proc: int | None = flag(None, "Processes that tokenize. Unset: automatic.", at_least=1)
     dataloader_num_workers: int = flag(1, "Threads a rank that build batches ahead of their step.", at_least=0)
 
 
@@ -169,12 +169,11 @@ class TrainArguments(LaunchFlags, OutputFlags, OptimizerFlags, StepFlags, DataFl
             (not validates, "without validation data", "eval_steps eval_strategy per_device_eval_batch_size"),
             (validates and self.eval_strategy in ("no", "epoch"), "with this --eval_strategy", "eval_steps"),
             (self.eval_strategy == "no", "with --eval_strategy no", "val_dataset"),
-            (bool(self.val_dataset), "beside --val_dataset", "split_dataset_ratio"),
             (self.max_steps > 0, "beside --max_steps", "num_train_epochs"),
             (self.warmup_steps > 0, "beside --warmup_steps", "warmup_ratio"),
             (self.lr_scheduler_type == "constant", "with a constant schedule", "warmup_ratio warmup_steps"),
             (self.optim == "sgd", "with --optim sgd", "adam_beta1 adam_beta2 adam_epsilon"),
-            (self.save_strategy != "steps", "with this --save_strategy", "save_steps"),
+            (self.save_strategy != "steps" and not validates, "with this --save_strategy", "save_steps"),
             (self.save_strategy == "no", "with --save_strategy no", "save_total_limit save_only_model"),
             (self.train_dataloader_shuffle, "on the order without --train_dataloader_shuffle false", "dataset_shuffle"),
         ]

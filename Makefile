@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+# Tests also start Ray clusters as users do, and by default those look for cloud metadata.
+ISOLATED := scripts/loopback-only
+
+.PHONY: setup demo test test-quick test-full lint
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	DS_BUILD_OPS=0 $(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -c 'from swift.llm.model.source import find_model; find_model("$(MODEL)")'
+	touch $@
+
+demo: setup
+	$(BIN)/swift sft --model $(MODEL) --dataset examples/data/chat.jsonl \
+		--use_ray --nproc_per_node 2 --deepspeed zero3 --train_type lora --max_steps 10 --output_dir output
+
+test-quick: setup
+	$(BIN)/pytest -m 'not slow and not full'
+
+test: setup
+	$(ISOLATED) $(BIN)/pytest -m 'not full'
+
+test-full: setup
+	$(ISOLATED) $(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

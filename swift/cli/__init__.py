@@ -1,0 +1,1 @@
+"""The command line. It imports neither torch nor Ray until the flags are known to be good."""

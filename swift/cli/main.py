@@ -1,0 +1,56 @@
+"""The `swift` command: picks the subcommand, and turns its outcome into an exit code."""
+
+import difflib
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+
+from swift.cli.api import sft_main
+from swift.config.errors import SwiftError, UsageError
+
+COMMANDS: dict[str, tuple[Callable[[Sequence[str]], object], str]] = {
+    "sft": (sft_main, "fine-tune a model on chats"),
+}
+
+
+class Terminated(BaseException):
+    """SIGTERM. Like Ctrl-C it unwinds the stack, so that everything started is ended."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        _dispatch(sys.argv[1:] if argv is None else argv)
+    except SwiftError as error:
+        print(f"swift: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        print("swift: stopped by Ctrl-C.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except Terminated:
+        print("swift: stopped by SIGTERM.", file=sys.stderr)
+        return 128 + signal.SIGTERM
+    return 0
+
+
+def _dispatch(words: Sequence[str]) -> None:
+    if not words or words[0] in ("-h", "--help"):
+        print("usage: swift COMMAND [flags]\n")
+        for name, (_, about) in COMMANDS.items():
+            print(f"  {name:<8}{about}")
+        print("\n`swift COMMAND --help` lists a command's flags.")
+    elif words[0] == "--version":
+        from importlib.metadata import version
+
+        print("swift-lockstep", version("swift-lockstep"))
+    elif words[0] in COMMANDS:
+        COMMANDS[words[0]][0](words[1:])
+    else:
+        nearest = difflib.get_close_matches(words[0], COMMANDS, n=1)
+        advice = f"Did you mean `swift {nearest[0]}`?" if nearest else f"The commands are: {', '.join(COMMANDS)}."
+        raise UsageError(f"Unknown command {words[0]!r}. {advice}")
+
+
+def _terminate(number: int, frame: FrameType | None) -> None:
+    raise Terminated

@@ -1,0 +1,98 @@
+"""Which rows a step takes, and how they are dealt to ranks and micro-batches. Every rank computes the same plan."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Shuffle = Literal["never", "once", "each_epoch"]
+
+
+@dataclass(frozen=True)
+class RowOrder:
+    """One seeded order of the rows, cut into steps. It does not depend on the number of ranks."""
+
+    rows: int
+    rows_per_step: int
+    seed: int = 0
+    shuffle: Shuffle = "never"
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.rows / self.rows_per_step)
+
+    def rows_of(self, step: int) -> NDArray[np.int64]:
+        """The rows of a step, counted from 1. An epoch's last step may be short."""
+        epoch, position = divmod(step - 1, self.steps_per_epoch)
+        start = position * self.rows_per_step
+        stop = min(start + self.rows_per_step, self.rows)
+        if self.shuffle == "never":
+            return np.arange(start, stop)
+        return _permutation(self.rows, self.seed, epoch if self.shuffle == "each_epoch" else 0)[start:stop]
+
+
+@lru_cache(maxsize=2)
+def _permutation(rows: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    # RandomState's stream is frozen across NumPy releases; a Generator's is not, and a resume depends on it.
+    return np.random.RandomState([seed % 2**32, epoch]).permutation(rows)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What one forward pass may hold. A row that exceeds it runs alone."""
+
+    tokens: int
+    padded: bool = False
+    rows: int | None = None
+
+    def admits(self, lengths: Sequence[int]) -> bool:
+        cost = len(lengths) * max(lengths) if self.padded else sum(lengths)
+        return cost <= self.tokens and len(lengths) <= (self.rows or len(lengths))
+
+
+def deal(lengths: Sequence[int], ranks: int, capacity: Capacity) -> list[list[list[int]]]:
+    """For each rank its micro-batches, as indices into `lengths`.
+
+    All ranks get the same number of micro-batches, since a sharded forward pass is a collective.
+    An empty one stands for a filler.
+    """
+    dealt = [_fill(share, lengths, capacity) for share in _share_evenly(lengths, ranks)]
+    passes = max(len(batches) for batches in dealt)
+    return [_spread(batches, passes) for batches in dealt]
+
+
+def _share_evenly(lengths: Sequence[int], ranks: int) -> list[list[int]]:
+    """Longest row first, each to the rank with the fewest tokens so far."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
+    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
+        load, rank = loads[0]
+        shares[rank].append(row)
+        heapq.heapreplace(loads, (load + lengths[row], rank))
+    return shares
+
+
+def _fill(share: list[int], lengths: Sequence[int], capacity: Capacity) -> list[list[int]]:
+    batches: list[list[int]] = []
+    for row in share:
+        for batch in batches:
+            if capacity.admits([lengths[member] for member in (*batch, row)]):
+                batch.append(row)
+                break
+        else:
+            batches.append([row])
+    return batches
+
+
+def _spread(batches: list[list[int]], passes: int) -> list[list[int]]:
+    """Splits batches until there are `passes` of them: a filler is wasted work, so it comes last."""
+    while len(batches) < passes:
+        fullest = max(batches, key=len, default=[])
+        batches.append(fullest[1::2])
+        del fullest[1::2]
+    return batches

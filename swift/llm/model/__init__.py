@@ -1,0 +1,1 @@
+"""Loading a model, adapting it, and computing its loss."""

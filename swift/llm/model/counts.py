@@ -1,0 +1,32 @@
+"""Sizes of parameters that may be sharded. They come from metadata, so no rank waits for another."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+
+def full_shape(parameter: torch.Tensor) -> tuple[int, ...]:
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+@dataclass(frozen=True)
+class ParameterCounts:
+    model_class: str
+    total: int
+    trainable: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.model_class}: {self.total / 1e6:.4f}M Params "
+            f"({self.trainable / 1e6:.4f}M Trainable [{self.trainable / self.total:.4%}])"
+        )
+
+
+def count_parameters(model: torch.nn.Module) -> ParameterCounts:
+    sizes = [(math.prod(full_shape(parameter)), parameter.requires_grad) for parameter in model.parameters()]
+    return ParameterCounts(
+        model_class=type(model).__name__,
+        total=sum(size for size, _ in sizes),
+        trainable=sum(size for size, trainable in sizes if trainable),
+    )

@@ -1,0 +1,90 @@
+"""Finds the fastest forward pass that gives the model's own results, by trying it on real tokens."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from swift.llm.data.batches import collate, opening
+from swift.llm.data.rows import Sequence
+from swift.llm.model.attention import UnsupportedAttention
+from swift.llm.model.head import LossHead
+from swift.llm.model.objective import ForwardPath, HeadMode, Objective
+from swift.llm.model.source import first_line
+
+logger = logging.getLogger(__name__)
+
+# Relative error of the logits: far above rounding, and far below a wrong mask or wrong positions.
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
+
+
+@torch.no_grad()
+def choose_path(
+    objective: Objective,
+    sample: Sequence,
+    *,
+    forward: Callable[..., torch.Tensor],
+    all_agree: Callable[[bool], bool],
+    dtype: torch.dtype,
+    eager: bool,
+) -> ForwardPath:
+    """Every rank calls this with the same sample, and gets the same answer."""
+    first = opening(sample, 12)
+    sequences = [first, opening(replace(sample, ids=sample.ids[::-1]), 20), opening(sample, 5)]
+    objective.eval()
+    expected, head = _plain_forward(objective, lambda: forward(collate(sequences, padded=True), logits_only=True))
+
+    def fault_of(path: ForwardPath) -> str | None:
+        objective.take(path)
+        fault = None
+        try:
+            logits = forward(collate(sequences, padded=path.padded), logits_only=True).float()
+            if not (logits - expected).norm() <= _TOLERANCE[dtype] * expected.norm():
+                fault = "its logits would differ"
+        except UnsupportedAttention as error:
+            fault = str(error)
+        except (TypeError, ValueError, IndexError, AttributeError, RuntimeError) as error:
+            fault = f"its forward pass fails that way ({first_line(error)})"
+        return None if all_agree(fault is None) else fault or "the check failed on another rank"
+
+    trial: HeadMode = "everywhere" if head == "everywhere" else "trained"
+    why_padded = "--attn_impl is eager" if eager else _obstacle(objective.base)
+    if why_padded := why_padded or fault_of(ForwardPath(padded=False, head=trial)):
+        logger.warning("Rows are padded for this model, which is slower: %s.", why_padded)
+        if trial == "trained" and fault_of(ForwardPath(padded=True, head=trial)):
+            head = "everywhere"
+    return ForwardPath(padded=bool(why_padded), head=head)
+
+
+def _plain_forward(objective: Objective, run: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, HeadMode]:
+    """The model's own logits, and what can be done with its head, judged by how the model uses it."""
+    objective.take(ForwardPath())
+    if objective.head is None:
+        return run().float(), "everywhere"
+    from_head: list[torch.Tensor] = []
+    from_model: list[torch.Tensor] = []
+    with (
+        objective.head.register_forward_hook(lambda _, inputs, output: from_head.append(output.clone())),
+        objective.base.register_forward_hook(lambda _, inputs, output: from_model.append(output.logits)),
+    ):
+        logits = run().float()
+    if len(from_head) != 1 or from_head[0].shape[:-1] != from_model[0].shape[:-1]:
+        return logits, "everywhere"
+    untouched = torch.equal(from_head[0].float(), from_model[0].float())
+    return logits, "fused" if untouched and isinstance(objective.head, LossHead) else "trained"
+
+
+def _obstacle(model: Any) -> str | None:
+    """What a short trial could miss: state that leaks faintly between rows, and masks that differ only far in."""
+    config = model.config.get_text_config(decoder=True)
+    if not model.is_backend_compatible():
+        return "its attention cannot be replaced"
+    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"it has {min(other)} layers"
+    if getattr(model, "_is_stateful", False) or any(isinstance(module, torch.nn.Conv1d) for module in model.modules()):
+        return "it has recurrent or convolutional layers"
+    if model.config._attn_implementation == "eager":
+        return "it needs eager attention"
+    return None

@@ -1,0 +1,55 @@
+"""A transformers model from its files, and back."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from swift.config.errors import UsageError
+from swift.llm.model.source import ModelSource, first_line
+
+logger = logging.getLogger(__name__)
+
+
+def load_model(source: ModelSource, dtype: torch.dtype, attention: str | None) -> Any:
+    config = source.config()
+    if attention is None and getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
+        attention = "eager"  # torch's kernel has no soft cap
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            source.folder,
+            dtype=dtype,
+            attn_implementation=attention,
+            trust_remote_code=source.trust_remote_code,
+            output_loading_info=True,
+        )
+    except (OSError, SafetensorError, ValueError, ImportError) as error:
+        raise UsageError(f"Cannot load {source.name}: {first_line(error)}") from error
+    if missing := sorted(report["missing_keys"]):
+        logger.warning("%s lacks %d weights, such as %s. They start random.", source.name, len(missing), missing[0])
+    return model
+
+
+def checkpoint_activations(model: Any) -> None:
+    if not model.supports_gradient_checkpointing:
+        logger.warning("%s has no gradient checkpointing, so it is off.", type(model).__name__)
+        return
+    # The method was renamed in the range of transformers that we support.
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+    model.disable_input_require_grads()  # only the reentrant kind needs a gradient for the embeddings
+
+
+def save_model(model: Any, parameters: dict[str, torch.Tensor], folder: Path, dtype: torch.dtype) -> None:
+    """Writes the model with these whole parameters in place of its own, which may be shards or float32 copies."""
+    first_names = {id(parameter): name for name, parameter in model.named_parameters()}
+    state = {
+        name: parameters[first_names[id(tensor)]] if id(tensor) in first_names else tensor.cpu()
+        for name, tensor in model.state_dict(keep_vars=True).items()
+    }
+    model.save_pretrained(folder, state_dict=state, max_shard_size="5GB")
+    model.config.dtype = dtype  # save_pretrained took it from the live parameters
+    model.config.save_pretrained(folder)

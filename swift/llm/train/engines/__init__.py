@@ -1,0 +1,1 @@
+"""The ways to spread training over ranks, behind one interface."""

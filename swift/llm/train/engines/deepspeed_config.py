@@ -1,0 +1,120 @@
+"""Turns a preset's name or a user's JSON file into a DeepSpeed config that agrees with the flags."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from swift.config.errors import UsageError
+from swift.config.train import TrainArguments
+
+logger = logging.getLogger(__name__)
+
+_TO_CPU = {"device": "cpu", "pin_memory": "auto"}
+_BUCKETS = {"reduce_bucket_size": "auto"}
+_STAGE3 = {"stage": 3, **_BUCKETS, "stage3_prefetch_bucket_size": "auto", "stage3_param_persistence_threshold": "auto"}
+PRESETS: dict[str, dict[str, Any]] = {
+    "zero0": {"stage": 0},
+    "zero1": {"stage": 1, **_BUCKETS},
+    "zero2": {"stage": 2, **_BUCKETS},
+    "zero3": _STAGE3,
+    "zero2_offload": {"stage": 2, **_BUCKETS, "offload_optimizer": _TO_CPU},
+    "zero3_offload": {**_STAGE3, "offload_optimizer": _TO_CPU, "offload_param": _TO_CPU},
+}
+
+# Settings under which DeepSpeed would lay out or step the optimizer in a way that the loop and checkpoints do not know.
+_UNSUPPORTED = {
+    "zero_optimization.offload_optimizer.device": lambda value: value == "nvme",
+    "zero_optimization.offload_optimizer.ratio": lambda value: value != 1,
+    "zero_optimization.offload_param.device": lambda value: value == "nvme",
+    "zero_optimization.mics_shard_size": lambda value: value not in (-1, 0),
+    "zero_optimization.compute_grad_norm": lambda value: value is False,
+    "zero_optimization.zenflow": bool,
+    "tensor_parallel.autotp_size": lambda value: value not in (0, 1),
+    "torch_autocast.enabled": lambda value: value is True,
+    "amp.enabled": lambda value: value is True,
+    "optimizer.type": lambda value: str(value).lower() not in ("adam", "adamw", "fusedadam"),
+}
+
+
+def read_config(name: str) -> dict[str, Any]:
+    if name in PRESETS:
+        return {"zero_optimization": PRESETS[name]}
+    try:
+        config = json.loads(Path(name).expanduser().read_bytes())
+    except OSError:
+        raise UsageError(f"--deepspeed {name} is neither a readable file nor one of {', '.join(PRESETS)}.") from None
+    except ValueError as error:
+        raise UsageError(f"--deepspeed {name} is not valid JSON: {error}.") from None
+    if not isinstance(config, dict) or _get(config, "zero_optimization.stage") not in (None, 0, 1, 2, 3):
+        raise UsageError(f"--deepspeed {name} must hold a JSON object whose zero_optimization.stage is 0, 1, 2 or 3.")
+    for path, is_unsupported in _UNSUPPORTED.items():
+        if (value := _get(config, path)) is not None and is_unsupported(value):
+            raise UsageError(f"--deepspeed {name}: {path} = {json.dumps(value)} is not supported. Remove it.")
+    if stage_of(config) == 1 and _get(config, "data_types.grad_accum_dtype") == "fp32":
+        raise UsageError(f"--deepspeed {name}: grad_accum_dtype fp32 is not supported at stage 1. Use stage 2.")
+    return config
+
+
+def stage_of(config: dict[str, Any]) -> int:
+    return int(_get(config, "zero_optimization.stage") or 0)
+
+
+def resolve_config(
+    config: dict[str, Any], args: TrainArguments, *, hidden_size: int, on_gpu: bool, rows_per_step: int
+) -> dict[str, Any]:
+    """Fills in "auto". What a flag decides, the file may repeat but not contradict."""
+    dtype = args.torch_dtype
+    decided = {
+        "bf16.enabled": (dtype == "bfloat16", "--torch_dtype"),
+        "fp16.enabled": (dtype == "float16", "--torch_dtype"),
+        "gradient_clipping": (args.max_grad_norm, "--max_grad_norm"),
+        "train_batch_size": (rows_per_step, "the batch flags"),
+        "train_micro_batch_size_per_gpu": (args.per_device_train_batch_size, "--per_device_train_batch_size"),
+        "gradient_accumulation_steps": (args.gradient_accumulation_steps, "--gradient_accumulation_steps"),
+        "optimizer.params.lr": (args.peak_learning_rate, "--learning_rate"),
+        "optimizer.params.betas": ([args.adam_beta1, args.adam_beta2], "--adam_beta1 and --adam_beta2"),
+        "optimizer.params.eps": (args.adam_epsilon, "--adam_epsilon"),
+        "optimizer.params.weight_decay": (args.weight_decay, "--weight_decay"),
+    }
+    for path, (ours, flags) in decided.items():
+        if (theirs := _get(config, path)) not in (None, "auto", ours):
+            raise UsageError(
+                f"--deepspeed {args.deepspeed} sets {path} to {json.dumps(theirs)}, but by {flags} it is "
+                f'{json.dumps(ours)}. Write "auto" in the file, or make the two agree.'
+            )
+    if "scheduler" in config:
+        logger.warning("The scheduler in %s is not used: --lr_scheduler_type and its flags decide.", args.deepspeed)
+    automatic = {
+        "reduce_bucket_size": hidden_size**2,
+        "stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
+        "stage3_param_persistence_threshold": 10 * hidden_size,
+        "pin_memory": on_gpu,
+    }
+    resolved = _fill({key: value for key, value in config.items() if key not in ("optimizer", "scheduler")}, automatic)
+    return resolved | {
+        "bf16": resolved.get("bf16", {}) | {"enabled": dtype == "bfloat16", "check_grad_overflow": True},
+        "fp16": {"hysteresis": 1} | resolved.get("fp16", {}) | {"enabled": dtype == "float16"},
+        "gradient_clipping": args.max_grad_norm,
+        # The loop marks the end of each step itself, since the number of passes varies.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        # torch's fused AdamW serves for offloading too, and needs no compiler.
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_allow_untested_optimizer": True,
+    }
+
+
+def _fill(section: dict[str, Any], automatic: dict[str, Any]) -> dict[str, Any]:
+    """An "auto" that we have no value for is left out, so that DeepSpeed's default holds."""
+    return {
+        key: _fill(value, automatic) if isinstance(value, dict) else automatic[key] if value == "auto" else value
+        for key, value in section.items()
+        if value != "auto" or key in automatic
+    }
+
+
+def _get(config: Any, path: str) -> Any:
+    for key in path.split("."):
+        config = config.get(key) if isinstance(config, dict) else None
+    return config

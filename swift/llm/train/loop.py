@@ -1,0 +1,82 @@
+"""The training loop. Every rank runs it alike, whatever the engine."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from swift.config.errors import SwiftError
+from swift.llm.data.batches import BatchLoader, StepBatches
+from swift.llm.model.objective import Objective
+from swift.llm.train.engines.base import Engine
+from swift.llm.train.metrics import EvalMetrics, StepMetrics
+from swift.llm.train.world import World
+
+MAX_SKIPPED_IN_A_ROW = 3
+_MAX_RESCALES = 40  # enough to halve any float16 loss scale down to 1
+
+
+class DivergedError(SwiftError):
+    """Step after step has gradients that are not finite."""
+
+
+@dataclass
+class Loop:
+    objective: Objective
+    engine: Engine
+    world: World
+    learning_rate: Callable[[int], float]
+    seed: int
+    step: int = 0
+    skipped_in_a_row: int = 0
+
+    def train(self, loader: BatchLoader, until: int, sink: Callable[[StepMetrics], None]) -> None:
+        self.objective.train()
+        started = time.perf_counter()
+        for batches in loader.stream(range(self.step + 1, until + 1)):
+            self.step = batches.step
+            loss, accuracy, norm = self._update(batches)
+            started, before = time.perf_counter(), started
+            rate = self.learning_rate(self.step)
+            sink(StepMetrics(self.step, loss, accuracy, norm, rate, batches.tokens, started - before))
+            # The norm is the same on all ranks, so they skip and stop together.
+            self.skipped_in_a_row = 0 if math.isfinite(norm) else self.skipped_in_a_row + 1
+            if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+                raise DivergedError(
+                    f"The gradients were not finite for {self.skipped_in_a_row} steps in a row, up to step {self.step}. "
+                    "Lower --learning_rate, use bfloat16 or float32 in place of float16, or check the model's weights."
+                )
+
+    def _update(self, batches: StepBatches) -> tuple[float, float, float]:
+        """One optimizer step. Returns its loss, its accuracy and its gradient norm."""
+        for _ in range(_MAX_RESCALES):
+            # Dropout depends on the step and the rank alone, so a resume needs no saved random state.
+            torch.manual_seed(np.random.SeedSequence([self.seed, self.step, self.world.rank]).generate_state(1)[0])
+            totals = torch.zeros(2, device=self.world.device)
+            for batch in batches.micro_batches:
+                last = batch is batches.micro_batches[-1]
+                totals += self.engine.accumulate(batch, batch.weight / batches.trained_tokens, last=last) * batch.weight
+            norm = self.engine.step(self.learning_rate(self.step))
+            loss, accuracy = (self.world.sum(totals) / batches.trained_tokens).tolist()
+            if math.isfinite(norm) or not (math.isfinite(loss) and self._scale_was_too_high()):
+                break
+        return loss, accuracy, norm
+
+    def _scale_was_too_high(self) -> bool:
+        """A float16 overflow is no fault of the rows: they are tried again at the lower scale."""
+        scale = self.engine.loss_scale
+        return scale is not None and scale.scale > 1
+
+    @torch.no_grad()
+    def evaluate(self, loader: BatchLoader) -> EvalMetrics:
+        self.objective.eval()
+        started = time.perf_counter()
+        totals = torch.zeros(2, dtype=torch.float64, device=self.world.device)
+        for batches in loader.stream(range(1, loader.order.steps_per_epoch + 1)):
+            for batch in batches.micro_batches:
+                totals += self.engine.forward(batch) * batch.weight
+        loss, accuracy = (self.world.sum(totals) / int(loader.store.trained.sum())).tolist()
+        return EvalMetrics(self.step, loss, accuracy, time.perf_counter() - started)

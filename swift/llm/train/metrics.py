@@ -1,0 +1,75 @@
+"""What ranks report, and the lines of `logging.jsonl` that are made of it."""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from swift.llm.train.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class StepMetrics:
+    step: int
+    loss: float
+    token_acc: float
+    grad_norm: float
+    learning_rate: float
+    tokens: int
+    seconds: float
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.grad_norm)
+
+
+@dataclass(frozen=True)
+class EvalMetrics:
+    step: int
+    loss: float
+    token_acc: float
+    seconds: float
+
+
+def step_line(window: list[StepMetrics], schedule: Schedule, elapsed: float) -> dict[str, Any]:
+    """One line for the steps since the last line: the mean of their losses, and the last one's norm and rate."""
+    last = window[-1]
+    applied = [metrics for metrics in window if not metrics.skipped]
+    seconds = fmean(metrics.seconds for metrics in window)
+    line = {
+        "loss": _finite(fmean(metrics.loss for metrics in applied)) if applied else None,
+        "grad_norm": _finite(last.grad_norm),
+        "learning_rate": last.learning_rate,
+        "token_acc": fmean(metrics.token_acc for metrics in applied) if applied else None,
+        **_position(last.step, schedule),
+        "elapsed_time": duration(elapsed),
+        "remaining_time": duration(seconds * (schedule.steps - last.step)),
+        "train_speed(s/it)": round(seconds, 6),
+        "tokens_per_second": round(fmean(metrics.tokens for metrics in window) / seconds, 1),
+    }
+    return line | ({"skipped_steps": len(window) - len(applied)} if len(applied) < len(window) else {})
+
+
+def eval_line(metrics: EvalMetrics, schedule: Schedule) -> dict[str, Any]:
+    return {
+        "eval_loss": _finite(metrics.loss),
+        "eval_token_acc": metrics.token_acc,
+        "eval_runtime": round(metrics.seconds, 4),
+        **_position(metrics.step, schedule),
+    }
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h {minutes}m {seconds}s" if hours else f"{minutes}m {seconds}s" if minutes else f"{seconds}s"
+
+
+def _position(step: int, schedule: Schedule) -> dict[str, Any]:
+    epoch = round(step / schedule.steps_per_epoch, 6)
+    return {"epoch": epoch, "step": step, "global_step/max_steps": f"{step}/{schedule.steps}"}
+
+
+def _finite(value: float) -> float | None:
+    """JSON has no NaN."""
+    return value if math.isfinite(value) else None

@@ -1,0 +1,84 @@
+"""Optimizer state on disk, by parameter name and offset, so that any engine on any number of ranks can read it.
+
+Each rank writes one safetensors file. A key is `SLOT/OFFSET/PARAMETER`: a flat run of that slot's values for that
+parameter, starting at element OFFSET. The slots are the optimizer's own, and `master` for float32 weights.
+"""
+
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from swift.config.errors import UsageError
+
+FOLDER = "optimizer"
+_MASTER, _STEP = "master", "step"
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A run of one parameter's elements that this rank's optimizer updates."""
+
+    name: str
+    offset: int  # in the flattened parameter
+    length: int
+    owner: torch.Tensor  # the float32 tensor that the optimizer steps, which may hold many shards
+    start: int  # in the flattened owner
+
+    def view(self, like_owner: torch.Tensor) -> torch.Tensor:
+        return like_owner.detach().view(-1)[self.start : self.start + self.length]
+
+
+def save_state(optimizer: torch.optim.Optimizer, shards: list[Shard], masters: bool, checkpoint: Path, rank: int) -> None:
+    """`masters` keeps the float32 weights too, where the checkpoint's own are rounded."""
+    tensors = {}
+    for shard in shards:
+        slots = {**optimizer.state.get(shard.owner, {}), **({_MASTER: shard.owner} if masters else {})}
+        for slot, value in slots.items():
+            if torch.is_tensor(value):
+                part = value if slot == _STEP else shard.view(value)
+                tensors[f"{slot}/{shard.offset}/{shard.name}"] = part.to("cpu", copy=True)
+    (checkpoint / FOLDER).mkdir(exist_ok=True)
+    save_file(tensors, checkpoint / FOLDER / f"rank-{rank}.safetensors")
+
+
+def load_state(optimizer: torch.optim.Optimizer, shards: list[Shard], checkpoint: Path) -> None:
+    with ExitStack() as stack:
+        runs: dict[str, dict[str, list[tuple[int, Any, str]]]] = defaultdict(lambda: defaultdict(list))
+        for path in sorted((checkpoint / FOLDER).glob("rank-*.safetensors")):
+            file = stack.enter_context(safe_open(path, "pt"))
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                slot, offset, name = key.split("/", 2)
+                runs[name][slot].append((int(offset), file, key))
+        for shard in shards:
+            if runs and shard.name not in runs:
+                raise UsageError(f"{checkpoint} holds no optimizer state for {shard.name}. Is it of another model?")
+            for slot, parts in runs.get(shard.name, {}).items():
+                _restore(optimizer, shard, slot, parts, checkpoint)
+
+
+def _restore(
+    optimizer: torch.optim.Optimizer, shard: Shard, slot: str, parts: list[tuple[int, Any, str]], checkpoint: Path
+) -> None:
+    state = optimizer.state[shard.owner]
+    if slot == _STEP:
+        _, file, key = parts[0]
+        state[_STEP] = file.get_tensor(key).to(shard.owner.device if optimizer.defaults.get("fused") else "cpu", copy=True)
+        return
+    if slot != _MASTER and slot not in state:
+        state[slot] = torch.zeros_like(shard.owner)
+    target = shard.view(shard.owner if slot == _MASTER else state[slot])
+    filled = 0
+    for offset, file, key in parts:
+        saved = file.get_slice(key)
+        first, last = max(offset, shard.offset), min(offset + saved.get_shape()[0], shard.offset + shard.length)
+        if first < last:
+            target[first - shard.offset : last - shard.offset] = saved[first - offset : last - offset]
+            filled += last - first
+    if filled != shard.length:
+        raise UsageError(f"{checkpoint} holds only part of {slot} for {shard.name}. Is it of another model?")

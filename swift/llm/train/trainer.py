@@ -1,0 +1,109 @@
+"""One rank's side of a job: it assembles the model, the engine and the loop, and moves their state to and from disk."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import set_seed
+
+from swift.llm.data.batches import BatchLoader
+from swift.llm.data.plan import Capacity, RowOrder
+from swift.llm.model.fast_path import choose_path
+from swift.llm.model.load import checkpoint_activations, load_model, save_model
+from swift.llm.model.lora import add_lora, load_lora, save_lora
+from swift.llm.model.objective import Objective
+from swift.llm.train import optimizer_state
+from swift.llm.train.engines.base import Engine, LossScale
+from swift.llm.train.engines.ddp import DdpEngine
+from swift.llm.train.engines.deepspeed import DeepSpeedEngine
+from swift.llm.train.job import Job
+from swift.llm.train.loop import Loop
+from swift.llm.train.metrics import EvalMetrics, StepMetrics
+from swift.llm.train.schedule import learning_rates
+from swift.llm.train.world import World
+
+
+class Trainer:
+    def __init__(self, job: Job) -> None:
+        self.job, args = job, job.args
+        self.world = World.join(job.ranks, job.on_gpu, needs_group=job.deepspeed is not None)
+        self.dtype: torch.dtype = getattr(torch, str(args.torch_dtype))
+        self.engine: Engine = (
+            DeepSpeedEngine(args, self.world, self.dtype, job.deepspeed)
+            if job.deepspeed
+            else DdpEngine(args, self.world, self.dtype)
+        )
+        self.model = self._build_model()
+        self._saved_dtypes = {name: parameter.dtype for name, parameter in self.model.named_parameters()}
+        self.objective = Objective(self.model, self.engine.autocast)
+        self.engine.attach(self.objective)
+        path = choose_path(
+            self.objective,
+            job.data.train[0].sequences[0],
+            forward=self.engine.forward,
+            all_agree=self.world.all_agree,
+            dtype=self.dtype,
+            eager=args.attn_impl == "eager",
+        )
+        self.objective.take(path)
+        self.loop = Loop(self.objective, self.engine, self.world, learning_rates(args, job.schedule.steps), args.seed)
+        self._loader = BatchLoader(
+            job.data.train,
+            job.order,
+            Capacity(args.max_tokens_per_micro_batch or 0, path.padded),
+            self.world.rank,
+            self.world.size,
+            args.dataloader_num_workers,
+        )
+        self._restore()
+
+    def train(self, until: int, sink: Callable[[StepMetrics], None]) -> None:
+        self.loop.train(self._loader, until, sink)
+
+    def evaluate(self) -> EvalMetrics:
+        rows = self.job.data.validation
+        assert rows is not None
+        capacity = replace(self._loader.capacity, rows=self.job.args.per_device_eval_batch_size)
+        order = RowOrder(len(rows), rows_per_step=256 * self.world.size)
+        return self.loop.evaluate(replace(self._loader, store=rows, order=order, capacity=capacity))
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Writes this rank's files. Returns the fields of `TrainerState` that only ranks know."""
+        args, is_first = self.job.args, self.world.rank == 0
+        weights = {}
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad or args.tuner_type == "full":
+                whole = self.engine.gather(parameter)
+                if whole is not None:
+                    weights[name] = whole.to(self._saved_dtypes[name])
+        if is_first and args.tuner_type == "lora":
+            save_lora(self.model, weights, folder, base_model=args.model)
+        elif is_first:
+            save_model(self.model, weights, folder, self.dtype)
+        if not args.save_only_model and (is_first or self.engine.shards_optimizer):
+            masters = self.dtype != torch.float32
+            optimizer_state.save_state(self.engine.optimizer, self.engine.shards(), masters, folder, self.world.rank)
+        scale = self.engine.loss_scale
+        return {"loss_scale": scale and asdict(scale), "skipped_in_a_row": self.loop.skipped_in_a_row}
+
+    def _build_model(self) -> Any:
+        args, source, resume = self.job.args, self.job.source, self.job.resume
+        if resume and args.tuner_type == "full":
+            source = replace(source, folder=resume.folder)
+        set_seed(args.seed)
+        model = load_model(source, self.dtype, args.attn_impl)
+        if args.gradient_checkpointing:
+            checkpoint_activations(model)
+        if args.tuner_type == "full":
+            return model
+        set_seed(args.seed)  # engines draw different amounts while loading, and the adapter must not depend on that
+        return load_lora(model, resume.folder) if resume else add_lora(model, args)
+
+    def _restore(self) -> None:
+        if resume := self.job.resume:
+            optimizer_state.load_state(self.engine.optimizer, self.engine.shards(), resume.folder)
+            self.loop.step, self.loop.skipped_in_a_row = resume.state.global_step, resume.state.skipped_in_a_row
+            if resume.state.loss_scale:
+                self.engine.loss_scale = LossScale(**resume.state.loss_scale)

@@ -1,0 +1,45 @@
+"""This rank's place among the others."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+# Deadlines belong to the guard, which can tell slow from stuck. Torch's own lies beyond all of them.
+_TORCH_TIMEOUT = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+
+    @classmethod
+    def join(cls, size: int, on_gpu: bool, needs_group: bool) -> "World":
+        """Several ranks meet as the environment says. One rank gets a process group only if it `needs_group`."""
+        rank, local_rank = (int(os.environ[name]) if size > 1 else 0 for name in ("RANK", "LOCAL_RANK"))
+        world = cls(rank, size, torch.device("cuda", local_rank) if on_gpu else torch.device("cpu"))
+        if on_gpu:
+            torch.cuda.set_device(world.device)
+        if size > 1 and not dist.is_initialized():
+            dist.init_process_group(world.backend, timeout=_TORCH_TIMEOUT, device_id=world.device if on_gpu else None)
+        elif needs_group and not dist.is_initialized():
+            for name, value in {"LOCAL_RANK": "0", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}.items():
+                os.environ.setdefault(name, value)
+            dist.init_process_group(world.backend, store=dist.HashStore(), rank=0, world_size=1)
+        return world
+
+    @property
+    def backend(self) -> str:
+        return "nccl" if self.device.type == "cuda" else "gloo"
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def all_agree(self, vote: bool) -> bool:
+        return self.sum(torch.tensor(int(vote), device=self.device)).item() == self.size

@@ -1,0 +1,91 @@
+"""What the user sees of `swift sft`: a summary, the progress, and where the results are."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.text import Text
+
+from swift.llm.data.labels import marked_pieces
+from swift.llm.train.engines.deepspeed_config import stage_of
+from swift.llm.train.job import Job
+from swift.llm.train.metrics import StepMetrics, duration
+from swift.pipelines.terminal import Terminal
+
+_PIECE_WIDTH = 240
+_PIECES = 6
+
+
+class SftDisplay:
+    def __init__(self, terminal: Terminal, job: Job) -> None:
+        self._terminal, self._job = terminal, job
+        columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(bar_width=20), TextColumn("{task.description}"))
+        self._bar = Progress(*columns, console=terminal.out, redirect_stdout=False, redirect_stderr=False)
+        self._seconds_per_step = 0.0
+
+    def plan(self, tokenizer: Any, folder: Path) -> None:
+        job, args, rows = self._job, self._job.args, self._job.data.train
+        engine = f"ZeRO-{stage_of(job.deepspeed)}" if job.deepspeed else "DDP" if job.ranks > 1 else "one process"
+        validation = f"; {len(job.data.validation):,} rows for validation" if job.data.validation else ""
+        dropped = f"; {sum(job.data.dropped.values()):,} dropped" if job.data.dropped else ""
+        resumed = f", continuing after step {job.resume.state.global_step}" if job.resume else ""
+        self.line("model", f"{args.model} ({args.tuner_type}, {args.torch_dtype})")
+        self.line("ranks", f"{job.ranks} x {'GPU' if job.on_gpu else 'CPU'}, {engine}")
+        self.line(
+            "data", f"{len(rows):,} rows, {rows.tokens.sum():,} tokens, {rows.trained.sum():,} trained{validation}{dropped}"
+        )
+        self.line("steps", f"{job.schedule.steps:,} of {job.order.rows_per_step:,} rows each{resumed}")
+        self.line("sample", f"{rows.source(0)}, with the trained part in [[ ]]")
+        self.line("", _sample(marked_pieces(rows[0], tokenizer)))
+        self.line("folder", str(folder))
+
+    def line(self, label: str, text: str | Text) -> None:
+        self._terminal.out.print(Text.assemble((f"{label:<11}", "bold"), text))
+
+    @contextmanager
+    def progress(self, completed: int) -> Iterator[None]:
+        self._task = self._bar.add_task("", total=self._job.schedule.steps, completed=completed)
+        if self._terminal.out.is_terminal:
+            self._bar.start()
+        try:
+            yield
+        finally:
+            if self._bar.live.is_started:
+                self._bar.stop()
+
+    def step(self, metrics: StepMetrics, logged: dict[str, Any] | None) -> None:
+        """The bar follows every step. Without a terminal, each logged line is printed."""
+        steps = self._job.schedule.steps
+        if metrics.skipped:
+            self._terminal.notice(f"Step {metrics.step} was skipped on all ranks: its gradients were not finite.")
+        self._seconds_per_step += (metrics.seconds - self._seconds_per_step) * (0.2 if self._seconds_per_step else 1)
+        left = duration(self._seconds_per_step * (steps - metrics.step))
+        status = _status(metrics.loss, metrics.tokens / metrics.seconds, left)
+        self._bar.update(self._task, completed=metrics.step, description=status)
+        if logged and not self._terminal.out.is_terminal:
+            status = _status(logged["loss"], logged["tokens_per_second"], logged["remaining_time"])
+            self.line("step", f"{metrics.step}/{steps}  {status}")
+
+    def evaluation(self, logged: dict[str, Any]) -> None:
+        loss, accuracy = _loss(logged["eval_loss"]), logged["eval_token_acc"]
+        self.line("validation", f"{logged['global_step/max_steps']}  loss {loss}  accuracy {accuracy:.1%}")
+
+
+def _status(loss: float | None, tokens_per_second: float, left: str) -> str:
+    return f"loss {_loss(loss)}  {tokens_per_second:,.0f} tokens/s  {left} left"
+
+
+def _loss(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.4f}"
+
+
+def _sample(pieces: list[tuple[str, bool]]) -> Text:
+    sample = Text()
+    for text, trained in pieces[:_PIECES]:
+        if len(text) > _PIECE_WIDTH:
+            text = f"{text[: _PIECE_WIDTH // 2]} ... {text[-_PIECE_WIDTH // 2 :]}"
+        shown = "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+        sample.append(f"[[{shown}]]" if trained else shown, style="green" if trained else "dim")
+    return sample.append(" ...") if len(pieces) > _PIECES else sample

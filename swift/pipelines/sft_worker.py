@@ -1,0 +1,75 @@
+"""The steps of fine-tuning. All ranks run every one of them, so none can wait for another in vain."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import swift.ray
+from swift.llm.train.job import Job
+from swift.llm.train.metrics import EvalMetrics, StepMetrics
+from swift.pipelines.launch import ROLE
+from swift.ray import RayHelper
+
+if TYPE_CHECKING:
+    from swift.llm.train.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+class _NoticesToDriver(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        swift.ray.send(Notice(record.getMessage()))
+
+
+@RayHelper.worker(group=ROLE)
+class SftWorker:
+    def __init__(self) -> None:
+        self.trainer: Trainer
+        if swift.ray.in_rank():
+            logging.getLogger("swift.llm").addHandler(_NoticesToDriver(logging.WARNING))
+
+    @RayHelper.function(group=ROLE)
+    def load(self, job: Job) -> None:
+        from swift.llm.train.trainer import Trainer  # the driver has no use for these slow imports
+
+        self.trainer = Trainer(job)
+
+    @RayHelper.function(group=ROLE, collect="first")
+    def log_model_info(self) -> str:
+        from swift.llm.model.counts import count_parameters
+
+        info = str(count_parameters(self.trainer.model))
+        print(f"{self.trainer.model}\n{info}\n{self.trainer.objective.path}", flush=True)
+        return info
+
+    @RayHelper.function(group=ROLE)
+    def train(self, until: int) -> None:
+        swift.ray.note(f"training step {self.trainer.loop.step + 1}")
+        self.trainer.train(until, self._report)
+        swift.ray.note("")
+
+    @RayHelper.function(group=ROLE, collect="first")
+    def evaluate(self) -> EvalMetrics:
+        return self.trainer.evaluate()
+
+    @RayHelper.function(group=ROLE, collect="first")
+    def save(self, folder: Path) -> dict[str, Any]:
+        return self.trainer.save(folder)
+
+    @RayHelper.function(group=ROLE)
+    def unload(self) -> None:
+        self.trainer.engine.close()
+        del self.trainer
+
+    def _report(self, metrics: StepMetrics) -> None:
+        print(metrics, flush=True)
+        swift.ray.progress()
+        swift.ray.note(f"training step {metrics.step + 1}")
+        if self.trainer.world.rank == 0:
+            swift.ray.send(metrics)

@@ -1,0 +1,80 @@
+"""Whichever path is chosen for an architecture, it gives the model's own loss and gradients."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from tiny import SIZES, tiny_causal_lm
+
+from swift.llm.data.batches import collate
+from swift.llm.data.rows import Sequence
+from swift.llm.model import head
+from swift.llm.model.fast_path import choose_path
+from swift.llm.model.objective import ForwardPath, Objective
+
+FUSED, OWN_LOGITS, PADDED = ForwardPath(False, "fused"), ForwardPath(False, "trained"), ForwardPath(True, "fused")
+NO_HEAD_DIM = {name: size for name, size in SIZES.items() if name != "head_dim"}
+SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+# The window is longer than the start-up check's sequences, and shorter than the rows.
+WINDOW = {"sliding_window": 24}
+ARCHITECTURES = {
+    "llama": (FUSED, {}),
+    "qwen3_moe": (FUSED, EXPERTS),
+    "gpt2": (FUSED, {"sizes": SMALL}),
+    "gpt_neox": (FUSED, {"sizes": SMALL}),
+    "opt": (FUSED, {"sizes": SMALL, "ffn_dim": 32, "word_embed_proj_dim": 32}),
+    "phi": (FUSED, {"sizes": NO_HEAD_DIM}),  # its head has a bias
+    "mistral": (FUSED, WINDOW),
+    "qwen2": (FUSED, {**WINDOW, "use_sliding_window": True, "max_window_layers": 1}),
+    "phimoe": (FUSED, {**WINDOW, "num_local_experts": 4, "router_jitter_noise": 0.0}),  # its window is only in the mask
+    "gemma3_text": (FUSED, {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]}),
+    "granite": (OWN_LOGITS, {"logits_scaling": 4.0}),
+    "cohere": (OWN_LOGITS, {"sizes": NO_HEAD_DIM}),
+    "gemma2": (ForwardPath(True, "trained"), {**WINDOW, "attn_logit_softcapping": 1.0, "attn_implementation": "eager"}),
+    "gpt_oss": (PADDED, {**WINDOW, "num_local_experts": 4, "num_experts_per_tok": 2}),  # attention sinks
+    "bloom": (PADDED, {"sizes": SMALL}),  # ALiBi
+    "lfm2": (PADDED, {"layer_types": ["conv", "full_attention"]}),
+    "mamba": (PADDED, {"sizes": SMALL}),
+}
+
+
+def random_sequences():
+    rng = np.random.default_rng(0)
+    return [Sequence(rng.integers(9, 250, n).astype(np.int32), np.arange(n) >= n // 2) for n in (60, 3, 37)]
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_chosen_path_equals_each_row_alone_through_the_plain_model(name, monkeypatch):
+    monkeypatch.setitem(head._LOGITS_PER_CHUNK, "cpu", 5000)
+    expected_path, options = ARCHITECTURES[name]
+    model, sequences = tiny_causal_lm(name, **options).eval(), random_sequences()
+    plain, objective = copy.deepcopy(model), Objective(model, autocast=None)
+
+    path = choose_path(objective, sequences[0], forward=objective, all_agree=bool, dtype=torch.float32, eager=False)
+    objective.take(path)
+    loss, right = objective(collate(sequences, padded=path.padded))
+    loss.backward()
+
+    expected_loss, expected_right = 0, 0
+    for sequence in sequences:
+        ids, trained = torch.tensor(sequence.ids).long(), torch.tensor(sequence.trained)
+        logits = plain(ids[None]).logits[0, :-1][trained[1:]]
+        expected_loss += torch.nn.functional.cross_entropy(logits, ids[trained], reduction="sum")
+        expected_right += (logits.argmax(-1) == ids[trained]).sum()
+    expected_loss.backward()
+
+    assert path == expected_path
+    assert (loss.item(), right) == (pytest.approx(expected_loss.item(), rel=1e-5), expected_right)
+    gradients = [{name: parameter.grad for name, parameter in each.named_parameters()} for each in (model, plain)]
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+def test_a_model_that_ignores_positions_is_padded(caplog):
+    model = tiny_causal_lm("gpt2", sizes=SMALL)
+    model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True)
+    objective = Objective(model, autocast=None)
+    sample = random_sequences()[0]
+    assert choose_path(objective, sample, forward=objective, all_agree=bool, dtype=torch.float32, eager=False).padded
+    assert "its logits would differ" in caplog.text

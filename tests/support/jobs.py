@@ -1,0 +1,89 @@
+"""Runs whole jobs through `sft_main`, in this process or on ranks that many tests share."""
+
+import json
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from swift import TrainArguments, sft_main
+from swift.config.launch import LaunchFlags
+from swift.pipelines import sft
+from swift.pipelines.launch import launch
+from swift.pipelines.sft_worker import SftWorker
+
+ROWS_PER_STEP, STEPS, LEARNING_RATE = 6, 5, 2e-3
+
+
+@dataclass
+class Run:
+    folder: Path
+    result: dict
+
+    def column(self, key):
+        return [line[key] for line in self.result["log_history"] if key in line]
+
+    @property
+    def checkpoint(self):
+        return Path(self.result["last_model_checkpoint"])
+
+    @property
+    def weights(self):
+        (file,) = self.checkpoint.glob("*.safetensors")
+        return load_file(file)
+
+
+class Jobs:
+    """Every job takes the same rows a step, in file order, however many ranks there are."""
+
+    def __init__(self, model, data, scratch, ranks=1, worker=None):
+        self.scratch, self.worker = scratch, worker
+        self.defaults = {
+            "model": model,
+            "dataset": data,
+            "gradient_accumulation_steps": ROWS_PER_STEP // ranks,
+            "max_steps": STEPS,
+            "learning_rate": LEARNING_RATE,
+            "lora_dropout": 0,
+            "logging_steps": 1,
+            "dataset_shuffle": False,
+            "train_dataloader_shuffle": False,
+            "max_tokens_per_micro_batch": 300,
+            "report_to": "none",
+            "add_version": False,
+            "use_cpu": True,
+        }
+
+    def run(self, **flags):
+        flags = self.defaults | {"output_dir": self.scratch.mktemp("run")} | flags
+        if isinstance(flags.get("deepspeed"), dict):
+            path = self.scratch.mktemp("deepspeed") / "config.json"
+            path.write_text(json.dumps(flags["deepspeed"]))
+            flags["deepspeed"] = path
+        return Run(Path(flags["output_dir"]), sft_main(TrainArguments(**flags)))
+
+
+@contextmanager
+def shared_ranks(count, model, data, scratch, worker_class=SftWorker):
+    """Starting ranks costs more than a tiny job, so all jobs in this block get the same ones."""
+    with launch(LaunchFlags(nproc_per_node=count, use_cpu=True, stall_timeout=60)) as ranks:
+        worker = worker_class()
+        with patch.object(sft, "launch", lambda _: nullcontext(ranks)), patch.object(sft, "SftWorker", lambda: worker):
+            yield Jobs(model, data, scratch, count, worker)
+
+
+# With the default threshold a tiny model's tensors all stay whole, which hides every sharding fault.
+ZERO3 = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": "auto"}}
+
+
+def assert_same_curves(run, lines):
+    for key in ("loss", "grad_norm"):
+        assert run.column(key) == pytest.approx([line[key] for line in lines], abs=1e-4), key
+
+
+def assert_same_weights(first, second, tolerance=1e-4):
+    torch.testing.assert_close(first.weights, second.weights, atol=tolerance, rtol=0)

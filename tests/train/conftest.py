@@ -1,0 +1,24 @@
+import pytest
+from jobs import LEARNING_RATE, ROWS_PER_STEP, STEPS, Jobs
+from oracle import train_text_model
+
+
+@pytest.fixture(scope="session")
+def one_process(tiny_model, uneven_chats, tmp_path_factory):
+    return Jobs(tiny_model, uneven_chats, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def trainer_runs(tiny_model, uneven_chats, tmp_path_factory):
+    """For each tuner, the model that transformers' Trainer trains and the lines that it logs."""
+    options = {"rows_per_step": ROWS_PER_STEP, "steps": STEPS, "learning_rate": LEARNING_RATE}
+    scratch = tmp_path_factory.mktemp("trainer")
+    return {
+        tuner: train_text_model(tiny_model, uneven_chats, scratch, lora=tuner == "lora", **options)
+        for tuner in ("lora", "full")
+    }
+
+
+@pytest.fixture(scope="session")
+def reference_runs(one_process):
+    return {tuner: one_process.run(tuner_type=tuner, save_steps=2) for tuner in ("lora", "full")}

@@ -1,0 +1,57 @@
+import json
+
+import pytest
+
+from swift.config.errors import UsageError
+from swift.llm.train.checkpoint import TrainerState, prune, read_checkpoint, staged, write_records
+from swift.llm.train.run_folder import run_folder
+
+
+def commit(folder, step):
+    with staged(folder / f"checkpoint-{step}") as staging:
+        (staging / "weights").write_bytes(b"12345678")
+        write_records(staging, TrainerState(global_step=step), {})
+    return folder / f"checkpoint-{step}"
+
+
+def test_a_failed_save_leaves_nothing_behind(tmp_path):
+    commit(tmp_path, 1)
+
+    def fill_the_disk():
+        with staged(tmp_path / "checkpoint-2") as staging:
+            (staging / "weights").write_bytes(b"1234")
+            raise OSError("disk full")
+
+    with pytest.raises(OSError, match="disk full"):
+        fill_the_disk()
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-1"]
+    assert read_checkpoint(tmp_path / "checkpoint-1").state.global_step == 1
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        ("weights", "1234", "weights has 4 bytes in place of 8"),
+        ("manifest.json", "{", "cannot be read"),
+        ("manifest.json", json.dumps({"format_version": 99}), "Upgrade"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused(tmp_path, file, content, cause):
+    (commit(tmp_path, 1) / file).write_text(content)
+    with pytest.raises(UsageError, match=cause):
+        read_checkpoint(tmp_path / "checkpoint-1")
+
+
+@pytest.mark.parametrize(
+    ("limit", "best", "kept"), [(None, None, [1, 2, 3, 4]), (2, None, [3, 4]), (2, 1, [1, 4]), (1, 2, [2, 4]), (1, 4, [4])]
+)
+def test_pruning_spares_the_best_and_the_newest(tmp_path, limit, best, kept):
+    prune([commit(tmp_path, step) for step in (1, 2, 3, 4)], limit, tmp_path / f"checkpoint-{best}")
+    assert sorted(path.name for path in tmp_path.iterdir()) == [f"checkpoint-{step}" for step in kept]
+
+
+def test_two_jobs_never_share_a_folder(tmp_path):
+    with run_folder(tmp_path, add_version=True) as first, run_folder(tmp_path, add_version=True) as second:
+        assert first != second
+        with pytest.raises(UsageError, match="Another job"), run_folder(first, add_version=False):
+            pass
