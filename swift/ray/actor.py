@@ -1,0 +1,132 @@
+"""A rank: a generic Ray actor that learns its place, then builds the user's class and runs its steps."""
+
+import faulthandler
+import os
+import pickle
+import socket
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import cloudpickle
+
+from swift.ray import binding, context, environment, rendezvous
+from swift.ray.lockstep.probe import Probe
+from swift.ray.lockstep.snapshot import Snapshot
+from swift.ray.lockstep.spool import Spool
+from swift.ray.protocol import Surroundings
+from swift.ray.topology import Seat
+
+
+@dataclass(frozen=True)
+class Construct:
+    payload: bytes
+    roles: tuple[str, ...]
+    surroundings: Surroundings
+    variables: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Invoke:
+    payload: bytes
+    address: binding.Address
+    keep_result: bool
+
+
+@dataclass(frozen=True)
+class Call:
+    """One rank's part in a step. Without a `log`, its output goes to the driver's terminal."""
+
+    name: str
+    log: Path | None
+    work: Construct | Invoke
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: bytes
+    snapshot: Snapshot
+    spooled: bool  # Messages or output are waiting at the monitor.
+
+
+class RankActor:
+    """It has no concurrency groups, so the user's code runs on the main thread, where signal handlers work."""
+
+    _probe: Probe
+    _spool: Spool
+
+    def __init__(self) -> None:
+        self._instance: Any = None
+        self._listener: socket.socket | None = None
+        self._store: object = None
+        self._log: Path | None = None
+        self._spooled = 0
+
+    def seat(self) -> Seat:
+        runtime = ray.get_runtime_context()
+        gpus = runtime.get_accelerator_ids().get("GPU", [])
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        ip, host = ray.util.get_node_ip_address(), socket.gethostname()
+        return Seat(runtime.get_node_id(), ip, host, os.getpid(), str(gpus[0]) if gpus else None, cores)
+
+    def listen(self, host: str) -> int:
+        self._listener = rendezvous.listen(host)
+        return int(self._listener.getsockname()[1])
+
+    def join(self, spool: Spool, surroundings: Surroundings, variables: dict[str, str]) -> None:
+        """Become a rank. The variables come first, because torch reads some of them as it is imported."""
+        environment.apply(surroundings, variables)
+        self._spool = spool
+        self._redirect(spool.output)
+        self._probe = context.current.probe = Probe(spool)
+        rendezvous.separate_meetings(int(variables["MASTER_PORT"]), self._probe.recorder.begin_generation)
+        if self._listener is not None:
+            self._store = rendezvous.serve(self._listener)
+        self._probe.start()
+
+    def run(self, call: Call) -> Outcome:
+        result = b""
+        self._probe.begin_step(call.name)
+        try:
+            self._redirect(call.log or self._spool.output)
+            result = cloudpickle.dumps(self._perform(call.work))
+        except BaseException as error:  # Also sys.exit(), which would end the actor with no word of why.
+            print(self._probe.fail(error).traceback, file=sys.stderr)
+        _flush()
+        before, self._spooled = self._spooled, self._spool.size()
+        return Outcome(result, self._probe.end_step(), self._spooled != before)
+
+    def inspect(self) -> Snapshot:
+        """A snapshot with the recorder's entries, for when the counts at a step's end are in doubt."""
+        return self._probe.publish(with_entries=True)
+
+    def _perform(self, work: Construct | Invoke) -> Any:
+        if isinstance(work, Invoke):
+            result = binding.call_in_rank(self._instance, work.address, pickle.loads(work.payload))
+            return result if work.keep_result else None
+        environment.apply(work.surroundings, work.variables)
+        cls, arguments = pickle.loads(work.payload)
+        self._instance = binding.build_in_rank(cls, work.roles, arguments)
+        return None
+
+    def _redirect(self, log: Path) -> None:
+        """Redirect the descriptors, which catches C++ libraries and child processes too."""
+        if log == self._log:
+            return
+        _flush()
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with open(log, "ab") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
+            self._spool.note_log(log, file.tell())
+        faulthandler.enable(2, all_threads=True)  # gloo aborts on a size mismatch, and this is all that is left.
+        self._log = log
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):  # The user's code may have closed or replaced it.
+            stream.flush()

@@ -1,0 +1,112 @@
+"""RayHelper: two decorators that run a class's methods on every rank of a device group."""
+
+import atexit
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
+
+from swift.config.devices import Device, DeviceGroups, parse_count, parse_device_groups
+from swift.config.errors import UsageError
+from swift.ray import binding, context, timeouts
+from swift.ray.dispatch import Collect, Dispatch, Execute, Policy
+
+if TYPE_CHECKING:
+    from swift.ray.session import Session
+
+Class = TypeVar("Class", bound=type)
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class RayHelper:
+    """The decorators only record. An instance built after `initialize` gets ranks; any other is a plain object."""
+
+    _session: ClassVar["Session | None"] = None
+
+    @staticmethod
+    def worker(group: str | Sequence[str]) -> Callable[[Class], Class]:
+        """Run the class on the device groups that list these roles under `workers`."""
+        roles = (group,) if isinstance(group, str) else tuple(group) if isinstance(group, list | tuple) else ()
+        if not roles or not all(isinstance(role, str) for role in roles):
+            raise TypeError(f"group must be a role or a list of roles, as in worker(group='default'), not {group!r}")
+
+        def decorate(cls: Class) -> Class:
+            binding.mark_worker(cls, roles)
+            return cls
+
+        return decorate
+
+    @staticmethod
+    def function(
+        group: str, dispatch: Dispatch = "all", execute: Execute = "all", collect: Collect = "none"
+    ) -> Callable[[Method], Method]:
+        """Make a method a step: called on the driver, it runs on the ranks of `group` and waits for all of them."""
+        policy = Policy(group, dispatch, execute, collect)
+        return lambda function: cast(Method, binding.mark_step(function, policy))
+
+    @staticmethod
+    def initialize(
+        device_groups: DeviceGroups | Mapping[str, Any] | str | None = None,
+        *,
+        nproc_per_node: int | str | None = None,
+        address: str | None = None,
+        private: bool = False,
+        use_cpu: bool = False,
+        placement_timeout: float = timeouts.PLACEMENT,
+        stall_timeout: float = timeouts.STALL,
+        ddp_timeout: float = timeouts.BUSY,
+        forward_env: Sequence[str] = (),
+        exp_name: str | None = None,
+    ) -> None:
+        """Join a cluster, or start a private one in the background. `docs/ray.md` describes the arguments."""
+        if context.in_rank():
+            return  # A rank imports the worker's module, which may call this at its top level.
+        from swift.ray.session import Options, Session
+
+        if device_groups is not None and not isinstance(device_groups, DeviceGroups):
+            device_groups = parse_device_groups(device_groups)
+        if stall_timeout <= 0 or ddp_timeout <= 0 or placement_timeout < 0:
+            raise UsageError("stall_timeout and ddp_timeout must be above 0 seconds, and placement_timeout 0 or more.")
+        options = Options(
+            groups=device_groups,
+            count=None if nproc_per_node is None else parse_count(nproc_per_node, "nproc_per_node"),
+            address=address,
+            private=private,
+            use_cpu=use_cpu,
+            deadlines=timeouts.Deadlines(placement_timeout, stall_timeout, ddp_timeout),
+            forward_env=(forward_env,) if isinstance(forward_env, str) else tuple(forward_env),
+            exp_name=exp_name or "swift",
+        )
+        if RayHelper._session is None:
+            RayHelper._session = Session(options)
+            atexit.register(RayHelper.teardown)
+        elif RayHelper._session.options != options:
+            raise UsageError("RayHelper is already initialized with other arguments. Call RayHelper.teardown() first.")
+
+    @staticmethod
+    def attach(folder: Path | None = None, on_message: Callable[[int, object], None] | None = None) -> None:
+        """Send the ranks' logs and any failure.json to `folder`, and what they `send` to `on_message(rank, obj)`."""
+        context.current.folder = None if folder is None else Path(folder).absolute()
+        context.current.on_message = on_message
+
+    @staticmethod
+    def teardown() -> None:
+        """End every rank and a private cluster, and forget what was attached. It is safe to call at any time."""
+        session, RayHelper._session = RayHelper._session, None
+        RayHelper.attach()
+        if session is not None:
+            atexit.unregister(RayHelper.teardown)
+            session.close()
+
+    @staticmethod
+    def world_size(role: str = "default") -> int:
+        return RayHelper._groups().group_of(role).size
+
+    @staticmethod
+    def device(role: str = "default") -> Device:
+        return RayHelper._groups().group_of(role).device
+
+    @staticmethod
+    def _groups() -> DeviceGroups:
+        if RayHelper._session is None:
+            raise UsageError("There are no device groups yet. Call RayHelper.initialize() first.")
+        return RayHelper._session.groups

@@ -1,0 +1,148 @@
+"""Turns a decorated class's construction and calls into steps, by what each instance is bound to.
+
+A class from `__main__` travels to the ranks by value, with these wrappers and the globals they name.
+So the wrappers hold no state: they only call functions of this module, which travel by name.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from swift.config.errors import UsageError
+from swift.ray.context import named_call
+from swift.ray.dispatch import Arguments, Policy
+
+_BINDING = "_swift_binding"  # On instances. One without it is local, and every call on it is plain.
+_ROLES = "_swift_roles"  # On classes.
+_STEP = "_swift_step"  # On decorated methods.
+_WRAPPED = "_swift_wrapped"  # On constructors.
+
+Address = tuple[int, str]
+"""A method, as its class's place in the MRO and its name. The name alone would find an override."""
+
+
+class Remote(Protocol):
+    """The ranks behind one instance on the driver."""
+
+    def step(self, name: str, address: Address, policy: Policy, arguments: Arguments) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Step:
+    function: Callable[..., Any]
+    policy: Policy
+
+
+@dataclass(frozen=True)
+class _Constructing:
+    """An instance whose `__init__` is running. It makes only the decorated calls of `roles`."""
+
+    roles: tuple[str, ...]
+
+
+def mark_worker(cls: type[Any], roles: tuple[str, ...]) -> None:
+    """Record a class's roles, and see that its instances, and those of its subclasses, go through `_construct`."""
+    own_new = cls.__new__ if "__new__" in vars(cls) else None
+
+    # A subclass's constructor is wrapped at its first use, when class decorators such as dataclass are done with it.
+    @functools.wraps(cls.__init__, assigned=())
+    def new(actual: type[Any], /, *args: Any, **kwargs: Any) -> Any:
+        _wrap_constructor(actual)
+        create = own_new or super(cls, actual).__new__
+        return create(actual) if create is object.__new__ else create(actual, *args, **kwargs)
+
+    setattr(cls, _ROLES, roles)
+    cls.__new__ = staticmethod(new)  # type: ignore[assignment]
+
+
+def mark_step(function: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
+    step = Step(function, policy)
+
+    @functools.wraps(function)
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return _call(self, step, (args, kwargs))
+
+    setattr(method, _STEP, step)
+    return method
+
+
+def build_in_rank(cls: type[Any], roles: tuple[str, ...], arguments: Arguments) -> Any:
+    args, kwargs = arguments
+    instance = cls.__new__(cls, *args, **kwargs)
+    _bind(instance, _Constructing(roles))
+    instance.__init__(*args, **kwargs)
+    object.__delattr__(instance, _BINDING)
+    return instance
+
+
+def call_in_rank(instance: Any, address: Address, arguments: Arguments) -> Any:
+    depth, name = address
+    method = vars(type(instance).__mro__[depth])[name]
+    # Decorators outside ours have already run, on the driver.
+    function = getattr(method, _STEP).function if hasattr(method, _STEP) else method
+    return function(instance, *arguments[0], **arguments[1])
+
+
+def _wrap_constructor(cls: type[Any]) -> None:
+    own_init = vars(cls).get("__init__")
+    if getattr(own_init, _WRAPPED, None) is cls:
+        return
+
+    @functools.wraps(cls.__init__)
+    def constructor(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        init = own_init.__get__(self, cls) if own_init else super(cls, self).__init__
+        if type(self) is cls:
+            _construct(self, init, (args, kwargs))
+        else:
+            init(*args, **kwargs)
+
+    setattr(constructor, _WRAPPED, cls)
+    cls.__init__ = constructor
+
+
+def _construct(instance: Any, init: Callable[..., None], arguments: Arguments) -> None:
+    from swift.ray.base import RayHelper
+
+    args, kwargs = arguments
+    session = RayHelper._session
+    if session is None:
+        init(*args, **kwargs)
+        return
+    # Packed first, since the driver's own `__init__` may change its arguments.
+    blueprint = session.blueprint(type(instance), getattr(instance, _ROLES), arguments)
+    _bind(instance, _Constructing(roles=()))
+    init(*args, **kwargs)
+    _bind(instance, session.build(blueprint))
+
+
+def _call(instance: Any, step: Step, arguments: Arguments) -> Any:
+    binding: Remote | _Constructing | None = getattr(instance, "__dict__", {}).get(_BINDING)
+    name, role = step.function.__name__, step.policy.role
+    if isinstance(binding, _Constructing):
+        if role not in binding.roles:
+            return None
+    elif binding is not None:
+        cls = type(instance)
+        if role not in getattr(cls, _ROLES):
+            raise UsageError(
+                f"{cls.__name__}.{name} runs on {role!r}, which is not a group of its class. "
+                "Add it to @RayHelper.worker(group=[...])."
+            )
+        return binding.step(name, _address(cls, step), step.policy, arguments)
+    with named_call(name):
+        return step.function(instance, *arguments[0], **arguments[1])
+
+
+def _address(cls: type[Any], step: Step) -> Address:
+    for depth, owner in enumerate(cls.__mro__):
+        for name, member in vars(owner).items():
+            if getattr(member, _STEP, None) is step:
+                return depth, name
+    # Hidden by a decorator that keeps no attributes.
+    name = step.function.__name__
+    return next(depth for depth, owner in enumerate(cls.__mro__) if name in vars(owner)), name
+
+
+def _bind(instance: Any, binding: Remote | _Constructing) -> None:
+    object.__setattr__(instance, _BINDING, binding)  # Frozen dataclasses refuse plain assignment.

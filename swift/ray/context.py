@@ -1,0 +1,65 @@
+"""What code inside a step can tell the driver and the guard. All of it also works in a lone process."""
+
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from swift.ray.lockstep.probe import Probe
+
+
+@dataclass
+class Context:
+    """This process's part in a job: a rank has a probe, a driver has what `RayHelper.attach` gave it."""
+
+    probe: "Probe | None" = None
+    folder: Path | None = None
+    on_message: Callable[[int, object], None] | None = None
+
+
+current = Context()
+
+
+def in_rank() -> bool:
+    return current.probe is not None
+
+
+def send(message: object) -> None:
+    """Deliver a small picklable object to the driver's `on_message`, in order and before the step returns."""
+    if current.probe is not None:
+        from ray import cloudpickle
+
+        current.probe.send(cloudpickle.dumps(message))
+    elif current.on_message is not None:
+        current.on_message(0, message)
+
+
+def deliver(rank: int, payload: bytes) -> None:
+    """The driver's end of `send`."""
+    if current.on_message is not None:
+        current.on_message(rank, pickle.loads(payload))
+
+
+def progress() -> None:
+    """Tell the guard that this rank is getting somewhere, which renews its deadlines."""
+    if current.probe is not None:
+        current.probe.progress += 1
+
+
+def note(text: str) -> None:
+    """Say what this rank is doing, such as "training step 7". Reports show it until the step ends."""
+    if current.probe is not None:
+        current.probe.note = text
+
+
+@contextmanager
+def named_call(name: str) -> Iterator[None]:
+    """Show `name` in reports while the block runs."""
+    if current.probe is None:
+        yield
+    else:
+        with current.probe.calling(name):
+            yield

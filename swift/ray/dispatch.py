@@ -1,0 +1,69 @@
+"""How a step's arguments are dealt to ranks, and how their results are joined."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Dispatch = Literal["all", "slice"] | Callable[..., tuple[Any, Any]]
+Execute = Literal["all", "first"]
+Collect = Literal["none", "flatten", "first"] | Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What `RayHelper.function` records about a method."""
+
+    role: str
+    dispatch: Dispatch = "all"
+    execute: Execute = "all"
+    collect: Collect = "none"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.role, str):
+            raise TypeError(f"group must be one role's name, as in function(group='default'), not {self.role!r}")
+        if not callable(self.dispatch) and self.dispatch not in ("all", "slice"):
+            raise ValueError(f"dispatch must be 'all', 'slice' or a function, not {self.dispatch!r}")
+        if self.execute not in ("all", "first"):
+            raise ValueError(f"execute must be 'all' or 'first', not {self.execute!r}")
+        if not callable(self.collect) and self.collect not in ("none", "flatten", "first"):
+            raise ValueError(f"collect must be 'none', 'flatten', 'first' or a function, not {self.collect!r}")
+
+    def deal(self, size: int, arguments: Arguments) -> list[Arguments]:
+        """The arguments of each rank that runs, in rank order."""
+        args, kwargs = arguments
+        if self.execute == "first":
+            return [arguments]
+        if callable(self.dispatch):
+            dealt = (self.dispatch(size, rank, *args, **kwargs) for rank in range(size))
+            return [(tuple(rank_args), dict(rank_kwargs)) for rank_args, rank_kwargs in dealt]
+        if self.dispatch == "all":
+            return [arguments] * size
+        return [
+            (
+                tuple(_part(value, size, rank) for value in args),
+                {name: _part(value, size, rank) for name, value in kwargs.items()},
+            )
+            for rank in range(size)
+        ]
+
+    @property
+    def first_result_only(self) -> bool:
+        return "first" in (self.execute, self.collect)
+
+    def join(self, results: list[Any]) -> Any:
+        if self.first_result_only:
+            return results[0]
+        if callable(self.collect):
+            return self.collect(results)
+        if self.collect == "flatten":
+            return [item for result in results for item in (result if isinstance(result, list | tuple) else [result])]
+        return results
+
+
+def _part(value: Any, size: int, rank: int) -> Any:
+    if not isinstance(value, list | tuple):
+        return value
+    each, extra = divmod(len(value), size)
+    start = rank * each + min(rank, extra)
+    return value[start : start + each + (rank < extra)]

@@ -1,0 +1,97 @@
+"""All of a job's groups of ranks, and the devices under them."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import ray
+
+from swift.config.devices import DeviceGroups
+from swift.config.errors import SwiftError
+from swift.ray.actor import Call, Construct, Invoke
+from swift.ray.errors import GroupError
+from swift.ray.group import RankGroup
+from swift.ray.placement import Reservations
+from swift.ray.protocol import Build, Event, Job, Run
+
+
+class Fleet:
+    def __init__(self, job: Job, groups: DeviceGroups, folder: Path, emit: Callable[[Event], None]) -> None:
+        self._job, self._folder, self._emit = job, folder, emit
+        self._devices = {group.name: group for group in groups.groups}
+        self._reservations = Reservations(job, groups, emit)
+        self._spare: dict[str, RankGroup] = {}
+        self._groups: dict[int, RankGroup] = {}
+        self._failures: dict[int, GroupError] = {}
+
+    def start_ahead(self) -> None:
+        """Start ranks for the first instance on each device group, while the driver is still busy."""
+        for name in self._devices:
+            self._spare[name] = self._new_group(name)
+            try:
+                self._start(self._spare[name])
+            except SwiftError:
+                del self._spare[name]  # The first build tries again, and reports what goes wrong.
+
+    def build(self, request: Build) -> None:
+        group = self._spare.pop(request.device_group, None) or self._new_group(request.device_group)
+        self._groups[request.key] = group
+        if not group.started:
+            self._start(group)
+        calls = [
+            Call(
+                "__init__",
+                self._log(group, rank, request.folder),
+                Construct(request.payload, request.roles, request.surroundings, variables),
+            )
+            for rank, variables in enumerate(group.variables(request.surroundings))
+        ]
+        self._step(request.key, calls, alone=False)
+
+    def run(self, request: Run) -> list[bytes]:
+        if request.key in self._failures:
+            raise self._failures[request.key]
+        group = self._groups[request.key]
+        calls = [
+            Call(
+                request.name,
+                self._log(group, rank, request.folder),
+                Invoke(payload, request.address, keep_result=rank == 0 or not request.first_result_only),
+            )
+            for rank, payload in enumerate(request.payloads)
+        ]
+        return self._step(request.key, calls, request.alone)
+
+    def release(self, key: int) -> None:
+        self._failures.pop(key, None)
+        if group := self._groups.get(key):
+            group.close()
+            del self._groups[key]
+
+    def close(self) -> None:
+        """Leave a cluster that goes on without us."""
+        for group in list(self._groups.values()):
+            group.close()
+        with suppress(Exception):  # Ray also removes a finished job's placement groups, only later.
+            self._reservations.close()
+        ray.shutdown()
+
+    def _new_group(self, name: str) -> RankGroup:
+        return RankGroup(self._job, self._devices[name], self._folder, self._emit)
+
+    def _start(self, group: RankGroup) -> None:
+        group.start(self._reservations.bundles(group.devices))
+
+    def _step(self, key: int, calls: list[Call], alone: bool) -> list[bytes]:
+        try:
+            return self._groups[key].step(calls, alone)
+        except GroupError as error:
+            self.release(key)
+            self._failures[key] = error
+            raise
+
+    def _log(self, group: RankGroup, rank: int, folder: Path | None) -> Path | None:
+        if folder is None:
+            return None
+        prefix = f"{group.devices.name.replace('/', '_')}-" if len(self._devices) > 1 else ""
+        return folder / "logs" / f"{prefix}rank-{rank}.log"

@@ -1,0 +1,186 @@
+"""The actors of one instance on one device group: starting them, running a step, and ending them."""
+
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from swift.config.devices import DeviceGroup
+from swift.config.errors import SwiftError
+from swift.ray import environment, timeouts, topology
+from swift.ray.actor import Call, Outcome, RankActor
+from swift.ray.errors import error_for
+from swift.ray.lockstep.guard import Guard
+from swift.ray.lockstep.monitor import Monitor, Reading
+from swift.ray.placement import Bundle
+from swift.ray.protocol import Event, Job, Message, Notice, Output, Surroundings
+
+# The bundle holds the whole GPU. An actor asks for a sliver, only to be told which one it is.
+_GPU_SLIVER = 0.001
+_Rank: Any = ray.remote(RankActor)
+_Monitor: Any = ray.remote(Monitor)
+
+
+class RankGroup:
+    _guard: Guard
+
+    def __init__(self, job: Job, devices: DeviceGroup, folder: Path, emit: Callable[[Event], None]) -> None:
+        self.devices = devices
+        self.started = False
+        self._job, self._folder, self._emit = job, folder, emit
+        self._id = uuid.uuid4().hex
+        self._actors: list[Any] = []
+        self._seats: list[topology.Seat] = []
+        self._monitors: dict[str, Any] = {}  # By node.
+        self._polls: dict[Any, str] = {}  # The node of each reading that has been asked for.
+        self._master: dict[str, str] = {}
+
+    def start(self, bundles: list[Bundle]) -> None:
+        try:
+            self._seat_actors(bundles)
+            self._join_actors()
+        except RayError as error:
+            self.close()
+            raise SwiftError(f"The ranks of {self.devices.name!r} could not start: {error}") from None
+        self._guard = Guard([(seat.host, seat.pid) for seat in self._seats], self._job.deadlines)
+        self.started = True
+
+    def variables(self, surroundings: Surroundings) -> list[dict[str, str]]:
+        """Each rank's environment."""
+        shared = self._master | {environment.GROUP_MARK: self._id}
+        return [
+            environment.for_rank(position, seat.cores, surroundings.variables, self._job.cluster.private) | shared
+            for position, seat in zip(topology.positions(self._seats), self._seats, strict=True)
+        ]
+
+    def step(self, calls: list[Call], alone: bool) -> list[bytes]:
+        """Run the calls on the first ranks. Returns their results, or raises the guard's verdict."""
+        guard = self._guard
+        guard.begin(calls[0].name, len(calls), alone, time.monotonic())
+        running = {self._actors[rank].run.remote(call): rank for rank, call in enumerate(calls)}
+        outcomes: dict[int, Outcome] = {}
+        while True:
+            for rank, outcome in self._gather(running):
+                outcomes[rank] = outcome
+                guard.returned(rank, outcome.snapshot, time.monotonic())
+            if not running and not guard.troubled:
+                break
+            self._poll()
+            self._judge()
+
+        if any(outcome.spooled for outcome in outcomes.values()):
+            self._drain()
+        if guard.counts_in_doubt():
+            running = {actor.inspect.remote(): rank for rank, actor in enumerate(self._actors)}
+            while running or guard.troubled:
+                for rank, snapshot in self._gather(running):
+                    guard.returned(rank, snapshot, time.monotonic())
+                self._poll()
+                self._judge()
+        return [outcomes[rank].result for rank in range(len(calls))]
+
+    def close(self) -> None:
+        # Monitors go first: they kill the ranks' children too, and a stopped or blocked rank cannot resist them.
+        with suppress(RayError):
+            if closing := [monitor.close.remote() for monitor in self._monitors.values()]:
+                ray.wait(closing, num_returns=len(closing), timeout=timeouts.STOP)
+        for actor in [*self._actors, *self._monitors.values()]:
+            with suppress(RayError):
+                ray.kill(actor)
+
+    def _seat_actors(self, bundles: list[Bundle]) -> None:
+        for index, bundle in enumerate(bundles):
+            options = self._options(str(index), PlacementGroupSchedulingStrategy(bundle.placement, bundle.index))
+            gpus = _GPU_SLIVER if self.devices.device == "GPU" else 0
+            self._actors.append(_Rank.options(num_gpus=gpus, **options).remote())
+        seats = _get([actor.seat.remote() for actor in self._actors])
+        order = topology.rank_order(seats)
+        self._actors = [self._actors[index] for index in order]
+        self._seats = [seats[index] for index in order]
+
+    def _join_actors(self) -> None:
+        pids: dict[str, dict[int, int]] = {}
+        for rank, seat in enumerate(self._seats):
+            pids.setdefault(seat.node, {})[rank] = seat.pid
+        root = self._folder if self._job.cluster.private else None
+        for index, node in enumerate(pids):
+            options = self._options(f"monitor-{index}", NodeAffinitySchedulingStrategy(node, soft=False))
+            self._monitors[node] = _Monitor.options(**options).remote(pids[node], self._id, root)
+        host = environment.LOOPBACK if len(pids) == 1 else self._seats[0].ip
+        port, *by_node = _get(
+            [self._actors[0].listen.remote(host), *(monitor.spools.remote() for monitor in self._monitors.values())]
+        )
+        self._master = {"MASTER_ADDR": host, "MASTER_PORT": str(port)}
+        spools = {rank: spool for node_spools in by_node for rank, spool in node_spools.items()}
+        surroundings = self._job.surroundings
+        _get(
+            [
+                self._actors[rank].join.remote(spools[rank], surroundings, variables)
+                for rank, variables in enumerate(self.variables(surroundings))
+            ]
+        )
+
+    def _options(self, label: str, strategy: object) -> dict[str, Any]:
+        name = f"{self._job.exp_name}-{self.devices.name}-{self._id[:12]}-{label}"
+        options = {"name": name, "num_cpus": 0, "scheduling_strategy": strategy}
+        if not self._job.cluster.private:
+            # The seed must be there when Python starts. A private cluster's workers inherit it, which is faster.
+            seed = environment.hash_seed(self._job.surroundings.variables)
+            options["runtime_env"] = {"env_vars": {"PYTHONHASHSEED": seed, environment.GROUP_MARK: self._id}}
+        return options
+
+    def _gather(self, running: dict[Any, int]) -> list[tuple[int, Any]]:
+        """Take the answers that come within one interval out of `running`, and tell the guard of deaths."""
+        if not running:
+            time.sleep(timeouts.POLL_INTERVAL)
+            return []
+        answers = []
+        for reference in ray.wait(list(running), num_returns=len(running), timeout=timeouts.POLL_INTERVAL)[0]:
+            rank = running.pop(reference)
+            try:
+                answers.append((rank, ray.get(reference)))
+            except RayError as error:
+                self._guard.lost(rank, str(error), time.monotonic())
+        return answers
+
+    def _poll(self, timeout: float = timeouts.POLL_INTERVAL / 5) -> None:
+        """Ask every monitor that is not still being asked. One that does not answer holds up no other."""
+        asked = set(self._polls.values())
+        self._polls |= {monitor.read.remote(): node for node, monitor in self._monitors.items() if node not in asked}
+        for reference in ray.wait(list(self._polls), num_returns=len(self._polls), timeout=timeout)[0]:
+            node = self._polls.pop(reference)
+            try:
+                readings: list[Reading] = ray.get(reference)
+            except RayError as error:
+                for rank in (rank for rank, seat in enumerate(self._seats) if seat.node == node):
+                    self._guard.lost(rank, f"Its node's monitor is gone: {error}", time.monotonic())
+                continue
+            for reading in readings:
+                self._guard.observe(reading, time.monotonic())
+                if reading.output:
+                    self._emit(Output(reading.rank, reading.output))
+                for payload in reading.messages:
+                    self._emit(Message(reading.rank, payload))
+
+    def _drain(self, timeout: float | None = None) -> None:
+        """Pass on all that the ranks have written so far. A reading that is under way may predate some of it."""
+        for _ in range(2 if self._polls else 1):
+            self._poll(timeout or self._job.deadlines.stall)
+
+    def _judge(self) -> None:
+        now = time.monotonic()
+        if warning := self._guard.warning(now):
+            self._emit(Notice(warning))
+        if diagnosis := self._guard.verdict(now):
+            self._drain(timeouts.SETTLE)
+            raise error_for(diagnosis)
+
+
+def _get(references: list[Any]) -> list[Any]:
+    return list(ray.get(references, timeout=timeouts.START))

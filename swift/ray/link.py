@@ -1,0 +1,162 @@
+"""The driver's line to its controller, the child process that talks to Ray on its behalf."""
+
+import logging
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from swift.config.devices import DeviceGroups
+from swift.config.errors import SwiftError, UsageError
+from swift.ray import context, environment, processes, timeouts
+from swift.ray.errors import GroupError
+from swift.ray.lockstep.report import write_failure
+from swift.ray.protocol import Build, Job, Message, Notice, Output, Release, Reply, Run
+
+log = logging.getLogger("swift.ray")
+
+# Not `-m`: Ray would put the module's folder on every worker's path.
+_CONTROLLER = "from swift.ray.controller import main; main()"
+_LONGEST_TEMP_ROOT = 24  # Ray's sockets lie 80 characters below it, and a socket's path ends at 107.
+
+
+class Link:
+    """Starts a controller. Closing the link, or dying, makes the controller end everything that it started."""
+
+    def __init__(self, job: Job, gpus: Sequence[str] | None) -> None:
+        self.closed = False
+        self._job = job
+        self._groups: DeviceGroups | None = None
+        self._owner = os.getpid()
+        self._turn = threading.RLock()  # Steps never overlap, whichever threads call them.
+        self._asking = False
+        self._released: list[int] = []
+        self._folder = _private_folder()
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
+        theirs.setblocking(True)
+        self._connection = Connection(os.dup(self._socket.fileno()))
+        with theirs, open(self._folder / "controller.log", "wb") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _CONTROLLER, str(theirs.fileno()), str(self._owner), str(self._folder)],
+                env=environment.for_controller(job.cluster, self._folder, gpus),
+                cwd=Path(__file__).parents[2],  # Ray adds it to the workers' path, so they find this package.
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # A terminal's Ctrl-C must reach the driver alone.
+            )
+        self._connection.send(job)
+
+    def joined(self) -> DeviceGroups:
+        """Wait until the controller is on the cluster."""
+        if self._groups is None:
+            try:
+                cluster = self._job.cluster
+                if not self._connection.poll(timeouts.START if cluster.private else timeouts.JOIN):
+                    if cluster.private:
+                        raise SwiftError(f"Ray did not start within {timeouts.START:.0f} s.{self._last_words()}")
+                    raise UsageError(f"No Ray cluster answered at {cluster.address} within {timeouts.JOIN:.0f} s.")
+                answer = self._read_answer()
+                if isinstance(answer, SwiftError):
+                    raise answer
+                self._groups = answer.value
+            except BaseException:
+                self.close()
+                raise
+        assert self._groups is not None
+        return self._groups
+
+    def ask(self, request: Build | Run) -> Any:
+        with self._turn:
+            if self.closed or os.getpid() != self._owner:
+                raise SwiftError("This worker's ranks have ended, by RayHelper.teardown() or an interrupt.")
+            if self._asking:
+                raise SwiftError("A step cannot start while another is running, as from on_message.")
+            self._asking = True
+            try:
+                self.joined()
+                self._send(request)
+                answer = self._read_answer()
+            except BaseException:
+                self.close()  # An interrupt leaves the ranks in mid-step, and a running method cannot be cancelled.
+                raise
+            finally:
+                self._asking = False
+            self.release(())
+        if isinstance(answer, GroupError) and request.folder is not None:
+            try:
+                write_failure(answer.diagnosis, request.folder)
+            except OSError as error:  # A full disk may be the very failure that is being reported.
+                log.warning("Could not write failure.json: %s", error)
+        if isinstance(answer, SwiftError):
+            raise answer
+        return answer.value
+
+    def release(self, keys: Sequence[int]) -> None:
+        """End these groups, now or after the running step. The garbage collector calls this, so it cannot wait."""
+        self._released.extend(keys)
+        if os.getpid() != self._owner or not self._turn.acquire(blocking=False):
+            return
+        try:
+            while self._released and not self._asking and not self.closed:
+                self._send(Release(self._released.pop()))
+        finally:
+            self._turn.release()
+
+    def close(self) -> None:
+        if self.closed or os.getpid() != self._owner:
+            return
+        self.closed = True
+        with self._socket, suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # Unlike a close, this works while forked children hold a copy.
+        try:
+            self._process.wait(3 * timeouts.STOP)
+        except subprocess.TimeoutExpired:
+            controller = psutil.Process(self._process.pid)
+            processes.kill([*processes.descendants(controller), controller])
+            self._process.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _send(self, request: Build | Run | Release) -> None:
+        with suppress(ConnectionError):  # The next read says why the controller is gone.
+            self._connection.send(request)
+
+    def _read_answer(self) -> Reply | SwiftError:
+        while True:
+            try:
+                event = self._connection.recv()
+            except (EOFError, ConnectionError):
+                if self.closed:
+                    raise SwiftError("RayHelper.teardown() ended the ranks during a step.") from None
+                raise SwiftError(f"The connection to Ray was lost.{self._last_words()}") from None
+            match event:
+                case Message(rank, payload):
+                    context.deliver(rank, payload)
+                case Output(rank, text):
+                    print("".join(f"[rank {rank}] {line}\n" for line in text.splitlines()), end="", flush=True)
+                case Notice(text):
+                    log.warning("%s", text)
+                case Reply() | SwiftError():
+                    return event
+
+    def _last_words(self) -> str:
+        lines = processes.tail(self._folder / "controller.log").splitlines()[-8:]
+        return "".join(f"\n  {line[:200]}" for line in lines)
+
+
+def _private_folder() -> Path:
+    root = os.path.abspath(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir())
+    usable = len(os.fsencode(root)) <= _LONGEST_TEMP_ROOT and os.access(root, os.W_OK)
+    return Path(tempfile.mkdtemp(prefix="swift-", dir=root if usable else "/tmp"))

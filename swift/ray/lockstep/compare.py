@@ -1,0 +1,85 @@
+"""Comparing ranks: who issued what, who agrees, and who is waited for."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+
+from swift.ray.lockstep.snapshot import Collective, GroupId, RankState, Scene
+from swift.ray.lockstep.wording import place
+
+# In all other operations, such as all_to_all, scatter and NCCL's all_gather, sizes may differ by rank.
+_SAME_SIZE = {"all_reduce", "allreduce_coalesced", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base"}
+
+
+def holding_up(scene: Scene) -> list[int]:
+    """The ranks that a still group is waiting for. Empty when all agree."""
+    running = [state for state in scene.ranks if not state.finished]
+    if frozen := [state.rank for state in running or scene.ranks if state.frozen]:
+        return frozen
+    elsewhere = [state for state in running if not state.snapshot.waiting and not state.snapshot.unfinished]
+    if elsewhere and len(elsewhere) < len(scene.ranks):
+        return [state.rank for state in elsewhere]
+    sides = take_sides({state.rank: (state.snapshot.waiting, _position(state)) for state in running})
+    return minority(sides) or (sorted(rank for side in sides for rank in side) if len(sides) > 1 else [])
+
+
+def _position(state: RankState) -> Hashable:
+    """One collective may be called from two lines, so the line counts only where there is no collective."""
+    return (op.group, op.seq) if (op := state.collective) else place(state.stack)
+
+
+def contested(scene: Scene) -> dict[tuple[GroupId, int], dict[int, Collective]]:
+    """What each rank issued at every sequence number where some rank is stuck, earliest first."""
+    stuck = {(op.group, op.seq) for state in scene.ranks for op in state.recent if not op.done}
+    stuck |= {(op.group, op.seq) for state in scene.ranks if (op := state.collective)}
+    issued: dict[tuple[GroupId, int], dict[int, Collective]] = {key: {} for key in sorted(stuck)}
+    for state in scene.ranks if stuck else ():
+        for op in state.recent:
+            if (by_rank := issued.get((op.group, op.seq))) is not None:
+                by_rank[state.rank] = op
+    return issued
+
+
+def signature(op: Collective) -> Hashable:
+    if op.op in _SAME_SIZE or (op.op, op.group.backend) == ("all_gather", "gloo"):
+        return op.op, elements(op), op.dtypes
+    return op.op
+
+
+def elements(op: Collective) -> int:
+    return sum(map(math.prod, op.sizes))
+
+
+def members_of(scene: Scene, group: GroupId) -> Sequence[int]:
+    """A group's ranks. Empty if it lived too briefly to be seen, or reaches beyond the ranks that we watch."""
+    members = next((ranks for state in scene.ranks if (ranks := state.snapshot.members.get(group))), ())
+    return members if all(rank < len(scene.ranks) for rank in members[-1:]) else ()
+
+
+def take_sides(opinions: Mapping[int, Hashable]) -> list[list[int]]:
+    """Ranks that agree, the largest side first."""
+    sides: defaultdict[Hashable, list[int]] = defaultdict(list)
+    for rank, opinion in opinions.items():
+        sides[opinion].append(rank)
+    return sorted(sides.values(), key=len, reverse=True)
+
+
+def minority(sides: list[list[int]]) -> list[int]:
+    """All ranks but the largest side. Empty when no side is the largest."""
+    ordered = sorted(sides, key=len, reverse=True)
+    if len(ordered) < 2 or len(ordered[0]) == len(ordered[1]):
+        return []
+    return sorted(rank for side in ordered[1:] for rank in side)
+
+
+def find_cycle(successor: Mapping[tuple[GroupId, int], tuple[GroupId, int]]) -> list[tuple[GroupId, int]]:
+    visited: set[tuple[GroupId, int]] = set()
+    for node in successor:
+        path = []
+        while node in successor and node not in visited:
+            visited.add(node)
+            path.append(node)
+            node = successor[node]
+        if node in path:
+            return path[path.index(node) :]
+    return []

@@ -1,0 +1,124 @@
+"""Keeps what is known of a group's ranks, and the clocks. The caller supplies the time, so this does no waiting."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from swift.ray import timeouts
+from swift.ray.lockstep import report, verdict
+from swift.ray.lockstep.monitor import Reading
+from swift.ray.lockstep.snapshot import Death, Diagnosis, GroupId, RankState, Scene, Snapshot
+from swift.ray.timeouts import Deadlines
+
+
+class Guard:
+    def __init__(self, processes: Sequence[tuple[str, int]], deadlines: Deadlines) -> None:
+        self._ranks = [RankState(rank, host, pid) for rank, (host, pid) in enumerate(processes)]
+        self._deadlines = deadlines
+        self.begin("", 0, False, 0.0)
+
+    def begin(self, step: str, called: int, alone: bool, now: float) -> None:
+        """Start a step on the first `called` ranks."""
+        self._step, self._alone = step, alone
+        self._moved = self._worked = now
+        self._trouble: float | None = None
+        self._next_warning = self._deadlines.warn
+        for rank, state in enumerate(self._ranks):
+            snapshot = replace(state.snapshot, issued=dict.fromkeys(state.snapshot.issued, 0))
+            if rank < called:
+                snapshot = replace(snapshot, step=step, note="", entries=None)
+            self._ranks[rank] = replace(state, snapshot=snapshot, finished=rank >= called, working=False, frozen=None)
+
+    @property
+    def troubled(self) -> bool:
+        """A rank raised or died, so the step can only end in a verdict."""
+        return self._trouble is not None
+
+    def returned(self, rank: int, snapshot: Snapshot, now: float) -> None:
+        state = self._ranks[rank]
+        if snapshot.serial < state.snapshot.serial:
+            # The probe has written a newer one meanwhile, but only this one counts from the step's start.
+            snapshot = replace(state.snapshot, issued=snapshot.issued)
+        self._ranks[rank] = replace(state, snapshot=snapshot, finished=snapshot.raised is None, working=False)
+        self._move(now)
+        if snapshot.raised:
+            self._note_trouble(now)
+
+    def lost(self, rank: int, reason: str, now: float) -> None:
+        """Ray has lost a rank. Its monitor, if it is still there, will tell more."""
+        if self._ranks[rank].death is None:
+            cause = "Ray stopped it, as its node ran out of memory" if "low on memory" in reason else _gist(reason)
+            self._ranks[rank] = replace(self._ranks[rank], death=Death(cause, time.time()), finished=False)
+        self._note_trouble(now)
+
+    def observe(self, reading: Reading, now: float) -> None:
+        state = self._ranks[reading.rank]
+        snapshot = state.snapshot
+        if reading.snapshot is not None and reading.snapshot.serial > snapshot.serial:
+            if (reading.snapshot.moves, reading.snapshot.note) != (snapshot.moves, snapshot.note):
+                self._move(now)
+            snapshot = replace(reading.snapshot, issued=snapshot.issued)
+        if reading.frozen_stack and not state.finished:
+            snapshot = replace(snapshot, stack=reading.frozen_stack)
+        state = replace(state, snapshot=snapshot, frozen=reading.frozen)
+
+        if reading.death is not None:
+            self._note_trouble(now)
+            if state.death is None or "out of memory" not in state.death.cause:
+                state = replace(state, death=reading.death, finished=False)
+        elif (activity := reading.activity) is not None and not state.finished:
+            # Waiting can burn a core: CUDA spins until NCCL is done, and gloo's own thread may spin too.
+            spinning = snapshot.waiting is not None or "nccl" in snapshot.unfinished
+            computing = activity.computing or (activity.computing_natively and not snapshot.unfinished)
+            moving = activity.moving_bytes and snapshot.waiting is None
+            state = replace(state, working=moving or (computing and not spinning))
+            if moving:
+                self._move(now)
+            elif state.working:
+                self._worked = now
+        self._ranks[reading.rank] = state
+
+    def counts_in_doubt(self) -> bool:
+        """Whether the cheap counters at a step's end leave room for a missing collective."""
+        issued: dict[GroupId, int] = {}
+        seen: dict[GroupId, int] = {}
+        for state in self._ranks:
+            if "gloo" in state.snapshot.unfinished:  # NCCL's counters are exact, and it completes late.
+                return True
+            for group, count in state.snapshot.issued.items():
+                seen[group] = seen.get(group, 0) + 1
+                if issued.setdefault(group, count) != count or (self._alone and count):
+                    return True
+        members = {group: ranks for state in self._ranks for group, ranks in state.snapshot.members.items()}
+        return any(count and seen[group] != len(members.get(group, ())) for group, count in issued.items())
+
+    def verdict(self, now: float) -> Diagnosis | None:
+        return verdict.judge(self._scene(now), self._deadlines)
+
+    def warning(self, now: float) -> str | None:
+        """Words for a group that has not moved for a while, at longer and longer intervals."""
+        scene = self._scene(now)
+        if scene.since_move < self._next_warning or self.troubled:
+            return None
+        self._next_warning = max(self._next_warning, scene.since_move) * 4
+        # Ranks that all compute, with nobody waiting for them, are just a long step.
+        if all(state.working or state.finished for state in scene.ranks) and scene.since_work < timeouts.SILENT:
+            return None
+        return report.warning(scene, self._deadlines)
+
+    def _scene(self, now: float) -> Scene:
+        since_trouble = 0.0 if self._trouble is None else now - self._trouble
+        return Scene(self._step, tuple(self._ranks), self._alone, now - self._moved, now - self._worked, since_trouble)
+
+    def _move(self, now: float) -> None:
+        self._moved = self._worked = now
+        self._next_warning = self._deadlines.warn
+
+    def _note_trouble(self, now: float) -> None:
+        if self._trouble is None:
+            self._trouble = now
+
+
+def _gist(reason: str) -> str:
+    lines = reason.strip().splitlines()
+    return f"Ray says: {lines[-1].strip()[:200]}" if lines else "Ray lost it"

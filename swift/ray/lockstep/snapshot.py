@@ -1,0 +1,131 @@
+"""The plain data that the guard works on."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Kind = Literal["absent_rank", "mismatch", "deadlock", "stall", "rank_error", "rank_died"]
+Wait = Literal["collective", "send", "recv", "rendezvous"]
+
+
+class GroupId(NamedTuple):
+    """A process group, named alike on all ranks. Torch reuses names after each `destroy_process_group`."""
+
+    generation: int
+    name: str
+    backend: str
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    library: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Collective:
+    group: GroupId
+    seq: int
+    op: str
+    sizes: tuple[tuple[int, ...], ...] = ()
+    dtypes: tuple[str, ...] = ()
+    done: bool = False
+
+
+@dataclass(frozen=True)
+class Entries:
+    """A digest of the flight recorder."""
+
+    counts: dict[GroupId, int] = field(default_factory=dict)
+    recent: tuple[Collective, ...] = ()  # Of each group the oldest unfinished and the newest, in order of issue.
+    complete: bool = True  # Nothing has fallen out of the ring, so a group without a count has had no collective.
+    in_step: Collective | None = None  # The first of the current step.
+
+
+@dataclass(frozen=True)
+class Raised:
+    summary: str
+    traceback: str
+    at: float
+    stack: tuple[Frame, ...] = ()
+    victim: bool = False  # It only says that a peer went away.
+    exit_code: int | None = None  # Set for our own errors, whose message is all that the user needs.
+
+
+@dataclass(frozen=True)
+class Death:
+    cause: str
+    at: float
+    stack: tuple[Frame, ...] = ()
+    oversized: bool = False  # gloo aborted because it was sent more than it expected.
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A rank as seen from inside."""
+
+    serial: int = 0
+    step: str = ""
+    note: str = ""
+    stack: tuple[Frame, ...] = ()  # Innermost first.
+    waiting: Wait | None = None
+    moves: int = 0  # Changes with every operation that is issued or completed, and with reported progress.
+    unfinished: frozenset[str] = frozenset()  # The backends that have an operation under way.
+    issued: dict[GroupId, int] = field(default_factory=dict)  # In this step; gloo counts sends and receives too.
+    members: dict[GroupId, tuple[int, ...] | range] = field(default_factory=dict)
+    entries: Entries | None = None  # Present only while they are up to date.
+    threads: tuple[int, ...] = ()  # The user's threads, by native id.
+    raised: Raised | None = None
+    handling: Raised | None = None  # An exception that is still on its way out, through `except` or `finally`.
+
+
+@dataclass(frozen=True)
+class RankState:
+    """All that is known of a rank."""
+
+    rank: int
+    host: str = ""
+    pid: int = 0
+    snapshot: Snapshot = Snapshot()
+    finished: bool = False  # It returned from the step, or was not called.
+    death: Death | None = None
+    frozen: Literal["stopped", "holding the GIL"] | None = None
+    working: bool = False
+
+    @property
+    def stack(self) -> tuple[Frame, ...]:
+        if self.death and self.death.stack:
+            return self.death.stack
+        return self.snapshot.raised.stack if self.snapshot.raised else self.snapshot.stack
+
+    @property
+    def recent(self) -> tuple[Collective, ...]:
+        return self.snapshot.entries.recent if self.snapshot.entries else ()
+
+    @property
+    def collective(self) -> Collective | None:
+        """The first unfinished collective, or the one that a lost peer cut short."""
+        cut_short = self.recent[-1] if self.recent and self.snapshot.raised and self.snapshot.raised.victim else None
+        return next((op for op in self.recent if not op.done), cut_short)
+
+
+@dataclass(frozen=True)
+class Scene:
+    """A group at one moment. The clocks are seconds since any of its ranks last did the thing."""
+
+    step: str
+    ranks: tuple[RankState, ...]
+    alone: bool = False  # execute='first'
+    since_move: float = 0.0  # A collective, a byte or reported progress.
+    since_work: float = 0.0  # One of those, or computing.
+    since_trouble: float = 0.0  # Since the first error or death.
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    kind: Kind
+    summary: str
+    suspects: tuple[int, ...]
+    ranks: tuple[RankState, ...]
+    evidence: tuple[str, ...] = ()
+    cause: Raised | None = None

@@ -1,0 +1,89 @@
+"""Where a rank is: stacks from frames, from a crash's last words, and from outside the process."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+import time
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+
+from swift.config.errors import SwiftError
+from swift.ray.lockstep.snapshot import Frame, Raised, Wait
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = os.path.dirname(_OURS.rstrip(os.sep)) + os.sep
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_RAY = re.compile(r"(^|-packages/)(python/)?ray/")
+_C10D = ("torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py")
+_MEETINGS = {"init_process_group", "new_group", "_new_process_group_helper", "_create_c10d_store"}
+_PEER_GONE = re.compile(
+    r"connection (reset|closed|was likely closed)|broken pipe|socket closed|remote process exited|ncclRemoteError",
+    re.IGNORECASE,
+)
+_FROM_TORCH = re.compile(r"gloo|nccl|Dist\w*Error", re.IGNORECASE)
+_CRASH_FRAME = re.compile(r'  File "(.+)", line (\d+) in (.+)')
+
+
+def from_places(places: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
+    """Frames without the machinery that runs a step."""
+    return tuple(Frame(file, line, name, _is_library(file)) for file, line, name in places if not _is_machinery(file))
+
+
+def from_frame(frame: FrameType | None) -> tuple[Frame, ...]:
+    walk = traceback.walk_stack(frame) if frame is not None else ()
+    return from_places((outer.f_code.co_filename, line or 0, outer.f_code.co_name) for outer, line in walk)
+
+
+def from_crash(log: str) -> tuple[Frame, ...]:
+    """The main thread's stack in faulthandler's dump, which prints that thread last."""
+    threads = re.split(r"^(?:Current thread|Thread|Stack) .*$", log.rpartition("Fatal Python error")[2], flags=re.M)
+    for thread in reversed(threads[1:]):
+        if places := _CRASH_FRAME.findall(thread):
+            return from_places((file, int(line), name) for file, line, name in places)
+    return ()
+
+
+def from_outside(pid: int) -> tuple[Frame, ...]:
+    """The main thread's stack by py-spy, for a process that cannot answer. Empty where that is not allowed."""
+    program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or "py-spy"
+    command = [program, "dump", "--json", "--nonblocking", "--pid", str(pid)]
+    try:
+        threads = json.loads(subprocess.run(command, capture_output=True, timeout=2, check=True).stdout)
+        main = next((thread for thread in threads if thread.get("thread_name") == "MainThread"), threads[-1])
+        return from_places((frame["filename"], frame["line"], frame["name"]) for frame in main["frames"])
+    except (OSError, subprocess.SubprocessError, ValueError, LookupError):
+        return ()
+
+
+def waiting_in(stack: tuple[Frame, ...]) -> Wait | None:
+    """What kind of call into torch.distributed the thread is in."""
+    if not stack or not stack[0].file.endswith(_C10D):
+        return None
+    functions = {frame.function for frame in stack if frame.file.endswith(_C10D)}
+    if functions & _MEETINGS:
+        return "rendezvous"
+    return "recv" if "recv" in functions else "send" if "send" in functions else "collective"
+
+
+def describe_error(error: BaseException) -> Raised:
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [frame for frame in report.stack if not _is_machinery(frame.filename)]
+    stack = from_places((frame.filename, frame.lineno or 0, frame.name) for frame in reversed(report.stack))
+    text = "".join(report.format()).rstrip()
+    if isinstance(error, SwiftError):
+        return Raised(str(error), text, time.time(), stack, exit_code=error.exit_code)
+    summary = f"{type(error).__name__}: {report}".removesuffix(": ")
+    victim = bool(_PEER_GONE.search(summary) and _FROM_TORCH.search(summary))
+    return Raised(summary, text, time.time(), stack, victim)
+
+
+def _is_machinery(file: str) -> bool:
+    return file.startswith(_OURS) or bool(_RAY.search(file))
+
+
+def _is_library(file: str) -> bool:
+    return not file.startswith(_PACKAGE) and (file.startswith((_STDLIB, "<frozen")) or "-packages/" in file)

@@ -1,0 +1,76 @@
+"""Finding and ending the processes that a job started, always by their ids."""
+
+import ctypes
+import os
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from swift.ray import timeouts
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """Stay the ancestor of every descendant, also of one whose parent dies or that makes itself a daemon."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def descendants(process: psutil.Process) -> list[psutil.Process]:
+    try:
+        return process.children(recursive=True)
+    except psutil.Error:
+        return []
+
+
+def marked(variable: str, value: str) -> list[psutil.Process]:
+    """The processes that inherited a job's own random mark, which is how a dead rank's children are found."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if process.environ().get(variable) == value and process.pid != os.getpid():
+                found.append(process)
+    return found
+
+
+def kill(targets: Iterable[psutil.Process]) -> None:
+    """Kill the processes and wait until they are gone."""
+    targets = list(targets)
+    for process in targets:
+        with suppress(psutil.Error):
+            process.kill()  # psutil refuses if the id has passed to another process.
+    deadline = time.monotonic() + timeouts.STOP
+    while any(map(alive, targets)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def kill_descendants() -> None:
+    """Kill all that descends from this process, in rounds, because the dying may still be starting others."""
+    deadline = time.monotonic() + timeouts.STOP
+    while (left := descendants(psutil.Process())) and time.monotonic() < deadline:
+        kill(left)
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+
+def tail(log: Path, size: int = 32_768) -> str:
+    """The last words in a process's log."""
+    try:
+        with open(log, "rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""

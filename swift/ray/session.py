@@ -1,0 +1,116 @@
+"""The driver's side of a job: everything between `RayHelper.initialize` and `teardown`."""
+
+import itertools
+import pickle
+import weakref
+from dataclasses import dataclass, replace
+from typing import Any
+
+from swift.config.devices import DeviceGroups
+from swift.config.errors import SwiftError
+from swift.ray import context, discovery, environment, topology
+from swift.ray.binding import Address
+from swift.ray.dispatch import Arguments, Policy
+from swift.ray.link import Link, log
+from swift.ray.packing import pack, pack_each
+from swift.ray.protocol import Build, Job, Run
+from swift.ray.timeouts import Deadlines
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `RayHelper.initialize`."""
+
+    groups: DeviceGroups | None
+    count: int | None
+    address: str | None
+    private: bool
+    use_cpu: bool
+    deadlines: Deadlines
+    forward_env: tuple[str, ...]
+    exp_name: str
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """An instance that is yet to be built on the ranks."""
+
+    cls: type
+    roles: dict[str, tuple[str, ...]]  # By device group.
+    payload: bytes
+
+
+class Session:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._keys = itertools.count()
+        cluster = discovery.choose_cluster(options.address, options.private)
+        groups, self._gpus = options.groups, None
+        if cluster.private:
+            # This machine is the whole cluster, so the answer need not wait for Ray.
+            gpus = discovery.local_gpus()
+            groups = groups or topology.default_groups(options.count, len(gpus), options.use_cpu)
+            self._gpus = topology.fit_machine(groups, gpus, discovery.local_memory())
+        self._job = Job(
+            cluster=cluster,
+            groups=groups,
+            count=options.count,
+            use_cpu=options.use_cpu,
+            cpus_may_be_shared=options.groups is None or not cluster.shared,
+            deadlines=options.deadlines,
+            exp_name=options.exp_name,
+            surroundings=environment.capture(options.forward_env),
+        )
+        self._link = Link(self._job, self._gpus)
+        self.groups: DeviceGroups = groups if groups and cluster.private else self._link.joined()
+        if options.groups is None and not options.use_cpu and self.groups.groups[0].device == "CPU":
+            size = self.groups.groups[0].size
+            log.warning("There is no GPU, so the job runs on %d CPU rank%s.", size, "s" * (size > 1))
+
+    def blueprint(self, cls: type, roles: tuple[str, ...], arguments: Arguments) -> Blueprint:
+        groups = dict.fromkeys(self.groups.group_of(role) for role in roles)
+        by_group = {group.name: tuple(role for role in roles if role in group.workers) for group in groups}
+        return Blueprint(cls, by_group, pack(cls, (cls, arguments)))
+
+    def build(self, blueprint: Blueprint) -> "Ranks":
+        if self._link.closed:  # An interrupt ended the last controller, and the caller carried on.
+            self._link = Link(replace(self._job, groups=self.groups), self._gpus)
+        keys = {name: next(self._keys) for name in blueprint.roles}
+        ranks = Ranks(self._link, blueprint.cls, self.groups, keys)
+        surroundings = environment.capture(self.options.forward_env)
+        class_name, folder = blueprint.cls.__name__, context.current.folder
+        try:
+            for name, roles in blueprint.roles.items():
+                self._link.ask(Build(keys[name], name, class_name, roles, blueprint.payload, surroundings, folder))
+        except SwiftError:
+            ranks.release()
+            raise
+        return ranks
+
+    def close(self) -> None:
+        self._link.close()
+
+
+class Ranks:
+    """The ranks of one instance, on each of its device groups. They end when it is collected."""
+
+    def __init__(self, link: Link, cls: type, groups: DeviceGroups, keys: dict[str, int]) -> None:
+        self._link, self._cls, self._groups, self._keys = link, cls, groups, keys
+        self.release = weakref.finalize(self, link.release, tuple(keys.values()))
+        self.release.atexit = False
+
+    def step(self, name: str, address: Address, policy: Policy, arguments: Arguments) -> Any:
+        group = self._groups.group_of(policy.role)
+        request = Run(
+            key=self._keys[group.name],
+            name=name,
+            address=address,
+            payloads=pack_each(self._cls, policy.deal(group.size, arguments)),
+            alone=policy.execute == "first",
+            first_result_only=policy.first_result_only,
+            folder=context.current.folder,
+        )
+        return policy.join([pickle.loads(result) for result in self._link.ask(request)])
+
+    def __reduce__(self) -> Any:
+        raise TypeError(f"a {self._cls.__name__} that has ranks cannot be copied or pickled; pass its data instead")

@@ -1,0 +1,40 @@
+"""Every deadline and interval, in seconds."""
+
+from dataclasses import dataclass
+
+# Defaults that a user can change.
+PLACEMENT = 300.0
+STALL = 180.0
+BUSY = 1800.0
+
+# Clusters.
+DIAL = 5.0  # To learn that nothing listens at an address.
+JOIN = 60.0
+START = 180.0  # For a private cluster, or a group's processes, on a loaded machine.
+RESERVE = 8.0  # For a placement on a cluster that cannot grow.
+PLACEMENT_NOTICE = 15.0
+STOP = 5.0
+
+# The guard.
+PROBE_INTERVAL = 0.2
+POLL_INTERVAL = 0.1
+USAGE_WINDOW = 1.0  # CPU time comes in ticks of 10 ms, so a shorter window cannot tell 2% from nothing.
+ENTRIES_WHEN_WAITING = 0.8  # Reading the recorder's entries is slow, so only a rank at rest does it.
+ENTRIES_WHEN_QUIET = 5.0
+SETTLE = 0.4  # After a first error, for its echoes on other ranks to arrive.
+FIND_CAUSE = 2.5  # For a better explanation than a reset connection.
+UNMATCHED_WAIT = 3.0  # Sends, receives and rendezvous leave no entry, so only stillness convicts them.
+DEADLOCK = 5.0
+SILENT = 3.0  # A probe that misses this many seconds of beats is not getting the GIL.
+WARN = 30.0
+
+
+@dataclass(frozen=True)
+class Deadlines:
+    placement: float = PLACEMENT
+    stall: float = STALL  # No rank moves or works.
+    busy: float = BUSY  # Some rank computes, but no collective, byte or reported progress moves.
+
+    @property
+    def warn(self) -> float:
+        return min(WARN, self.stall / 2)
