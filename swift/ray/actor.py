@@ -80,16 +80,17 @@ class RankActor:
         """Become a rank. The variables come first, because torch reads some of them as it is imported."""
         environment.apply(surroundings, variables)
         self._spool = spool
-        self._redirect(spool.output)
+        self._redirect(spool.preamble)
         self._probe = context.current.probe = Probe(spool)
-        rendezvous.separate_meetings(int(variables["MASTER_PORT"]), self._probe.recorder.begin_generation)
+        host, port = variables["MASTER_ADDR"], int(variables["MASTER_PORT"])
+        rendezvous.separate_meetings(host, port, self._probe.recorder.begin_generation)
         if self._listener is not None:
             self._store = rendezvous.serve(self._listener)
         self._probe.start()
 
-    def run(self, call: Call) -> Outcome:
+    def run(self, turn: int, call: Call) -> Outcome:
         result = b""
-        self._probe.begin_step(call.name)
+        self._probe.begin_step(turn, call.name)
         try:
             self._redirect(call.log or self._spool.output)
             result = cloudpickle.dumps(self._perform(call.work))
@@ -119,6 +120,8 @@ class RankActor:
         _flush()
         log.parent.mkdir(parents=True, exist_ok=True)
         with open(log, "ab") as file:
+            if self._log == self._spool.preamble:
+                file.write(self._log.read_bytes())
             os.dup2(file.fileno(), 1)
             os.dup2(file.fileno(), 2)
             self._spool.note_log(log, file.tell())

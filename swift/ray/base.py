@@ -3,7 +3,7 @@
 import atexit
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar
 
 from swift.config.devices import Device, DeviceGroups, parse_count, parse_device_groups
 from swift.config.errors import UsageError
@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from swift.ray.session import Session
 
 Class = TypeVar("Class", bound=type)
-Method = TypeVar("Method", bound=Callable[..., Any])
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 
 class RayHelper:
@@ -38,10 +39,10 @@ class RayHelper:
     @staticmethod
     def function(
         group: str, dispatch: Dispatch = "all", execute: Execute = "all", collect: Collect = "none"
-    ) -> Callable[[Method], Method]:
+    ) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
         """Make a method a step: called on the driver, it runs on the ranks of `group` and waits for all of them."""
         policy = Policy(group, dispatch, execute, collect)
-        return lambda function: cast(Method, binding.mark_step(function, policy))
+        return lambda function: binding.mark_step(function, policy)
 
     @staticmethod
     def initialize(

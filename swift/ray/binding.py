@@ -53,7 +53,7 @@ def mark_worker(cls: type[Any], roles: tuple[str, ...]) -> None:
         return create(actual) if create is object.__new__ else create(actual, *args, **kwargs)
 
     setattr(cls, _ROLES, roles)
-    cls.__new__ = staticmethod(new)  # type: ignore[assignment]
+    cls.__new__ = staticmethod(new)
 
 
 def mark_step(function: Callable[..., Any], policy: Policy) -> Callable[..., Any]:

@@ -40,6 +40,7 @@ class RankGroup:
         self._monitors: dict[str, Any] = {}  # By node.
         self._polls: dict[Any, str] = {}  # The node of each reading that has been asked for.
         self._master: dict[str, str] = {}
+        self._judged = 0.0
 
     def start(self, bundles: list[Bundle]) -> None:
         try:
@@ -61,9 +62,9 @@ class RankGroup:
 
     def step(self, calls: list[Call], alone: bool) -> list[bytes]:
         """Run the calls on the first ranks. Returns their results, or raises the guard's verdict."""
-        guard = self._guard
-        guard.begin(calls[0].name, len(calls), alone, time.monotonic())
-        running = {self._actors[rank].run.remote(call): rank for rank, call in enumerate(calls)}
+        guard, self._judged = self._guard, time.monotonic()
+        guard.begin(calls[0].name, len(calls), alone, self._judged)
+        running = {self._actors[rank].run.remote(guard.turn, call): rank for rank, call in enumerate(calls)}
         outcomes: dict[int, Outcome] = {}
         while True:
             for rank, outcome in self._gather(running):
@@ -175,6 +176,9 @@ class RankGroup:
 
     def _judge(self) -> None:
         now = time.monotonic()
+        if now - self._judged > timeouts.SILENT:
+            self._guard.overlook(now - self._judged, now)
+        self._judged = now
         if warning := self._guard.warning(now):
             self._emit(Notice(warning))
         if diagnosis := self._guard.verdict(now):

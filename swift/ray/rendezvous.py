@@ -1,11 +1,15 @@
 """The store at which ranks meet in `torch.distributed.init_process_group()`."""
 
+import ctypes
 import importlib
 import itertools
 import os
 import socket
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
+
+from swift.ray.environment import LOOPBACK
 
 Handler = Callable[..., Iterator[tuple[Any, int, int]]]
 
@@ -22,29 +26,39 @@ def serve(listener: socket.socket) -> object:
     Rank 0's `init_process_group` then finds this server by its port and shares it. Left alone it would start
     its own, on every interface.
     """
-    from torch.distributed import TCPStore
+    from torch._C._distributed_c10d import TCPStore
 
     host, port = listener.getsockname()[:2]
-    return TCPStore(
-        host, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
-    )
+    with _without_dns():
+        return TCPStore(
+            host, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
+        )
 
 
-def separate_meetings(port: int, on_meeting: Callable[[], None]) -> None:
-    """Give each `init_process_group` its own keys.
+def separate_meetings(host: str, port: int, on_meeting: Callable[[], None]) -> None:
+    """Give each `init_process_group` at our store its own keys, and call `on_meeting` as any one begins.
 
     The store outlives `destroy_process_group`, and torch reuses its key names, so a second meeting would read
     the dead addresses of the first. `register_rendezvous_handler` refuses known schemes, hence the private table.
     """
-    from torch.distributed import PrefixStore
+    from torch._C._distributed_c10d import PrefixStore
+    from torch.distributed import is_initialized
+
+    def is_ours(url: str) -> bool:
+        return os.environ.get("MASTER_PORT") == str(port) if url.startswith("env:") else f":{port}?" in url
 
     def separated(handler: Handler) -> Handler:
         def meet(url: str, **options: Any) -> Iterator[tuple[Any, int, int]]:
+            if is_initialized():  # A meeting on the side, which not all ranks need attend.
+                yield from handler(url, **options)
+                return
             on_meeting()
-            # Meetings elsewhere may have other members, who have not counted the same ones.
-            ours = f":{port}?" in f"{url}?" or (url.startswith("env:") and os.environ.get("MASTER_PORT") == str(port))
-            for store, rank, world_size in handler(url, **options):
-                yield PrefixStore(f"meeting-{next(meetings)}", store) if ours else store, rank, world_size
+            if not is_ours(url):
+                yield from handler(url, **options)
+                return
+            with _without_dns() if host == LOOPBACK else nullcontext():
+                store, rank, world_size = next(handler(url, **options))
+            yield PrefixStore(f"meeting-{next(meetings)}", store), rank, world_size
 
         return meet
 
@@ -52,3 +66,32 @@ def separate_meetings(port: int, on_meeting: Callable[[], None]) -> None:
     handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
     for scheme in ("env", "tcp", "file"):
         handlers[scheme] = separated(handlers[scheme])
+
+
+class _Resolver(ctypes.Structure):
+    """The start of `struct __res_state` in <resolv.h>."""
+
+    _fields_ = (("retrans", ctypes.c_int), ("retry", ctypes.c_int))
+
+
+@contextmanager
+def _without_dns() -> Iterator[None]:
+    """Allow this thread no attempt at a name server.
+
+    A store's client looks up the name of ::ffff:127.0.0.1 for its log lines. No hosts file lists that, so the
+    question would leave the machine, and wait out a timeout where nobody answers.
+    """
+    try:
+        libc = ctypes.CDLL("libc.so.6")
+        initialize, state = libc["__res_init"], libc["__res_state"]
+    except (OSError, AttributeError):
+        yield
+        return
+    initialize()
+    state.restype = ctypes.POINTER(_Resolver)
+    resolver = state().contents
+    attempts, resolver.retry = resolver.retry, 0
+    try:
+        yield
+    finally:
+        resolver.retry = attempts

@@ -15,10 +15,12 @@ class Guard:
     def __init__(self, processes: Sequence[tuple[str, int]], deadlines: Deadlines) -> None:
         self._ranks = [RankState(rank, host, pid) for rank, (host, pid) in enumerate(processes)]
         self._deadlines = deadlines
+        self.turn = -1
         self.begin("", 0, False, 0.0)
 
     def begin(self, step: str, called: int, alone: bool, now: float) -> None:
         """Start a step on the first `called` ranks."""
+        self.turn += 1
         self._step, self._alone = step, alone
         self._moved = self._worked = now
         self._trouble: float | None = None
@@ -26,7 +28,7 @@ class Guard:
         for rank, state in enumerate(self._ranks):
             snapshot = replace(state.snapshot, issued=dict.fromkeys(state.snapshot.issued, 0))
             if rank < called:
-                snapshot = replace(snapshot, step=step, note="", entries=None)
+                snapshot = replace(snapshot, turn=self.turn, step=step, note="", entries=None)
             self._ranks[rank] = replace(state, snapshot=snapshot, finished=rank >= called, working=False, frozen=None)
 
     @property
@@ -54,10 +56,11 @@ class Guard:
     def observe(self, reading: Reading, now: float) -> None:
         state = self._ranks[reading.rank]
         snapshot = state.snapshot
-        if reading.snapshot is not None and reading.snapshot.serial > snapshot.serial:
-            if (reading.snapshot.moves, reading.snapshot.note) != (snapshot.moves, snapshot.note):
+        # A reading may be older than the rank's last answer, or describe the step before this one.
+        if (news := reading.snapshot) and news.serial > snapshot.serial and news.turn == snapshot.turn:
+            if (news.moves, news.note) != (snapshot.moves, snapshot.note):
                 self._move(now)
-            snapshot = replace(reading.snapshot, issued=snapshot.issued)
+            snapshot = replace(news, issued=snapshot.issued)
         if reading.frozen_stack and not state.finished:
             snapshot = replace(snapshot, stack=reading.frozen_stack)
         state = replace(state, snapshot=snapshot, frozen=reading.frozen)
@@ -68,7 +71,7 @@ class Guard:
                 state = replace(state, death=reading.death, finished=False)
         elif (activity := reading.activity) is not None and not state.finished:
             # Waiting can burn a core: CUDA spins until NCCL is done, and gloo's own thread may spin too.
-            spinning = snapshot.waiting is not None or "nccl" in snapshot.unfinished
+            spinning = snapshot.waiting not in (None, "rendezvous") or "nccl" in snapshot.unfinished
             computing = activity.computing or (activity.computing_natively and not snapshot.unfinished)
             moving = activity.moving_bytes and snapshot.waiting is None
             state = replace(state, working=moving or (computing and not spinning))
@@ -77,6 +80,10 @@ class Guard:
             elif state.working:
                 self._worked = now
         self._ranks[reading.rank] = state
+
+    def overlook(self, seconds: float, now: float) -> None:
+        """Take a time in which nobody was looking, as when the driver was suspended, off the clocks."""
+        self._moved, self._worked = min(now, self._moved + seconds), min(now, self._worked + seconds)
 
     def counts_in_doubt(self) -> bool:
         """Whether the cheap counters at a step's end leave room for a missing collective."""

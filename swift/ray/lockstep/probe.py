@@ -30,6 +30,7 @@ class Probe:
         self._counters_since = time.monotonic()
         self._entries: Entries | None = None
         self._running = False
+        self._turn = 0
         self._calls: list[str] = []
         self._began_ns = 0
         self._issued_before: dict[GroupId, int] = {}
@@ -40,9 +41,9 @@ class Probe:
         self.publish()
         self._thread.start()
 
-    def begin_step(self, name: str) -> None:
+    def begin_step(self, turn: int, name: str) -> None:
         with self._publishing:
-            self._calls, self.note, self._running = [name], "", True
+            self._turn, self._calls, self.note, self._running = turn, [name], "", True
             self._began_ns, self._entries = time.time_ns(), None
             self._counters_since = time.monotonic()
 
@@ -110,6 +111,7 @@ class Probe:
         stack = stacks.from_frame(sys._current_frames().get(self._main)) if self._running else ()
         return Snapshot(
             serial=self._last.serial,
+            turn=self._turn,
             step=" > ".join(self._calls),
             note=str(self.note),
             stack=stack,
@@ -118,6 +120,7 @@ class Probe:
             unfinished=counters.unfinished,
             issued={group: count - self._issued_before.get(group, 0) for group, count in counters.issued.items()},
             members=dict(self.recorder.members),
+            meetings=self.recorder.meetings(),
             entries=self._entries,
             threads=tuple(t.native_id for t in threading.enumerate() if t is not self._thread and t.native_id),
             raised=self._raised,

@@ -36,6 +36,9 @@ class Recorder:
     def begin_generation(self) -> None:
         self._generations.append(time.time_ns())
 
+    def meetings(self) -> tuple[int, int]:
+        return len(self._generations), getattr(_world(), "group_count", 0)
+
     def counters(self) -> Counters:
         issued = self._sequence_numbers()
         moves, unfinished = sum(issued.values()), set()
@@ -69,18 +72,21 @@ class Recorder:
         return Entries(counts, _in_order(kept), complete, next(iter(_in_order(firsts)), None))
 
     def _sequence_numbers(self) -> dict[GroupId, int]:
-        c10d = sys.modules.get("torch.distributed.distributed_c10d")
-        numbers = {}
+        world, numbers = _world(), {}
         # The main thread may be creating or destroying a group right now.
         with suppress(AttributeError, KeyError, RuntimeError, ValueError):
-            for group, name in list(c10d._world.pg_names.items()) if c10d else ():
+            for group, name in list(world.pg_names.items()):
                 for backend in map(group._get_backend, group._device_types):
                     key = GroupId(len(self._generations), name, backend.name().lower())
                     if key.backend in _DUMPS:
                         numbers[key] = backend._get_sequence_number_for_group()
                         if key not in self.members:
-                            self.members[key] = _compact(c10d.get_process_group_ranks(group))  # type: ignore[union-attr]
+                            self.members[key] = _compact(list(world.pg_group_ranks[group]))
         return numbers
+
+
+def _world() -> Any:
+    return getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
 
 
 def _dump(backend: str, entries: bool) -> dict[str, Any]:

@@ -65,6 +65,7 @@ class Snapshot:
     """A rank as seen from inside."""
 
     serial: int = 0
+    turn: int = 0  # The number of the step that it belongs to.
     step: str = ""
     note: str = ""
     stack: tuple[Frame, ...] = ()  # Innermost first.
@@ -73,6 +74,7 @@ class Snapshot:
     unfinished: frozenset[str] = frozenset()  # The backends that have an operation under way.
     issued: dict[GroupId, int] = field(default_factory=dict)  # In this step; gloo counts sends and receives too.
     members: dict[GroupId, tuple[int, ...] | range] = field(default_factory=dict)
+    meetings: tuple[int, int] = (0, 0)  # Calls begun of `init_process_group`, and of `new_group` since.
     entries: Entries | None = None  # Present only while they are up to date.
     threads: tuple[int, ...] = ()  # The user's threads, by native id.
     raised: Raised | None = None

@@ -27,6 +27,11 @@ class Spool:
         return self.folder / "output"
 
     @property
+    def preamble(self) -> Path:
+        """What a rank prints before its first step, when it is not yet known where its output should go."""
+        return self.folder / "preamble"
+
+    @property
     def messages(self) -> Path:
         return self.folder / "messages"
 

@@ -20,6 +20,7 @@ _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _RAY = re.compile(r"(^|-packages/)(python/)?ray/")
 _C10D = ("torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py")
 _MEETINGS = {"init_process_group", "new_group", "_new_process_group_helper", "_create_c10d_store"}
+_PICKLING = {"_object_to_tensor", "_tensor_to_object"}
 _PEER_GONE = re.compile(
     r"connection (reset|closed|was likely closed)|broken pipe|socket closed|remote process exited|ncclRemoteError",
     re.IGNORECASE,
@@ -61,7 +62,7 @@ def from_outside(pid: int) -> tuple[Frame, ...]:
 
 def waiting_in(stack: tuple[Frame, ...]) -> Wait | None:
     """What kind of call into torch.distributed the thread is in."""
-    if not stack or not stack[0].file.endswith(_C10D):
+    if not stack or not stack[0].file.endswith(_C10D) or stack[0].function in _PICKLING:
         return None
     functions = {frame.function for frame in stack if frame.file.endswith(_C10D)}
     if functions & _MEETINGS:

@@ -126,12 +126,16 @@ def _absent(scene: Scene) -> Diagnosis | None:
             counts[group][state.rank] = count
     stuck = {op.group for state in scene.ranks if (op := state.collective)}
     for group, known in counts.items():
-        most, members = max(known.values()), compare.members_of(scene, group) or sorted(known)
+        members = compare.members_of(scene, group) or sorted(known)
+        known = {rank: known[rank] for rank in members if rank in known}
+        most = max(known.values(), default=0)
         absent, unheard = [], False
         for rank in members:
             state = scene.ranks[rank]
             if (entries := state.snapshot.entries) is None:
                 unheard = True
+            elif rank not in known and group not in state.snapshot.members:
+                continue  # The group was made with processes outside the job, and numbers its ranks its own way.
             # A count that has fallen out of the ring proves nothing, unless somebody is waiting on that group.
             elif state.finished and known.get(rank, 0 if entries.complete or group in stuck else most) < most:
                 absent.append(rank)
@@ -162,10 +166,17 @@ def _unmatched_wait(scene: Scene) -> Diagnosis | None:
     (call,) = calls
     if call is None or any(state.snapshot.unfinished or state.frozen for state in waiting):
         return None
+    if call == "collective" and any(state.stack[0].function != "monitored_barrier" for state in waiting):
+        return None  # The only collective that waits without an entry.
+    if call == "rendezvous":
+        begun = min(state.snapshot.meetings for state in waiting)
+        finished = [rank for rank in finished if scene.ranks[rank].snapshot.meetings < begun]
+        if not finished:
+            return None
     waiters = [state.rank for state in waiting]
-    what = {"send": "a send", "recv": "a receive", "rendezvous": "the creation of a process group"}.get(call)
+    what = {"send": "a send", "recv": "a receive", "rendezvous": "the creation of a process group"}
     summary = f"{name_ranks(finished).capitalize()} finished {scene.step}, leaving {name_ranks(waiters)} "
-    summary += f"waiting in {what or waiting[0].stack[0].function}."
+    summary += f"waiting in {what.get(call, 'a barrier')}."
     suspects = waiters if scene.alone or len(waiters) < len(finished) else finished
     return Diagnosis("absent_rank", summary, tuple(suspects), scene.ranks)
 

@@ -1,0 +1,127 @@
+from dataclasses import replace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from swift.ray.lockstep import report
+from swift.ray.lockstep.guard import Guard
+from swift.ray.lockstep.monitor import Reading
+from swift.ray.lockstep.snapshot import Collective, Death, Entries, Frame, GroupId, Raised, RankState, Scene, Snapshot
+from swift.ray.lockstep.usage import Activity
+from swift.ray.lockstep.verdict import judge
+from swift.ray.timeouts import Deadlines
+
+WORLD, OTHER = GroupId(1, "0", "gloo"), GroupId(1, "1", "gloo")
+DEADLINES = Deadlines()
+sizes_and_culprits = st.integers(3, 12).flatmap(lambda size: st.tuples(st.just(size), st.integers(0, size - 1)))
+
+
+def rank_at(rank, size, count, *, stuck=False, finished=False, op="all_reduce", numel=4, group=WORLD, **inside):
+    recent = (Collective(group, count, op, ((numel,),), ("Float",), done=not stuck),) if count else ()
+    snapshot = Snapshot(
+        step="train",
+        stack=() if finished else (Frame("train.py", 40 + rank % 50, "main"),),
+        waiting="collective" if stuck else None,
+        unfinished=frozenset(["gloo"] if stuck else []),
+        members={WORLD: range(size), OTHER: range(size)},
+        entries=Entries({group: count} if count else {}, recent),
+        **inside,
+    )
+    return RankState(rank, snapshot=snapshot, finished=finished)
+
+
+def verdict(ranks, seconds=10.0):
+    return judge(Scene("train", tuple(ranks), False, seconds, seconds, seconds), DEADLINES)
+
+
+@given(st.lists(st.integers(0, 5), min_size=1, max_size=8), st.booleans())
+def test_ranks_at_any_points_of_one_program_are_left_alone(counts, leave_async):
+    size, slowest = len(counts), min(counts)
+    ranks = [
+        rank_at(rank, size, count, stuck=count > slowest, finished=count == 5 and leave_async, numel=count)
+        for rank, count in enumerate(counts)
+    ]
+    assert verdict(ranks, seconds=DEADLINES.stall - 1) is None
+
+
+@given(sizes_and_culprits)
+def test_the_one_rank_that_left_early_is_named(case):
+    size, culprit = case
+    found = verdict(
+        rank_at(r, size, 7 - (r == culprit), stuck=r != culprit, finished=r == culprit) for r in range(size)
+    )
+    assert (found.kind, found.suspects) == ("absent_rank", (culprit,))
+
+
+@given(sizes_and_culprits)
+def test_the_one_rank_with_an_extra_collective_is_named(case):
+    size, culprit = case
+    found = verdict(rank_at(rank, size, 7 + (rank == culprit), finished=True) for rank in range(size))
+    assert (found.kind, found.suspects) == ("absent_rank", (culprit,))
+
+
+@given(sizes_and_culprits, st.sampled_from([{"op": "broadcast"}, {"numel": 5}]))
+def test_the_one_rank_that_differs_is_named(case, difference):
+    size, culprit = case
+    found = verdict(rank_at(r, size, 7, stuck=True, **(difference if r == culprit else {})) for r in range(size))
+    assert (found.kind, found.suspects) == ("mismatch", (culprit,))
+
+
+def test_all_to_all_may_differ_in_size():
+    assert verdict(rank_at(rank, 3, 7, stuck=True, op="all_to_all", numel=rank) for rank in range(3)) is None
+
+
+@given(sizes_and_culprits)
+def test_victims_are_never_suspects_even_when_they_report_first(case):
+    size, culprit = case
+    ranks = [rank_at(rank, size, 7, raised=Raised("reset", "", at=1.0, victim=True)) for rank in range(size)]
+    ranks[culprit] = replace(rank_at(culprit, size, 6), death=Death("SIGKILL", at=2.0))
+    found = verdict(ranks)
+    assert (found.kind, found.suspects) == ("rank_died", (culprit,))
+
+
+def test_a_rank_aborted_by_gloo_counts_with_the_smaller_size():
+    aborted = replace(rank_at(0, 3, 6), death=Death("SIGABRT", at=1.0, oversized=True))
+    assert verdict([aborted, rank_at(1, 3, 7, stuck=True), rank_at(2, 3, 7, stuck=True, numel=99)]).suspects == (2,)
+    assert verdict([aborted, rank_at(1, 3, 7, stuck=True), rank_at(2, 3, 7, stuck=True)]).suspects == (0,)
+
+
+def test_waiting_for_each_other_in_two_groups_is_a_deadlock():
+    found = verdict(rank_at(rank, 3, 1, stuck=True, group=OTHER if rank == 2 else WORLD) for rank in range(3))
+    assert (found.kind, found.suspects, len(found.evidence)) == ("deadlock", (2,), 2)
+
+
+def test_when_all_agree_and_nothing_moves_nobody_is_blamed():
+    found = verdict((rank_at(rank, 8, 3439, stuck=True) for rank in range(8)), seconds=DEADLINES.stall)
+    assert (found.kind, found.suspects) == ("stall", ())
+    assert "All ranks agree" in found.summary
+
+
+def test_the_report_on_thousands_of_ranks_fits_one_screen():
+    found = verdict(rank_at(rank, 4096, 7, stuck=True, numel=5 if rank == 77 else 4) for rank in range(4096))
+    assert found.suspects == (77,)
+    assert len(report.render(found).splitlines()) <= 30
+
+
+def test_computing_holds_off_the_stall_deadline_and_bytes_hold_off_both():
+    def first_verdict(activity):
+        guard = Guard([("host", 1)], Deadlines(stall=10, busy=50))
+        guard.begin("load", 1, False, 0.0)
+        for now in range(100):
+            guard.observe(Reading(0, activity=activity), now)
+            if guard.verdict(now):
+                return now
+        return None
+
+    assert first_verdict(Activity()) == 10
+    assert first_verdict(Activity(computing=True)) == 50
+    assert first_verdict(Activity(moving_bytes=True)) is None
+
+
+def test_a_late_snapshot_of_the_previous_step_is_not_held_against_this_one():
+    guard = Guard([("host", 1), ("host", 2)], DEADLINES)
+    guard.begin("train", 2, False, 0.0)
+    late = Snapshot(serial=9, turn=guard.turn, entries=Entries(in_step=Collective(WORLD, 1, "barrier", done=True)))
+    guard.begin("save", 1, True, 1.0)
+    guard.observe(Reading(0, late), 1.1)
+    assert guard.verdict(1.2) is None
