@@ -28,7 +28,9 @@ def launch(flags: LaunchFlags) -> Iterator[Ranks]:
     """One rank runs in place. Several always run on Ray, where the guard watches them."""
     count = flags.nproc_per_node or _count_in("NPROC_PER_NODE")
     if (_count_in("NNODES") or 1) > 1 or ("LOCAL_RANK" in os.environ and (_count_in("WORLD_SIZE") or 1) > 1):
-        raise UsageError("NNODES and torchrun are not supported. Start Ray on the nodes, and run one job with --use_ray.")
+        raise UsageError(
+            "NNODES and torchrun are not supported. Start Ray on the nodes, and run one job with --use_ray."
+        )
     if not flags.use_ray and (given := flags.changed("device_groups", "ray_address")):
         raise UsageError(f"--{given[0]} needs --use_ray.")
     if not flags.use_ray and (count or 1) == 1:

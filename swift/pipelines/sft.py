@@ -52,6 +52,7 @@ def sft(args: TrainArguments) -> dict[str, Any]:
                 terminal.notice(message.text)
 
         RayHelper.attach(folder, receive)
+        stack.callback(RayHelper.attach)
         return fine_tune(SftWorker(), job, record, display)
 
 

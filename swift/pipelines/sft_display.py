@@ -34,7 +34,8 @@ class SftDisplay:
         self.line("model", f"{args.model} ({args.tuner_type}, {args.torch_dtype})")
         self.line("ranks", f"{job.ranks} x {'GPU' if job.on_gpu else 'CPU'}, {engine}")
         self.line(
-            "data", f"{len(rows):,} rows, {rows.tokens.sum():,} tokens, {rows.trained.sum():,} trained{validation}{dropped}"
+            "data",
+            f"{len(rows):,} rows, {rows.tokens.sum():,} tokens, {rows.trained.sum():,} trained{validation}{dropped}",
         )
         self.line("steps", f"{job.schedule.steps:,} of {job.order.rows_per_step:,} rows each{resumed}")
         self.line("sample", f"{rows.source(0)}, with the trained part in [[ ]]")

@@ -40,7 +40,9 @@ class Terminal(logging.Handler):
         if text not in self._said:
             self._said.add(text)
             # On a terminal, going through the progress bar's console keeps the bar whole.
-            (self.out if self.out.is_terminal and self.err.is_terminal else self.err).print(f"note: {text}", style="yellow")
+            (self.out if self.out.is_terminal and self.err.is_terminal else self.err).print(
+                f"note: {text}", style="yellow"
+            )
 
     @contextmanager
     def divert(self, log: Path) -> Iterator[None]:

@@ -43,7 +43,8 @@ def test_a_damaged_checkpoint_is_refused(tmp_path, file, content, cause):
 
 
 @pytest.mark.parametrize(
-    ("limit", "best", "kept"), [(None, None, [1, 2, 3, 4]), (2, None, [3, 4]), (2, 1, [1, 4]), (1, 2, [2, 4]), (1, 4, [4])]
+    ("limit", "best", "kept"),
+    [(None, None, [1, 2, 3, 4]), (2, None, [3, 4]), (2, 1, [1, 4]), (1, 2, [2, 4]), (1, 4, [4])],
 )
 def test_pruning_spares_the_best_and_the_newest(tmp_path, limit, best, kept):
     prune([commit(tmp_path, step) for step in (1, 2, 3, 4)], limit, tmp_path / f"checkpoint-{best}")

@@ -58,7 +58,9 @@ def test_a_resumed_run_equals_an_uninterrupted_one_exactly(one_process, tuner, d
     assert resumed.column("loss") == whole.column("loss")
     assert all(math.isfinite(norm) for norm in whole.column("grad_norm"))
     assert_same_weights(resumed, whole, tolerance=0)
-    assert {tensor.dtype for tensor in whole.weights.values()} == {getattr(torch, dtype if tuner == "full" else "float32")}
+    assert {tensor.dtype for tensor in whole.weights.values()} == {
+        getattr(torch, dtype if tuner == "full" else "float32")
+    }
 
 
 def test_resuming_in_place_logs_each_step_once_and_loses_nothing(one_process):

@@ -65,7 +65,8 @@ def _references_first(reference_runs, trainer_runs):
 
 class TestTwoRanks:
     @pytest.fixture(scope="class")
-    def jobs(self, tiny_model, uneven_chats, tmp_path_factory):
+    @classmethod
+    def jobs(cls, tiny_model, uneven_chats, tmp_path_factory):
         with shared_ranks(2, tiny_model, uneven_chats, tmp_path_factory, InspectedWorker) as jobs:
             yield jobs
 
@@ -130,12 +131,14 @@ class TestTwoRanks:
 
 class TestThreeRanks:
     @pytest.fixture(scope="class")
-    def validated(self, one_process, tmp_path_factory):
+    @classmethod
+    def validated(cls, one_process, tmp_path_factory):
         held_out = write_uneven_chats(tmp_path_factory.mktemp("val") / "val.jsonl", rows=2, seed=3)
         return held_out, one_process.run(val_dataset=held_out, eval_steps=2)
 
     @pytest.fixture(scope="class")
-    def jobs(self, validated, tiny_model, uneven_chats, tmp_path_factory):
+    @classmethod
+    def jobs(cls, validated, tiny_model, uneven_chats, tmp_path_factory):
         with shared_ranks(3, tiny_model, uneven_chats, tmp_path_factory) as jobs:
             yield jobs
 

@@ -27,7 +27,9 @@ def test_pauses(values, evaluations, saves):
     assert pauses[-1].step == 10
 
 
-@pytest.mark.parametrize(("kind", "options"), [("cosine", {}), ("linear", {}), ("cosine_with_min_lr", {"min_lr": 1e-5})])
+@pytest.mark.parametrize(
+    ("kind", "options"), [("cosine", {}), ("linear", {}), ("cosine_with_min_lr", {"min_lr": 1e-5})]
+)
 def test_rates_equal_a_stepped_transformers_scheduler(kind, options):
     rate = learning_rates(flags(lr_scheduler_type=kind, lr_scheduler_kwargs=options, warmup_ratio=0.25), 10)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1e-4)

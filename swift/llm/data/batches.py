@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +30,7 @@ class MicroBatch:
 
     def to(self, device: torch.device) -> "MicroBatch":
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        tensors = {name: value for name, value in values.items() if torch.is_tensor(value)}
+        tensors: dict[str, Any] = {name: value for name, value in values.items() if torch.is_tensor(value)}
         return replace(self, **{name: value.to(device, non_blocking=True) for name, value in tensors.items()})
 
 

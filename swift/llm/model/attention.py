@@ -27,11 +27,13 @@ def attend(
     """Takes (1, heads, tokens, size) and returns (1, tokens, heads, size)."""
     if sequence_lengths is None or sum(sequence_lengths) != key.shape[2]:
         raise UnsupportedAttention("its attention is not told where sequences end")
-    if attention_mask is not None or any(options.get(name) is not None for name in ("position_bias", "s_aux", "softcap")):
+    if attention_mask is not None or any(
+        options.get(name) is not None for name in ("position_bias", "s_aux", "softcap")
+    ):
         raise UnsupportedAttention("its attention has a bias, sinks or a soft cap")
     window = options.get("sliding_window") or _configured_window(module)
     parts = zip(*(tensor.split(list(sequence_lengths), dim=2) for tensor in (query, key, value)), strict=True)
-    outputs = [_attend_one(*part, window, dropout, scaling).transpose(1, 2) for part in parts]
+    outputs = [_attend_one(q, k, v, window, dropout, scaling).transpose(1, 2) for q, k, v in parts]
     return torch.cat(outputs, dim=1), None
 
 

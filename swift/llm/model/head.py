@@ -23,7 +23,9 @@ class LossHead(torch.nn.Linear):
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         if self.targets is None:
             return super().forward(hidden)
-        totals = _ChunkedLoss.apply(hidden.flatten(0, -2), self.weight, self.bias, self.targets, torch.is_grad_enabled())
+        totals = _ChunkedLoss.apply(
+            hidden.flatten(0, -2), self.weight, self.bias, self.targets, torch.is_grad_enabled()
+        )
         return torch.as_tensor(totals)[None, None]
 
 

@@ -18,8 +18,9 @@ def load_model(source: ModelSource, dtype: torch.dtype, attention: str | None) -
     config = source.config()
     if attention is None and getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
         attention = "eager"  # torch's kernel has no soft cap
+    auto_class: Any = transformers.AutoModelForCausalLM
     try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = auto_class.from_pretrained(
             source.folder,
             dtype=dtype,
             attn_implementation=attention,

@@ -40,7 +40,9 @@ class ModelSource:
             return auto_class.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
         except Exception as error:  # each format's parser has errors of its own
             if "trust_remote_code" in str(error):
-                raise UsageError(f"{self.name} needs its own code to run. Read it, then add --trust_remote_code.") from None
+                raise UsageError(
+                    f"{self.name} needs its own code to run. Read it, then add --trust_remote_code."
+                ) from None
             raise UsageError(f"Cannot read the {what} of {self.name}: {first_line(error)}") from None
 
 
@@ -54,7 +56,9 @@ def find_model(model: str, trust_remote_code: bool = False) -> ModelSource:
     else:
         source = ModelSource(model, _download(model), trust_remote_code)
     if (source.folder / "adapter_config.json").exists():
-        raise UsageError(f"--model {model} is a LoRA adapter. Give its base model, and --resume_from_checkpoint {model}.")
+        raise UsageError(
+            f"--model {model} is a LoRA adapter. Give its base model, and --resume_from_checkpoint {model}."
+        )
     if missing := missing_file(source.folder):
         raise UsageError(f"--model {model} is not a whole transformers model: {missing} is missing.")
     return source
@@ -121,7 +125,11 @@ def usable_attention(wanted: Attention | None, on_gpu: bool) -> Attention | None
     """FlashAttention changes speed and not results, so its absence does not stop a job."""
     from transformers import utils
 
-    if wanted and wanted.startswith("flash") and not (on_gpu and getattr(utils, f"is_flash_attn_{wanted[-1]}_available")()):
+    if (
+        wanted
+        and wanted.startswith("flash")
+        and not (on_gpu and getattr(utils, f"is_flash_attn_{wanted[-1]}_available")())
+    ):
         logger.warning("--attn_impl %s is not available here, so torch's own attention kernel is used.", wanted)
         return None
     return wanted

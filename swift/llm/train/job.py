@@ -66,7 +66,9 @@ def plan_job(
 
     rows_per_pass = args.per_device_train_batch_size * ranks
     accumulation = args.gradient_accumulation_steps or math.ceil(_DEFAULT_ROWS_PER_STEP / rows_per_pass)
-    order = RowOrder(len(data.train), _rows_per_step(rows_per_pass * accumulation, resume), args.data_seed, _shuffle(args))
+    order = RowOrder(
+        len(data.train), _rows_per_step(rows_per_pass * accumulation, resume), args.data_seed, _shuffle(args)
+    )
     tokens = args.max_tokens_per_micro_batch or _tokens_per_micro_batch(args, data, resume, ranks)
     recompute = on_gpu or tokens > _SHORT_MICRO_BATCH
     args = replace(

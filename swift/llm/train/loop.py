@@ -46,7 +46,7 @@ class Loop:
             self.skipped_in_a_row = 0 if math.isfinite(norm) else self.skipped_in_a_row + 1
             if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
                 raise DivergedError(
-                    f"The gradients were not finite for {self.skipped_in_a_row} steps in a row, up to step {self.step}. "
+                    f"Gradients were not finite for {self.skipped_in_a_row} steps in a row, up to step {self.step}. "
                     "Lower --learning_rate, use bfloat16 or float32 in place of float16, or check the model's weights."
                 )
 

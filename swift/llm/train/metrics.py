@@ -1,7 +1,7 @@
 """What ranks report, and the lines of `logging.jsonl` that are made of it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
@@ -21,6 +21,14 @@ class StepMetrics:
     @property
     def skipped(self) -> bool:
         return not math.isfinite(self.grad_norm)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: _finite(value) for name, value in asdict(self).items()}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "StepMetrics":
+        values: dict[str, Any] = {name: math.nan if value is None else value for name, value in saved.items()}
+        return cls(**values)
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,9 @@ class Shard:
         return like_owner.detach().view(-1)[self.start : self.start + self.length]
 
 
-def save_state(optimizer: torch.optim.Optimizer, shards: list[Shard], masters: bool, checkpoint: Path, rank: int) -> None:
+def save_state(
+    optimizer: torch.optim.Optimizer, shards: list[Shard], masters: bool, checkpoint: Path, rank: int
+) -> None:
     """`masters` keeps the float32 weights too, where the checkpoint's own are rounded."""
     tensors = {}
     for shard in shards:
@@ -68,7 +70,9 @@ def _restore(
     state = optimizer.state[shard.owner]
     if slot == _STEP:
         _, file, key = parts[0]
-        state[_STEP] = file.get_tensor(key).to(shard.owner.device if optimizer.defaults.get("fused") else "cpu", copy=True)
+        state[_STEP] = file.get_tensor(key).to(
+            shard.owner.device if optimizer.defaults.get("fused") else "cpu", copy=True
+        )
         return
     if slot != _MASTER and slot not in state:
         state[slot] = torch.zeros_like(shard.owner)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ class RunRecord:
             job.schedule,
             tensorboard="tensorboard" in job.args.report_to,
             history=self._state.log_history,
-            window=[StepMetrics(**{k: math.nan if v is None else v for k, v in step.items()}) for step in self._state.unlogged_steps],
+            window=map(StepMetrics.from_json, self._state.unlogged_steps),
             continues_here=continues_here,
         )
 
@@ -81,12 +81,13 @@ class RunRecord:
             global_step=step,
             epoch=step / self._job.schedule.steps_per_epoch,
             log_history=self.log.history,
-            unlogged_steps=[
-                {name: value if math.isfinite(value) else None for name, value in asdict(metrics).items()}
-                for metrics in self.log.window
-            ],
+            unlogged_steps=[metrics.to_json() for metrics in self.log.window],
         )
         latest = self._evaluation
-        if latest and latest.step == step and latest.loss < (math.inf if state.best_metric is None else state.best_metric):
+        if (
+            latest
+            and latest.step == step
+            and latest.loss < (math.inf if state.best_metric is None else state.best_metric)
+        ):
             return replace(state, best_metric=latest.loss, best_model_checkpoint=str(target))
         return state

@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -20,8 +21,13 @@ def _import_deepspeed(device: torch.device) -> Any:
     os.environ["DS_ACCELERATOR"] = device.type  # read once, at import
     import deepspeed
 
+    warnings.filterwarnings(
+        "ignore", r"`torch\.distributed\.\w+` is deprecated"
+    )  # or it fills the log, step after step
     # This CPU op takes minutes to compile, and its all-reduce is hidden from the guard.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if device.type == "cpu":  # it asks for native float16, but torch's emulation serves
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
     return deepspeed
 
 
@@ -55,7 +61,9 @@ class DeepSpeedEngine:
     def accumulate(self, batch: MicroBatch, weight: float, *, last: bool) -> torch.Tensor:
         self._engine.set_gradient_accumulation_boundary(last)
         totals = self.forward(batch)
-        self._engine.backward(totals[0] * weight * self._world.size, scale_wrt_gas=False)  # it takes the mean over ranks
+        self._engine.backward(
+            totals[0] * weight * self._world.size, scale_wrt_gas=False
+        )  # it takes the mean over ranks
         if not last:
             self._engine.step()  # only counts the pass
         return totals.detach()
@@ -86,7 +94,9 @@ class DeepSpeedEngine:
         group, start, part = self._zero.grad_position[self._zero.get_param_id(parameter)]
         offset = self._world.rank * part
         length = min(part, parameter.ds_numel - offset)
-        return Shard(name, offset, length, self._zero.fp32_partitioned_groups_flat[group], start) if length > 0 else None
+        return (
+            Shard(name, offset, length, self._zero.fp32_partitioned_groups_flat[group], start) if length > 0 else None
+        )
 
     def _flat_shard(self, name: str, parameter: Any) -> Shard | None:
         """A group's parameters lie end to end, and that line is cut."""

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 # Settings under which DeepSpeed would lay out or step the optimizer in a way that the loop and checkpoints do not know.
-_UNSUPPORTED = {
+_UNSUPPORTED: dict[str, Callable[[Any], bool]] = {
     "zero_optimization.offload_optimizer.device": lambda value: value == "nvme",
     "zero_optimization.offload_optimizer.ratio": lambda value: value != 1,
     "zero_optimization.offload_param.device": lambda value: value == "nvme",
