@@ -30,5 +30,8 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     RayHelper.initialize(nproc_per_node=2, use_cpu=True)
     RayHelper.attach(sys.argv[2], lambda _, pids: print(json.dumps(pids), flush=True))
-    Worker().work(block=sys.argv[1] == "block")
+    try:
+        Worker().work(block=sys.argv[1] == "block")
+    except KeyboardInterrupt:
+        sys.exit(130)
     sys.stdin.read()

@@ -116,9 +116,9 @@ def end_a_job(number, folder):
         finally:
             processes.kill([driver])
     wait_until(lambda: not any(map(processes.alive, started)), seconds=10 if number == signal.SIGKILL else 2)
-    assert driver.returncode == {0: 0, signal.SIGTERM: 143}.get(number, -number)
+    assert driver.returncode == {signal.SIGINT: 130, signal.SIGTERM: 143}.get(number, -number)
     assert output == ""
-    assert errors == "" or number == signal.SIGINT
+    assert errors == ""
 
 
 @pytest.mark.parametrize(

@@ -159,6 +159,34 @@ def test_what_one_rank_issues_alone_fails_that_very_step(fail, action):
     assert (failure["kind"], failure["suspects"]) == ("absent_rank", [1])
 
 
+@full
+def test_gathering_a_zero3_parameter_on_one_rank_is_refused(cluster):
+    class Sharded(Worker):
+        @RayHelper.function("default")
+        def shard(self):
+            import deepspeed
+
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+            deepspeed.init_distributed("gloo")
+            zero = {"stage": 3, "stage3_param_persistence_threshold": 0}
+            config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
+            with deepspeed.zero.Init(config_dict_or_path=config, dtype=self.torch.float32):
+                self.layer = self.torch.nn.Linear(8, 8)
+            self.gathered = deepspeed.zero.GatheredParameters
+
+    def gather(worker):
+        with worker.gathered([worker.layer.weight]):
+            pass
+
+    worker = Sharded()
+    worker.shard()
+    start = time.monotonic()
+    with pytest.raises(LockstepError, match="all_gather") as caught:
+        worker.only_on_rank_one(gather)
+    assert time.monotonic() - start < 10
+    assert caught.value.diagnosis.suspects == (1,)
+
+
 def test_a_collective_inside_execute_first_is_refused(fail):
     error, failure = fail(lambda worker: worker.alone(), LockstepError, within=5)
     assert failure["suspects"] == [0]
