@@ -7,10 +7,14 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 
 from swift.cli.api import sft_main
+from swift.cli.run import run_main
+from swift.cli.status import status_main
 from swift.config.errors import SwiftError, UsageError
 
 COMMANDS: dict[str, tuple[Callable[[Sequence[str]], object], str]] = {
     "sft": (sft_main, "fine-tune a model on chats"),
+    "run": (run_main, "run any script on several ranks, under the guard, in place of torchrun"),
+    "status": (status_main, "show where each rank of a job is"),
 }
 
 

@@ -12,9 +12,10 @@ from swift.config.flags import Flags, flag_names, unknown_flag
 from swift.config.values import without_none
 
 F = TypeVar("F", bound=Flags)
+_USAGE = "%(prog)s [FILE.yaml] [flags]"
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
@@ -24,12 +25,12 @@ class _Formatter(argparse.HelpFormatter):
         return f"{', '.join(action.option_strings)} {action.metavar or ''}"
 
 
-def parse(cls: type[F], argv: Sequence[str], *, command: str, about: str) -> F:
+def parse(cls: type[F], argv: Sequence[str], *, command: str, about: str, usage: str = _USAGE) -> F:
     """Flags on the command line win over those in a YAML file."""
     words = [_with_underscores(word) for word in argv]
     if words and not words[0].startswith("-") and words[0].lower().endswith(CONFIG_SUFFIXES):
         words.insert(0, "--config")
-    parsed, left = build_parser(cls, command, about).parse_known_args(words)
+    parsed, left = build_parser(cls, command, about, usage).parse_known_args(words)
     for word in left:
         if word.startswith("-"):
             raise unknown_flag(word.lstrip("-").partition("=")[0], [*flag_names(cls), "config"])
@@ -42,10 +43,10 @@ def parse(cls: type[F], argv: Sequence[str], *, command: str, about: str) -> F:
     return cls(**from_files | given)
 
 
-def build_parser(cls: type[Flags], command: str, about: str) -> argparse.ArgumentParser:
-    parser = _Parser(
+def build_parser(cls: type[Flags], command: str, about: str, usage: str = _USAGE) -> argparse.ArgumentParser:
+    parser = Parser(
         prog=f"swift {command}",
-        usage="%(prog)s [FILE.yaml] [flags]",
+        usage=usage,
         description=about,
         epilog="Flags take underscores or hyphens; `--flag` alone means true; lists are separated by spaces.",
         formatter_class=_Formatter,

@@ -26,18 +26,19 @@ class Ranks:
 @contextmanager
 def launch(flags: LaunchFlags) -> Iterator[Ranks]:
     """One rank runs in place. Several always run on Ray, where the guard watches them."""
-    count = flags.nproc_per_node or _count_in("NPROC_PER_NODE")
-    if (_count_in("NNODES") or 1) > 1 or ("LOCAL_RANK" in os.environ and (_count_in("WORLD_SIZE") or 1) > 1):
-        raise UsageError(
-            "NNODES and torchrun are not supported. Start Ray on the nodes, and run one job with --use_ray."
-        )
-    if not flags.use_ray and (given := flags.changed("device_groups", "ray_address")):
-        raise UsageError(f"--{given[0]} needs --use_ray.")
-    if not flags.use_ray and (count or 1) == 1:
+    if _rank_count(flags) == 1 and not flags.use_ray:
         for name in flags.changed(*_NEED_RAY):
             logger.warning("--%s has no effect in one process.", name)
         yield Ranks(1, _has_gpu(flags), on_ray=False)
-        return
+    else:
+        with cluster(flags) as ranks:
+            yield ranks
+
+
+@contextmanager
+def cluster(flags: LaunchFlags, for_scripts: bool = False) -> Iterator[Ranks]:
+    """Ranks on Ray, even if there is only one."""
+    count = _rank_count(flags)
     try:
         RayHelper.initialize(
             flags.device_groups,
@@ -50,10 +51,22 @@ def launch(flags: LaunchFlags) -> Iterator[Ranks]:
             ddp_timeout=flags.ddp_timeout,
             forward_env=flags.forward_env,
             exp_name=flags.ray_exp_name,
+            start_ahead=not for_scripts,
         )
         yield Ranks(RayHelper.world_size(ROLE), RayHelper.device(ROLE) == "GPU", on_ray=True)
     finally:
         RayHelper.teardown()
+
+
+def _rank_count(flags: LaunchFlags) -> int | None:
+    """None leaves it to the cluster."""
+    if (_count_in("NNODES") or 1) > 1 or ("LOCAL_RANK" in os.environ and (_count_in("WORLD_SIZE") or 1) > 1):
+        raise UsageError(
+            "NNODES and torchrun are not supported. Start Ray on the nodes, and run one job with --use_ray."
+        )
+    if not flags.use_ray and (given := flags.changed("device_groups", "ray_address")):
+        raise UsageError(f"--{given[0]} needs --use_ray.")
+    return flags.nproc_per_node or _count_in("NPROC_PER_NODE") or (None if flags.use_ray else 1)
 
 
 def _count_in(variable: str) -> int | None:

@@ -13,11 +13,11 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
-from swift.ray import binding, context, environment, rendezvous
+from swift.ray import binding, context, environment, rendezvous, supervisor
 from swift.ray.lockstep.probe import Probe
 from swift.ray.lockstep.snapshot import Snapshot
 from swift.ray.lockstep.spool import Spool
-from swift.ray.protocol import Surroundings
+from swift.ray.protocol import Script, Surroundings
 from swift.ray.topology import Seat
 
 
@@ -72,9 +72,22 @@ class RankActor:
         ip, host = ray.util.get_node_ip_address(), socket.gethostname()
         return Seat(runtime.get_node_id(), ip, host, os.getpid(), str(gpus[0]) if gpus else None, cores)
 
-    def listen(self, host: str) -> int:
-        self._listener = rendezvous.listen(host)
+    def listen(self, host: str, port: int) -> int | OSError:
+        try:
+            self._listener = rendezvous.listen(host, port)
+        except OSError as error:
+            return error
         return int(self._listener.getsockname()[1])
+
+    def serve(self) -> None:
+        if self._listener is not None:
+            self._store = rendezvous.serve(self._listener)
+
+    def launch(
+        self, script: Script, spool: Spool, cwd: str | None, base: dict[str, str] | None, variables: dict[str, str]
+    ) -> int:
+        """Leave being the rank to a child. Without the driver's environment as a `base`, it gets this node's."""
+        return supervisor.start(script, spool, cwd, (base or environment.without_launchers(os.environ)) | variables)
 
     def join(self, spool: Spool, surroundings: Surroundings, variables: dict[str, str]) -> None:
         """Become a rank. The variables come first, because torch reads some of them as it is imported."""
@@ -83,9 +96,8 @@ class RankActor:
         self._redirect(spool.preamble)
         self._probe = context.current.probe = Probe(spool)
         host, port = variables["MASTER_ADDR"], int(variables["MASTER_PORT"])
-        rendezvous.separate_meetings(host, port, self._probe.recorder.begin_generation)
-        if self._listener is not None:
-            self._store = rendezvous.serve(self._listener)
+        rendezvous.prepare(host, port, self._probe.recorder.begin_generation)
+        self.serve()
         self._probe.start()
 
     def run(self, turn: int, call: Call) -> Outcome:

@@ -3,12 +3,16 @@
 import atexit
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, ParamSpec, TypeVar
 
 from swift.config.devices import Device, DeviceGroups, parse_count, parse_device_groups
 from swift.config.errors import UsageError
 from swift.ray import binding, context, timeouts
 from swift.ray.dispatch import Collect, Dispatch, Execute, Policy
+from swift.ray.errors import LockstepError
+from swift.ray.lockstep.report import write_failure
+from swift.ray.lockstep.snapshot import Diagnosis
+from swift.ray.protocol import Script
 
 if TYPE_CHECKING:
     from swift.ray.session import Session
@@ -57,6 +61,7 @@ class RayHelper:
         ddp_timeout: float = timeouts.BUSY,
         forward_env: Sequence[str] = (),
         exp_name: str | None = None,
+        start_ahead: bool = True,
     ) -> None:
         """Join a cluster, or start a private one in the background. `docs/ray.md` describes the arguments."""
         if context.in_rank():
@@ -76,6 +81,7 @@ class RayHelper:
             deadlines=timeouts.Deadlines(placement_timeout, stall_timeout, ddp_timeout),
             forward_env=(forward_env,) if isinstance(forward_env, str) else tuple(forward_env),
             exp_name=exp_name or "swift",
+            start_ahead=start_ahead,
         )
         if RayHelper._session is None:
             RayHelper._session = Session(options)
@@ -90,6 +96,11 @@ class RayHelper:
         context.current.on_message = on_message
 
     @staticmethod
+    def run_script(script: Script, role: str = "default") -> None:
+        """Run a script on every rank of a role's group, as torchrun would, and wait until all have ended."""
+        RayHelper._started().run_script(script, role)
+
+    @staticmethod
     def teardown() -> None:
         """End every rank and a private cluster, and forget what was attached. It is safe to call at any time."""
         session, RayHelper._session = RayHelper._session, None
@@ -100,14 +111,25 @@ class RayHelper:
 
     @staticmethod
     def world_size(role: str = "default") -> int:
-        return RayHelper._groups().group_of(role).size
+        return RayHelper._started().groups.group_of(role).size
 
     @staticmethod
     def device(role: str = "default") -> Device:
-        return RayHelper._groups().group_of(role).device
+        return RayHelper._started().groups.group_of(role).device
 
     @staticmethod
-    def _groups() -> DeviceGroups:
+    def _started() -> "Session":
         if RayHelper._session is None:
             raise UsageError("There are no device groups yet. Call RayHelper.initialize() first.")
-        return RayHelper._session.groups
+        return RayHelper._session
+
+
+def out_of_step(summary: str, suspects: Sequence[int], evidence: Sequence[str] = (), advice: str = "") -> NoReturn:
+    """Report a `mismatch` that the driver found between steps, and end the group that ran the last one."""
+    advice = advice or "Look for code, files or libraries that differ by rank or by machine."
+    diagnosis = Diagnosis("mismatch", summary, tuple(suspects), (), tuple(evidence), advice=advice)
+    if RayHelper._session is not None:
+        RayHelper._session.convict(diagnosis)
+    if context.current.folder is not None:
+        write_failure(diagnosis, context.current.folder)
+    raise LockstepError(diagnosis)

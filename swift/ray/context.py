@@ -50,9 +50,12 @@ def progress() -> None:
 
 
 def note(text: str) -> None:
-    """Say what this rank is doing, such as "training step 7". Reports show it until the step ends."""
+    """Say what this rank is doing, such as "training step 7". Reports show it until the step ends.
+
+    Each thread has a note of its own, and an empty text clears it. A side thread's lasts as long as the thread.
+    """
     if current.probe is not None:
-        current.probe.note = text
+        current.probe.note(text)
 
 
 @contextmanager

@@ -20,7 +20,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 from swift.config.errors import SwiftError
 from swift.ray import processes, timeouts
-from swift.ray.protocol import Build, Event, Job, Release, Reply, Run
+from swift.ray.lockstep.board import Board
+from swift.ray.protocol import Build, Convict, Event, Job, Launch, Question, Release, Reply, Run, Stop
 
 if TYPE_CHECKING:
     from swift.ray.fleet import Fleet
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 class Controller:
     def __init__(self, connection: Connection, driver: int, folder: Path) -> None:
         self._connection, self._driver, self._folder = connection, driver, folder
-        self._requests: queue.SimpleQueue[Build | Run | Release] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[Question | Release] = queue.SimpleQueue()
         self._stopping = threading.Lock()
         self._fleet: Fleet | None = None
         self._private = True
@@ -54,9 +55,9 @@ class Controller:
         from swift.ray.fleet import Fleet
 
         groups = connect(job, self._folder)
-        self._fleet = Fleet(job, groups, self._folder, self._emit)
+        self._fleet = Fleet(job, groups, self._folder, self._emit, Board(self._driver, self._folder))
         self._emit(Reply(groups))
-        if job.cluster.private:
+        if job.cluster.private and job.start_ahead:
             self._fleet.start_ahead()
         while True:
             try:
@@ -66,6 +67,11 @@ class Controller:
                         self._emit(Reply(None))
                     case Run() as run:
                         self._emit(Reply(self._fleet.run(run)))
+                    case Launch() as launch:
+                        self._fleet.launch(launch)
+                        self._emit(Reply(None))
+                    case Convict(diagnosis):
+                        self._fleet.convict(diagnosis)
                     case Release(key):
                         self._fleet.release(key)
             except SwiftError as error:
@@ -79,7 +85,11 @@ class Controller:
         try:
             with suppress(EOFError, OSError):
                 while True:
-                    self._requests.put(self._connection.recv())
+                    request = self._connection.recv()
+                    if not isinstance(request, Stop):
+                        self._requests.put(request)
+                    elif self._fleet is None or not self._fleet.stop_script(request.signal):
+                        break  # No script has started, so there is nothing to wait for.
         finally:
             self._stop()
 

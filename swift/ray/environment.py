@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from swift.ray import timeouts
 from swift.ray.protocol import Cluster, Surroundings
 from swift.ray.topology import Position
 
 LOOPBACK = "127.0.0.1"
 GROUP_MARK = "SWIFT_GROUP_ID"
+AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
 FORWARDED = (
     *("NCCL_*", "GLOO_*", "TORCH_*", "TORCHINDUCTOR_*", "TORCHDYNAMO_*", "PYTORCH_*", "TRITON_*", "CUBLAS_*"),
@@ -51,7 +53,7 @@ def hash_seed(variables: Mapping[str, str]) -> str:
 
 def for_controller(cluster: Cluster, folder: Path, gpus: Sequence[str] | None) -> dict[str, str]:
     """The controller's environment. A private cluster's processes inherit it, and its files go into `folder`."""
-    variables = {name: value for name, value in os.environ.items() if not _matches(name, _LAUNCHERS)}
+    variables = without_launchers(os.environ)
     variables.pop("RAY_ADDRESS", None)
     variables |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
     variables["PYTHONPATH"] = os.pathsep.join(_import_path())
@@ -77,6 +79,7 @@ def for_controller(cluster: Cluster, folder: Path, gpus: Sequence[str] | None) -
         "RAY_AUTH_TOKEN_PATH": str(folder / "token"),
         "RAY_TMPDIR": str(folder),
         "RAY_process_group_cleanup_enabled": "1",
+        "RAY_worker_niceness": "0",  # By default any other process on the machine would starve the ranks.
         "no_proxy": bypass,
     }
 
@@ -101,6 +104,25 @@ def for_rank(position: Position, cores: int, forwarded: Mapping[str, str], priva
     if private:
         fixed["HOME"] = os.environ["SWIFT_REAL_HOME"]
     return {**defaults, **forwarded, **fixed}
+
+
+def as_torchrun(variables: Mapping[str, str]) -> dict[str, str]:
+    """What a script gets on top of a rank's variables."""
+    return {
+        "ROLE_NAME": "default",
+        "ROLE_RANK": variables["RANK"],
+        "ROLE_WORLD_SIZE": variables["WORLD_SIZE"],
+        "TORCHELASTIC_RUN_ID": variables[GROUP_MARK],
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        AGENT_STORE: "True",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": variables.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
+        "DEEPSPEED_TIMEOUT": variables.get("DEEPSPEED_TIMEOUT", f"{timeouts.TORCH / 60:.0f}"),
+    }
+
+
+def without_launchers(variables: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if not _matches(name, _LAUNCHERS)}
 
 
 def apply(surroundings: Surroundings, variables: Mapping[str, str]) -> None:

@@ -2,27 +2,37 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import ray
 
 from swift.config.devices import DeviceGroups
 from swift.config.errors import SwiftError
 from swift.ray.actor import Call, Construct, Invoke
-from swift.ray.errors import GroupError
+from swift.ray.errors import GroupError, LockstepError
 from swift.ray.group import RankGroup
+from swift.ray.lockstep.board import Board
+from swift.ray.lockstep.snapshot import Diagnosis
 from swift.ray.placement import Reservations
-from swift.ray.protocol import Build, Event, Job, Run
+from swift.ray.protocol import Build, Event, Job, Launch, Run
+from swift.ray.script_group import ScriptGroup
 
 
 class Fleet:
-    def __init__(self, job: Job, groups: DeviceGroups, folder: Path, emit: Callable[[Event], None]) -> None:
-        self._job, self._folder, self._emit = job, folder, emit
+    def __init__(
+        self, job: Job, groups: DeviceGroups, folder: Path, emit: Callable[[Event], None], board: Board
+    ) -> None:
+        self._job, self._folder, self._emit, self._board = job, folder, emit, board
         self._devices = {group.name: group for group in groups.groups}
         self._reservations = Reservations(job, groups, emit)
         self._spare: dict[str, RankGroup] = {}
         self._groups: dict[int, RankGroup] = {}
         self._failures: dict[int, GroupError] = {}
+        self._last_key = -1
+        self._script: ScriptGroup | None = None
 
     def start_ahead(self) -> None:
         """Start ranks for the first instance on each device group, while the driver is still busy."""
@@ -46,7 +56,7 @@ class Fleet:
             )
             for rank, variables in enumerate(group.variables(request.surroundings))
         ]
-        self._step(request.key, calls, alone=False)
+        self._step(request.key, calls, False, request.folder)
 
     def run(self, request: Run) -> list[bytes]:
         if request.key in self._failures:
@@ -60,7 +70,29 @@ class Fleet:
             )
             for rank, payload in enumerate(request.payloads)
         ]
-        return self._step(request.key, calls, request.alone)
+        return self._step(request.key, calls, request.alone, request.folder)
+
+    def launch(self, request: Launch) -> None:
+        self._script = group = ScriptGroup(self._job, self._devices[request.device_group], self._folder, self._emit)
+        group.on_scene = partial(self._board.post, request.folder)
+        try:
+            group.start(self._reservations.bundles(group.devices), request.script.port)
+            group.run(request)
+        finally:
+            self._board.settle()
+            group.close()
+            self._script = None
+
+    def stop_script(self, number: int) -> bool:
+        """Whether there is a script to take the signal."""
+        if (group := self._script) is None or not group.started:
+            return False
+        group.stop_signal = number
+        return True
+
+    def convict(self, diagnosis: Diagnosis) -> NoReturn:
+        group = self._groups.get(self._last_key)
+        self._fail(self._last_key, LockstepError(replace(diagnosis, ranks=group.guard.ranks if group else ())))
 
     def release(self, key: int) -> None:
         self._failures.pop(key, None)
@@ -70,7 +102,7 @@ class Fleet:
 
     def close(self) -> None:
         """Leave a cluster that goes on without us."""
-        for group in list(self._groups.values()):
+        for group in filter(None, [*self._groups.values(), self._script]):
             group.close()
         with suppress(Exception):  # Ray also removes a finished job's placement groups, only later.
             self._reservations.close()
@@ -82,13 +114,19 @@ class Fleet:
     def _start(self, group: RankGroup) -> None:
         group.start(self._reservations.bundles(group.devices))
 
-    def _step(self, key: int, calls: list[Call], alone: bool) -> list[bytes]:
+    def _step(self, key: int, calls: list[Call], alone: bool, folder: Path | None) -> list[bytes]:
+        self._last_key = key
+        self._groups[key].on_scene = partial(self._board.post, folder)
         try:
             return self._groups[key].step(calls, alone)
         except GroupError as error:
-            self.release(key)
-            self._failures[key] = error
-            raise
+            self._fail(key, error)
+
+    def _fail(self, key: int, error: GroupError) -> NoReturn:
+        self._board.settle()
+        self.release(key)
+        self._failures[key] = error
+        raise error
 
     def _log(self, group: RankGroup, rank: int, folder: Path | None) -> Path | None:
         if folder is None:

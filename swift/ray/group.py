@@ -12,12 +12,14 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from swift.config.devices import DeviceGroup
-from swift.config.errors import SwiftError
+from swift.config.errors import SwiftError, UsageError
 from swift.ray import environment, timeouts, topology
 from swift.ray.actor import Call, Outcome, RankActor
 from swift.ray.errors import error_for
 from swift.ray.lockstep.guard import Guard
 from swift.ray.lockstep.monitor import Monitor, Reading
+from swift.ray.lockstep.snapshot import Scene
+from swift.ray.lockstep.spool import Spool
 from swift.ray.placement import Bundle
 from swift.ray.protocol import Event, Job, Message, Notice, Output, Surroundings
 
@@ -28,28 +30,33 @@ _Monitor: Any = ray.remote(Monitor)
 
 
 class RankGroup:
-    _guard: Guard
+    guard: Guard
 
     def __init__(self, job: Job, devices: DeviceGroup, folder: Path, emit: Callable[[Event], None]) -> None:
         self.devices = devices
         self.started = False
+        self.on_scene: Callable[[Scene], None] = lambda _: None
         self._job, self._folder, self._emit = job, folder, emit
         self._id = uuid.uuid4().hex
         self._actors: list[Any] = []
         self._seats: list[topology.Seat] = []
+        self._nodes: dict[str, list[int]] = {}  # The ranks on each.
         self._monitors: dict[str, Any] = {}  # By node.
         self._polls: dict[Any, str] = {}  # The node of each reading that has been asked for.
         self._master: dict[str, str] = {}
+        self._spools: dict[int, Spool] = {}
+        self._interval = max(timeouts.POLL_INTERVAL, devices.size / timeouts.POLLED_PER_SECOND)
         self._judged = 0.0
 
-    def start(self, bundles: list[Bundle]) -> None:
+    def start(self, bundles: list[Bundle], port: int = 0) -> None:
         try:
             self._seat_actors(bundles)
-            self._join_actors()
+            self._start_monitors(port)
+            self._join()
         except RayError as error:
             self.close()
             raise SwiftError(f"The ranks of {self.devices.name!r} could not start: {error}") from None
-        self._guard = Guard([(seat.host, seat.pid) for seat in self._seats], self._job.deadlines)
+        self.guard = Guard([(seat.host, seat.pid) for seat in self._seats], self._job.deadlines)
         self.started = True
 
     def variables(self, surroundings: Surroundings) -> list[dict[str, str]]:
@@ -62,7 +69,7 @@ class RankGroup:
 
     def step(self, calls: list[Call], alone: bool) -> list[bytes]:
         """Run the calls on the first ranks. Returns their results, or raises the guard's verdict."""
-        guard, self._judged = self._guard, time.monotonic()
+        guard, self._judged = self.guard, time.monotonic()
         guard.begin(calls[0].name, len(calls), alone, self._judged)
         running = {self._actors[rank].run.remote(guard.turn, call): rank for rank, call in enumerate(calls)}
         outcomes: dict[int, Outcome] = {}
@@ -84,6 +91,7 @@ class RankGroup:
                     guard.returned(rank, snapshot, time.monotonic())
                 self._poll()
                 self._judge()
+        self.on_scene(guard.scene(time.monotonic()))
         return [outcomes[rank].result for rank in range(len(calls))]
 
     def close(self) -> None:
@@ -100,29 +108,37 @@ class RankGroup:
             options = self._options(str(index), PlacementGroupSchedulingStrategy(bundle.placement, bundle.index))
             gpus = _GPU_SLIVER if self.devices.device == "GPU" else 0
             self._actors.append(_Rank.options(num_gpus=gpus, **options).remote())
-        seats = _get([actor.seat.remote() for actor in self._actors])
+        seats = get([actor.seat.remote() for actor in self._actors])
         order = topology.rank_order(seats)
         self._actors = [self._actors[index] for index in order]
         self._seats = [seats[index] for index in order]
 
-    def _join_actors(self) -> None:
-        pids: dict[str, dict[int, int]] = {}
+    def _start_monitors(self, port: int) -> None:
         for rank, seat in enumerate(self._seats):
-            pids.setdefault(seat.node, {})[rank] = seat.pid
+            self._nodes.setdefault(seat.node, []).append(rank)
         root = self._folder if self._job.cluster.private else None
-        for index, node in enumerate(pids):
+        pids = [seat.pid for seat in self._seats]
+        for index, node in enumerate(self._nodes):
             options = self._options(f"monitor-{index}", NodeAffinitySchedulingStrategy(node, soft=False))
-            self._monitors[node] = _Monitor.options(**options).remote(pids[node], self._id, root)
-        host = environment.LOOPBACK if len(pids) == 1 else self._seats[0].ip
-        port, *by_node = _get(
-            [self._actors[0].listen.remote(host), *(monitor.spools.remote() for monitor in self._monitors.values())]
-        )
-        self._master = {"MASTER_ADDR": host, "MASTER_PORT": str(port)}
-        spools = {rank: spool for node_spools in by_node for rank, spool in node_spools.items()}
+            self._monitors[node] = _Monitor.options(**options).remote(self._on_node(node, pids), self._id, root)
+        host = environment.LOOPBACK if len(self._nodes) == 1 else self._seats[0].ip
+        spools = [monitor.spools.remote() for monitor in self._monitors.values()]
+        bound, *by_node = get([self._actors[0].listen.remote(host, port), *spools])
+        if isinstance(bound, OSError):
+            raise UsageError(
+                f"Cannot listen at {host}:{port}: {bound.strerror}. Leave out --master_port for a free one."
+            )
+        self._master = {"MASTER_ADDR": host, "MASTER_PORT": str(bound)}
+        self._spools = {rank: spool for node_spools in by_node for rank, spool in node_spools.items()}
+
+    def _on_node(self, node: str, pids: list[int]) -> dict[int, int]:
+        return {rank: pids[rank] for rank in self._nodes[node]}
+
+    def _join(self) -> None:
         surroundings = self._job.surroundings
-        _get(
+        get(
             [
-                self._actors[rank].join.remote(spools[rank], surroundings, variables)
+                self._actors[rank].join.remote(self._spools[rank], surroundings, variables)
                 for rank, variables in enumerate(self.variables(surroundings))
             ]
         )
@@ -139,33 +155,37 @@ class RankGroup:
     def _gather(self, running: dict[Any, int]) -> list[tuple[int, Any]]:
         """Take the answers that come within one interval out of `running`, and tell the guard of deaths."""
         if not running:
-            time.sleep(timeouts.POLL_INTERVAL)
+            time.sleep(self._interval)
             return []
         answers = []
-        for reference in ray.wait(list(running), num_returns=len(running), timeout=timeouts.POLL_INTERVAL)[0]:
+        for reference in ray.wait(list(running), num_returns=len(running), timeout=self._interval)[0]:
             rank = running.pop(reference)
             try:
                 answers.append((rank, ray.get(reference)))
             except RayError as error:
-                self._guard.lost(rank, str(error), time.monotonic())
+                self.guard.lost(rank, str(error), time.monotonic())
         return answers
 
-    def _poll(self, timeout: float = timeouts.POLL_INTERVAL / 5) -> None:
+    def _poll(self, timeout: float | None = None) -> None:
         """Ask every monitor that is not still being asked. One that does not answer holds up no other."""
         asked = set(self._polls.values())
         self._polls |= {monitor.read.remote(): node for node, monitor in self._monitors.items() if node not in asked}
-        for reference in ray.wait(list(self._polls), num_returns=len(self._polls), timeout=timeout)[0]:
+        for reference in ray.wait(
+            list(self._polls), num_returns=len(self._polls), timeout=timeout or self._interval / 2
+        )[0]:
             node = self._polls.pop(reference)
             try:
                 readings: list[Reading] = ray.get(reference)
             except RayError as error:
-                for rank in (rank for rank, seat in enumerate(self._seats) if seat.node == node):
-                    self._guard.lost(rank, f"Its node's monitor is gone: {error}", time.monotonic())
+                for rank in self._nodes[node]:
+                    self.guard.lost(rank, f"Its node's monitor is gone: {error}", time.monotonic())
                 continue
             for reading in readings:
-                self._guard.observe(reading, time.monotonic())
+                self.guard.observe(reading, time.monotonic())
                 if reading.output:
                     self._emit(Output(reading.rank, reading.output))
+                if reading.errors:
+                    self._emit(Output(reading.rank, reading.errors, stderr=True))
                 for payload in reading.messages:
                     self._emit(Message(reading.rank, payload))
 
@@ -176,15 +196,16 @@ class RankGroup:
 
     def _judge(self) -> None:
         now = time.monotonic()
-        if now - self._judged > timeouts.SILENT:
-            self._guard.overlook(now - self._judged, now)
+        if now - self._judged > timeouts.SILENT + 2 * self._interval:
+            self.guard.overlook(now - self._judged, now)
         self._judged = now
-        if warning := self._guard.warning(now):
+        self.on_scene(self.guard.scene(now))
+        if warning := self.guard.warning(now):
             self._emit(Notice(warning))
-        if diagnosis := self._guard.verdict(now):
+        if diagnosis := self.guard.verdict(now):
             self._drain(timeouts.SETTLE)
             raise error_for(diagnosis)
 
 
-def _get(references: list[Any]) -> list[Any]:
+def get(references: list[Any]) -> list[Any]:
     return list(ray.get(references, timeout=timeouts.START))

@@ -20,8 +20,9 @@ from swift.config.devices import DeviceGroups
 from swift.config.errors import SwiftError, UsageError
 from swift.ray import context, environment, processes, timeouts
 from swift.ray.errors import GroupError
+from swift.ray.lockstep import board
 from swift.ray.lockstep.report import write_failure
-from swift.ray.protocol import Build, Job, Message, Notice, Output, Release, Reply, Run
+from swift.ray.protocol import Job, Launch, Message, Notice, Output, Question, Release, Reply, Stop
 
 log = logging.getLogger("swift.ray")
 
@@ -40,6 +41,7 @@ class Link:
         self._owner = os.getpid()
         self._turn = threading.RLock()  # Steps never overlap, whichever threads call them.
         self._asking = False
+        self._run_folder: Path | None = None
         self._released: list[int] = []
         self._folder = _private_folder()
         self._socket, theirs = socket.socketpair()
@@ -78,17 +80,17 @@ class Link:
         assert self._groups is not None
         return self._groups
 
-    def ask(self, request: Build | Run) -> Any:
+    def ask(self, request: Question) -> Any:
         with self._turn:
             if self.closed or os.getpid() != self._owner:
                 raise SwiftError("This worker's ranks have ended, by RayHelper.teardown() or an interrupt.")
             if self._asking:
                 raise SwiftError("A step cannot start while another is running, as from on_message.")
-            self._asking = True
+            self._asking, self._run_folder = True, request.folder
             try:
                 self.joined()
                 self._send(request)
-                answer = self._read_answer()
+                answer = self._read_answer(copy_to=request.folder if isinstance(request, Launch) else None)
             except BaseException:
                 self.close()  # An interrupt leaves the ranks in mid-step, and a running method cannot be cancelled.
                 raise
@@ -100,9 +102,14 @@ class Link:
                 write_failure(answer.diagnosis, request.folder)
             except OSError as error:  # A full disk may be the very failure that is being reported.
                 log.warning("Could not write failure.json: %s", error)
+            board.conclude(request.folder, answer)
         if isinstance(answer, SwiftError):
             raise answer
         return answer.value
+
+    def relay(self, number: int) -> None:
+        """Pass a signal to the running script. A signal handler calls this, while `ask` waits."""
+        self._send(Stop(number))
 
     def release(self, keys: Sequence[int]) -> None:
         """End these groups, now or after the running step. The garbage collector calls this, so it cannot wait."""
@@ -128,12 +135,15 @@ class Link:
             processes.kill([*processes.descendants(controller), controller])
             self._process.wait()
         shutil.rmtree(self._folder, ignore_errors=True)
+        if self._run_folder is not None:
+            # We are called from `finally` or at exit, so the exception on its way out is how the job ended.
+            board.conclude(self._run_folder, sys.exception() or getattr(sys, "last_value", None))
 
-    def _send(self, request: Build | Run | Release) -> None:
+    def _send(self, request: Question | Release | Stop) -> None:
         with suppress(ConnectionError):  # The next read says why the controller is gone.
             self._connection.send(request)
 
-    def _read_answer(self) -> Reply | SwiftError:
+    def _read_answer(self, copy_to: Path | None = None) -> Reply | SwiftError:
         while True:
             try:
                 event = self._connection.recv()
@@ -144,8 +154,8 @@ class Link:
             match event:
                 case Message(rank, payload):
                     context.deliver(rank, payload)
-                case Output(rank, text):
-                    print("".join(f"[rank {rank}] {line}\n" for line in text.splitlines()), end="", flush=True)
+                case Output():
+                    _show(event, copy_to)
                 case Notice(text):
                     log.warning("%s", text)
                 case Reply() | SwiftError():
@@ -154,6 +164,20 @@ class Link:
     def _last_words(self) -> str:
         lines = processes.tail(self._folder / "controller.log").splitlines()[-8:]
         return "".join(f"\n  {line[:200]}" for line in lines)
+
+
+def _show(output: Output, copy_to: Path | None) -> None:
+    lines = output.text.replace("\r\n", "\n").strip("\r").replace("\r", "\n").removesuffix("\n").split("\n")
+    stream = sys.stderr if output.stderr else sys.stdout
+    text = "".join(f"[rank {output.rank}] {line}\n" for line in lines)
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    with suppress(OSError):  # Neither a closed pipe nor a full disk is a reason to end the job.
+        print(text.encode(encoding, "replace").decode(encoding), end="", file=stream, flush=True)
+    if copy_to is not None:
+        with suppress(OSError):
+            (copy_to / "logs").mkdir(exist_ok=True)
+            with open(copy_to / "logs" / f"rank-{output.rank}.log", "a", encoding="utf-8") as file:
+                file.write(output.text)
 
 
 def _private_folder() -> Path:

@@ -1,7 +1,9 @@
 """Finding and ending the processes that a job started, always by their ids."""
 
 import ctypes
+import fcntl
 import os
+import struct
 import sys
 import time
 from collections.abc import Iterable
@@ -13,12 +15,33 @@ import psutil
 from swift.ray import timeouts
 
 _PR_SET_CHILD_SUBREAPER = 36
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
+_PIDFD_INFO = struct.Struct("=Q52xi")  # The mask and the exit status in `struct pidfd_info`.
 
 
 def adopt_orphans() -> None:
     """Stay the ancestor of every descendant, also of one whose parent dies or that makes itself a daemon."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+class ExitStatus:
+    """Learns how a process ended that is not our child. Linux keeps that for holders of a pidfd since 6.15."""
+
+    def __init__(self, pid: int) -> None:
+        self._descriptor: int | None = None
+        with suppress(OSError, AttributeError):
+            self._descriptor = os.pidfd_open(pid)
+
+    def read(self) -> int | None:
+        """As `Popen.returncode`. None until the process has been reaped, and on older systems."""
+        if self._descriptor is not None:
+            with suppress(OSError, ValueError):
+                answer = fcntl.ioctl(self._descriptor, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
+                mask, status = _PIDFD_INFO.unpack(answer)
+                if mask & _PIDFD_INFO_EXIT:
+                    return os.waitstatus_to_exitcode(status)
+        return None
 
 
 def alive(process: psutil.Process) -> bool:

@@ -4,12 +4,14 @@ The driver sends one request and reads events until a `Reply` or an exception. T
 as bytes on the way, so the controller never imports the user's code.
 """
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from swift.config.devices import DeviceGroups
 from swift.ray.binding import Address
+from swift.ray.lockstep.snapshot import Diagnosis
 from swift.ray.timeouts import Deadlines
 
 
@@ -47,6 +49,7 @@ class Job:
     cpus_may_be_shared: bool
     deadlines: Deadlines
     exp_name: str
+    start_ahead: bool
     surroundings: Surroundings
 
 
@@ -77,6 +80,47 @@ class Run:
 
 
 @dataclass(frozen=True)
+class Script:
+    """What follows `python` on a command line."""
+
+    target: str
+    arguments: tuple[str, ...] = ()
+    module: bool = False
+    port: int = 0  # MASTER_PORT; 0 takes a free one.
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.target.rstrip(os.sep))
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Run a script on a device group. The reply comes when all of its processes have ended."""
+
+    script: Script
+    device_group: str
+    surroundings: Surroundings
+    environment: dict[str, str]  # All of the driver's, for ranks on its own host.
+    host: str
+    folder: Path | None
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Pass a signal to the running script. It has no reply of its own."""
+
+    signal: int
+
+
+@dataclass(frozen=True)
+class Convict:
+    """End the group that ran the last step, for a fault that the driver found. The answer is the error."""
+
+    diagnosis: Diagnosis
+    folder: Path | None
+
+
+@dataclass(frozen=True)
 class Release:
     """End ranks whose instance is gone. There is no reply."""
 
@@ -98,6 +142,7 @@ class Message:
 class Output:
     rank: int
     text: str
+    stderr: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,5 +150,5 @@ class Notice:
     text: str
 
 
-Request = Job | Build | Run | Release
+Question = Build | Run | Launch | Convict
 Event = Message | Output | Notice

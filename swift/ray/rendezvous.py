@@ -5,19 +5,22 @@ import importlib
 import itertools
 import os
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from datetime import timedelta
 from typing import Any
 
-from swift.ray.environment import LOOPBACK
+from swift.ray import timeouts
+from swift.ray.environment import AGENT_STORE, LOOPBACK
 
 Handler = Callable[..., Iterator[tuple[Any, int, int]]]
 
 
-def listen(host: str) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     """Bind first and publish the port afterwards, so that nobody can take it in between."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+    return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
 
 
 def serve(listener: socket.socket) -> object:
@@ -35,7 +38,17 @@ def serve(listener: socket.socket) -> object:
         )
 
 
-def separate_meetings(host: str, port: int, on_meeting: Callable[[], None]) -> None:
+def prepare(host: str, port: int, on_meeting: Callable[[], None]) -> None:
+    """Ready this process's torch for a life under the guard."""
+    _separate_meetings(host, port, on_meeting)
+    # Only the guard enforces deadlines: torch's default would end a healthy wait, and blame its victim.
+    for module in ("torch.distributed", "torch.distributed.constants", "torch.distributed.distributed_c10d"):
+        for name in ("default_pg_timeout", "default_pg_nccl_timeout"):
+            if getattr(sys.modules[module], name, None) is not None:
+                setattr(sys.modules[module], name, timedelta(seconds=timeouts.TORCH))
+
+
+def _separate_meetings(host: str, port: int, on_meeting: Callable[[], None]) -> None:
     """Give each `init_process_group` at our store its own keys, and call `on_meeting` as any one begins.
 
     The store outlives `destroy_process_group`, and torch reuses its key names, so a second meeting would read
@@ -49,16 +62,15 @@ def separate_meetings(host: str, port: int, on_meeting: Callable[[], None]) -> N
 
     def separated(handler: Handler) -> Handler:
         def meet(url: str, **options: Any) -> Iterator[tuple[Any, int, int]]:
-            if is_initialized():  # A meeting on the side, which not all ranks need attend.
-                yield from handler(url, **options)
-                return
-            on_meeting()
-            if not is_ours(url):
-                yield from handler(url, **options)
-                return
-            with _without_dns() if host == LOOPBACK else nullcontext():
+            on_the_side = is_initialized()  # Not all ranks need attend such a meeting.
+            if not on_the_side:
+                on_meeting()
+            ours = is_ours(url)
+            with _served_by_rank_0() if not ours else _without_dns() if host == LOOPBACK else nullcontext():
                 store, rank, world_size = next(handler(url, **options))
-            yield PrefixStore(f"meeting-{next(meetings)}", store), rank, world_size
+            if ours and not on_the_side:
+                store = PrefixStore(f"meeting-{next(meetings)}", store)
+            yield store, rank, world_size
 
         return meet
 
@@ -66,6 +78,17 @@ def separate_meetings(host: str, port: int, on_meeting: Callable[[], None]) -> N
     handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
     for scheme in ("env", "tcp", "file"):
         handlers[scheme] = separated(handlers[scheme])
+
+
+@contextmanager
+def _served_by_rank_0() -> Iterator[None]:
+    """A script chose its own address. Told that the launcher serves the store, torch would wait there for ever."""
+    told = os.environ.pop(AGENT_STORE, None)
+    try:
+        yield
+    finally:
+        if told is not None:
+            os.environ[AGENT_STORE] = told
 
 
 class _Resolver(ctypes.Structure):

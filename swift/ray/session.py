@@ -8,12 +8,13 @@ from typing import Any
 
 from swift.config.devices import DeviceGroups
 from swift.config.errors import SwiftError
-from swift.ray import context, discovery, environment, topology
+from swift.ray import context, discovery, environment, scripts, topology
 from swift.ray.binding import Address
 from swift.ray.dispatch import Arguments, Policy
 from swift.ray.link import Link, log
+from swift.ray.lockstep.snapshot import Diagnosis
 from swift.ray.packing import pack, pack_each
-from swift.ray.protocol import Build, Job, Run
+from swift.ray.protocol import Build, Convict, Job, Run, Script
 from swift.ray.timeouts import Deadlines
 
 
@@ -29,6 +30,7 @@ class Options:
     deadlines: Deadlines
     forward_env: tuple[str, ...]
     exp_name: str
+    start_ahead: bool
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Session:
             cpus_may_be_shared=options.groups is None or not cluster.shared,
             deadlines=options.deadlines,
             exp_name=options.exp_name,
+            start_ahead=options.start_ahead,
             surroundings=environment.capture(options.forward_env),
         )
         self._link = Link(self._job, self._gpus)
@@ -73,8 +76,7 @@ class Session:
         return Blueprint(cls, by_group, pack(cls, (cls, arguments)))
 
     def build(self, blueprint: Blueprint) -> "Ranks":
-        if self._link.closed:  # An interrupt ended the last controller, and the caller carried on.
-            self._link = Link(replace(self._job, groups=self.groups), self._gpus)
+        self._reconnect()
         keys = {name: next(self._keys) for name in blueprint.roles}
         ranks = Ranks(self._link, blueprint.cls, self.groups, keys)
         surroundings = environment.capture(self.options.forward_env)
@@ -87,8 +89,21 @@ class Session:
             raise
         return ranks
 
+    def run_script(self, script: Script, role: str) -> None:
+        self._reconnect()
+        surroundings = environment.capture(self.options.forward_env)
+        scripts.run(self._link, script, self.groups.group_of(role).name, surroundings, context.current.folder)
+
+    def convict(self, diagnosis: Diagnosis) -> None:
+        if not self._link.closed:
+            self._link.ask(Convict(diagnosis, context.current.folder))
+
     def close(self) -> None:
         self._link.close()
+
+    def _reconnect(self) -> None:
+        if self._link.closed:  # An interrupt ended the last controller, and the caller carried on.
+            self._link = Link(replace(self._job, groups=self.groups), self._gpus)
 
 
 class Ranks:

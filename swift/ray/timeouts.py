@@ -14,10 +14,16 @@ START = 180.0  # For a private cluster, or a group's processes, on a loaded mach
 RESERVE = 8.0  # For a placement on a cluster that cannot grow.
 PLACEMENT_NOTICE = 15.0
 STOP = 5.0
+SHUTDOWN = 30.0  # For scripts' signal handlers that are still at work, as under torchrun.
+LAST_WORDS = 1.0  # For those handlers after a verdict.
+TORCH = 20 * 86_400.0  # Torch's own default, out of the guard's way. In milliseconds it still fits 32 bits.
+STATUS_INTERVAL = 1.0
+STATUS_STALE = 60.0  # For a job on another host, whose process cannot be looked up.
 
 # The guard.
 PROBE_INTERVAL = 0.2
 POLL_INTERVAL = 0.1
+POLLED_PER_SECOND = 4096  # Ranks. Larger groups are polled less often, which bounds the controller's load.
 USAGE_WINDOW = 1.0  # CPU time comes in ticks of 10 ms, so a shorter window cannot tell 2% from nothing.
 ENTRIES_WHEN_WAITING = 0.8  # Reading the recorder's entries is slow, so only a rank at rest does it.
 ENTRIES_WHEN_QUIET = 5.0
@@ -25,6 +31,7 @@ SETTLE = 0.4  # After a first error, for its echoes on other ranks to arrive.
 FIND_CAUSE = 2.5  # For a better explanation than a reset connection.
 UNMATCHED_WAIT = 3.0  # Sends, receives and rendezvous leave no entry, so only stillness convicts them.
 DEADLOCK = 5.0
+CLEAN_UP = 1.5  # For an exception to leave its `finally` blocks by itself.
 SILENT = 3.0  # A probe that misses this many seconds of beats is not getting the GIL.
 WARN = 30.0
 

@@ -16,11 +16,40 @@ def holding_up(scene: Scene) -> list[int]:
     running = [state for state in scene.ranks if not state.finished]
     if frozen := [state.rank for state in running or scene.ranks if state.frozen]:
         return frozen
+    if late := [rank for rank in awaited(scene) if not scene.ranks[rank].snapshot.waiting]:
+        return late
     elsewhere = [state for state in running if not state.snapshot.waiting and not state.snapshot.unfinished]
     if elsewhere and len(elsewhere) < len(scene.ranks):
         return [state.rank for state in elsewhere]
     sides = take_sides({state.rank: (state.snapshot.waiting, _position(state)) for state in running})
     return minority(sides) or (sorted(rank for side in sides for rank in side) if len(sides) > 1 else [])
+
+
+def awaited(scene: Scene) -> list[int]:
+    """The ranks that have not issued a collective in which another rank is stuck."""
+    stuck: dict[GroupId, int] = {}
+    for op in (op for state in scene.ranks if (op := state.collective)):
+        stuck[op.group] = max(op.seq, stuck.get(op.group, 0))
+    late = set()
+    for group, seq in stuck.items():
+        for rank in members_of(scene, group):
+            inside = scene.ranks[rank].snapshot
+            if inside.entries.counts.get(group, 0) < seq if inside.entries else not inside.unfinished:
+                late.add(rank)
+    return sorted(late)
+
+
+def disagreements(scene: Scene) -> dict[tuple[GroupId, int], dict[int, Collective]]:
+    """What each rank issued wherever they differ, earliest first. gloo completes some of those, with wrong values."""
+    first: dict[tuple[GroupId, int], Collective] = {}
+    differing = set()
+    for state in scene.ranks:
+        for op in state.recent:
+            other = first.setdefault((op.group, op.seq), op)
+            same = op.op == other.op and op.sizes == other.sizes and op.dtypes == other.dtypes
+            if not same and signature(op) != signature(other):
+                differing.add((op.group, op.seq))
+    return _issued_at(scene, differing)
 
 
 def _position(state: RankState) -> Hashable:
@@ -32,8 +61,12 @@ def contested(scene: Scene) -> dict[tuple[GroupId, int], dict[int, Collective]]:
     """What each rank issued at every sequence number where some rank is stuck, earliest first."""
     stuck = {(op.group, op.seq) for state in scene.ranks for op in state.recent if not op.done}
     stuck |= {(op.group, op.seq) for state in scene.ranks if (op := state.collective)}
-    issued: dict[tuple[GroupId, int], dict[int, Collective]] = {key: {} for key in sorted(stuck)}
-    for state in scene.ranks if stuck else ():
+    return _issued_at(scene, stuck)
+
+
+def _issued_at(scene: Scene, keys: set[tuple[GroupId, int]]) -> dict[tuple[GroupId, int], dict[int, Collective]]:
+    issued: dict[tuple[GroupId, int], dict[int, Collective]] = {key: {} for key in sorted(keys)}
+    for state in scene.ranks if keys else ():
         for op in state.recent:
             if (by_rank := issued.get((op.group, op.seq))) is not None:
                 by_rank[state.rank] = op
@@ -52,7 +85,7 @@ def elements(op: Collective) -> int:
 
 def members_of(scene: Scene, group: GroupId) -> Sequence[int]:
     """A group's ranks. Empty if it lived too briefly to be seen, or reaches beyond the ranks that we watch."""
-    members = next((ranks for state in scene.ranks if (ranks := state.snapshot.members.get(group))), ())
+    members = scene.members.get(group, ())
     return members if all(rank < len(scene.ranks) for rank in members[-1:]) else ()
 
 

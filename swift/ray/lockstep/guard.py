@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from swift.ray import timeouts
-from swift.ray.lockstep import report, verdict
+from swift.ray.lockstep import compare, report, verdict
 from swift.ray.lockstep.monitor import Reading
 from swift.ray.lockstep.snapshot import Death, Diagnosis, GroupId, RankState, Scene, Snapshot
+from swift.ray.lockstep.usage import Activity
 from swift.ray.timeouts import Deadlines
 
 
@@ -15,6 +16,7 @@ class Guard:
     def __init__(self, processes: Sequence[tuple[str, int]], deadlines: Deadlines) -> None:
         self._ranks = [RankState(rank, host, pid) for rank, (host, pid) in enumerate(processes)]
         self._deadlines = deadlines
+        self._gone: set[int] = set()
         self.turn = -1
         self.begin("", 0, False, 0.0)
 
@@ -29,7 +31,18 @@ class Guard:
             snapshot = replace(state.snapshot, issued=dict.fromkeys(state.snapshot.issued, 0))
             if rank < called:
                 snapshot = replace(snapshot, turn=self.turn, step=step, note="", entries=None)
-            self._ranks[rank] = replace(state, snapshot=snapshot, finished=rank >= called, working=False, frozen=None)
+            self._ranks[rank] = replace(
+                state, snapshot=snapshot, finished=rank >= called, working=False, frozen=None, moved=now
+            )
+
+    @property
+    def ranks(self) -> tuple[RankState, ...]:
+        return tuple(self._ranks)
+
+    @property
+    def all_gone(self) -> bool:
+        """Every rank's process has ended."""
+        return len(self._gone) == len(self._ranks)
 
     @property
     def troubled(self) -> bool:
@@ -41,7 +54,9 @@ class Guard:
         if snapshot.serial < state.snapshot.serial:
             # The probe has written a newer one meanwhile, but only this one counts from the step's start.
             snapshot = replace(state.snapshot, issued=snapshot.issued)
-        self._ranks[rank] = replace(state, snapshot=snapshot, finished=snapshot.raised is None, working=False)
+        self._ranks[rank] = replace(
+            state, snapshot=snapshot, finished=snapshot.raised is None, working=False, moved=now
+        )
         self._move(now)
         if snapshot.raised:
             self._note_trouble(now)
@@ -51,35 +66,45 @@ class Guard:
         if self._ranks[rank].death is None:
             cause = "Ray stopped it, as its node ran out of memory" if "low on memory" in reason else _gist(reason)
             self._ranks[rank] = replace(self._ranks[rank], death=Death(cause, time.time()), finished=False)
+        self._gone.add(rank)
         self._note_trouble(now)
 
     def observe(self, reading: Reading, now: float) -> None:
         state = self._ranks[reading.rank]
-        snapshot = state.snapshot
+        snapshot, moved = state.snapshot, False
         # A reading may be older than the rank's last answer, or describe the step before this one.
         if (news := reading.snapshot) and news.serial > snapshot.serial and news.turn == snapshot.turn:
-            if (news.moves, news.note) != (snapshot.moves, snapshot.note):
-                self._move(now)
+            moved = (news.moves, news.note, news.ended) != (snapshot.moves, snapshot.note, snapshot.ended)
             snapshot = replace(news, issued=snapshot.issued)
         if reading.frozen_stack and not state.finished:
             snapshot = replace(snapshot, stack=reading.frozen_stack)
-        state = replace(state, snapshot=snapshot, frozen=reading.frozen)
+        if reading.exited:
+            snapshot = replace(snapshot, waiting=None)
+        death, working = state.death, state.working
+        finished = (state.finished or snapshot.ended or reading.exited) and not snapshot.raised
 
-        if reading.death is not None:
+        if reading.death is not None and (death is None or "out of memory" not in death.cause):
+            death = reading.death
+        if death or snapshot.raised:
             self._note_trouble(now)
-            if state.death is None or "out of memory" not in state.death.cause:
-                state = replace(state, death=reading.death, finished=False)
-        elif (activity := reading.activity) is not None and not state.finished:
-            # Waiting can burn a core: CUDA spins until NCCL is done, and gloo's own thread may spin too.
-            spinning = snapshot.waiting not in (None, "rendezvous") or "nccl" in snapshot.unfinished
-            computing = activity.computing or (activity.computing_natively and not snapshot.unfinished)
-            moving = activity.moving_bytes and snapshot.waiting is None
-            state = replace(state, working=moving or (computing and not spinning))
-            if moving:
-                self._move(now)
-            elif state.working:
-                self._worked = now
-        self._ranks[reading.rank] = state
+        if death or reading.exited:
+            self._gone.add(reading.rank)
+        elif reading.activity is not None and not finished:
+            moving, working = _effort(reading.activity, snapshot, reading)
+            moved |= moving
+            self._worked = now if working else self._worked
+        if moved:
+            self._move(now)
+        self._ranks[reading.rank] = replace(
+            state,
+            snapshot=snapshot,
+            finished=finished and not death,
+            death=death,
+            frozen=reading.frozen,
+            working=working,
+            moved=now if moved else state.moved,
+            children=reading.children,
+        )
 
     def overlook(self, seconds: float, now: float) -> None:
         """Take a time in which nobody was looking, as when the driver was suspended, off the clocks."""
@@ -96,15 +121,16 @@ class Guard:
                 seen[group] = seen.get(group, 0) + 1
                 if issued.setdefault(group, count) != count or (self._alone and count):
                     return True
-        members = {group: ranks for state in self._ranks for group, ranks in state.snapshot.members.items()}
-        return any(count and seen[group] != len(members.get(group, ())) for group, count in issued.items())
+        scene = self.scene(self._moved)
+        unseen = any(count and seen[group] != len(scene.members.get(group, ())) for group, count in issued.items())
+        return unseen or bool(compare.disagreements(scene))
 
     def verdict(self, now: float) -> Diagnosis | None:
-        return verdict.judge(self._scene(now), self._deadlines)
+        return verdict.judge(self.scene(now), self._deadlines)
 
     def warning(self, now: float) -> str | None:
         """Words for a group that has not moved for a while, at longer and longer intervals."""
-        scene = self._scene(now)
+        scene = self.scene(now)
         if scene.since_move < self._next_warning or self.troubled:
             return None
         self._next_warning = max(self._next_warning, scene.since_move) * 4
@@ -113,7 +139,7 @@ class Guard:
             return None
         return report.warning(scene, self._deadlines)
 
-    def _scene(self, now: float) -> Scene:
+    def scene(self, now: float) -> Scene:
         since_trouble = 0.0 if self._trouble is None else now - self._trouble
         return Scene(self._step, tuple(self._ranks), self._alone, now - self._moved, now - self._worked, since_trouble)
 
@@ -124,6 +150,18 @@ class Guard:
     def _note_trouble(self, now: float) -> None:
         if self._trouble is None:
             self._trouble = now
+
+
+def _effort(activity: Activity, snapshot: Snapshot, reading: Reading) -> tuple[bool, bool]:
+    """Whether a rank moves bytes, and whether it works at all."""
+    waiting = None if reading.stale else snapshot.waiting
+    moving = activity.streaming or (activity.moving_bytes and waiting is None)
+    if reading.frozen:  # One call that keeps the GIL may as well be a runaway regular expression.
+        return moving, moving or activity.children_computing
+    # Waiting can burn a core: CUDA spins until NCCL is done, and gloo's own thread may spin too.
+    spinning = waiting not in (None, "rendezvous") or "nccl" in snapshot.unfinished
+    computing = activity.computing or (activity.computing_natively and not snapshot.unfinished)
+    return moving, moving or (computing and not spinning)
 
 
 def _gist(reason: str) -> str:

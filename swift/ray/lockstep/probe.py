@@ -1,17 +1,25 @@
 """The guard's thread inside a rank. It looks, writes snapshots, and never touches a collective."""
 
+import mmap
+import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import wraps
+from types import FrameType
+from typing import Any
 
 from swift.ray import timeouts
-from swift.ray.lockstep import stacks
+from swift.ray.lockstep import fate, stacks, waits
 from swift.ray.lockstep.recorder import Counters, Recorder
-from swift.ray.lockstep.snapshot import Entries, GroupId, Raised, Snapshot
-from swift.ray.lockstep.spool import Spool
+from swift.ray.lockstep.snapshot import Entries, Frame, GroupId, Helper, Raised, Snapshot, Wait
+from swift.ray.lockstep.spool import PULSE, Spool
+
+_AUDIT_SHARE = 0.002  # Of a rank's time, for reading the entries at the ends of healthy steps.
+_FEW_RANKS = 64  # Up to here the whole ring is compared at a script's end.
 
 
 class Probe:
@@ -20,37 +28,59 @@ class Probe:
     def __init__(self, spool: Spool) -> None:
         self.recorder = Recorder()
         self.progress = 0
-        self.note = ""
+        self.parting: tuple[Frame, ...] = ()  # Where a script chose to exit.
+        self._notes: dict[threading.Thread, str] = {}
         self._spool = spool
-        self._main = threading.get_ident()
-        self._thread = threading.Thread(target=self._watch, name="swift-probe", daemon=True)
+        self._pid, self._main, self._main_thread = os.getpid(), threading.get_ident(), threading.current_thread()
+        self._threads = [
+            threading.Thread(target=target, name="swift-probe", daemon=True) for target in (self._watch, self._pulse)
+        ]
         self._publishing, self._sending = threading.RLock(), threading.Lock()
         self._last = Snapshot()
         self._counters: Counters | None = None
         self._counters_since = time.monotonic()
+        self._collectives: dict[GroupId, int] = {}
         self._entries: Entries | None = None
-        self._running = False
+        self._next_audit = 0.0
+        self._running = self._ended = False
         self._turn = 0
         self._calls: list[str] = []
         self._began_ns = 0
         self._issued_before: dict[GroupId, int] = {}
         self._raised: Raised | None = None
         self._raised_in: tuple[int, str] | None = None  # An exception's id, and the calls that it first left.
+        self._handled: tuple[tuple[int, str], float, int] | None = None  # An exception, and the time and count then.
 
     def start(self) -> None:
         self.publish()
-        self._thread.start()
+        for thread in self._threads:
+            thread.start()
+        # These end a process with no chance to say where it was.
+        os._exit = self._after_last_look(os._exit, lambda *_: True)
+        os.kill = self._after_last_look(os.kill, lambda pid=0, number=0: bool(pid == self._pid and number))
+
+    def stop(self) -> None:
+        """Write a script's last snapshot. No later one may be under way in torch while Python shuts down."""
+        if os.getpid() == self._pid:
+            with self._publishing:
+                self._running, self._ended = False, True
+                self.publish(with_entries=True)
+
+    def note(self, text: str) -> None:
+        self._notes[threading.current_thread()] = text
 
     def begin_step(self, turn: int, name: str) -> None:
         with self._publishing:
-            self._turn, self._calls, self.note, self._running = turn, [name], "", True
+            self._turn, self._calls, self._running = turn, [name], True
             self._began_ns, self._entries = time.time_ns(), None
             self._counters_since = time.monotonic()
+            self.note("")
 
     def end_step(self) -> Snapshot:
         with self._publishing:
             self._running = False
-            snapshot = self.publish(with_entries=self._raised is not None)
+            # gloo completes some mismatches in silence, so the entries are compared as often as is cheap.
+            snapshot = self.publish(with_entries=self._raised is not None or time.monotonic() >= self._next_audit)
             self._issued_before = self._counters.issued if self._counters else {}
         return snapshot
 
@@ -83,6 +113,8 @@ class Probe:
         self.progress += 1
 
     def publish(self, with_entries: bool = False) -> Snapshot:
+        if os.getpid() != self._pid:  # A forked child is not the rank, and its copy of the lock may be taken.
+            return self._last
         with self._publishing:
             snapshot = self._look(with_entries)
             with suppress(OSError):  # A full disk must not stop the step; its outcome carries the snapshot too.
@@ -93,42 +125,106 @@ class Probe:
                     self._spool.write_snapshot(self._last)
             return self._last
 
+    def _after_last_look(self, call: Callable[..., Any], ends_us: Callable[..., bool]) -> Any:
+        @wraps(call)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if ends_us(*args[:2]):
+                self.publish(with_entries=True)
+            return call(*args, **kwargs)
+
+        return wrapper
+
     def _watch(self) -> None:
-        while True:
+        while not self._ended:
             time.sleep(timeouts.PROBE_INTERVAL)
-            self.publish()
+            with self._publishing:
+                if not self._ended:
+                    self.publish()
+
+    def _pulse(self) -> None:
+        """A snapshot needs the GIL many times over, and a pulse once: so it tells a busy GIL from a held one."""
+        with open(self._spool.pulse, "r+b") as file, mmap.mmap(file.fileno(), PULSE.size) as memory:
+            while True:
+                memory[:] = PULSE.pack(time.monotonic())
+                time.sleep(timeouts.SILENT / 6)
 
     def _look(self, with_entries: bool) -> Snapshot:
         counters, now = self.recorder.counters(), time.monotonic()
         if counters != self._counters:
             self._counters, self._counters_since, self._entries = counters, now, None
+            self._collectives |= counters.issued
         # A rank that is computing would pay for the slow reading, so it is asked much later than one at rest.
         at_rest = bool(counters.unfinished) or not self._running
         patience = timeouts.ENTRIES_WHEN_WAITING if at_rest else timeouts.ENTRIES_WHEN_QUIET
         if with_entries or (self._entries is None and now - self._counters_since >= patience):
-            self._entries = self.recorder.entries(self._began_ns)
+            whole_ring = self._ended and int(os.environ.get("WORLD_SIZE") or 1) <= _FEW_RANKS
+            began = time.thread_time()
+            self._entries = self.recorder.entries(self._began_ns, whole_ring)
+            cost = time.thread_time() - began
+            self._next_audit = now + (cost / _AUDIT_SHARE if cost > 0.001 else 0.0)
 
-        stack = stacks.from_frame(sys._current_frames().get(self._main)) if self._running else ()
+        frames = sys._current_frames()
+        frame = frames.get(self._main) if self._running else None
+        stack = stacks.from_frame(frame) or self.parting
+        others = [thread for thread in threading.enumerate() if thread not in self._threads]
         return Snapshot(
             serial=self._last.serial,
             turn=self._turn,
             step=" > ".join(self._calls),
-            note=str(self.note),
+            note=str(self._notes.get(self._main_thread, "")),
             stack=stack,
-            waiting=stacks.waiting_in(stack),
+            waiting=self._waiting(frame, stack, counters),
             moves=counters.moves + self.progress,
             unfinished=counters.unfinished,
             issued={group: count - self._issued_before.get(group, 0) for group, count in counters.issued.items()},
             members=dict(self.recorder.members),
             meetings=self.recorder.meetings(),
             entries=self._entries,
-            threads=tuple(t.native_id for t in threading.enumerate() if t is not self._thread and t.native_id),
+            threads=tuple(thread.native_id for thread in others if thread.native_id),
+            helpers=self._helpers(others, frames, awaited=stacks.idling(stack)),
+            collectives=sum(self._collectives.values()),
+            left=self.recorder.left(),
+            ended=self._ended,
             raised=self._raised,
-            handling=self._handling() if self._running and self._entries else None,
+            handling=self._handling(frame, now) if frame and not self._raised else None,
         )
 
-    def _handling(self) -> Raised | None:
-        """The exception that the main thread is in the middle of, as in a `finally` that blocks."""
+    def _waiting(self, frame: FrameType | None, stack: tuple[Frame, ...], counters: Counters) -> Wait | None:
+        if frame is None:
+            return None
+        on_handle = counters.issued and not stacks.idling(stack) and waits.on_handle(frame)
+        return stacks.waiting_in(stack) or ("handle" if on_handle else None)
+
+    def _helpers(
+        self, threads: list[threading.Thread], frames: dict[int, FrameType], awaited: bool
+    ) -> tuple[Helper, ...]:
+        """The side threads that have a note, and those that the main thread may be waiting for."""
+        for thread in [thread for thread in list(self._notes) if not thread.is_alive()]:
+            del self._notes[thread]
+        helpers = []
+        for thread in threads:
+            note = str(self._notes.get(thread, ""))
+            if thread is not self._main_thread and (note or awaited):
+                stack = stacks.from_frame(frames.get(thread.ident or 0))
+                if note or (not stacks.idling(stack) and any(not frame.library for frame in stack)):
+                    helpers.append(Helper(f"thread {thread.name}", note, stack))
+        return tuple(sorted(helpers, key=lambda helper: not helper.note))
+
+    def _handling(self, frame: FrameType, now: float) -> Raised | None:
+        """The exception that the main thread has been in the middle of for a while, as in a `finally` that blocks."""
         handled: object = sys._current_exceptions().get(self._main)
         error = handled[1] if isinstance(handled, tuple) else handled  # A tuple before Python 3.12.
-        return replace(stacks.describe_error(error), at=0.0) if isinstance(error, Exception) else None
+        if not isinstance(error, Exception) and not (isinstance(error, SystemExit) and error.code):
+            self._handled = None
+            return None
+        key, count = (id(error), type(error).__name__), sum(self._collectives.values())
+        if self._handled is None or self._handled[0] != key:
+            self._handled = key, now, count
+        _, since, count_then = self._handled
+        # A script that goes on issuing collectives inside `except` has recovered.
+        if now - since < timeouts.SETTLE or count > count_then + 1:
+            return None
+        with suppress(Exception):  # Reading the user's objects must never end the probe.
+            fatal = now - since >= timeouts.CLEAN_UP and fate.escapes(error, frame)
+            return replace(stacks.describe_error(error), at=0.0, fatal=fatal)
+        return None

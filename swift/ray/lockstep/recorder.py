@@ -39,6 +39,10 @@ class Recorder:
     def meetings(self) -> tuple[int, int]:
         return len(self._generations), getattr(_world(), "group_count", 0)
 
+    def left(self) -> bool:
+        """Whether this process had a default group, and has destroyed it."""
+        return bool(self._generations) and getattr(_world(), "default_pg", None) is None
+
     def counters(self) -> Counters:
         issued = self._sequence_numbers()
         moves, unfinished = sum(issued.values()), set()
@@ -50,7 +54,7 @@ class Recorder:
                     unfinished.add(backend)
         return Counters(issued, moves, frozenset(unfinished))
 
-    def entries(self, step_began_ns: int) -> Entries:
+    def entries(self, step_began_ns: int, whole_ring: bool = False) -> Entries:
         """The slow reading: tens of milliseconds once the ring is full."""
         by_group: defaultdict[GroupId, list[dict[str, Any]]] = defaultdict(list)
         complete = True
@@ -65,7 +69,9 @@ class Recorder:
         kept, firsts = [], []
         for group, entries in by_group.items():
             unfinished = [entry for entry in entries if not _done(entry)]
-            chosen = {entry["record_id"]: entry for entry in (*unfinished[:_KEPT], *entries[-_KEPT:])}
+            chosen = {
+                entry["record_id"]: entry for entry in (*unfinished[:_KEPT], *entries[0 if whole_ring else -_KEPT :])
+            }
             kept += [(group, entry) for entry in chosen.values()]
             firsts += [(group, entry) for entry in entries if entry["time_created_ns"] >= step_began_ns][:1]
         counts = {group: entries[-1]["collective_seq_id"] for group, entries in by_group.items()}

@@ -6,27 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from swift.ray.lockstep.advice import ADVICE
 from swift.ray.lockstep.compare import holding_up
-from swift.ray.lockstep.snapshot import Diagnosis, Kind, RankState, Scene
+from swift.ray.lockstep.snapshot import Diagnosis, Frame, RankState, Scene
 from swift.ray.lockstep.wording import describe, dtype_name, frame_name, name_ranks, place, users_first
 from swift.ray.timeouts import Deadlines
 
 _MOST_PLACES = 4
+_MOST_HELPERS = 2
 _MOST_EVIDENCE = 5
 _MOST_TRACEBACK = 18
 _WIDEST = 300
-
-_ADVICE: dict[Kind, str] = {
-    "absent_rank": "Every rank must issue the same collectives. Look for one under `if rank == 0`, or for loops of "
-    "unequal length.\nTo use one rank's result, run the step everywhere with collect='first'.",
-    "mismatch": "Make the ranks issue the same operations in the same order, with equal sizes and dtypes.\n"
-    "Look for a branch or a shape that depends on the rank or on its data.",
-    "deadlock": "Use the process groups in the same order on every rank.",
-    "stall": "Look at what the lines above wait for; if all ranks are in one collective, check the network.\n"
-    "If the wait is healthy, call swift.ray.progress() during it, or raise the timeout.",
-    "rank_error": "Mend the error above. The other ranks were stopped because of it.",
-    "rank_died": "Read the end of that rank's log. A kill from outside most often means too little memory.",
-}
 
 
 def render(diagnosis: Diagnosis) -> str:
@@ -38,7 +28,7 @@ def render(diagnosis: Diagnosis) -> str:
     if cause is not None:
         lines += ["", *_shorten(cause.traceback.splitlines(), _MOST_TRACEBACK, keep_first=5)]
     lines += ["", *_whereabouts(diagnosis.ranks, diagnosis.suspects, depth=1 if cause else 3), ""]
-    lines += f"What to try: {_ADVICE[diagnosis.kind]}".splitlines()
+    lines += f"What to try: {diagnosis.advice or ADVICE[diagnosis.kind]}".splitlines()
     return "\n".join(line if len(line) <= _WIDEST else f"{line[:_WIDEST]}..." for line in lines)
 
 
@@ -74,7 +64,8 @@ def rank_as_json(state: RankState) -> dict[str, Any]:
         "host": state.host,
         "pid": state.pid,
         "step": state.snapshot.step,
-        "note": state.snapshot.note,
+        "note": _notes(state),
+        "collectives": state.snapshot.collectives,
         "state": _condition(state),
         "collective": op
         and {
@@ -86,14 +77,23 @@ def rank_as_json(state: RankState) -> dict[str, Any]:
             "dtypes": [dtype_name(dtype) for dtype in op.dtypes],
         },
         "stack": [frame_name(frame) for frame in users_first(state.stack)],
+        "helpers": [
+            {"name": helper.name, "note": helper.note, "stack": [frame_name(f) for f in users_first(helper.stack)]}
+            for helper in state.helpers
+        ],
     }
 
 
 def write_failure(diagnosis: Diagnosis, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / "failure.json.tmp"
-    draft.write_text(json.dumps(as_json(diagnosis), indent=2) + "\n")
-    draft.replace(folder / "failure.json")
+    write_json(as_json(diagnosis), folder / "failure.json")
+
+
+def write_json(document: dict[str, Any], path: Path) -> None:
+    """Readers never see half a file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.tmp")
+    draft.write_text(json.dumps(document, indent=2) + "\n")
+    draft.replace(path)
 
 
 def _whereabouts(ranks: Sequence[RankState], suspects: Sequence[int], depth: int) -> list[str]:
@@ -112,18 +112,31 @@ def _whereabouts(ranks: Sequence[RankState], suspects: Sequence[int], depth: int
             who += f" on {first.host}"
         doing = "" if first.finished else ", ".join(filter(None, [first.snapshot.step, first.snapshot.note]))
         lines.append(f"  {who}{'' if innocent else ' (suspect)'}: {condition}{f' [{doing}]' if doing else ''}")
-        frames = [frame for frame in first.stack if not frame.library][:depth]
-        if first.stack and first.stack[0].library and (depth > 1 or not frames):
-            frames = [*frames[: depth - 1], first.stack[0]]
-        lines += [f"      {frame_name(frame)}" for frame in frames]
+        lines += [f"      {frame_name(frame)}" for frame in _telling(first.stack, depth)]
+        for helper in () if first.finished or (innocent and suspects) else first.helpers[:_MOST_HELPERS]:
+            lines.append(f"      {helper.name}{f' [{helper.note}]' if helper.note else ''}: {place(helper.stack)}")
     if rest := parties[_MOST_PLACES:]:
         lines.append(f"  {name_ranks(state.rank for _, states in rest for state in states)}: elsewhere")
     return lines
 
 
+def _telling(stack: Sequence[Frame], depth: int) -> list[Frame]:
+    """The user's innermost frames, and the library's frame that they ended up in."""
+    frames = [frame for frame in stack if not frame.library][:depth]
+    if stack and stack[0].library and (depth > 1 or not frames):
+        return [*frames[: depth - 1], stack[0]]
+    return frames
+
+
+def _notes(state: RankState) -> str:
+    return ", ".join(filter(None, [state.snapshot.note, *(helper.note for helper in state.helpers)]))
+
+
 def _condition(state: RankState) -> str:
     if state.snapshot.raised:
-        return "lost a peer" if state.snapshot.raised.victim else "raised"
+        error = state.snapshot.raised
+        what = "timed out" if error.timed_out else "lost a peer" if error.victim else "raised"
+        return f"{what} in {describe(op)}" if error.victim and (op := state.collective) else what
     if state.death:
         return "aborted by gloo" if state.death.oversized else "died"
     if state.frozen:
@@ -132,6 +145,8 @@ def _condition(state: RankState) -> str:
         return f"{'finished, having issued' if state.finished else 'waiting in'} {describe(op)}"
     if state.finished:
         return "finished"
+    if state.snapshot.waiting == "handle":
+        return "waiting for an asynchronous operation"
     if state.snapshot.waiting:
         return f"waiting in a {state.snapshot.waiting}"
     return "working" if state.working else "not in a collective"

@@ -1,10 +1,12 @@
 """The plain data that the guard works on."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 Kind = Literal["absent_rank", "mismatch", "deadlock", "stall", "rank_error", "rank_died"]
-Wait = Literal["collective", "send", "recv", "rendezvous"]
+Wait = Literal["collective", "send", "recv", "handle", "rendezvous"]  # A handle is an asynchronous operation's.
+Frozen = Literal["stopped", "holding the GIL", "stuck at exit"]
 
 
 class GroupId(NamedTuple):
@@ -20,6 +22,14 @@ class Frame(NamedTuple):
     line: int
     function: str
     library: bool = False
+
+
+class Helper(NamedTuple):
+    """A rank's side thread or child process, where that tells more than the main thread."""
+
+    name: str
+    note: str
+    stack: tuple[Frame, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +59,8 @@ class Raised:
     at: float
     stack: tuple[Frame, ...] = ()
     victim: bool = False  # It only says that a peer went away.
+    timed_out: bool = False  # Torch gave up waiting for a peer, which makes it a victim too.
+    fatal: bool = False  # It is still being handled, but no handler can stop it.
     exit_code: int | None = None  # Set for our own errors, whose message is all that the user needs.
 
 
@@ -58,6 +70,7 @@ class Death:
     at: float
     stack: tuple[Frame, ...] = ()
     oversized: bool = False  # gloo aborted because it was sent more than it expected.
+    timed_out: bool = False  # NCCL's watchdog aborted it, at torch's timeout.
 
 
 @dataclass(frozen=True)
@@ -77,6 +90,10 @@ class Snapshot:
     meetings: tuple[int, int] = (0, 0)  # Calls begun of `init_process_group`, and of `new_group` since.
     entries: Entries | None = None  # Present only while they are up to date.
     threads: tuple[int, ...] = ()  # The user's threads, by native id.
+    helpers: tuple[Helper, ...] = ()
+    collectives: int = 0  # Issued since the process began.
+    left: bool = False  # It has destroyed its process groups.
+    ended: bool = False  # Its script is over, exit handlers included.
     raised: Raised | None = None
     handling: Raised | None = None  # An exception that is still on its way out, through `except` or `finally`.
 
@@ -91,8 +108,14 @@ class RankState:
     snapshot: Snapshot = Snapshot()
     finished: bool = False  # It returned from the step, or was not called.
     death: Death | None = None
-    frozen: Literal["stopped", "holding the GIL"] | None = None
+    frozen: Frozen | None = None
     working: bool = False
+    moved: float = 0.0  # When it last did, on the guard's clock.
+    children: tuple[Helper, ...] = ()
+
+    @property
+    def helpers(self) -> tuple[Helper, ...]:
+        return self.snapshot.helpers + self.children
 
     @property
     def stack(self) -> tuple[Frame, ...]:
@@ -122,6 +145,10 @@ class Scene:
     since_work: float = 0.0  # One of those, or computing.
     since_trouble: float = 0.0  # Since the first error or death.
 
+    @cached_property
+    def members(self) -> dict[GroupId, tuple[int, ...] | range]:
+        return {group: ranks for state in self.ranks for group, ranks in state.snapshot.members.items()}
+
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -131,3 +158,4 @@ class Diagnosis:
     ranks: tuple[RankState, ...]
     evidence: tuple[str, ...] = ()
     cause: Raised | None = None
+    advice: str = ""  # In place of the usual advice for its kind.

@@ -11,9 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from swift.ray import timeouts
 from swift.ray.lockstep.snapshot import Snapshot
 
 _LENGTH = struct.Struct("<Q")
+PULSE = struct.Struct("<d")  # The time at which the rank's Python last let another thread run.
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,14 @@ class Spool:
     @property
     def output(self) -> Path:
         return self.folder / "output"
+
+    @property
+    def errors(self) -> Path:
+        return self.folder / "errors"
+
+    @property
+    def pulse(self) -> Path:
+        return self.folder / "pulse"
 
     @property
     def preamble(self) -> Path:
@@ -42,7 +52,9 @@ class Spool:
     def create(self) -> None:
         self.folder.mkdir()
         self.output.touch()
+        self.errors.touch()
         self.messages.touch()
+        self.pulse.write_bytes(PULSE.pack(0.0))
 
     def size(self) -> int:
         return self.output.stat().st_size + self.messages.stat().st_size
@@ -59,9 +71,37 @@ class Spool:
         with open(self.messages, "ab") as file:
             file.write(_LENGTH.pack(len(payload)) + payload)
 
+    def note_exit(self, status: int) -> None:
+        with suppress(OSError):
+            (self.folder / "exit").write_text(f"{status}")
+
     def note_log(self, log: Path, start: int) -> None:
         """Say where the rank's output now goes. What lies before `start` is from an earlier process."""
         (self.folder / "log").write_bytes(pickle.dumps((log, start)))
+
+
+class Tail:
+    """The new text in a file. Half a line is held back for a while, in case the rest follows."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset = path, 0
+        self._held_since: float | None = None
+
+    def read(self, whole_lines: bool) -> str:
+        size = self._path.stat().st_size
+        if size == self._offset:
+            return ""
+        self._offset *= size > self._offset  # Opening /dev/stdout for writing empties the file.
+        data, now = _read_from(self._path, self._offset), time.monotonic()
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        if end or self._held_since is None:
+            self._held_since = now
+        if whole_lines and now - self._held_since < timeouts.SILENT:
+            data = data[:end]
+        if data:
+            self._held_since = None
+        self._offset += len(data)
+        return data.decode(errors="replace")
 
 
 class SpoolReader:
@@ -69,7 +109,8 @@ class SpoolReader:
 
     def __init__(self, spool: Spool) -> None:
         self.spool = spool
-        self._output = self._messages = 0
+        self.output, self.errors = Tail(spool.output), Tail(spool.errors)
+        self._messages = 0
         self._snapshot = b""
 
     def snapshot(self) -> Snapshot | None:
@@ -87,12 +128,16 @@ class SpoolReader:
         except FileNotFoundError:
             return 0.0
 
-    def output(self, whole_lines: bool) -> str:
-        data = _read_from(self.spool.output, self._output)
-        if whole_lines:
-            data = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
-        self._output += len(data)
-        return data.decode(errors="replace")
+    def without_gil(self) -> float:
+        """Seconds since the last pulse."""
+        last: float = PULSE.unpack(self.spool.pulse.read_bytes())[0]
+        return time.monotonic() - last if last else 0.0
+
+    def exit_status(self) -> int | None:
+        try:
+            return int((self.spool.folder / "exit").read_text())
+        except (OSError, ValueError):
+            return None
 
     def messages(self) -> list[bytes]:
         data, at, payloads = _read_from(self.spool.messages, self._messages), 0, []

@@ -9,6 +9,7 @@ import sysconfig
 import time
 import traceback
 from collections.abc import Iterable
+from functools import cache
 from types import FrameType
 
 from swift.config.errors import SwiftError
@@ -25,13 +26,17 @@ _PEER_GONE = re.compile(
     r"connection (reset|closed|was likely closed)|broken pipe|socket closed|remote process exited|ncclRemoteError",
     re.IGNORECASE,
 )
-_FROM_TORCH = re.compile(r"gloo|nccl|Dist\w*Error", re.IGNORECASE)
+_TIMED_OUT = re.compile(
+    r"timed out (waiting|after)|(wait|application|operation) timeout|failed to pass monitoredBarrier", re.I
+)
+_IDLING = ("threading.py", "queue.py", "selectors.py", "concurrent/futures/", "multiprocessing/", "asyncio/")
+_FROM_TORCH = re.compile(r"gloo|nccl|Dist\w*Error|monitoredBarrier", re.IGNORECASE)
 _CRASH_FRAME = re.compile(r'  File "(.+)", line (\d+) in (.+)')
 
 
 def from_places(places: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
     """Frames without the machinery that runs a step."""
-    return tuple(Frame(file, line, name, _is_library(file)) for file, line, name in places if not _is_machinery(file))
+    return tuple(Frame(file, line, name, _is_library(file)) for file, line, name in places if not is_machinery(file))
 
 
 def from_frame(frame: FrameType | None) -> tuple[Frame, ...]:
@@ -72,19 +77,37 @@ def waiting_in(stack: tuple[Frame, ...]) -> Wait | None:
 
 def describe_error(error: BaseException) -> Raised:
     report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [frame for frame in report.stack if not _is_machinery(frame.filename)]
+    report.stack[:] = [frame for frame in report.stack if not is_machinery(frame.filename)]
     stack = from_places((frame.filename, frame.lineno or 0, frame.name) for frame in reversed(report.stack))
     text = "".join(report.format()).rstrip()
     if isinstance(error, SwiftError):
         return Raised(str(error), text, time.time(), stack, exit_code=error.exit_code)
     summary = f"{type(error).__name__}: {report}".removesuffix(": ")
-    victim = bool(_PEER_GONE.search(summary) and _FROM_TORCH.search(summary))
-    return Raised(summary, text, time.time(), stack, victim)
+    # A script may answer torch's error with one of its own, or with `sys.exit(1)`.
+    chain = [summary, *(f"{type(cause).__name__}: {cause}" for cause in (error.__cause__, error.__context__) if cause)]
+    from_torch = [words for words in chain if _FROM_TORCH.search(words)]
+    gone = any(map(_PEER_GONE.search, from_torch))
+    timed_out = not gone and any(map(_TIMED_OUT.search, from_torch))
+    return Raised(summary, text, time.time(), stack, victim=gone or timed_out, timed_out=timed_out)
 
 
-def _is_machinery(file: str) -> bool:
-    return file.startswith(_OURS) or bool(_RAY.search(file))
+def without_machinery(error: BaseException) -> BaseException:
+    entry = error.__traceback__
+    while entry is not None and is_machinery(entry.tb_frame.f_code.co_filename):
+        entry = entry.tb_next
+    return error.with_traceback(entry)
 
 
+def idling(stack: tuple[Frame, ...]) -> bool:
+    """Whether a thread only waits for another thread or process."""
+    return bool(stack) and stack[0].file.removeprefix(_STDLIB).startswith(_IDLING)
+
+
+@cache
+def is_machinery(file: str) -> bool:
+    return file.startswith(_OURS) or file in ("<string>", "<frozen runpy>") or bool(_RAY.search(file))
+
+
+@cache
 def _is_library(file: str) -> bool:
     return not file.startswith(_PACKAGE) and (file.startswith((_STDLIB, "<frozen")) or "-packages/" in file)

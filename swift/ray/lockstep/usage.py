@@ -21,6 +21,8 @@ class Activity:
     computing: bool = False  # The user's threads or children.
     computing_natively: bool = False  # Any thread, which may be one that spins inside a collective.
     moving_bytes: bool = False
+    children_computing: bool = False
+    streaming: bool = False  # Bytes in bulk, by any thread, as in a large collective over a slow link.
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class _Sample:
     at: float
     cpu: dict[int, float]  # By thread or child.
     moved: dict[int, int]
+    own_threads: frozenset[int]
     process_cpu: float
     process_moved: int
 
@@ -51,12 +54,14 @@ class Meter:
             return None
         window = new.at - old.at
         # A child or thread that is new since the last sample did all of its work in this window.
-        cpu = sum(seconds - old.cpu.get(key, 0.0) for key, seconds in new.cpu.items())
+        spent = {key: seconds - old.cpu.get(key, 0.0) for key, seconds in new.cpu.items()}
+        streaming = new.process_moved - old.process_moved > _PROCESS_BYTES * window
         return Activity(
-            computing=cpu > _THREAD_BUSY * window,
+            computing=sum(spent.values()) > _THREAD_BUSY * window,
             computing_natively=new.process_cpu - old.process_cpu > _PROCESS_BUSY * window,
-            moving_bytes=any(count > old.moved.get(key, 0) for key, count in new.moved.items())
-            or new.process_moved - old.process_moved > _PROCESS_BYTES * window,
+            moving_bytes=any(count > old.moved.get(key, 0) for key, count in new.moved.items()) or streaming,
+            children_computing=sum(spent[key] for key in spent.keys() - new.own_threads) > _THREAD_BUSY * window,
+            streaming=streaming,
         )
 
     def _sample(self, threads: Sequence[int]) -> _Sample:
@@ -64,6 +69,7 @@ class Meter:
         users = {pid, *threads}
         cpu = {t.id: t.user_time + t.system_time for t in self._process.threads() if t.id in users}
         moved = {thread: _bytes_moved(f"/proc/{pid}/task/{thread}/io") for thread in cpu}
+        own = frozenset(cpu)
         self.children = set(filter(processes.alive, self.children)) | set(processes.descendants(self._process))
         for child in self.children:
             with suppress(psutil.Error):
@@ -71,7 +77,7 @@ class Meter:
                 moved[child.pid] = _bytes_moved(f"/proc/{child.pid}/io")
         times = self._process.cpu_times()
         cpu[0] = times.children_user + times.children_system  # Children too brief to be seen, such as compilers.
-        return _Sample(time.monotonic(), cpu, moved, times.user + times.system, _bytes_moved(f"/proc/{pid}/io"))
+        return _Sample(time.monotonic(), cpu, moved, own, times.user + times.system, _bytes_moved(f"/proc/{pid}/io"))
 
 
 def _bytes_moved(path: str) -> int:

@@ -5,10 +5,12 @@ left to the deadlines.
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from swift.ray import timeouts
-from swift.ray.lockstep import compare
-from swift.ray.lockstep.snapshot import Diagnosis, GroupId, Scene
+from swift.ray.lockstep import compare, echoes
+from swift.ray.lockstep.advice import stall_advice
+from swift.ray.lockstep.snapshot import Diagnosis, GroupId, RankState, Scene
 from swift.ray.lockstep.wording import describe, group_name, name_ranks
 from swift.ray.timeouts import Deadlines
 
@@ -16,12 +18,25 @@ from swift.ray.timeouts import Deadlines
 def judge(scene: Scene, deadlines: Deadlines) -> Diagnosis | None:
     if any(state.death or state.snapshot.raised for state in scene.ranks):
         return _failure(scene)
-    found = _out_of_step(scene) or _unmatched_wait(scene) or _deadlock(scene) or _stall(scene, deadlines)
-    return found and (_unwinding(scene) or found)
+    if doomed := _unwinding(scene, [state.rank for state in scene.ranks if _blocked_for_good(state)]):
+        return doomed
+    found = (
+        _out_of_step(scene)
+        or _unmatched_wait(scene)
+        or echoes.vanished(scene)
+        or _deadlock(scene)
+        or _stall(scene, deadlines)
+    )
+    return found and (_unwinding(scene, found.suspects) or found)
 
 
 def _out_of_step(scene: Scene) -> Diagnosis | None:
     return _collective_alone(scene) or _mismatch(scene) or _absent(scene)
+
+
+def _blocked_for_good(state: RankState) -> bool:
+    """Clean-up that is at work, such as a last checkpoint, is left to finish."""
+    return state.snapshot.handling is not None and state.snapshot.handling.fatal and not state.working
 
 
 def _failure(scene: Scene) -> Diagnosis | None:
@@ -31,19 +46,19 @@ def _failure(scene: Scene) -> Diagnosis | None:
     raised = [(error, state) for state in scene.ranks if (error := state.snapshot.raised)]
     deaths = [(death, state) for state in scene.ranks if (death := state.death) and not state.snapshot.raised]
     causes = [(error, state) for error, state in raised if not error.victim]
-    killed = [(death, state) for death, state in deaths if not death.oversized]
+    killed = [(death, state) for death, state in deaths if not death.oversized and not death.timed_out]
 
     if not causes and not killed:
         patient = scene.since_trouble < timeouts.FIND_CAUSE
-        if deaths:
+        if any(death.oversized for death, _ in deaths):
             heard_all = all(state.death or state.snapshot.entries for state in scene.ranks)
             return None if patient and not heard_all else _aborted(scene)
-        if found := _out_of_step(scene):
-            return _unwinding(scene) or found
+        if found := _out_of_step(scene) or echoes.timed_out(scene):
+            return _unwinding(scene, found.suspects) or found
         if patient:
             return None
-        if unwinding := _unwinding(scene):
-            return unwinding
+        if found := _unwinding(scene, range(len(scene.ranks))) or echoes.deserted(scene):
+            return found
         causes = raised
 
     if causes:
@@ -59,9 +74,9 @@ def _failure(scene: Scene) -> Diagnosis | None:
     return Diagnosis("rank_died", summary, (first.rank, *others), scene.ranks)
 
 
-def _unwinding(scene: Scene) -> Diagnosis | None:
+def _unwinding(scene: Scene, among: Iterable[int]) -> Diagnosis | None:
     """A rank that raised and then blocked in `finally` looks out of step, but its exception is the cause."""
-    for state in scene.ranks:
+    for state in (scene.ranks[rank] for rank in among):
         if (error := state.snapshot.handling) and not error.victim:
             summary = f"Rank {state.rank} raised in {state.snapshot.step}, then blocked in clean-up: {error.summary}"
             return Diagnosis("rank_error", summary, (state.rank,), scene.ranks, cause=error)
@@ -80,14 +95,16 @@ def _collective_alone(scene: Scene) -> Diagnosis | None:
 
 
 def _mismatch(scene: Scene) -> Diagnosis | None:
-    """Ranks issued different things at a sequence number where one of them is stuck."""
-    for (group, seq), by_rank in compare.contested(scene).items():
+    """Ranks issued different things at one sequence number."""
+    for (group, seq), by_rank in compare.disagreements(scene).items():
         sides = compare.take_sides({rank: compare.signature(op) for rank, op in by_rank.items()})
-        if len(sides) == 1:
-            continue
         # Who is in the minority is known only when all have arrived, so stragglers get a moment.
         arrived = len(by_rank) >= len(compare.members_of(scene, group))
-        if arrived or max(scene.since_move, scene.since_trouble) >= timeouts.FIND_CAUSE:
+        if (
+            arrived
+            or all(state.finished for state in scene.ranks)
+            or max(scene.since_move, scene.since_trouble) >= timeouts.FIND_CAUSE
+        ):
             evidence = [f"{name_ranks(side)}: {describe(by_rank[side[0]])}" for side in sides]
             return _mismatch_of(scene, f"collective {seq} of {group_name(group)}", sides, evidence)
     return None
@@ -175,6 +192,7 @@ def _unmatched_wait(scene: Scene) -> Diagnosis | None:
             return None
     waiters = [state.rank for state in waiting]
     what = {"send": "a send", "recv": "a receive", "rendezvous": "the creation of a process group"}
+    what["handle"] = "an asynchronous send or receive"
     summary = f"{name_ranks(finished).capitalize()} finished {scene.step}, leaving {name_ranks(waiters)} "
     summary += f"waiting in {what.get(call, 'a barrier')}."
     suspects = waiters if scene.alone or len(waiters) < len(finished) else finished
@@ -190,6 +208,9 @@ def _deadlock(scene: Scene) -> Diagnosis | None:
         for state in scene.ranks
         if state.snapshot.waiting == "collective" and state.recent and not state.recent[-1].done
     }
+    # Which operation a handle or DDP's backward pass waits for is unknown. That is moot once no rank is free.
+    if all(state.finished or state.snapshot.waiting or _in_backward(state) for state in scene.ranks):
+        blocked = {state.rank: op for state in scene.ranks if not state.finished and (op := state.collective)} | blocked
     # The graph is over operations, not ranks, which keeps it small.
     waiters: defaultdict[tuple[GroupId, int], list[int]] = defaultdict(list)
     for rank, op in blocked.items():
@@ -215,6 +236,10 @@ def _deadlock(scene: Scene) -> Diagnosis | None:
     return Diagnosis("deadlock", summary, tuple(suspects), scene.ranks, tuple(evidence))
 
 
+def _in_backward(state: RankState) -> bool:
+    return bool(state.stack) and state.stack[0].function == "_engine_run_backward"
+
+
 def _stall(scene: Scene, deadlines: Deadlines) -> Diagnosis | None:
     if scene.since_work >= deadlines.stall:
         summary = f"Nothing has moved in {scene.step} for {scene.since_work:.0f} s (--stall_timeout)."
@@ -227,4 +252,4 @@ def _stall(scene: Scene, deadlines: Deadlines) -> Diagnosis | None:
         summary += f" It is held up by {name_ranks(suspects)}."
     else:
         summary += " All ranks agree on where they are, so none is to blame."
-    return Diagnosis("stall", summary, tuple(suspects), scene.ranks)
+    return Diagnosis("stall", summary, tuple(suspects), scene.ranks, advice=stall_advice(scene))

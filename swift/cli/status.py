@@ -1,0 +1,129 @@
+"""`swift status`: where each rank of a job is, from the files in its run folder."""
+
+import fcntl
+import json
+import os
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from swift.cli.parser import Parser
+from swift.config.errors import UsageError
+from swift.ray.lockstep import board
+from swift.ray.lockstep.wording import name_ranks
+
+_MOST_ROWS = 32
+_HEADLINES = {
+    "running": "is running",
+    "finished": "has finished",
+    "failed": "has failed",
+    "stopped": "was stopped by a signal",
+    "killed": "was killed, and left no report",
+    "ended": "is not running",
+}
+
+
+def status_main(argv: Sequence[str]) -> None:
+    parser = Parser(prog="swift status", description="Show where each rank of a job is.")
+    parser.add_argument("folder", nargs="?", metavar="RUN_FOLDER", help="Unset: the running job, or the newest run.")
+    parser.add_argument("--json", action="store_true", help="Print `ranks` as in failure.json.")
+    options = parser.parse_args(argv)
+    status = find(options.folder)
+    print(json.dumps(status, indent=2) if options.json else render(status))
+
+
+def find(given: str | None) -> dict[str, Any]:
+    """The run in a folder, or else the newest under it; a running job comes first."""
+    root = Path(given or ".").expanduser().resolve()
+    if not root.is_dir():
+        raise UsageError(f"There is no folder {given}.")
+    if given and (status := _status_of(root)):
+        return status
+    places = ("", "*/", "*/*/", "output/*/*/")
+    folders = {
+        file.parent for place in places for name in (board.FILE, "logging.jsonl") for file in root.glob(place + name)
+    }
+    folders |= set() if given else _running_folders()
+    found = sorted(
+        filter(None, map(_status_of, folders)),
+        key=lambda run: (run["state"] == "running", Path(run["folder"]).is_relative_to(root), run["updated"]),
+    )
+    if not found:
+        nothing = "There is no run" if given else "No job is running, and there is no run"
+        raise UsageError(f"{nothing} in {root}. Name a job's --output_dir.")
+    return found[-1] | {"also_running": [run["folder"] for run in found[:-1] if run["state"] == "running"]}
+
+
+def render(status: dict[str, Any]) -> str:
+    age = time.time() - status["updated"]
+    lines = [f"{status['folder']} {_HEADLINES[status['state']]}{f' (last news {age:.0f} s ago)' if age > 5 else ''}."]
+    lines += filter(None, [status.get("summary")])
+    if status["ranks"] and status["state"] != "finished":
+        lines += ["", *_table(status["ranks"])]
+    lines += [f"Also running: {folder}" for folder in status.get("also_running", ())]
+    return "\n".join(lines)
+
+
+def _table(ranks: list[dict[str, Any]]) -> list[str]:
+    parties: defaultdict[object, list[dict[str, Any]]] = defaultdict(list)
+    for rank in ranks:
+        parties[rank["rank"] if len(ranks) <= _MOST_ROWS else (rank["state"], *rank["stack"][:1])].append(rank)
+    rows = [("rank", "pid", "step", "collectives", "moved", "state", "place")]
+    for party in sorted(parties.values(), key=len)[:_MOST_ROWS]:
+        first = party[0]
+        moved = [rank["seconds_since_move"] for rank in party if "seconds_since_move" in rank]
+        rows.append(
+            (
+                name_ranks(rank["rank"] for rank in party).partition(" ")[2],
+                str(first["pid"]) if len(party) == 1 else "",
+                ", ".join(filter(None, [first["step"], first["note"]])),
+                str(first["collectives"]),
+                f"{max(moved):.0f} s ago" if moved else "",
+                first["state"],
+                next(iter(first["stack"]), ""),
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return lines + ["... and more; --json lists every rank."] * (len(parties) > _MOST_ROWS)
+
+
+def _status_of(folder: Path) -> dict[str, Any] | None:
+    status = board.read(folder)
+    if (status is None or status["state"] != "running") and _locked(folder):
+        summary = "It has no ranks to show: they are starting or ending, or it runs in one process."
+        status = {"state": "running", "summary": summary, "updated": time.time(), "ranks": []}
+    elif status is None and (log := folder / "logging.jsonl").exists():
+        status = {"state": "ended", "updated": log.stat().st_mtime, "ranks": []}
+    elif status is not None and status["state"] == "failed":
+        with suppress(OSError, ValueError, KeyError):
+            failure = json.loads((folder / "failure.json").read_text())
+            status |= {name: failure[name] for name in ("kind", "suspects", "ranks")}
+    return status and {"folder": str(folder)} | status
+
+
+def _locked(folder: Path) -> bool:
+    """A job holds a lock on its folder, which dies with it."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        finally:
+            os.close(descriptor)
+    return False
+
+
+def _running_folders() -> set[Path]:
+    folders = set()
+    for root in {os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "/tmp"}:
+        for pointer in Path(root).glob(f"swift-*/{board.POINTER}"):
+            with suppress(OSError):
+                if pointer.stat().st_uid == os.getuid():
+                    folders.add(Path(pointer.read_text()))
+    return folders
