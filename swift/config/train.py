@@ -127,7 +127,7 @@ class OutputFlags(Flags):
     eval_steps: float | None = flag(None, "Steps between validations. Unset: save_steps.", above=0)
     save_strategy: Strategy = flag("steps", "When to save. The last step is saved too, unless this is `no`.")
     save_steps: float = flag(500.0, "Steps between checkpoints; below 1, a share of the run.", above=0)
-    save_total_limit: int | None = flag(None, "Checkpoints to keep; the best and the newest are spared.", at_least=1)
+    save_total_limit: int | None = flag(None, "Checkpoints to keep; the best and the newest are spared. 0 keeps all.")
     save_only_model: bool = flag(False, "Leave out the optimizer's state, which a resume needs.")
     resume_from_checkpoint: str | None = flag(None, "Checkpoint folder to continue from.")
 

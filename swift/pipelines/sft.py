@@ -3,7 +3,7 @@
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from swift.config.train import TrainArguments
 from swift.llm.data.prepare import check_files
@@ -11,6 +11,7 @@ from swift.llm.model.source import find_model
 from swift.llm.train.engines.deepspeed_config import read_config
 from swift.llm.train.job import Job, plan_job
 from swift.llm.train.metrics import StepMetrics
+from swift.llm.train.replicas import first_difference
 from swift.llm.train.resume import find_checkpoint
 from swift.llm.train.run_folder import run_folder
 from swift.llm.train.run_record import RunRecord
@@ -18,7 +19,7 @@ from swift.pipelines.launch import launch
 from swift.pipelines.sft_display import SftDisplay
 from swift.pipelines.sft_worker import Notice, SftWorker
 from swift.pipelines.terminal import Terminal
-from swift.ray import RayHelper
+from swift.ray import RayHelper, out_of_step
 
 
 def sft(args: TrainArguments) -> dict[str, Any]:
@@ -58,6 +59,8 @@ def sft(args: TrainArguments) -> dict[str, Any]:
 
 def fine_tune(worker: SftWorker, job: Job, record: RunRecord, display: SftDisplay) -> dict[str, Any]:
     worker.load(job)
+    check_replicas(worker, job, "before training")
+    worker.prepare()
     model_info = worker.log_model_info()
     display.line("parameters", model_info)
     with display.progress(record.first_step):
@@ -66,8 +69,17 @@ def fine_tune(worker: SftWorker, job: Job, record: RunRecord, display: SftDispla
             if pause.evaluate:
                 display.evaluation(record.add_evaluation(worker.evaluate()))
             if pause.save:
+                check_replicas(worker, job, f"after step {pause.step}")
                 display.line("checkpoint", str(record.commit(pause.step, worker.save)))
     worker.unload()
     if record.first_step >= job.schedule.steps:
         display.line("done", f"{record.last_checkpoint} is already at the run's last step")
     return record.finish(model_info)
+
+
+def check_replicas(worker: SftWorker, job: Job, when: str) -> None:
+    """Ranks whose models differ would hang, or worse, train on in silence."""
+    if job.ranks > 1 and len(set(worker.digest_model())) > 1:
+        difference = first_difference(cast(list[list[str]], worker.describe_model()), when)
+        assert difference is not None
+        out_of_step(difference.summary, difference.suspects, difference.evidence)

@@ -1,11 +1,13 @@
 """The steps of fine-tuning. All ranks run every one of them, so none can wait for another in vain."""
 
 import logging
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import swift.ray
+from swift.llm.train import replicas
 from swift.llm.train.job import Job
 from swift.llm.train.metrics import EvalMetrics, StepMetrics
 from swift.pipelines.launch import ROLE
@@ -31,6 +33,7 @@ class _NoticesToDriver(logging.Handler):
 class SftWorker:
     def __init__(self) -> None:
         self.trainer: Trainer
+        self._doing = ""
         if swift.ray.in_rank():
             logging.getLogger("swift.llm").addHandler(_NoticesToDriver(logging.WARNING))
 
@@ -38,7 +41,19 @@ class SftWorker:
     def load(self, job: Job) -> None:
         from swift.llm.train.trainer import Trainer  # the driver has no use for these slow imports
 
-        self.trainer = Trainer(job)
+        self.trainer = Trainer(job, self._note_reading)
+
+    @RayHelper.function(group=ROLE)
+    def digest_model(self) -> str:
+        return replicas.digest(self.describe_model())
+
+    @RayHelper.function(group=ROLE)
+    def describe_model(self) -> list[str]:
+        return replicas.describe(self.trainer.model)
+
+    @RayHelper.function(group=ROLE)
+    def prepare(self) -> None:
+        self.trainer.prepare()
 
     @RayHelper.function(group=ROLE, collect="first")
     def log_model_info(self) -> str:
@@ -50,9 +65,9 @@ class SftWorker:
 
     @RayHelper.function(group=ROLE)
     def train(self, until: int) -> None:
-        swift.ray.note(f"training step {self.trainer.loop.step + 1}")
+        self._note_step(self.trainer.loop.step + 1)
         self.trainer.train(until, self._report)
-        swift.ray.note("")
+        self._doing = ""
 
     @RayHelper.function(group=ROLE, collect="first")
     def evaluate(self) -> EvalMetrics:
@@ -70,6 +85,15 @@ class SftWorker:
     def _report(self, metrics: StepMetrics) -> None:
         print(metrics, flush=True)
         swift.ray.progress()
-        swift.ray.note(f"training step {metrics.step + 1}")
+        self._note_step(metrics.step + 1)
         if self.trainer.world.rank == 0:
             swift.ray.send(metrics)
+
+    def _note_step(self, step: int) -> None:
+        self._doing = f"training step {step}"
+        swift.ray.note(self._doing)
+
+    def _note_reading(self, text: str) -> None:
+        """Each thread has one note, and the main thread's must keep naming the step."""
+        on_main = threading.current_thread() is threading.main_thread()
+        swift.ray.note(", ".join(filter(None, [self._doing if on_main else "", text])))

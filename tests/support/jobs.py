@@ -68,9 +68,9 @@ class Jobs:
 
 
 @contextmanager
-def shared_ranks(count, model, data, scratch, worker_class=SftWorker):
+def shared_ranks(count, model, data, scratch, worker_class=SftWorker, stall_timeout=60):
     """Starting ranks costs more than a tiny job, so all jobs in this block get the same ones."""
-    with launch(LaunchFlags(nproc_per_node=count, use_cpu=True, stall_timeout=60)) as ranks:
+    with launch(LaunchFlags(nproc_per_node=count, use_cpu=True, stall_timeout=stall_timeout)) as ranks:
         worker = worker_class()
         with patch.object(sft, "launch", lambda _: nullcontext(ranks)), patch.object(sft, "SftWorker", lambda: worker):
             yield Jobs(model, data, scratch, count, worker)

@@ -127,6 +127,34 @@ def test_steps_that_are_never_finite_stop_the_run(one_process, tmp_path):
         one_process.run(model=save_tiny_model(tmp_path, model))
 
 
+@pytest.mark.parametrize(
+    ("model_type", "options", "flags"),
+    [
+        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}, {}),
+        (
+            "qwen3_moe",
+            {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+            {"target_modules": ["q_proj", "gate_proj", "up_proj"]},
+        ),
+        ("mamba", {"sizes": {"hidden_size": 16, "num_hidden_layers": 1, "state_size": 2}}, {"max_length": 40}),
+        ("gpt2", {"sizes": {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 64}}, {"max_length": 2048}),
+    ],
+    ids=["experts", "named-experts", "state-space", "few-positions"],
+)
+def test_default_lora_trains_other_architectures(one_process, tmp_path, model_type, options, flags):
+    base = save_tiny_model(tmp_path, tiny_causal_lm(model_type, **options))
+    run = one_process.run(model=base, lora_dropout=0.05, max_steps=2, **flags)
+    loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), run.checkpoint)
+    assert all(weight.any() for name, weight in loaded.named_parameters() if "lora_B" in name)
+
+
+def test_a_deepspeed_file_stands_for_flags_that_are_not_given(one_process):
+    config = {"bf16": {"enabled": True}, "train_batch_size": 4, "gradient_clipping": 0.5}
+    run = one_process.run(deepspeed=config, gradient_accumulation_steps=None, max_steps=1)
+    args = json.loads((run.folder / "args.json").read_text())
+    assert (args["torch_dtype"], args["gradient_accumulation_steps"], args["max_grad_norm"]) == ("bfloat16", 4, 0.5)
+
+
 def test_a_refused_job_leaves_no_run_folder(one_process, tmp_path):
     data = write_rows(tmp_path / "long.jsonl", [chat("a" * 50, "b")])
     with pytest.raises(UsageError, match="No usable row"):
@@ -141,7 +169,7 @@ def test_a_refused_job_leaves_no_run_folder(one_process, tmp_path):
         ({"model": "./no/such/model"}, "no such folder"),
         ({"lr_scheduler_type": "cosine_with_min_lr"}, "min_lr"),
         ({"deepspeed": "zero4"}, "zero3_offload"),
-        ({"deepspeed": {"gradient_clipping": 5, "zero_optimization": {"stage": 2}}}, "--max_grad_norm"),
+        ({"deepspeed": {"gradient_clipping": 5}, "max_grad_norm": 2}, "--max_grad_norm"),
         ({"deepspeed": {"optimizer": {"type": "Lamb"}}}, "optimizer.type"),
         ({"resume_from_checkpoint": "."}, "manifest.json"),
         ({"ray_address": "auto"}, "needs --use_ray"),

@@ -1,7 +1,7 @@
 """Rows to tensors: a rank's micro-batches for each step, built ahead of their use."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from itertools import accumulate
@@ -79,6 +79,7 @@ class BatchLoader:
     rank: int
     ranks: int
     threads: int
+    note: Callable[[str], None]
 
     def load(self, step: int) -> StepBatches:
         rows = self.order.rows_of(step)
@@ -101,7 +102,11 @@ class BatchLoader:
                 yield ahead.popleft().result()
 
     def _collate(self, rows: Iterable[int]) -> MicroBatch:
-        sequences = [sequence for row in rows for sequence in self.store[int(row)].sequences]
+        sequences: list[Sequence] = []
+        for row in map(int, rows):
+            self.note(f"reading {self.store.source(row)}")
+            sequences += self.store[row].sequences
+        self.note("")
         return collate(sequences, padded=self.capacity.padded)
 
     def _filler(self) -> MicroBatch:

@@ -32,6 +32,9 @@ def attend(
     ):
         raise UnsupportedAttention("its attention has a bias, sinks or a soft cap")
     window = options.get("sliding_window") or _configured_window(module)
+    if query.is_cuda and (query.dtype == torch.float32 or window or torch.cuda.get_device_capability()[0] < 8):
+        # Only the flash kernel shares heads, and where it cannot run torch would take one of quadratic memory.
+        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
     parts = zip(*(tensor.split(list(sequence_lengths), dim=2) for tensor in (query, key, value)), strict=True)
     outputs = [_attend_one(q, k, v, window, dropout, scaling).transpose(1, 2) for q, k, v in parts]
     return torch.cat(outputs, dim=1), None

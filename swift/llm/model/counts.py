@@ -10,6 +10,10 @@ def full_shape(parameter: torch.Tensor) -> tuple[int, ...]:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
+def is_sharded(parameter: torch.Tensor) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
 @dataclass(frozen=True)
 class ParameterCounts:
     model_class: str

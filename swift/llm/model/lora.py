@@ -1,17 +1,21 @@
 """LoRA through PEFT's own layers and files."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
-from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from safetensors.torch import load_file, save_file
 
 from swift.config.errors import UsageError
 from swift.config.train import TrainArguments
 from swift.llm.model.counts import full_shape
 from swift.llm.model.source import first_line
+from swift.llm.model.targets import find_targets
+
+logger = logging.getLogger(__name__)
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
@@ -22,49 +26,34 @@ def add_lora(model: Any, args: TrainArguments) -> Any:
         task_type="CAUSAL_LM",
         r=args.lora_rank,
         lora_alpha=int(alpha) if alpha.is_integer() else alpha,  # type: ignore[arg-type]
-        lora_dropout=args.lora_dropout,
-        target_modules=_targets(model, args.target_modules),
+        target_modules=find_targets(model, args.target_modules),
     )
-    return _adapt(model, config)
+    return _adapt(model, config, args.lora_dropout)
 
 
-def _targets(model: Any, wanted: tuple[str, ...]) -> str | list[str]:
-    if wanted == ("all-linear",):
-        return "all-linear"
-    modules = dict(model.named_modules())
-    head = model.get_output_embeddings()
-    linear = {name for name, module in modules.items() if _is_linear(module) and module is not head}
-    for target in wanted:
-        # PEFT only objects when no name at all matches, so one typo among several would pass.
-        if target != "all-linear" and not any(f".{name}".endswith(f".{target}") for name in modules):
-            endings = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
-            raise UsageError(f"--target_modules {target} matches no module. The linear layers end in: {endings}.")
-    return sorted({*wanted, *(linear if "all-linear" in wanted else ())} - {"all-linear"})
-
-
-def _is_linear(module: torch.nn.Module) -> bool:
-    from transformers.pytorch_utils import Conv1D
-
-    return isinstance(module, torch.nn.Linear | Conv1D)
-
-
-def _adapt(model: Any, config: Any) -> Any:
+def _adapt(model: Any, config: Any, dropout: float) -> Any:
+    config.lora_dropout = 0.0  # PEFT refuses any other once it adapts fused experts, so dropout is added afterwards
     try:
         adapted = peft.get_peft_model(model, config)
     except ValueError as error:
         raise UsageError(f"LoRA cannot be applied: {first_line(error)} Check --target_modules.") from error
-    for module in adapted.modules():
-        if isinstance(module, BaseTunerLayer):
-            # Autocast does this without a float32 copy of every input.
-            module.cast_input_dtype_enabled = False  # type: ignore[attr-defined]
+    layers: list[Any] = [module for module in adapted.modules() if isinstance(module, LoraLayer)]
+    for layer in layers:
+        layer.cast_input_dtype_enabled = False  # autocast does that without a float32 copy of every input
+        if dropout and not isinstance(layer, ParamWrapper):
+            layer.lora_dropout["default"] = torch.nn.Dropout(dropout)
+    if not any(isinstance(layer, ParamWrapper) for layer in layers):
+        config.lora_dropout = dropout
+    elif dropout:
+        logger.warning("--lora_dropout does not apply to fused experts, whose adapter is added to their weights.")
     return adapted
 
 
-def load_lora(model: Any, folder: Path) -> Any:
+def load_lora(model: Any, folder: Path, dropout: float) -> Any:
     """Adds the adapter in `folder` to the model, to be trained further. Every tensor must find its place."""
     config = peft.PeftConfig.from_pretrained(str(folder))
     config.inference_mode = False
-    adapted = _adapt(model, config)
+    adapted = _adapt(model, config, dropout)
     saved = load_file(folder / ADAPTER_WEIGHTS)
     trainable = {name: parameter for name, parameter in adapted.named_parameters() if parameter.requires_grad}
     expected = {name: full_shape(parameter) for name, parameter in _file_names(adapted, trainable).items()}

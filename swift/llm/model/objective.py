@@ -39,8 +39,13 @@ class Objective(torch.nn.Module):
     def head(self) -> Any:
         return self.base.get_output_embeddings()
 
+    @property
+    def _is_flash(self) -> bool:
+        """FlashAttention takes sequences end to end by itself."""
+        return self.plain_attention.startswith("flash")
+
     def take(self, path: ForwardPath) -> None:
-        if path.padded != self.path.padded:
+        if path.padded != self.path.padded and not self._is_flash:
             self.base.set_attn_implementation(self.plain_attention if path.padded else END_TO_END)
         self.path = path
 
@@ -55,7 +60,7 @@ class Objective(torch.nn.Module):
             if self.path.head == "fused":
                 self.head.targets = batch.targets
                 stack.callback(setattr, self.head, "targets", None)
-            output: torch.Tensor = self.base(**_inputs(batch), use_cache=False, return_dict=True).logits
+            output: torch.Tensor = self.base(**_inputs(batch, self._is_flash), use_cache=False, return_dict=True).logits
         if self.path.head == "fused":
             return output.flatten()
         logits = _at(output, batch.predictors) if self.path.head == "everywhere" else output[0]
@@ -66,7 +71,11 @@ def _at(tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     return tensor.flatten(0, 1).index_select(0, positions)
 
 
-def _inputs(batch: MicroBatch) -> dict[str, Any]:
+def _inputs(batch: MicroBatch, flash: bool) -> dict[str, Any]:
     if batch.attention_mask is not None:
         return {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
-    return {"input_ids": batch.input_ids, "position_ids": batch.position_ids, "sequence_lengths": batch.lengths}
+    inputs: dict[str, Any] = {"input_ids": batch.input_ids, "position_ids": batch.position_ids}
+    if not flash:
+        return inputs | {"sequence_lengths": batch.lengths}
+    longest = dict.fromkeys(("max_length_q", "max_length_k"), max(batch.lengths))
+    return inputs | longest | dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), batch.boundaries)

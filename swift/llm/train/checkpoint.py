@@ -124,7 +124,7 @@ def link(name: str, checkpoint: Path) -> None:
 
 def prune(checkpoints: list[Path], limit: int | None, best: Path | None) -> list[Path]:
     """Removes the oldest until `limit` are left, but never the newest or the best. Returns those kept."""
-    excess = max(0, len(checkpoints) - (limit or len(checkpoints)))
+    excess = max(0, len(checkpoints) - limit) if limit and limit > 0 else 0
     doomed = [folder for folder in checkpoints[:-1] if folder != best][:excess]
     for folder in doomed:
         if folder.exists():

@@ -13,8 +13,8 @@ from swift.llm.data.prepare import PreparedData, prepare_data, read_system_promp
 from swift.llm.data.template import ensure_chat_template
 from swift.llm.model.source import ModelSource, check_trainable, context_length, usable_attention
 from swift.llm.train.checkpoint import Checkpoint, TrainerState
-from swift.llm.train.engines.deepspeed_config import read_config, resolve_config, stage_of
-from swift.llm.train.resume import warn_of_changes
+from swift.llm.train.engines.deepspeed_config import adopt_settings, read_config, resolve_config, stage_of
+from swift.llm.train.resume import keep_adapter_settings, warn_of_changes
 from swift.llm.train.schedule import Schedule, learning_rates
 
 logger = logging.getLogger(__name__)
@@ -60,9 +60,11 @@ def plan_job(
     config, tokenizer = source.config(), source.tokenizer()
     check_trainable(source, config)
     ensure_chat_template(tokenizer)
+    args = keep_adapter_settings(args, resume)
+    if args.deepspeed:
+        args = adopt_settings(args, read_config(args.deepspeed), ranks)
     first_started = datetime.fromisoformat(resume.state.first_started) if resume else datetime.now()
-    max_length = args.max_length or context_length(config) or _NO_LENGTH_LIMIT
-    data = prepare_data(args, tokenizer, max_length, scratch, first_started)
+    data = prepare_data(args, tokenizer, _max_length(args, config), scratch, first_started)
 
     rows_per_pass = args.per_device_train_batch_size * ranks
     accumulation = args.gradient_accumulation_steps or math.ceil(_DEFAULT_ROWS_PER_STEP / rows_per_pass)
@@ -89,6 +91,17 @@ def plan_job(
     if resume:
         warn_of_changes(resume, job.initial_state(), job.recorded_args())
     return job, tokenizer
+
+
+def _max_length(args: TrainArguments, config: Any) -> int:
+    limit = context_length(config) or _NO_LENGTH_LIMIT
+    if not args.max_length or args.max_length <= limit:
+        return args.max_length or limit
+    if getattr(config.get_text_config(decoder=True), "rope_parameters", None):
+        logger.warning("--max_length %d is beyond the %d tokens that the model was built for.", args.max_length, limit)
+        return args.max_length
+    logger.warning("The model has only %d positions, which overrides --max_length %d.", limit, args.max_length)
+    return limit
 
 
 def _rows_per_step(by_flags: int, resume: Checkpoint | None) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +34,18 @@ def find_checkpoint(args: TrainArguments) -> Checkpoint | None:
     return checkpoint
 
 
+def keep_adapter_settings(args: TrainArguments, checkpoint: Checkpoint | None) -> TrainArguments:
+    if checkpoint is None or args.tuner_type != "lora":
+        return args
+    kept = replace(args, **{name: checkpoint.args[name] for name in _SET_BY_THE_ADAPTER})
+    for name in args.changed(*_SET_BY_THE_ADAPTER):
+        if getattr(kept, name) != getattr(args, name):
+            logger.warning("--%s stays %s, as in the checkpoint's adapter.", name, checkpoint.args[name])
+    return kept
+
+
 def warn_of_changes(checkpoint: Checkpoint, state: TrainerState, args: dict[str, Any]) -> None:
     now, then = json.loads(json.dumps(args)), checkpoint.args
-    for name in _SET_BY_THE_ADAPTER if now["tuner_type"] == "lora" else ():
-        if then[name] != now[name]:
-            logger.warning("--%s stays %s, as in the checkpoint's adapter.", name, then[name])
     changes = [f"--{name} was {then[name]}" for name in _SHAPE_THE_RUN if then.get(name, now[name]) != now[name]]
     if state.max_steps != checkpoint.state.max_steps:
         changes.append(f"the run had {checkpoint.state.max_steps} steps")

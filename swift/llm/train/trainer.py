@@ -26,9 +26,12 @@ from swift.llm.train.world import World
 
 
 class Trainer:
-    def __init__(self, job: Job) -> None:
-        self.job, args = job, job.args
+    """Building one loads the model; `prepare` makes it ready to train. `note` is told which row is being read."""
+
+    def __init__(self, job: Job, note: Callable[[str], None]) -> None:
+        self.job, self._note, args = job, note, job.args
         self.world = World.join(job.ranks, job.on_gpu, needs_group=job.deepspeed is not None)
+        self.world.probe()
         self.dtype: torch.dtype = getattr(torch, str(args.torch_dtype))
         self.engine: Engine = (
             DeepSpeedEngine(args, self.world, self.dtype, job.deepspeed)
@@ -36,6 +39,9 @@ class Trainer:
             else DdpEngine(args, self.world, self.dtype)
         )
         self.model = self._build_model()
+
+    def prepare(self) -> None:
+        job, args = self.job, self.job.args
         self._saved_dtypes = {name: parameter.dtype for name, parameter in self.model.named_parameters()}
         self.objective = Objective(self.model, self.engine.autocast)
         self.engine.attach(self.objective)
@@ -56,6 +62,7 @@ class Trainer:
             self.world.rank,
             self.world.size,
             args.dataloader_num_workers,
+            self._note,
         )
         self._restore()
 
@@ -99,7 +106,7 @@ class Trainer:
         if args.tuner_type == "full":
             return model
         set_seed(args.seed)  # engines draw different amounts while loading, and the adapter must not depend on that
-        return load_lora(model, resume.folder) if resume else add_lora(model, args)
+        return load_lora(model, resume.folder, args.lora_dropout) if resume else add_lora(model, args)
 
     def _restore(self) -> None:
         if resume := self.job.resume:

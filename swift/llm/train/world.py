@@ -7,6 +7,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from swift.config.errors import SwiftError
+
 # Deadlines belong to the guard, which can tell slow from stuck. Torch's own lies beyond all of them.
 _TORCH_TIMEOUT = timedelta(days=7)
 
@@ -31,6 +33,12 @@ class World:
                 os.environ.setdefault(name, value)
             dist.init_process_group(world.backend, store=dist.HashStore(), rank=0, world_size=1)
         return world
+
+    def probe(self) -> None:
+        """One short collective, so that a broken link shows before minutes are spent on loading."""
+        total = self.sum(torch.tensor(self.rank + 1, device=self.device)).item()
+        if total != self.size * (self.size + 1) // 2:
+            raise SwiftError(f"The ranks summed 1 to {self.size} and got {total}: the {self.backend} link is faulty.")
 
     @property
     def backend(self) -> str:

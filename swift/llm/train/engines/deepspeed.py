@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
+from swift.config.errors import UsageError
 from swift.config.train import TrainArguments
 from swift.llm.data.batches import MicroBatch
+from swift.llm.model.counts import is_sharded
 from swift.llm.model.objective import Objective
 from swift.llm.train.engines.base import LossScale
 from swift.llm.train.optimizer import build_optimizer
@@ -40,6 +42,11 @@ class DeepSpeedEngine:
         self._config = config | {"train_batch_size": world.size}
         self._deepspeed = _import_deepspeed(world.device)
         self._deepspeed.init_distributed(dist_backend=world.backend, auto_mpi_discovery=False)
+        try:
+            self._deepspeed.runtime.zero.config.get_zero_config(self._config)
+        except (ValueError, AssertionError) as error:
+            cause = " ".join(str(error).split("[type=")[0].split())
+            raise UsageError(f"DeepSpeed refuses zero_optimization in {args.deepspeed}: {cause}") from None
         # While this object lives, transformers shards each weight as it loads under stage 3.
         self._loading = HfDeepSpeedConfig(self._config)
         self._engine: Any = None
@@ -47,7 +54,7 @@ class DeepSpeedEngine:
     def attach(self, objective: Objective) -> None:
         self._trainable = {name: weight for name, weight in objective.model.named_parameters() if weight.requires_grad}
         for parameter in self._trainable.values():
-            if not hasattr(parameter, "ds_id"):  # PEFT's adapters are float32; DeepSpeed keeps its own such copy
+            if not is_sharded(parameter):  # PEFT's adapters are float32; DeepSpeed keeps its own such copy
                 parameter.data = parameter.data.to(self._dtype)
         self.optimizer = build_optimizer(objective.model, self._args)
         self._engine, self._zero, _, _ = self._deepspeed.initialize(

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     "zero3": _STAGE3,
     "zero2_offload": {"stage": 2, **_BUCKETS, "offload_optimizer": _TO_CPU},
     "zero3_offload": {**_STAGE3, "offload_optimizer": _TO_CPU, "offload_param": _TO_CPU},
+}
+
+_FLAGS = {
+    "gradient_clipping": "max_grad_norm",
+    "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "optimizer.params.lr": "learning_rate",
+    "optimizer.params.eps": "adam_epsilon",
+    "optimizer.params.weight_decay": "weight_decay",
 }
 
 # Settings under which DeepSpeed would lay out or step the optimizer in a way that the loop and checkpoints do not know.
@@ -42,7 +52,7 @@ def read_config(name: str) -> dict[str, Any]:
     if name in PRESETS:
         return {"zero_optimization": PRESETS[name]}
     try:
-        config = json.loads(Path(name).expanduser().read_bytes())
+        config = json.loads(name if name.lstrip().startswith("{") else Path(name).expanduser().read_bytes())
     except OSError:
         raise UsageError(f"--deepspeed {name} is neither a readable file nor one of {', '.join(PRESETS)}.") from None
     except ValueError as error:
@@ -61,22 +71,33 @@ def stage_of(config: dict[str, Any]) -> int:
     return int(_get(config, "zero_optimization.stage") or 0)
 
 
+def adopt_settings(args: TrainArguments, config: dict[str, Any], ranks: int) -> TrainArguments:
+    """A value in the file stands for its flag, where that flag was left alone."""
+    settings = {name: _get(config, path) for path, name in _FLAGS.items()}
+    if isinstance(betas := _get(config, "optimizer.params.betas"), list):
+        settings |= dict(zip(("adam_beta1", "adam_beta2"), betas, strict=False))
+    enabled = {"bfloat16": _get(config, "bf16.enabled"), "float16": _get(config, "fp16.enabled")}
+    if True in enabled.values():
+        settings["torch_dtype"] = next(dtype for dtype, on in enabled.items() if on is True)
+    elif enabled["bfloat16"] is False:
+        settings["torch_dtype"] = "float32"
+    given = {name: value for name, value in settings.items() if value not in (None, "auto") and not args.changed(name)}
+    args = replace(args, **given)
+    if isinstance(rows := _get(config, "train_batch_size"), int) and not args.gradient_accumulation_steps:
+        return replace(args, gradient_accumulation_steps=max(1, rows // (args.per_device_train_batch_size * ranks)))
+    return args
+
+
 def resolve_config(
     config: dict[str, Any], args: TrainArguments, *, hidden_size: int, on_gpu: bool, rows_per_step: int
 ) -> dict[str, Any]:
     """Fills in "auto". What a flag decides, the file may repeat but not contradict."""
     dtype = args.torch_dtype
-    decided = {
+    decided = {path: (getattr(args, name), f"--{name}") for path, name in _FLAGS.items()} | {
         "bf16.enabled": (dtype == "bfloat16", "--torch_dtype"),
         "fp16.enabled": (dtype == "float16", "--torch_dtype"),
-        "gradient_clipping": (args.max_grad_norm, "--max_grad_norm"),
         "train_batch_size": (rows_per_step, "the batch flags"),
-        "train_micro_batch_size_per_gpu": (args.per_device_train_batch_size, "--per_device_train_batch_size"),
-        "gradient_accumulation_steps": (args.gradient_accumulation_steps, "--gradient_accumulation_steps"),
-        "optimizer.params.lr": (args.peak_learning_rate, "--learning_rate"),
         "optimizer.params.betas": ([args.adam_beta1, args.adam_beta2], "--adam_beta1 and --adam_beta2"),
-        "optimizer.params.eps": (args.adam_epsilon, "--adam_epsilon"),
-        "optimizer.params.weight_decay": (args.weight_decay, "--weight_decay"),
     }
     for path, (ours, flags) in decided.items():
         if (theirs := _get(config, path)) not in (None, "auto", ours):
