@@ -1,4 +1,4 @@
-"""A mistake: rank 0 alone gathers sharded weights, to count them. Run it with `swift run --nproc_per_node 2`."""
+"""A mistake: rank 0 alone gathers sharded weights, to count them. Run it with `swift run --nproc_per_node 3`."""
 
 import torch
 import torch.distributed as dist

@@ -19,7 +19,7 @@ from swift.pipelines.launch import launch
 from swift.pipelines.sft_display import SftDisplay
 from swift.pipelines.sft_worker import Notice, SftWorker
 from swift.pipelines.terminal import Terminal
-from swift.ray import RayHelper, out_of_step
+from swift.ray import RayHelper, out_of_step, reported_alone
 
 
 def sft(args: TrainArguments) -> dict[str, Any]:
@@ -54,6 +54,8 @@ def sft(args: TrainArguments) -> dict[str, Any]:
 
         RayHelper.attach(folder, receive)
         stack.callback(RayHelper.attach)
+        if not ranks.on_ray:
+            stack.enter_context(reported_alone(folder))
         return fine_tune(SftWorker(), job, record, display)
 
 

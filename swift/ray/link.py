@@ -28,6 +28,7 @@ log = logging.getLogger("swift.ray")
 
 # Not `-m`: Ray would put the module's folder on every worker's path.
 _CONTROLLER = "from swift.ray.controller import main; main()"
+_NO_DNS = "[c10d] The hostname of the client socket cannot be retrieved"  # Because we allow it no name server.
 _LONGEST_TEMP_ROOT = 24  # Ray's sockets lie 80 characters below it, and a socket's path ends at 107.
 
 
@@ -169,7 +170,7 @@ class Link:
 def _show(output: Output, copy_to: Path | None) -> None:
     lines = output.text.replace("\r\n", "\n").strip("\r").replace("\r", "\n").removesuffix("\n").split("\n")
     stream = sys.stderr if output.stderr else sys.stdout
-    text = "".join(f"[rank {output.rank}] {line}\n" for line in lines)
+    text = "".join(f"[rank {output.rank}] {line}\n" for line in lines if _NO_DNS not in line)
     encoding = getattr(stream, "encoding", None) or "utf-8"
     with suppress(OSError):  # Neither a closed pipe nor a full disk is a reason to end the job.
         print(text.encode(encoding, "replace").decode(encoding), end="", file=stream, flush=True)

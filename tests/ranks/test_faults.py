@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 
 import psutil
@@ -151,6 +152,7 @@ def test_a_rank_that_leaves_the_others_waiting_is_absent(fail):
     [
         pytest.param(lambda w: setattr(w, "work", w.dist.barrier(async_op=True)), id="returns-at-once"),
         pytest.param(lambda w: w.dist.recv(w.torch.ones(1), 0), id="receive", marks=full),
+        pytest.param(lambda w: w.dist.irecv(w.torch.ones(1), 0).wait(), id="handle", marks=full),
         pytest.param(lambda w: w.dist.new_group([0, 1]), id="new-group", marks=full),
     ],
 )
@@ -198,6 +200,7 @@ def test_a_collective_inside_execute_first_is_refused(fail):
     [
         pytest.param(lambda w: w.dist.all_reduce(w.torch.ones(400)), id="larger"),
         pytest.param(lambda w: w.dist.all_reduce(w.torch.ones(2)), id="smaller", marks=full),
+        pytest.param(lambda w: w.dist.all_reduce(w.torch.ones(4).int()), id="dtype", marks=full),
         pytest.param(lambda w: w.dist.barrier(), id="operation", marks=full),
     ],
 )
@@ -220,3 +223,23 @@ def test_a_stall_is_warned_of_and_then_ended(fail, caplog, misstep):
     assert (failure["kind"], failure["suspects"]) == ("stall", [1])
     assert failure["ranks"][1]["stack"][0].startswith("test_faults.py:")
     assert "Nothing has moved" in caplog.text
+
+
+def test_a_stuck_side_thread_is_shown_with_its_note(fail):
+    def load():
+        swift.ray.note("reading rows.jsonl:3")
+        time.sleep(600)
+
+    def wait_for_loader(_):
+        (loader := threading.Thread(target=load, name="loader")).start()
+        loader.join()
+
+    error, failure = fail(lambda worker: worker.step(wait_for_loader), LockstepError, within=STALL + 10)
+    assert (failure["suspects"], failure["ranks"][1]["note"]) == ([1], "batch 7, reading rows.jsonl:3")
+    assert f"thread loader [reading rows.jsonl:3]: test_faults.py:{load.__code__.co_firstlineno + 2}" in str(error)
+
+
+def test_the_driver_can_report_a_difference_that_it_found(fail):
+    error, failure = fail(lambda _: swift.ray.out_of_step("Models differ.", [2], ["a.bias"]), LockstepError, within=5)
+    assert (error.exit_code, failure["kind"], failure["suspects"], len(failure["ranks"])) == (3, "mismatch", [2], 3)
+    assert "a.bias" in str(error)

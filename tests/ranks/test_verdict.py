@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from swift.ray.lockstep import report
@@ -125,3 +125,87 @@ def test_a_late_snapshot_of_the_previous_step_is_not_held_against_this_one():
     guard.begin("save", 1, True, 1.0)
     guard.observe(Reading(0, late), 1.1)
     assert guard.verdict(1.2) is None
+
+
+@st.composite
+def interleavings(draw):
+    """Ranks part of the way through one legal program, over the default group and a subgroup."""
+    size = draw(st.integers(2, 6))
+    members = {WORLD: tuple(range(size)), OTHER: tuple(sorted(draw(st.sets(st.integers(0, size - 1), min_size=1))))}
+    calls = st.tuples(st.sampled_from([WORLD, OTHER]), st.sampled_from(["all_reduce", "all_to_all", "barrier"]))
+    program, counts = [], dict.fromkeys(members, 0)
+    for group, op in draw(st.lists(calls, max_size=10)):
+        counts[group] += 1
+        program.append((group, counts[group], op))
+    own = [[call for call in program if rank in members[call[0]]] for rank in range(size)]
+    issued = [[] for _ in range(size)]
+
+    def done(call):
+        return all(call in issued[rank] for rank in members[call[0]])
+
+    for rank in draw(st.lists(st.integers(0, size - 1), max_size=60)):
+        if all(map(done, issued[rank])):
+            issued[rank] = own[rank][: len(issued[rank]) + 1]
+    ranks = []
+    for rank, past in enumerate(issued):
+        stuck = not all(map(done, past))
+        recent = tuple(
+            Collective(group, seq, op, ((rank if op == "all_to_all" else seq,),), ("Float",), done((group, seq, op)))
+            for group, seq, op in past
+        )
+        finished = past == own[rank] and not stuck and draw(st.booleans())
+        snapshot = Snapshot(
+            stack=(Frame("train.py", draw(st.integers(1, 3)), "main"),),
+            waiting=draw(st.sampled_from(["collective", "handle"])) if stuck else None,
+            unfinished=frozenset(["gloo"] if stuck else []),
+            members={group: among for group, among in members.items() if rank in among},
+            entries=draw(st.sampled_from([Entries({op.group: op.seq for op in recent}, recent), None])),
+            left=finished,
+        )
+        ranks.append(RankState(rank, snapshot=snapshot, finished=finished))
+    return ranks
+
+
+@settings(max_examples=300)
+@given(interleavings())
+def test_no_interleaving_of_a_legal_program_alarms(ranks):
+    assert verdict(ranks, seconds=DEADLINES.stall - 1) is None
+
+
+@given(interleavings(), st.integers(0, 5), st.sampled_from(["raised", "died", "doomed"]))
+def test_a_rank_that_fails_at_any_point_is_named(ranks, culprit, how):
+    state = ranks[culprit := culprit % len(ranks)]
+    error = Raised("ValueError", "", at=1.0, fatal=True)
+    inside = replace(
+        state.snapshot, raised=error if how == "raised" else None, handling=error if how == "doomed" else None
+    )
+    ranks[culprit] = replace(
+        state, snapshot=inside, finished=False, death=Death("SIGKILL", 1.0) if how == "died" else None
+    )
+    found = verdict(ranks)
+    assert (found.kind, found.suspects) == ("rank_died" if how == "died" else "rank_error", (culprit,))
+
+
+@given(sizes_and_culprits, st.sampled_from(["stall", "timeout"]))
+def test_the_rank_that_is_waited_for_is_named_and_not_those_who_wait(case, ending):
+    size, culprit = case
+    gave_up = Raised("Timed out", "", at=1.0, victim=True, timed_out=True) if ending == "timeout" else None
+    ranks = [rank_at(rank, size, 7, stuck=True, raised=gave_up) for rank in range(size)]
+    ranks[culprit] = rank_at(culprit, size, 6)
+    found = verdict(ranks, seconds=DEADLINES.stall)
+    assert (found.kind, found.suspects) == ("stall", (culprit,))
+    assert ("the script set itself" in found.summary) == (ending == "timeout")
+
+
+@given(sizes_and_culprits)
+def test_a_mismatch_that_completed_is_named_although_all_counts_are_equal(case):
+    size, culprit = case
+    found = verdict(rank_at(rank, size, 7, finished=True, numel=4 + (rank == culprit)) for rank in range(size))
+    assert (found.kind, found.suspects) == ("mismatch", (culprit,))
+
+
+def test_clean_up_that_works_or_may_recover_is_left_alone():
+    doomed = rank_at(1, 2, 6, handling=Raised("ValueError", "", at=0.0, fatal=True))
+    retrying = rank_at(1, 2, 6, handling=Raised("ValueError", "", at=0.0))
+    for state in (replace(doomed, working=True), retrying):
+        assert verdict([rank_at(0, 2, 7, stuck=True), state]) is None

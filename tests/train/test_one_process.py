@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from swift.config.errors import UsageError
 from swift.llm.train.loop import DivergedError
+from swift.ray import WorkerError
 
 
 @pytest.mark.parametrize("tuner", ["lora", "full"])
@@ -179,3 +180,12 @@ def test_a_refused_job_leaves_no_run_folder(one_process, tmp_path):
 def test_mistakes_name_their_cause(one_process, flags, cause):
     with pytest.raises(UsageError, match=cause):
         one_process.run(**flags)
+
+
+def test_an_exception_in_one_process_gets_the_same_report_as_on_ranks(one_process, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *_: 1 / 0)
+    with pytest.raises(WorkerError, match="ZeroDivisionError"):
+        one_process.run(output_dir=tmp_path)
+    failure = json.loads((tmp_path / "failure.json").read_text())
+    assert (failure["kind"], failure["suspects"]) == ("rank_error", [0])
+    assert failure["ranks"][0]["stack"][0].endswith("in <lambda>")

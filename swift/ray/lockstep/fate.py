@@ -168,7 +168,10 @@ def _holds(node: ast.stmt | ast.ExceptHandler | ast.match_case, line: int) -> bo
 def _definition(code: CodeType) -> ast.FunctionDef | None:
     tree = _parse(code.co_filename)
     for node in ast.walk(tree) if tree else ():
-        if isinstance(node, ast.FunctionDef) and (*node.decorator_list, node)[0].lineno == code.co_firstlineno:
+        if isinstance(node, ast.FunctionDef) and code.co_firstlineno in (
+            node.lineno,
+            *(d.lineno for d in node.decorator_list),
+        ):
             return node
     return None
 

@@ -110,7 +110,8 @@ def _whereabouts(ranks: Sequence[RankState], suspects: Sequence[int], depth: int
         who = name_ranks(state.rank for state in states)
         if several_hosts and len({state.host for state in states}) == 1:
             who += f" on {first.host}"
-        doing = "" if first.finished else ", ".join(filter(None, [first.snapshot.step, first.snapshot.note]))
+        step = "" if first.snapshot.step.endswith(".py") else first.snapshot.step  # A script's name is in its frames.
+        doing = "" if first.finished else ", ".join(filter(None, [step, first.snapshot.note]))
         lines.append(f"  {who}{'' if innocent else ' (suspect)'}: {condition}{f' [{doing}]' if doing else ''}")
         lines += [f"      {frame_name(frame)}" for frame in _telling(first.stack, depth)]
         for helper in () if first.finished or (innocent and suspects) else first.helpers[:_MOST_HELPERS]:

@@ -6,12 +6,13 @@ left to the deadlines.
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 from swift.ray import timeouts
 from swift.ray.lockstep import compare, echoes
 from swift.ray.lockstep.advice import stall_advice
 from swift.ray.lockstep.snapshot import Diagnosis, GroupId, RankState, Scene
-from swift.ray.lockstep.wording import describe, group_name, name_ranks
+from swift.ray.lockstep.wording import describe, group_name, name_ranks, place
 from swift.ray.timeouts import Deadlines
 
 
@@ -79,7 +80,10 @@ def _unwinding(scene: Scene, among: Iterable[int]) -> Diagnosis | None:
     for state in (scene.ranks[rank] for rank in among):
         if (error := state.snapshot.handling) and not error.victim:
             summary = f"Rank {state.rank} raised in {state.snapshot.step}, then blocked in clean-up: {error.summary}"
-            return Diagnosis("rank_error", summary, (state.rank,), scene.ranks, cause=error)
+            ranks = list(scene.ranks)
+            ranks[state.rank] = replace(state, snapshot=replace(state.snapshot, raised=error))
+            evidence = f"It is blocked at {place(state.stack)}."
+            return Diagnosis("rank_error", summary, (state.rank,), tuple(ranks), (evidence,), cause=error)
     return None
 
 

@@ -1,0 +1,141 @@
+"""The fault suite: every scenario on real ranks, on one shared cluster."""
+
+import json
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from swift.ray import LockstepError, RayHelper, Script, WorkerError
+
+pytestmark = pytest.mark.slow
+
+SCENARIOS = Path(__file__).with_name("scenarios.py")
+STALL = 5
+LIMITS = {"rank_error": 5, "rank_died": 5, "absent_rank": 5, "mismatch": 5, "deadlock": 10, "stall": STALL + 10}
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    kind: str
+    words: str = ""  # The report holds them.
+    suspects: tuple[int, ...] = (1,)
+    line_in: str | None = ""  # The function whose marked line is on the suspect's stack, if not the scenario.
+    quick: bool = False
+    nccl: bool = False
+
+
+FAULTS = [
+    Fault("one_rank_only", "absent_rank", "barrier", nccl=True),
+    Fault("uneven_batches", "absent_rank", "all_reduce", quick=True, nccl=True),
+    Fault("generation_ends_early", "absent_rank", line_in=None, nccl=True),
+    Fault("leaves_and_lingers", "absent_rank", "left the process group"),
+    Fault("receive_from_finished", "absent_rank"),
+    Fault("order_depends_on_process", "mismatch", "gloo aborted", quick=True),
+    Fault("extra_metric", "mismatch", "rank 1: all_gather(float32[4])", nccl=True),
+    Fault("same_bytes_other_dtype", "mismatch", "rank 1: all_reduce(int32[4])", line_in=None),
+    Fault("crossed_groups", "deadlock", "-> waiting for rank 1", quick=True, nccl=True),
+    Fault("crossed_handles", "deadlock", "-> waiting for ranks 0, 2"),
+    Fault("raises", "rank_error", "ValueError: bad row", line_in="load_row", nccl=True),
+    Fault("raises_then_sleeps_in_finally", "rank_error", "ValueError: bad row", line_in="load_row", quick=True),
+    Fault("raises_then_waits_and_reraises", "rank_error", "ValueError: bad row", line_in="load_row"),
+    Fault("raises_then_blocks_at_exit", "rank_error", "ValueError: bad row", line_in="load_row"),
+    Fault("exits_with_a_code", "rank_error", "SystemExit: 7"),
+    Fault("killed", "rank_died", "(SIGKILL)", nccl=True),
+    Fault("exits_hard", "rank_died", "exit code 9"),
+    Fault("crashes", "rank_died", "SIGSEGV"),
+    Fault("sleeps", "stall", "held up by rank 1", nccl=True),
+    Fault("is_stopped", "stall", "stopped"),
+    Fault("sleeps_with_the_gil", "stall", "holding the GIL"),
+    Fault("spins_with_the_gil", "stall", "holding the GIL", quick=True),
+    Fault("others_spin_on_a_handle", "stall"),
+    Fault("reads_a_fifo", "stall", line_in="read_image"),
+    Fault("loader_thread_reads_a_fifo", "stall", "in read_image"),
+    Fault("loader_process_reads_a_fifo", "stall", "in read_image"),
+    Fault("stale_build_lock", "stall", "delete `lock`"),
+    Fault("own_timeout", "stall", "timeout that the script set itself"),
+    Fault("port_is_taken", "rank_error", "address already in use", suspects=(0,), line_in="meet_again"),
+    Fault("port_is_never_served", "stall"),
+    Fault("dead_link", "stall", "check the link", suspects=()),
+]
+
+
+def marked_line(function, mark="# here"):
+    lines = SCENARIOS.read_text().splitlines()
+    start = next(number for number, line in enumerate(lines) if line.startswith(f"def {function}("))
+    number = next(number for number in range(start, len(lines)) if lines[number].endswith(mark))
+    return f"scenarios.py:{number + 1} in {function}"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    RayHelper.initialize(
+        nproc_per_node=3, private=True, use_cpu=True, stall_timeout=STALL, ddp_timeout=60, start_ahead=False
+    )
+    yield
+    RayHelper.teardown()
+
+
+@pytest.fixture
+def run(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    RayHelper.attach(tmp_path)
+    return lambda *words: RayHelper.run_script(Script(str(SCENARIOS), words))
+
+
+@pytest.mark.parametrize(
+    ("fault", "backend"),
+    [pytest.param(f, "gloo", id=f.name, marks=() if f.quick else pytest.mark.full) for f in FAULTS]
+    + [pytest.param(f, "nccl", id=f"{f.name}-nccl", marks=pytest.mark.gpu) for f in FAULTS if f.nccl],
+)
+def test_a_fault_gets_its_verdict_suspect_and_line_in_time(run, tmp_path, monkeypatch, capsys, fault, backend):
+    monkeypatch.setenv("SCENARIO_BACKEND", backend)
+    with pytest.raises(WorkerError if fault.kind.startswith("rank_") else LockstepError) as caught:
+        run("broken", fault.name)
+    took = time.time() - max(map(float, re.findall(r"began at ([\d.]+)", capsys.readouterr().out)))
+    report, failure = str(caught.value), json.loads((tmp_path / "failure.json").read_text())
+    print(f"After {took:.1f} s:\n{report}")
+
+    assert (failure["kind"], failure["suspects"]) == (fault.kind, list(fault.suspects))
+    assert fault.words in report
+    assert len(report.splitlines()) <= 40
+    if fault.line_in is not None:
+        line = marked_line(fault.line_in or fault.name)
+        assert line in failure["ranks"][(*fault.suspects, 0)[0]]["stack"]
+        assert line in report
+    elif fault.kind == "absent_rank":
+        assert marked_line("reduce", "# waits") in report
+    assert took < LIMITS[fault.kind]
+
+
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+def test_healthy_twins_and_legal_patterns_finish(run, tmp_path, monkeypatch, capsys, backend):
+    monkeypatch.setenv("SCENARIO_BACKEND", backend)
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "200")
+    twins = [fault.name for fault in FAULTS if backend == "gloo" or fault.nccl]
+    run("healthy", *twins, "retries", "legal_patterns", "ends_early")
+    assert sorted(re.findall(r"\[rank (\d)\] done", capsys.readouterr().out)) == ["1", "2"]
+    assert not (tmp_path / "failure.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("names", "seconds"),
+    [
+        pytest.param(["computes"], 3 * STALL, id="three-timeouts", marks=pytest.mark.full),
+        pytest.param(["compiles"], STALL + 2, id="child"),
+        pytest.param(
+            ["computes_in_long_calls", "writes_slowly", "reports_progress"],
+            STALL + 3,
+            id="other",
+            marks=pytest.mark.full,
+        ),
+    ],
+)
+def test_slow_work_on_one_rank_is_named_and_left_alone(run, monkeypatch, capsys, caplog, names, seconds):
+    monkeypatch.setenv("SCENARIO_SLOW", str(seconds))
+    run("healthy", *names)
+    assert capsys.readouterr().out.count("] done") == 3
+    assert "for rank 1, slow but working" in caplog.text
