@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import ChainMap
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +34,15 @@ def _load(path: str) -> Any:
         def construct_scalar(self, node: Any) -> Any:
             return None if node.style is None and node.value in ("null", "~") else node.value
 
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            own = super().construct_mapping(node, deep=True)
+            merged = own.pop("<<", [])
+            return dict(ChainMap(own, *merged if isinstance(merged, list) else [merged]))
+
     try:
         content = Path(path).expanduser().read_bytes()
         return json.loads(content) if path.lower().endswith(".json") else yaml.load(content, TextLoader)
     except OSError as error:
         raise UsageError(f"Cannot read the config file {path}: {error.strerror}.") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, TypeError) as error:
         raise UsageError(f"{path} cannot be parsed: {error}") from None

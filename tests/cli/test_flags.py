@@ -94,3 +94,9 @@ def test_help_is_complete_and_imports_nothing_heavy():
         assert f"--{field.name}" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert not imported & {"torch", "ray", "transformers", "numpy"}
+
+
+def test_yaml_merge_keys_yield_to_the_files_own(tmp_path):
+    (tmp_path / "job.yaml").write_text("<<: {model: m, seed: 1}\ndataset: d\nseed: 2\n")
+    args = sft_flags(str(tmp_path / "job.yaml"))
+    assert (args.model, args.seed) == ("m", 2)
