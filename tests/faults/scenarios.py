@@ -108,6 +108,22 @@ def same_bytes_other_dtype(broken):
         reduce()
 
 
+def wider_dtype(broken):
+    dist.all_reduce(ones(1000, torch.float64 if broken and ODD else torch.float32))  # here
+    reduce()
+
+
+def crossed_groups_long_unused(broken):
+    groups = [dist.new_group(), dist.new_group()]
+    for group in groups:
+        reduce(group)
+    for _ in range(int(os.environ.get("TORCH_FR_BUFFER_SIZE", 2000))):
+        reduce()
+    print(f"the crossing began at {time.time()}")
+    for group in reversed(groups) if broken and ODD else groups:
+        reduce(group)  # here
+
+
 def crossed_groups(broken):
     first, second = dist.new_group(), dist.new_group()
     reduce(first), reduce(second)
@@ -314,6 +330,32 @@ def writes_slowly(_):
     reduce()
 
 
+def downloads(_):
+    def serve(server):
+        with server, server.accept()[0] as connection:
+            for _ in until(SLOW * ODD):
+                connection.sendall(b"x" * 100)
+                time.sleep(0.5)
+
+    server = socket.create_server(("127.0.0.1", 0))
+    threading.Thread(target=serve, args=(server,)).start()
+    with socket.create_connection(server.getsockname()) as connection:
+        while connection.recv(100):
+            pass
+    reduce()
+
+
+class SlowToFree:
+    def __del__(self, clock=time.monotonic, seconds=SLOW * ODD):
+        deadline = clock() + seconds
+        while clock() < deadline:
+            pass
+
+
+def shuts_down_slowly(_):
+    sys.slow_to_free = SlowToFree()
+
+
 def compiles(_):
     work = f"import time\nend = time.monotonic() + {SLOW * ODD}\nwhile time.monotonic() < end: pass"
     subprocess.run([sys.executable, "-c", work], check=True)
@@ -369,6 +411,15 @@ def legal_patterns(_):
     dist.send(ones(), 1) if RANK == 0 else dist.recv(ones(), 0) if RANK == 1 else None
     for _ in range(int(os.environ.get("TORCH_FR_BUFFER_SIZE", 2000)) + 10):
         reduce()
+
+
+def groups_without_names(_):
+    store = dist.distributed_c10d._get_default_store()
+    for size in (3, 5):
+        group = dist.ProcessGroupGloo(dist.PrefixStore(f"own-{size}", store), RANK, 3)
+        group.allreduce([torch.ones(size)]).wait()
+    time.sleep(1.5 * ODD)
+    reduce()
 
 
 def ends_early(_):

@@ -37,7 +37,9 @@ FAULTS = [
     Fault("order_depends_on_process", "mismatch", "gloo aborted", quick=True),
     Fault("extra_metric", "mismatch", "rank 1: all_gather(float32[4])", nccl=True),
     Fault("same_bytes_other_dtype", "mismatch", "rank 1: all_reduce(int32[4])", line_in=None),
+    Fault("wider_dtype", "mismatch", "rank 1: all_reduce(float64[1000])"),
     Fault("crossed_groups", "deadlock", "-> waiting for rank 1", quick=True, nccl=True),
+    Fault("crossed_groups_long_unused", "deadlock", "-> waiting for rank 1"),
     Fault("crossed_handles", "deadlock", "-> waiting for ranks 0, 2"),
     Fault("raises", "rank_error", "ValueError: bad row", line_in="load_row", nccl=True),
     Fault("raises_then_sleeps_in_finally", "rank_error", "ValueError: bad row", line_in="load_row", quick=True),
@@ -93,6 +95,7 @@ def run(cluster, tmp_path, monkeypatch):
 )
 def test_a_fault_gets_its_verdict_suspect_and_line_in_time(run, tmp_path, monkeypatch, capsys, fault, backend):
     monkeypatch.setenv("SCENARIO_BACKEND", backend)
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "200")
     with pytest.raises(WorkerError if fault.kind.startswith("rank_") else LockstepError) as caught:
         run("broken", fault.name)
     took = time.time() - max(map(float, re.findall(r"began at ([\d.]+)", capsys.readouterr().out)))
@@ -116,9 +119,17 @@ def test_healthy_twins_and_legal_patterns_finish(run, tmp_path, monkeypatch, cap
     monkeypatch.setenv("SCENARIO_BACKEND", backend)
     monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "200")
     twins = [fault.name for fault in FAULTS if backend == "gloo" or fault.nccl]
-    run("healthy", *twins, "retries", "legal_patterns", "ends_early")
+    run("healthy", *twins, "retries", "legal_patterns", "groups_without_names", "ends_early")
     assert sorted(re.findall(r"\[rank (\d)\] done", capsys.readouterr().out)) == ["1", "2"]
     assert not (tmp_path / "failure.json").exists()
+
+
+@pytest.mark.full
+def test_a_slow_shutdown_is_left_alone(run, monkeypatch):
+    monkeypatch.setenv("SCENARIO_SLOW", str(STALL + 3))
+    began = time.monotonic()
+    run("healthy", "shuts_down_slowly")
+    assert time.monotonic() - began > STALL + 3
 
 
 @pytest.mark.parametrize(
@@ -126,6 +137,7 @@ def test_healthy_twins_and_legal_patterns_finish(run, tmp_path, monkeypatch, cap
     [
         pytest.param(["computes"], 3 * STALL, id="three-timeouts", marks=pytest.mark.full),
         pytest.param(["compiles"], STALL + 2, id="child"),
+        pytest.param(["downloads"], STALL + 3, id="socket", marks=pytest.mark.full),
         pytest.param(
             ["computes_in_long_calls", "writes_slowly", "reports_progress"],
             STALL + 3,

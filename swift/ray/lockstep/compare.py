@@ -9,6 +9,12 @@ from swift.ray.lockstep.wording import place
 
 # In all other operations, such as all_to_all, scatter and NCCL's all_gather, sizes may differ by rank.
 _SAME_SIZE = {"all_reduce", "allreduce_coalesced", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base"}
+_WIDTHS = {
+    **dict.fromkeys(("Half", "BFloat16", "Short"), 2),
+    **dict.fromkeys(("Float", "Int"), 4),
+    **dict.fromkeys(("Double", "Long", "ComplexFloat"), 8),
+    "ComplexDouble": 16,
+}
 
 
 def holding_up(scene: Scene) -> list[int]:
@@ -81,6 +87,10 @@ def signature(op: Collective) -> Hashable:
 
 def elements(op: Collective) -> int:
     return sum(map(math.prod, op.sizes))
+
+
+def size_in_bytes(op: Collective) -> int:
+    return elements(op) * max((_WIDTHS.get(dtype, 1) for dtype in op.dtypes), default=1)
 
 
 def members_of(scene: Scene, group: GroupId) -> Sequence[int]:

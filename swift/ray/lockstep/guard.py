@@ -27,6 +27,7 @@ class Guard:
         self._moved = self._worked = now
         self._trouble: float | None = None
         self._next_warning = self._deadlines.warn
+        self._met, self._next_notice = now, self._deadlines.warn  # `_met` is when a collective was last issued.
         for rank, state in enumerate(self._ranks):
             snapshot = replace(state.snapshot, issued=dict.fromkeys(state.snapshot.issued, 0))
             if rank < called:
@@ -75,6 +76,8 @@ class Guard:
         # A reading may be older than the rank's last answer, or describe the step before this one.
         if (news := reading.snapshot) and news.serial > snapshot.serial and news.turn == snapshot.turn:
             moved = (news.moves, news.note, news.ended) != (snapshot.moves, snapshot.note, snapshot.ended)
+            if news.collectives != snapshot.collectives:
+                self._met, self._next_notice = now, self._deadlines.warn
             snapshot = replace(news, issued=snapshot.issued)
         if reading.frozen_stack and not state.finished:
             snapshot = replace(snapshot, stack=reading.frozen_stack)
@@ -89,6 +92,9 @@ class Guard:
             self._note_trouble(now)
         if death or reading.exited:
             self._gone.add(reading.rank)
+            working = False
+        elif reading.activity is not None and snapshot.ended:
+            working = reading.activity.computing
         elif reading.activity is not None and not finished:
             moving, working = _effort(reading.activity, snapshot, reading)
             moved |= moving
@@ -131,8 +137,10 @@ class Guard:
     def warning(self, now: float) -> str | None:
         """Words for a group that has not moved for a while, at longer and longer intervals."""
         scene = self.scene(now)
-        if scene.since_move < self._next_warning or self.troubled:
+        if self.troubled:
             return None
+        if scene.since_move < self._next_warning:
+            return self._kept_waiting(scene, now)
         self._next_warning = max(self._next_warning, scene.since_move) * 4
         # Ranks that all compute, with nobody waiting for them, are just a long step.
         if all(state.working or state.finished for state in scene.ranks) and scene.since_work < timeouts.SILENT:
@@ -141,7 +149,25 @@ class Guard:
 
     def scene(self, now: float) -> Scene:
         since_trouble = 0.0 if self._trouble is None else now - self._trouble
+        # Python takes long to shut down on a crowded machine. That counts as work only once nobody waits for it.
+        if all(state.finished for state in self._ranks) and any(
+            state.working and state.snapshot.ended for state in self._ranks
+        ):
+            self._worked = now
         return Scene(self._step, tuple(self._ranks), self._alone, now - self._moved, now - self._worked, since_trouble)
+
+    def _kept_waiting(self, scene: Scene, now: float) -> str | None:
+        """Words for ranks that read, write or report progress, which resets the other clocks, while others wait."""
+        waited = now - self._met
+        if waited < self._next_notice or not any(state.collective and not state.finished for state in scene.ranks):
+            return None
+        recently = now - self._deadlines.warn / 2
+        slow = {rank for rank in compare.awaited(scene) if scene.ranks[rank].moved > recently}
+        if not slow:
+            return None
+        self._next_notice = waited * 4
+        ranks = tuple(replace(state, working=state.rank in slow) for state in scene.ranks)
+        return report.warning(replace(scene, ranks=ranks, since_move=waited), self._deadlines)
 
     def _move(self, now: float) -> None:
         self._moved = self._worked = now

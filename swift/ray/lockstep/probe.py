@@ -16,6 +16,7 @@ from swift.ray import timeouts
 from swift.ray.lockstep import fate, stacks, waits
 from swift.ray.lockstep.recorder import Counters, Recorder
 from swift.ray.lockstep.snapshot import Entries, Frame, GroupId, Helper, Raised, Snapshot, Wait
+from swift.ray.lockstep.sockets import Traffic
 from swift.ray.lockstep.spool import PULSE, Spool
 
 _AUDIT_SHARE = 0.002  # Of a rank's time, for reading the entries at the ends of healthy steps.
@@ -31,6 +32,7 @@ class Probe:
         self.parting: tuple[Frame, ...] = ()  # Where a script chose to exit.
         self._notes: dict[threading.Thread, str] = {}
         self._spool = spool
+        self._traffic, self._transfers = Traffic(), 0
         self._pid, self._main, self._main_thread = os.getpid(), threading.get_ident(), threading.current_thread()
         self._threads = [
             threading.Thread(target=target, name="swift-probe", daemon=True) for target in (self._watch, self._pulse)
@@ -52,6 +54,7 @@ class Probe:
         self._handled: tuple[tuple[int, str], float, int] | None = None  # An exception, and the time and count then.
 
     def start(self) -> None:
+        self._traffic.watch()
         self.publish()
         for thread in self._threads:
             thread.start()
@@ -167,14 +170,18 @@ class Probe:
         frame = frames.get(self._main) if self._running else None
         stack = stacks.from_frame(frame) or self.parting
         others = [thread for thread in threading.enumerate() if thread not in self._threads]
+        waiting = self._waiting(frame, stack, counters)
+        # A waiting rank's traffic is a side thread's, such as a logger's.
+        if frame and not waiting and not counters.unfinished and self._traffic.flowed():
+            self._transfers += 1
         return Snapshot(
             serial=self._last.serial,
             turn=self._turn,
             step=" > ".join(self._calls),
             note=str(self._notes.get(self._main_thread, "")),
             stack=stack,
-            waiting=self._waiting(frame, stack, counters),
-            moves=counters.moves + self.progress,
+            waiting=waiting,
+            moves=counters.moves + self.progress + self._transfers,
             unfinished=counters.unfinished,
             issued={group: count - self._issued_before.get(group, 0) for group, count in counters.issued.items()},
             members=dict(self.recorder.members),

@@ -62,7 +62,8 @@ class Recorder:
             ring = _dump(backend, entries=True).get("entries", [])
             complete &= not ring or ring[0]["record_id"] == 0
             for entry in ring:
-                if not entry["is_p2p"]:
+                # Groups built by hand, and all under TORCH_DISTRIBUTED_DEBUG=DETAIL, have no name to be matched by.
+                if not entry["is_p2p"] and entry["process_group"][0]:
                     generation = bisect.bisect(self._generations, entry["time_created_ns"])
                     by_group[GroupId(generation, entry["process_group"][0], backend)].append(entry)
 
@@ -75,7 +76,8 @@ class Recorder:
             kept += [(group, entry) for entry in chosen.values()]
             firsts += [(group, entry) for entry in entries if entry["time_created_ns"] >= step_began_ns][:1]
         counts = {group: entries[-1]["collective_seq_id"] for group, entries in by_group.items()}
-        return Entries(counts, _in_order(kept), complete, next(iter(_in_order(firsts)), None))
+        ceilings = {} if complete else {g: n for g, n in self._sequence_numbers().items() if g not in counts}
+        return Entries(counts, _in_order(kept), complete, next(iter(_in_order(firsts)), None), ceilings)
 
     def _sequence_numbers(self) -> dict[GroupId, int]:
         world, numbers = _world(), {}

@@ -50,6 +50,12 @@ class Entries:
     recent: tuple[Collective, ...] = ()  # Of each group the oldest unfinished and the newest, in order of issue.
     complete: bool = True  # Nothing has fallen out of the ring, so a group without a count has had no collective.
     in_step: Collective | None = None  # The first of the current step.
+    # For groups that have fallen out of the ring. They are no counts, as gloo adds sends and receives.
+    ceilings: dict[GroupId, int] = field(default_factory=dict)
+
+    def lacks(self, group: GroupId, seq: int) -> bool:
+        """Whether it is certain that the rank has not issued that collective."""
+        return self.counts.get(group, 0 if self.complete else self.ceilings.get(group, seq)) < seq
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,7 @@ def _aborted(scene: Scene) -> Diagnosis:
     sides = compare.take_sides({rank: compare.signature(op) for rank, op in by_rank.items()})
     words = [describe(by_rank[side[0]]) for side in sides]
     if len(sides) > 1:
-        smallest = min(sides, key=lambda side: compare.elements(by_rank[side[0]]))
+        smallest = min(sides, key=lambda side: compare.size_in_bytes(by_rank[side[0]]))
         smallest[:] = sorted(smallest + aborted)
     else:
         sides.append(aborted)
@@ -223,7 +223,7 @@ def _deadlock(scene: Scene) -> Diagnosis | None:
     for group, seq in waiters:
         for rank in compare.members_of(scene, group):
             entries = scene.ranks[rank].snapshot.entries
-            if rank in blocked and entries and entries.counts.get(group, 0 if entries.complete else seq) < seq:
+            if rank in blocked and entries and entries.lacks(group, seq):
                 awaits[group, seq] = blocked[rank].group, blocked[rank].seq
                 break
     cycle = compare.find_cycle(awaits)
