@@ -104,10 +104,14 @@ class BatchLoader:
     def _collate(self, rows: Iterable[int]) -> MicroBatch:
         sequences: list[Sequence] = []
         for row in map(int, rows):
-            self.note(f"reading {self.store.source(row)}")
-            sequences += self.store[row].sequences
-        self.note("")
+            sequences += self._read(row)
         return collate(sequences, padded=self.capacity.padded)
 
+    def _read(self, row: int) -> tuple[Sequence, ...]:
+        self.note(f"reading {self.store.source(row)}")
+        sequences = self.store[row].sequences
+        self.note("")
+        return sequences
+
     def _filler(self) -> MicroBatch:
-        return replace(collate([opening(self.store[0].sequences[0], 4)], padded=self.capacity.padded), weight=0.0)
+        return replace(collate([opening(self._read(0)[0], 4)], padded=self.capacity.padded), weight=0.0)

@@ -1,10 +1,11 @@
 """Whether all ranks hold the same model. Each describes its own, and the driver compares: no collective is needed."""
 
 import hashlib
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
 from itertools import zip_longest
 from typing import TYPE_CHECKING
 
@@ -26,7 +27,7 @@ def describe(model: "torch.nn.Module") -> list[str]:
     """One fact a line, in the order in which engines will walk the model."""
     from swift.llm.model.counts import full_shape, is_sharded
 
-    facts = [f"library {name} {getattr(sys.modules.get(name), '__version__', 'not in use')}" for name in _LIBRARIES]
+    facts = [f"library {name} {_installed(name)}" for name in _LIBRARIES]
     for name, parameter in model.named_parameters():
         state = "trainable" if parameter.requires_grad else "frozen"
         values = "sharded" if is_sharded(parameter) else f"checksum {_checksum(parameter):x}"
@@ -53,6 +54,15 @@ def first_difference(by_rank: Sequence[list[str]], when: str) -> Difference | No
                 evidence=[f"{_name(ranks)}: {fact}" for fact, ranks in sides.items()],
             )
     return None
+
+
+@cache
+def _installed(library: str) -> str:
+    """Not the imported module's version: saving imports more on rank 0 than on the others."""
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return "not installed"
 
 
 def _name(ranks: list[int]) -> str:

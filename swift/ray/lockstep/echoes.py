@@ -43,6 +43,7 @@ def vanished(scene: Scene) -> Diagnosis | None:
         rank
         for rank in (compare.awaited(scene) if stuck else ())
         if (inside := scene.ranks[rank].snapshot).left and inside.entries and inside.meetings[0] >= meeting
+        if not scene.ranks[rank].frozen  # Its snapshot is old, and it may have joined again since.
     ]
     return _absence(scene, gone, [state.rank for state in stuck]) if gone else None
 

@@ -157,7 +157,7 @@ class Probe:
             self._counters, self._counters_since, self._entries = counters, now, None
             self._collectives |= counters.issued
         # A rank that is computing would pay for the slow reading, so it is asked much later than one at rest.
-        at_rest = bool(counters.unfinished) or not self._running
+        at_rest = bool(counters.unfinished) or not self._running or self.recorder.left()
         patience = timeouts.ENTRIES_WHEN_WAITING if at_rest else timeouts.ENTRIES_WHEN_QUIET
         if with_entries or (self._entries is None and now - self._counters_since >= patience):
             whole_ring = self._ended and int(os.environ.get("WORLD_SIZE") or 1) <= _FEW_RANKS
@@ -190,7 +190,7 @@ class Probe:
             threads=tuple(thread.native_id for thread in others if thread.native_id),
             helpers=self._helpers(others, frames, awaited=stacks.idling(stack)),
             collectives=sum(self._collectives.values()),
-            left=self.recorder.left(),
+            left=waiting != "rendezvous" and self.recorder.left(),
             ended=self._ended,
             raised=self._raised,
             handling=self._handling(frame, now) if frame and not self._raised else None,
