@@ -54,7 +54,7 @@ def train() -> None:
         return time.perf_counter() - began
 
     count = torch.distributed.group.WORLD._get_sequence_number_for_group
-    for _ in range(5):
+    for _ in range(30):
         step()
     before, issued = cpu_seconds(), count()
     times = [step() for _ in range(STEPS)]

@@ -45,8 +45,13 @@ class RankGroup:
         self._polls: dict[Any, str] = {}  # The node of each reading that has been asked for.
         self._master: dict[str, str] = {}
         self._spools: dict[int, Spool] = {}
-        self._interval = max(timeouts.POLL_INTERVAL, devices.size / timeouts.POLLED_PER_SECOND)
-        self._judged = 0.0
+        self._judged = self._last_still = time.monotonic()
+
+    @property
+    def _interval(self) -> float:
+        cruising = self._judged - self._last_still > timeouts.CRUISE_AFTER
+        shortest = timeouts.CRUISE_INTERVAL if cruising else timeouts.POLL_INTERVAL
+        return max(shortest, self.devices.size / timeouts.POLLED_PER_SECOND)
 
     def start(self, bundles: list[Bundle], port: int = 0) -> None:
         try:
@@ -199,7 +204,9 @@ class RankGroup:
         if now - self._judged > timeouts.SILENT + 2 * self._interval:
             self.guard.overlook(now - self._judged, now)
         self._judged = now
-        self.on_scene(self.guard.scene(now))
+        self.on_scene(scene := self.guard.scene(now))
+        if self.guard.troubled or scene.since_work > timeouts.USAGE_WINDOW + self._interval:
+            self._last_still = now
         if warning := self.guard.warning(now):
             self._emit(Notice(warning))
         if diagnosis := self.guard.verdict(now):

@@ -50,7 +50,7 @@ class ScriptGroup(RankGroup):
         get([monitor.follow.remote(self._on_node(node, pids)) for node, monitor in self._monitors.items()])
         hosts = [seat.host for seat in self._seats]
         self.guard = Guard(list(zip(hosts, pids, strict=True)), self._job.deadlines)
-        self._judged = time.monotonic()
+        self._judged = self._last_still = time.monotonic()
         self.guard.begin(request.script.name, len(pids), False, self._judged)
 
     def _look(self) -> None:

@@ -23,6 +23,8 @@ STATUS_STALE = 60.0  # For a job on another host, whose process cannot be looked
 # The guard.
 PROBE_INTERVAL = 0.2
 POLL_INTERVAL = 0.1
+CRUISE_INTERVAL = 0.5  # For a group that keeps moving, where closer looks would only take CPU time from it.
+CRUISE_AFTER = 5.0
 POLLED_PER_SECOND = 4096  # Ranks. Larger groups are polled less often, which bounds the controller's load.
 USAGE_WINDOW = 1.0  # CPU time comes in ticks of 10 ms, so a shorter window cannot tell 2% from nothing.
 ENTRIES_WHEN_WAITING = 0.8  # Reading the recorder's entries is slow, so only a rank at rest does it.
