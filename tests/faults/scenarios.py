@@ -8,6 +8,7 @@ Rank 1 is the odd one. `# here` marks the line that a report must show for it, a
 
 import atexit
 import ctypes
+import gc
 import os
 import queue
 import re
@@ -67,6 +68,7 @@ def one_rank_only(broken):
 
 def uneven_batches(broken):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1, device=DEVICE))
+    print(f"training began at {time.time()}")  # DDP's imports take seconds.
     for _ in range(4 if ODD and broken else 3):
         model(ones()).sum().backward() or model.module.bias.grad.item()  # here
 
@@ -383,6 +385,26 @@ def retries(_):
             if attempt:
                 raise
             time.sleep(1)
+    reduce()
+
+
+def collects_garbage_slowly(_):
+    """A collection that lets go of the GIL, as freeing a tensor does, under a stack that comes and goes."""
+
+    def descend(depth):
+        return descend(depth - 1) if depth else time.sleep(0.0002)
+
+    def let_go(*_):
+        if threading.current_thread() is not threading.main_thread():
+            time.sleep(0.001)
+
+    usual = gc.get_threshold()
+    gc.callbacks.append(let_go)
+    gc.set_threshold(30, 10**6)
+    for _ in until(SLOW):
+        descend(400)
+        time.sleep(0.0001)
+    gc.set_threshold(*usual)
     reduce()
 
 

@@ -119,7 +119,8 @@ class Probe:
         if os.getpid() != self._pid:  # A forked child is not the rank, and its copy of the lock may be taken.
             return self._last
         with self._publishing:
-            snapshot = self._look(with_entries)
+            with stacks.no_collection():
+                snapshot = self._look(with_entries)
             with suppress(OSError):  # A full disk must not stop the step; its outcome carries the snapshot too.
                 if snapshot == self._last and self._last.serial:
                     self._spool.beat()

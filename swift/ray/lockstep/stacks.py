@@ -1,5 +1,6 @@
 """Where a rank is: stacks from frames, from a crash's last words, and from outside the process."""
 
+import gc
 import json
 import os
 import re
@@ -8,7 +9,8 @@ import subprocess
 import sysconfig
 import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from types import FrameType
 
@@ -37,6 +39,22 @@ _CRASH_FRAME = re.compile(r'  File "(.+)", line (\d+) in (.+)')
 def from_places(places: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
     """Frames without the machinery that runs a step."""
     return tuple(Frame(file, line, name, _is_library(file)) for file, line, name in places if not is_machinery(file))
+
+
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """Needed around any look at another thread's frames.
+
+    Python 3.11 may collect garbage in the middle of making a frame object. Freeing a tensor then lets the other thread
+    run on, and the process crashes or deadlocks. `gc.disable` is left to the scripts that switch it themselves.
+    """
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[0] == 0:
+            gc.set_threshold(*thresholds)
 
 
 def from_frame(frame: FrameType | None) -> tuple[Frame, ...]:
