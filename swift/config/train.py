@@ -9,6 +9,7 @@ from swift.config.flags import Flags, flag
 from swift.config.launch import LaunchFlags
 
 Dtype = Literal["bfloat16", "float16", "float32"]
+Part = Literal["llm", "vit", "aligner"]
 Strategy = Literal["no", "steps", "epoch"]
 Attention = Literal["sdpa", "eager", "flash_attention_2", "flash_attention_3", "flash_attention_4"]
 Scheduler = Literal[
@@ -23,6 +24,8 @@ Scheduler = Literal[
     "inverse_sqrt",
     "warmup_stable_decay",
 ]
+
+_EVALUATES_ANYWAY = "here: as in transformers, validation data is evaluated unless --eval_strategy is no"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,13 +44,31 @@ class ModelFlags(Flags):
         spellings={"flash_attn": "flash_attention_2"},
     )
     trust_remote_code: bool = flag(False, "Allow a model to run the Python code that it ships with.")
-    tuner_type: Literal["lora", "full"] = flag("lora", "What is trained.", aliases=("train_type",))
+    tuner_type: Literal["lora", "full", "lora_llm"] = flag(
+        "lora",
+        "What is trained; lora_llm adapts the language model, and trains the rest in full.",
+        aliases=("train_type",),
+    )
     lora_rank: int = flag(8, "Rank of the adapter.", at_least=1)
     lora_alpha: float = flag(32.0, "The adapter's output is scaled by lora_alpha / lora_rank.", above=0)
     lora_dropout: float = flag(0.05, "Dropout on the adapter's input.", at_least=0, below=1)
     target_modules: tuple[str, ...] = flag(
         ("all-linear",), "Ends of the names of the modules to adapt; all-linear leaves out the output head."
     )
+    adapters: tuple[str, ...] = flag((), "A LoRA adapter's folder, to start from its weights.")
+    router_aux_loss_coef: float = flag(0.0, "Weight of the loss that balances a mixture's experts.", at_least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionFlags(Flags):
+    """Vision-language models"""
+
+    freeze_vit: bool | None = flag(None, "Leave the vision tower untrained. Unset: true, except with lora_llm.")
+    freeze_aligner: bool | None = flag(None, "Leave the projector untrained. Unset: true, except with lora_llm.")
+    freeze_llm: bool = flag(False, "Leave the language model untrained.")
+    vit_lr: float | None = flag(None, "Peak rate of the vision tower. Unset: learning_rate.", at_least=0)
+    aligner_lr: float | None = flag(None, "Peak rate of the projector. Unset: learning_rate.", at_least=0)
+    max_pixels: int | None = flag(None, "Larger images are shrunk to this area; also MAX_PIXELS.", at_least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +112,8 @@ class StepFlags(Flags):
     deepspeed: str | None = flag(
         None, "zero0, zero1, zero2, zero3, zero2_offload, zero3_offload, or a DeepSpeed JSON file."
     )
+    fsdp: Literal["fsdp2"] | None = flag(None, "Shard with torch's FSDP2 in place of DeepSpeed.")
+    torch_empty_cache_steps: int | None = flag(None, "Steps between releases of cached GPU memory.", at_least=1)
     seed: int = flag(42, "Seed of new weights and of dropout.", at_least=0, below=2**31)
 
 
@@ -103,8 +126,10 @@ class OptimizerFlags(Flags):
     lr_scheduler_kwargs: Mapping[str, Any] | None = flag(None, 'Its options as JSON, such as {"min_lr": 1e-6}.')
     warmup_ratio: float = flag(0.0, "Share of the steps spent warming up.", at_least=0, below=1)
     warmup_steps: int = flag(0, "Warm-up in steps; overrides warmup_ratio.", at_least=0)
-    optim: Literal["adamw_torch_fused", "adamw_torch", "sgd"] = flag(
-        "adamw_torch_fused", "Optimizer.", spellings={"adamw": "adamw_torch"}
+    optim: Literal["adamw_torch_fused", "adamw_torch", "adamw_8bit", "paged_adamw_8bit", "sgd"] = flag(
+        "adamw_torch_fused",
+        "Optimizer; the 8-bit ones need bitsandbytes.",
+        spellings={"adamw": "adamw_torch", "adamw_bnb_8bit": "adamw_8bit"},
     )
     weight_decay: float = flag(0.1, "Not applied to biases and norms.", at_least=0)
     adam_beta1: float = flag(0.9, "Decay of Adam's mean.", at_least=0, below=1)
@@ -124,16 +149,24 @@ class OutputFlags(Flags):
     eval_strategy: Strategy | None = flag(
         None, "When to validate. Unset: as save_strategy.", aliases=("evaluation_strategy",)
     )
+    do_eval: bool | None = flag(None, "As in transformers, eval_strategy decides, and this does not.")
+    max_new_tokens: int | None = flag(
+        None, "Not needed: validation computes a loss, and generates nothing.", at_least=1
+    )
     eval_steps: float | None = flag(None, "Steps between validations. Unset: save_steps.", above=0)
     save_strategy: Strategy = flag("steps", "When to save. The last step is saved too, unless this is `no`.")
     save_steps: float = flag(500.0, "Steps between checkpoints; below 1, a share of the run.", above=0)
     save_total_limit: int | None = flag(None, "Checkpoints to keep; the best and the newest are spared. 0 keeps all.")
     save_only_model: bool = flag(False, "Leave out the optimizer's state, which a resume needs.")
     resume_from_checkpoint: str | None = flag(None, "Checkpoint folder to continue from.")
+    resume_only_model: bool = flag(False, "Take its weights and step, but not its optimizer's state.")
+    ignore_data_skip: bool = flag(
+        False, "Start at the first rows again; with resume_only_model, at the first step too."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainArguments(LaunchFlags, OutputFlags, OptimizerFlags, StepFlags, DataFlags, ModelFlags):
+class TrainArguments(LaunchFlags, OutputFlags, OptimizerFlags, StepFlags, DataFlags, VisionFlags, ModelFlags):
     """Everything that `swift sft` can be told. Building one reads no file and starts nothing."""
 
     def __post_init__(self) -> None:
@@ -146,6 +179,14 @@ class TrainArguments(LaunchFlags, OutputFlags, OptimizerFlags, StepFlags, DataFl
             raise UsageError("--max_steps 0 would train nothing. Give a positive number, or -1 to count epochs.")
         if not self.target_modules:
             raise UsageError("--target_modules needs at least one name, or all-linear.")
+        if self.fsdp and self.deepspeed:
+            raise UsageError("--fsdp and --deepspeed are two engines for the same job. Keep one.")
+        if len(self.adapters) > 1:
+            raise UsageError("--adapters takes one folder for training.")
+        if self.adapters and self.resume_from_checkpoint:
+            raise UsageError("--adapters and --resume_from_checkpoint both give the starting weights. Keep one.")
+        if (self.vit_lr or self.aligner_lr) and not self.peak_learning_rate:
+            raise UsageError("--vit_lr and --aligner_lr need a --learning_rate above 0. Use --freeze_llm true.")
         for name in ("logging_steps", "eval_steps", "save_steps"):
             interval = getattr(self, name)
             if interval is not None and interval > 1 and not interval.is_integer():
@@ -161,6 +202,16 @@ class TrainArguments(LaunchFlags, OutputFlags, OptimizerFlags, StepFlags, DataFl
             return self.learning_rate
         return 1e-5 if self.tuner_type == "full" else 1e-4
 
+    @property
+    def frozen_parts(self) -> frozenset[Part]:
+        given: dict[Part, bool | None] = {
+            "llm": self.freeze_llm,
+            "vit": self.freeze_vit,
+            "aligner": self.freeze_aligner,
+        }
+        unset = self.tuner_type != "lora_llm"
+        return frozenset(part for part, frozen in given.items() if (unset if frozen is None else frozen))
+
     def idle_flags(self) -> list[str]:
         """One line for each flag that was given and has no effect beside the others."""
         validates = bool(self.val_dataset or self.split_dataset_ratio)
@@ -169,6 +220,13 @@ class TrainArguments(LaunchFlags, OutputFlags, OptimizerFlags, StepFlags, DataFl
             (not validates, "without validation data", "eval_steps eval_strategy per_device_eval_batch_size"),
             (validates and self.eval_strategy in ("no", "epoch"), "with this --eval_strategy", "eval_steps"),
             (self.eval_strategy == "no", "with --eval_strategy no", "val_dataset"),
+            (validates and self.eval_strategy != "no" and not self.do_eval, _EVALUATES_ANYWAY, "do_eval"),
+            (bool(self.do_eval) and not validates, "without validation data", "do_eval"),
+            (bool(self.do_eval) and self.eval_strategy == "no", "with --eval_strategy no", "do_eval"),
+            (True, "in training: validation computes a loss, and generates nothing", "max_new_tokens"),
+            (not self.resume_from_checkpoint, "without a checkpoint to resume", "resume_only_model ignore_data_skip"),
+            ("vit" in self.frozen_parts, "while the tower is frozen (--freeze_vit)", "vit_lr"),
+            ("aligner" in self.frozen_parts, "while the projector is frozen (--freeze_aligner)", "aligner_lr"),
             (self.max_steps > 0, "beside --max_steps", "num_train_epochs"),
             (self.warmup_steps > 0, "beside --warmup_steps", "warmup_ratio"),
             (self.lr_scheduler_type == "constant", "with a constant schedule", "warmup_ratio warmup_steps"),

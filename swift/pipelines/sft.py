@@ -1,5 +1,6 @@
 """`swift sft`, from flags to checkpoint."""
 
+import os
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -12,7 +13,7 @@ from swift.llm.train.engines.deepspeed_config import read_config
 from swift.llm.train.job import Job, plan_job
 from swift.llm.train.metrics import StepMetrics
 from swift.llm.train.replicas import first_difference
-from swift.llm.train.resume import find_checkpoint
+from swift.llm.train.resume import find_start
 from swift.llm.train.run_folder import run_folder
 from swift.llm.train.run_record import RunRecord
 from swift.pipelines.launch import launch
@@ -30,21 +31,26 @@ def sft(args: TrainArguments) -> dict[str, Any]:
         check_files(args)
         if args.deepspeed:
             read_config(args.deepspeed)
-        resume = find_checkpoint(args)
+        start = find_start(args)
         source = find_model(args.model, args.trust_remote_code)
+        if start.weights and args.tuner_type != "full":
+            from swift.llm.model.tuning import check_adapter  # slow to import
+
+            with terminal.divert(Path(os.devnull)):
+                check_adapter(source, start.weights)
 
         parent = Path(args.output_dir or f"output/{Path(source.name).name}").expanduser().resolve()
         folder = stack.enter_context(run_folder(parent, args.add_version))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".rows-", dir=folder)))
         ranks = stack.enter_context(launch(args))  # Ray starts in the background while the data is read
         stack.enter_context(terminal.divert(folder / "logs" / ("driver.log" if ranks.on_ray else "rank-0.log")))
-        job, tokenizer = plan_job(args, source, resume, ranks=ranks.count, on_gpu=ranks.on_gpu, scratch=scratch)
+        job, processor = plan_job(args, source, start, ranks=ranks.count, on_gpu=ranks.on_gpu, scratch=scratch)
         if (split := scratch / "val_dataset.jsonl").exists():
             split.replace(folder / split.name)
 
-        record = stack.enter_context(closing(RunRecord(job, tokenizer, folder)))
+        record = stack.enter_context(closing(RunRecord(job, processor, folder)))
         display = SftDisplay(terminal, job)
-        display.plan(tokenizer, folder)
+        display.plan(getattr(processor, "tokenizer", processor), folder)
 
         def receive(rank: int, message: object) -> None:
             if isinstance(message, StepMetrics):

@@ -27,11 +27,14 @@ class SftDisplay:
 
     def plan(self, tokenizer: Any, folder: Path) -> None:
         job, args, rows = self._job, self._job.args, self._job.data.train
-        engine = f"ZeRO-{stage_of(job.deepspeed)}" if job.deepspeed else "DDP" if job.ranks > 1 else "one process"
+        engine = "FSDP2" if args.fsdp else "DDP" if job.ranks > 1 else "one process"
+        engine = f"ZeRO-{stage_of(job.deepspeed)}" if job.deepspeed else engine
         validation = f"; {len(job.data.validation):,} rows for validation" if job.data.validation else ""
         dropped = f"; {sum(job.data.dropped.values()):,} dropped" if job.data.dropped else ""
         resumed = f", continuing after step {job.resume.state.global_step}" if job.resume else ""
         self.line("model", f"{args.model} ({args.tuner_type}, {args.torch_dtype})")
+        if job.start.weights:
+            self.line("weights", str(job.start.weights))
         self.line("ranks", f"{job.ranks} x {'GPU' if job.on_gpu else 'CPU'}, {engine}")
         self.line(
             "data",

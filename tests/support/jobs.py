@@ -1,5 +1,6 @@
 """Runs whole jobs through `sft_main`, in this process or on ranks that many tests share."""
 
+import itertools
 import json
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -78,6 +79,20 @@ def shared_ranks(count, model, data, scratch, worker_class=SftWorker, stall_time
 
 # With the default threshold a tiny model's tensors all stay whole, which hides every sharding fault.
 ZERO3 = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": "auto"}}
+ENGINES = {
+    "ddp": {},
+    "zero1": {"deepspeed": "zero1"},
+    "zero2": {"deepspeed": "zero2"},
+    "zero3": {"deepspeed": ZERO3},
+    "zero2_offload": {"deepspeed": "zero2_offload"},
+    "zero3_offload": {"deepspeed": "zero3_offload"},
+    "fsdp": {"fsdp": "fsdp2"},
+}
+
+
+def cells(*matrix, quick):
+    """The whole matrix is for `make test-full`; `make test` runs the `quick` cells."""
+    return [pytest.param(*cell, marks=() if cell in quick else pytest.mark.full) for cell in itertools.product(*matrix)]
 
 
 def assert_same_curves(run, lines):

@@ -31,6 +31,16 @@ def save_tiny_model(folder, model=None):
     return folder
 
 
+def save_separate_experts(folder):
+    from separate_experts import SeparateExperts, SeparateExpertsConfig
+
+    SeparateExpertsConfig.register_for_auto_class()
+    SeparateExperts.register_for_auto_class("AutoModelForCausalLM")
+    torch.manual_seed(0)
+    config = SeparateExpertsConfig(**SIZES, vocab_size=len(toy_tokenizer("chatml")))
+    return save_tiny_model(folder, SeparateExperts(config))
+
+
 def write_uneven_chats(path, rows, seed=0):
     rng = random.Random(seed)
 

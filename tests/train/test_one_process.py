@@ -183,7 +183,7 @@ def test_mistakes_name_their_cause(one_process, flags, cause):
 
 
 def test_an_exception_in_one_process_gets_the_same_report_as_on_ranks(one_process, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *_: 1 / 0)
+    monkeypatch.setattr(torch.nn.utils, "get_total_norm", lambda *_: 1 / 0)
     with pytest.raises(WorkerError, match="ZeroDivisionError"):
         one_process.run(output_dir=tmp_path)
     failure = json.loads((tmp_path / "failure.json").read_text())

@@ -1,13 +1,13 @@
 """Every engine and rank count against transformers' Trainer, on real Ray, gloo and DeepSpeed."""
 
-import itertools
 import math
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import ZERO3, assert_same_curves, assert_same_weights, shared_ranks
+from jobs import ENGINES, ZERO3, assert_same_curves, assert_same_weights, cells, shared_ranks
+from safetensors.torch import load_file
 from tiny import save_tiny_model, tiny_causal_lm, write_rows, write_uneven_chats
 from toy_models import chat, toy_tokenizer
 
@@ -15,20 +15,6 @@ from swift.pipelines.sft_worker import SftWorker
 from swift.ray import LockstepError, RayHelper
 
 pytestmark = pytest.mark.slow
-
-ENGINES = {
-    "ddp": {},
-    "zero1": {"deepspeed": "zero1"},
-    "zero2": {"deepspeed": "zero2"},
-    "zero3": {"deepspeed": ZERO3},
-    "zero2_offload": {"deepspeed": "zero2_offload"},
-    "zero3_offload": {"deepspeed": "zero3_offload"},
-}
-
-
-def cells(*matrix, quick):
-    """The whole matrix is for `make test-full`; `make test` runs the `quick` cells."""
-    return [pytest.param(*cell, marks=() if cell in quick else pytest.mark.full) for cell in itertools.product(*matrix)]
 
 
 @RayHelper.worker(group="default")
@@ -84,7 +70,7 @@ class TestTwoRanks:
     @pytest.mark.parametrize(
         ("engine", "tuner", "dtype"),
         cells(
-            ["ddp", "zero2", "zero3", "zero3_offload"],
+            ["ddp", "zero2", "zero3", "zero3_offload", "fsdp"],
             ["lora", "full"],
             ["float32", "bfloat16", "float16"],
             quick=[("zero3", "lora", "bfloat16"), ("zero2", "full", "float16"), ("ddp", "lora", "float32")],
@@ -99,7 +85,7 @@ class TestTwoRanks:
         assert resumed.column("loss") == whole.column("loss")
         assert_same_weights(resumed, whole, tolerance=0)
 
-    @pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])
+    @pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp"])
     def test_a_step_that_is_not_finite_on_one_rank_is_skipped_on_all(self, jobs, engine, tmp_path):
         model = tiny_causal_lm(tie_word_embeddings=False)
         model.get_input_embeddings().weight.data[toy_tokenizer("chatml").convert_tokens_to_ids("Z")] = math.nan
@@ -110,6 +96,15 @@ class TestTwoRanks:
         first, second, third = ((run.folder / f"checkpoint-{n}" / "adapter_model.safetensors") for n in (1, 2, 3))
         assert first.read_bytes() == second.read_bytes() != third.read_bytes()
         assert all(torch.isfinite(tensor).all() for tensor in run.weights.values())
+
+    @pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp"])
+    def test_8bit_adam_follows_adam_and_resumes_exactly(self, jobs, trainer_runs, engine):
+        flags = {"tuner_type": "full", "optim": "adamw_8bit", **ENGINES[engine]}
+        whole = jobs.run(save_steps=2, **flags)
+        assert whole.column("loss") == pytest.approx([line["loss"] for line in trainer_runs["full"][1]], rel=0.01)
+        states = [load_file(file) for file in whole.checkpoint.glob("optimizer/8bit-*")]
+        assert any(tensor.dtype == torch.uint8 for state in states for tensor in state.values())
+        assert_same_weights(jobs.run(resume_from_checkpoint=whole.folder / "checkpoint-2", **flags), whole, tolerance=0)
 
     def test_model_info_under_zero3_is_unsharded_and_needs_no_collective(self, jobs, trainer_runs):
         jobs.run(deepspeed=ZERO3, max_steps=1)
@@ -142,7 +137,7 @@ class TestThreeRanks:
         with shared_ranks(3, tiny_model, uneven_chats, tmp_path_factory) as jobs:
             yield jobs
 
-    @pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])
+    @pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp"])
     def test_training_and_validation_equal_one_process(self, jobs, trainer_runs, validated, engine):
         """The last step of an epoch has one row, and validation two, so some ranks run fillers."""
         held_out, reference = validated
@@ -154,7 +149,7 @@ class TestThreeRanks:
     def test_a_run_moves_between_engines_and_rank_counts(self, jobs, reference_runs, trainer_runs, tuner):
         flags = {"tuner_type": tuner, "save_steps": 1}
         run = reference_runs[tuner]
-        for step, engine in (2, "zero3"), (3, "zero2"), (4, "ddp"):
+        for step, engine in (2, "zero3"), (3, "fsdp"), (4, "zero2"):
             run = jobs.run(resume_from_checkpoint=run.folder / f"checkpoint-{step}", **flags, **ENGINES[engine])
         assert_same_curves(run, trainer_runs[tuner][1])
         assert_same_weights(run, reference_runs[tuner])

@@ -1,18 +1,22 @@
 """Rows to tensors: a rank's micro-batches for each step, built ahead of their use."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from swift.llm.data.faults import located
+from swift.llm.data.media import Kind
 from swift.llm.data.plan import Capacity, RowOrder, deal
-from swift.llm.data.rows import Sequence
+from swift.llm.data.rows import Expanded, Sequence
 from swift.llm.data.store import RowStore
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -26,12 +30,15 @@ class MicroBatch:
     attention_mask: torch.Tensor | None = None  # padded only
     position_ids: torch.Tensor | None = None  # end to end only
     boundaries: torch.Tensor | None = None  # end to end only: where each sequence starts, and the total
+    media: Mapping[str, torch.Tensor] = field(default_factory=dict)  # the processor's outputs
     weight: float = 1.0
 
     def to(self, device: torch.device) -> "MicroBatch":
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         tensors: dict[str, Any] = {name: value for name, value in values.items() if torch.is_tensor(value)}
-        return replace(self, **{name: value.to(device, non_blocking=True) for name, value in tensors.items()})
+        moved = {name: value.to(device, non_blocking=True) for name, value in tensors.items()}
+        media = {name: value.to(device, non_blocking=True) for name, value in self.media.items()}
+        return replace(self, media=media, **moved)
 
 
 def collate(sequences: list[Sequence], *, padded: bool) -> MicroBatch:
@@ -43,11 +50,13 @@ def collate(sequences: list[Sequence], *, padded: bool) -> MicroBatch:
     for sequence, start, length in zip(sequences, starts, lengths, strict=False):
         ids[start : start + length] = sequence.ids
         trained[start : start + length] = sequence.trained
+    input_ids = torch.from_numpy(ids).view(len(lengths) if padded else 1, -1)
     batch = MicroBatch(
-        input_ids=torch.from_numpy(ids).view(len(lengths) if padded else 1, -1),
+        input_ids=input_ids,
         lengths=lengths,
         predictors=torch.from_numpy(np.flatnonzero(trained) - 1),
         targets=torch.from_numpy(ids[trained]),
+        media=_join_media(sequences, starts, input_ids),
     )
     if padded:
         return replace(batch, attention_mask=(torch.arange(width) < torch.tensor(lengths)[:, None]).long())
@@ -55,10 +64,41 @@ def collate(sequences: list[Sequence], *, padded: bool) -> MicroBatch:
     return replace(batch, position_ids=positions[None], boundaries=torch.tensor(starts, dtype=torch.int32))
 
 
+def _join_media(sequences: list[Sequence], starts: list[int], input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
+    joined: dict[str, torch.Tensor] = {}
+    parts: dict[str, list[torch.Tensor]] = {}
+    for sequence, start in zip(sequences, starts, strict=False):
+        if isinstance(sequence, Expanded):
+            for name, values in sequence.per_token.items():
+                line = joined.setdefault(name, torch.zeros_like(input_ids)).view(-1)
+                line[start : start + len(values)] = torch.from_numpy(values)
+            for name, tensor in sequence.per_media.items():
+                parts.setdefault(name, []).append(tensor)
+    return joined | {name: _stack(tensors) for name, tensors in parts.items()}
+
+
+def _stack(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Along the first axis, padding the others with zeros, as processors do for unequal numbers of tiles."""
+    shape = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
+    stacked, start = tensors[0].new_zeros(sum(map(len, tensors)), *shape), 0
+    for tensor in tensors:
+        stacked[(slice(start, start + len(tensor)), *map(slice, tensor.shape[1:]))] = tensor
+        start += len(tensor)
+    return stacked
+
+
 def opening(sequence: Sequence, length: int) -> Sequence:
-    """The first tokens of a sequence, all trained: real input for fillers and checks."""
-    ids = sequence.ids[:length]
+    """The first tokens of a sequence's text, all trained: real input for fillers and checks."""
+    ids = np.delete(sequence.ids, list(sequence.attachment.places if sequence.attachment else ()))[:length]
     return Sequence(ids, np.arange(len(ids)) > 0)
+
+
+def unchanged(value: T) -> T:
+    return value
+
+
+def untrained(sequence: Sequence) -> Sequence:
+    return replace(sequence, trained=np.zeros_like(sequence.trained))
 
 
 @dataclass(frozen=True)
@@ -80,12 +120,16 @@ class BatchLoader:
     ranks: int
     threads: int
     note: Callable[[str], None]
+    expand: Callable[[Sequence], Sequence] = unchanged
+    locate: Callable[[MicroBatch], MicroBatch] = unchanged
+    stand_ins: Mapping[Kind, Sequence] = field(default_factory=dict)
+    """Added, untrained, to each micro-batch that lacks their kind of media, so that all ranks run the same towers."""
 
     def load(self, step: int) -> StepBatches:
         rows = self.order.rows_of(step)
         lengths = self.store.tokens[rows].tolist()
         mine = deal(lengths, self.ranks, self.capacity)[self.rank]
-        batches = [self._collate(rows[batch]) if batch else self._filler() for batch in mine]
+        batches = [self._collate(rows[batch].tolist()) for batch in mine]
         return StepBatches(step, batches, sum(lengths), int(self.store.trained[rows].sum()))
 
     def stream(self, steps: Iterable[int]) -> Iterator[StepBatches]:
@@ -101,17 +145,16 @@ class BatchLoader:
             while ahead:
                 yield ahead.popleft().result()
 
-    def _collate(self, rows: Iterable[int]) -> MicroBatch:
+    def _collate(self, rows: list[int]) -> MicroBatch:
+        """Without rows, a filler."""
         sequences: list[Sequence] = []
-        for row in map(int, rows):
-            sequences += self._read(row)
-        return collate(sequences, padded=self.capacity.padded)
-
-    def _read(self, row: int) -> tuple[Sequence, ...]:
-        self.note(f"reading {self.store.source(row)}")
-        sequences = self.store[row].sequences
+        kinds: set[Kind] = set()
+        for row in rows or [0]:
+            self.note(f"reading {self.store.source(row)}")
+            stored = self.store[row].sequences if rows else [opening(self.store[row].sequences[0], 4)]
+            kinds.update(item.kind for one in stored if one.attachment for item in one.attachment.media)
+            with located(self.store.source(row)):
+                sequences += map(self.expand, stored)
         self.note("")
-        return sequences
-
-    def _filler(self) -> MicroBatch:
-        return replace(collate([opening(self._read(0)[0], 4)], padded=self.capacity.padded), weight=0.0)
+        sequences += [untrained(blank) for kind, blank in self.stand_ins.items() if kind not in kinds]
+        return replace(self.locate(collate(sequences, padded=self.capacity.padded)), weight=float(bool(rows)))

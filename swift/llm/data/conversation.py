@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from swift.llm.data import media
 from swift.llm.data.faults import BadRowError, quote
+from swift.llm.data.media import MARKS, Media
 from swift.llm.data.records import decode_json
 
 ROLES = ("system", "user", "assistant", "tool")
@@ -27,6 +29,8 @@ class Message:
     tool_calls: tuple[Json, ...] = ()
     extras: Json = field(default_factory=dict)
     """Keys such as `name` and `tool_call_id`, which mean something only to the template."""
+    media: tuple[Media, ...] = ()
+    """What the marks in `content` stand for."""
 
 
 @dataclass(frozen=True)
@@ -42,17 +46,34 @@ def parse_conversation(row: object, default_system: str | None = None) -> Conver
         raise BadRowError(f"the row is {_kind(row)}, not an object. Each line must look like {_EXAMPLE}.")
     if "messages" not in row:
         raise BadRowError(f'no "messages" among the columns {quote(list(row))}. Each line must look like {_EXAMPLE}.')
-    _refuse_media(row, "the row")
     items = _objects(row["messages"], '"messages"')
     messages = [_message(item, f"message {number}") for number, item in enumerate(items, start=1)]
     if not any(message.role == "assistant" for message in messages):
         raise BadRowError("no assistant message, so there is nothing to learn. Add the answer, or remove the row.")
 
+    messages = _with_media(messages, row)
     if messages[0].role != "system" and (system := _text(row.get("system"), '"system"') or default_system):
         messages.insert(0, Message("system", system))
     tools = _objects(row.get("tools"), '"tools"')
     options = _object(row.get("chat_template_kwargs") or {}, '"chat_template_kwargs"')
     return Conversation(tuple(messages), tools, options)
+
+
+def _with_media(messages: list[Message], row: Json) -> list[Message]:
+    columns = media.from_columns(row)
+    if not any(columns.values()) and not any(message.media for message in messages):
+        return messages
+    asking = {index: message for index, message in enumerate(messages) if message.role != "assistant"}
+    first = next((index for index, message in asking.items() if message.role == "user"), None)
+    for kind, items in reversed(columns.items()):
+        # As in ms-swift, media that have no tags at all open the first user message.
+        untagged = not any(f"<{kind}>" in m.content or Media(kind) in m.media for m in asking.values())
+        if untagged and first is not None:
+            asking[first] = replace(asking[first], content=f"<{kind}>" * len(items) + asking[first].content)
+    placed = media.place([(message.content, message.media) for message in asking.values()], columns)
+    for index, (content, shown) in zip(list(asking), placed, strict=True):
+        asking[index] = replace(asking[index], content=content, media=shown)
+    return [asking.get(index, message) for index, message in enumerate(messages)]
 
 
 def _message(item: Json, where: str) -> Message:
@@ -76,22 +97,29 @@ def _message(item: Json, where: str) -> Message:
     if item.get("content") is None and not calls and not reasoning:
         raise BadRowError(f'{where} has no "content". Give it its text.')
     extras = {key: value for key, value in item.items() if key not in _INTERPRETED_KEYS and value is not None}
-    return Message(role, _content(item.get("content"), where), trained, reasoning, calls, _object(extras, where))
+    content, shown = _content(item.get("content"), where)
+    if shown and role == "assistant":
+        raise BadRowError(f"{where} is an answer with a part of type {shown[0].kind!r}. Answers can hold only text.")
+    return Message(role, content, trained, reasoning, calls, _object(extras, where), shown)
 
 
-def _content(content: object, where: str) -> str:
+def _content(content: object, where: str) -> tuple[str, tuple[Media, ...]]:
     if not isinstance(content, list):
-        return _text(content, f'"content" of {where}')
-    texts = []
+        return _text(content, f'"content" of {where}'), ()
+    texts, shown = [], []
     for part in content:
+        if isinstance(part, dict) and (item := media.from_part(part, where)):
+            texts.append(MARKS[item.kind])
+            shown.append(item)
+            continue
         kind = part.get("type", "text") if isinstance(part, dict) else "text"
         if kind not in ("text", "input_text", "output_text"):
-            raise BadRowError(f"{where} has a part of type {quote(kind)}, and only text is supported. Remove it.")
+            raise BadRowError(f"{where} has a part of type {quote(kind)}, which is not text, image or video.")
         text = part.get("text") if isinstance(part, dict) else part
         if text is None:
             raise BadRowError(f'{where} has a part with no text. Write parts as {{"type": "text", "text": "..."}}.')
         texts.append(_text(text, f"a part of {where}"))
-    return "".join(texts)
+    return "".join(texts), tuple(shown)
 
 
 def _trained(item: Json, where: str, default: bool) -> bool:
@@ -118,7 +146,7 @@ def _tool_call(call: Json, where: str) -> Json:
 def _refuse_media(item: Json, where: str) -> None:
     for key, value in item.items():
         if value and key.lower() in _MEDIA_KEYS:
-            raise BadRowError(f'{where} has "{key}", and only text is supported. Remove it to train on the text alone.')
+            raise BadRowError(f'{where} has "{key}". Make that a column of the row, or a part of "content".')
 
 
 def _text(value: object, what: str) -> str:

@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 
-from swift.llm.data.encoder import ANSWER_CUT_OFF, NOTHING_TRAINED, TOO_LONG, Dropped
+from swift.llm.data.encoder import ANSWER_CUT_OFF, CUT_IN_MEDIA, NOTHING_TRAINED, TOO_LONG, Dropped
 
 _EXAMPLES = 3
 _REMEDIES = {
     TOO_LONG: "Raise --max_length (now {max_length}), or set --truncation_strategy to left or right.",
     ANSWER_CUT_OFF: "Raise --max_length (now {max_length}), or set --truncation_strategy to left.",
+    CUT_IN_MEDIA: "Raise --max_length (now {max_length}), or lower --max_pixels.",
     NOTHING_TRAINED: 'A row needs an assistant message without "loss": false.',
 }
 

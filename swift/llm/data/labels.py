@@ -4,18 +4,24 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Set
-from itertools import groupby
+from dataclasses import replace
+from itertools import groupby, pairwise
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
+from swift.llm.data.faults import BadRowError
 from swift.llm.data.rows import Row, Sequence
 from swift.llm.data.spans import Passage
 from swift.llm.data.template import shared_length
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+# Tokens this near a placeholder may merge with what it grows into, or belong to it.
+_BESIDE_MEDIA = 2
 
 
 def tokenize(passages: list[Passage], tokenizer: PreTrainedTokenizerBase) -> list[Sequence]:
@@ -47,12 +53,35 @@ def tokenize(passages: list[Passage], tokenizer: PreTrainedTokenizerBase) -> lis
     return sequences
 
 
-def truncate(sequence: Sequence, max_length: int, side: str) -> Sequence:
-    """Cuts tokens from the `left` or the `right` until `max_length` remain."""
-    kept = slice(-max_length, None) if side == "left" else slice(max_length)
-    trained = sequence.trained[kept].copy()
-    trained[:1] = False
-    return Sequence(sequence.ids[kept], trained)
+def truncate(sequence: Sequence, max_length: int, side: str) -> Sequence | None:
+    """Cuts tokens from the `left` or the `right` until `max_length` remain. None if that would reach an image."""
+    excess, size = max(0, len(sequence) - max_length), len(sequence.ids)
+    start, stop = (excess, size) if side == "left" else (0, size - excess)
+    trained = sequence.trained & (np.arange(size) > start) & (np.arange(size) < stop)
+    if (attached := sequence.attachment) is None:
+        return Sequence(sequence.ids[start:stop], trained[start:stop])
+    # The tokens on each side of a placeholder may be the image's own markers.
+    if (start and start >= attached.places[0]) or (stop < size and stop <= attached.places[-1] + 1):
+        return None
+    return Sequence(sequence.ids, trained, replace(attached, cut=(start, size - stop)))
+
+
+def align(sequence: Sequence, expanded: NDArray[np.int32]) -> NDArray[np.bool_]:
+    """The sequence's labels for its tokens after the placeholders have grown, by finding the text between them."""
+    assert sequence.attachment is not None
+    trained, haystack, cursor = np.zeros(len(expanded), np.bool_), expanded.astype("<i4").tobytes(), 0
+    for before, after in pairwise((-1, *sequence.attachment.places, len(sequence.ids))):
+        targets = np.flatnonzero(sequence.trained[before + 1 : after]) + before + 1
+        start, stop = min([before + 1 + _BESIDE_MEDIA, *targets[:1]]), max([after - _BESIDE_MEDIA, *targets[-1:] + 1])
+        needle = sequence.ids[start : max(start, stop)].astype("<i4").tobytes()
+        found = haystack.find(needle, 4 * cursor)
+        while found > 0 and found % 4:
+            found = haystack.find(needle, found + 1)
+        if found < 0:
+            raise BadRowError("the model's processor rewrites the text between media, so its answers cannot be found.")
+        cursor = (found + len(needle)) // 4
+        trained[targets - start + found // 4] = True
+    return trained
 
 
 def marked_pieces(row: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str, bool]]:

@@ -21,6 +21,7 @@ class RowOrder:
     rows_per_step: int
     seed: int = 0
     shuffle: Shuffle = "never"
+    restart: int = 0  # the step after which the order begins
 
     @property
     def steps_per_epoch(self) -> int:
@@ -28,7 +29,7 @@ class RowOrder:
 
     def rows_of(self, step: int) -> NDArray[np.int64]:
         """The rows of a step, counted from 1. An epoch's last step may be short."""
-        epoch, position = divmod(step - 1, self.steps_per_epoch)
+        epoch, position = divmod(step - 1 - self.restart, self.steps_per_epoch)
         start = position * self.rows_per_step
         stop = min(start + self.rows_per_step, self.rows)
         if self.shuffle == "never":

@@ -7,7 +7,7 @@ import os
 import shutil
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,9 +17,11 @@ from swift.llm.data.conversation import parse_conversation
 from swift.llm.data.drops import DropLog
 from swift.llm.data.encoder import Dropped, Encoder
 from swift.llm.data.faults import located
+from swift.llm.data.media import Kind
+from swift.llm.data.media_files import MediaFiles
 from swift.llm.data.pool import parallel_map
 from swift.llm.data.records import read_records
-from swift.llm.data.rows import Row
+from swift.llm.data.rows import Row, Sequence
 from swift.llm.data.sources import Pick, Source
 from swift.llm.data.store import RowStore, RowWriter
 from swift.llm.data.template import ChatTemplate
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from swift.config.train import TrainArguments
+    from swift.llm.data.vision import Vision
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +48,8 @@ class PreparedData:
     validation: RowStore | None
     dropped: Mapping[str, int]
     """The number of rows left out, by reason."""
+    blanks: Mapping[Kind, Sequence] = field(default_factory=dict)
+    """A short chat for each kind of media in the rows."""
 
 
 def check_files(args: TrainArguments) -> None:
@@ -63,14 +68,21 @@ def check_files(args: TrainArguments) -> None:
 
 
 def prepare_data(
-    args: TrainArguments, tokenizer: PreTrainedTokenizerBase, max_length: int, folder: Path, now: datetime | None = None
+    args: TrainArguments,
+    tokenizer: PreTrainedTokenizerBase,
+    max_length: int,
+    folder: Path,
+    now: datetime | None = None,
+    vision: Vision | None = None,
 ) -> PreparedData:
     """Fills `folder` with the stores `train` and `validation`, and with `val_dataset.jsonl` if rows are split off.
 
     `now` is the time shown to templates that print the date. A resumed run passes the original's, to get its tokens.
     """
-    template = ChatTemplate(tokenizer, now)
-    encoder = Encoder(tokenizer, template, read_system_prompt(args.system), max_length, args.truncation_strategy)
+    template, system = ChatTemplate(tokenizer, now, vision), read_system_prompt(args.system)
+    root = os.environ.get("ROOT_IMAGE_DIR")
+    files = MediaFiles(folder / "media", root, vision.limits.url_timeout) if vision else None
+    encoder = Encoder(tokenizer, template, system, max_length, args.truncation_strategy, vision, files)
     train_sources = [Source.parse(spec) for spec in args.dataset]
     validation_sources = [Source.parse(spec) for spec in args.val_dataset]
     ratio = 0.0 if validation_sources else args.split_dataset_ratio
@@ -107,12 +119,13 @@ def prepare_data(
         logger.warning("%s", line)
     for line in validation_drops.explain():
         logger.warning("Validation: %s", line)
+    blanks = {kind: encoder.blank(kind) for kind in sorted(train.kinds | validation.kinds)}
     if not validation:
         shutil.rmtree(validation.path)
         split_file.unlink(missing_ok=True)
         if ratio:
             logger.warning("--split_dataset_ratio left no usable row for validation, so there will be none.")
-    return PreparedData(train, validation or None, dict(train_drops.counts + validation_drops.counts))
+    return PreparedData(train, validation or None, dict(train_drops.counts + validation_drops.counts), blanks)
 
 
 def read_system_prompt(system: str | None) -> str | None:

@@ -1,9 +1,26 @@
 """A training example as the model sees it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from swift.llm.data.media import Media
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """The media of a sequence whose tokens hold one placeholder for each."""
+
+    text: str
+    media: tuple[Media, ...]
+    places: tuple[int, ...]
+    """The placeholders' positions among the tokens."""
+    extra_tokens: int
+    cut: tuple[int, int] = (0, 0)
+    """Tokens to take off each end, once the placeholders have grown."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,14 +32,26 @@ class Sequence:
 
     ids: NDArray[np.int32]
     trained: NDArray[np.bool_]
+    attachment: Attachment | None = None
 
     def __len__(self) -> int:
-        return len(self.ids)
+        """The number of tokens that the model will see."""
+        attached = self.attachment
+        return len(self.ids) + (attached.extra_tokens - sum(attached.cut) if attached else 0)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Sequence):
             return NotImplemented
-        return np.array_equal(self.ids, other.ids) and np.array_equal(self.trained, other.trained)
+        same_tokens = np.array_equal(self.ids, other.ids) and np.array_equal(self.trained, other.trained)
+        return same_tokens and self.attachment == other.attachment
+
+
+@dataclass(frozen=True, eq=False)
+class Expanded(Sequence):
+    """A sequence whose placeholders have grown, with the processor's outputs by the model's names for them."""
+
+    per_token: Mapping[str, NDArray[np.int64]] = field(default_factory=dict)
+    per_media: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from swift.llm.data.conversation import Conversation, Message
 from swift.llm.data.faults import BadRowError, quote
+from swift.llm.data.media import Media
 from swift.llm.data.template import ChatTemplate, shared_length
 
 
@@ -18,6 +19,7 @@ class Passage:
 
     text: str
     spans: tuple[tuple[int, int], ...]
+    media: tuple[Media, ...] = ()
 
 
 def find_passages(conversation: Conversation, template: ChatTemplate) -> list[Passage]:
@@ -32,7 +34,8 @@ def find_passages(conversation: Conversation, template: ChatTemplate) -> list[Pa
         _check_answer(message, answer)
         checked = index
         earlier = passages.pop().spans if passages and prompt.startswith(passages[-1].text) else ()
-        passages.append(Passage(prompt + answer, (*earlier, (len(prompt), len(prompt) + len(answer)))))
+        shown = tuple(item for before in history.messages for item in before.media)
+        passages.append(Passage(prompt + answer, (*earlier, (len(prompt), len(prompt) + len(answer))), shown))
     return passages
 
 
@@ -65,7 +68,7 @@ def _check_prompt(history: Conversation, prompt: str, template: ChatTemplate, st
         raise BadRowError('the model\'s chat template ignores "tools". Use a model made for tools, or remove them.')
     for index in range(start, len(history.messages)):
         message = history.messages[index]
-        if message.role == "assistant" or message.content.strip() in prompt:
+        if message.role == "assistant" or message.media or message.content.strip() in prompt:
             continue
         # The text may only have been escaped or reflowed. It was ignored if other text gives the same prompt.
         other = (*history.messages[:index], replace(message, content="?"), *history.messages[index + 1 :])

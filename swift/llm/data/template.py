@@ -15,9 +15,12 @@ from typing import TYPE_CHECKING, Any, Literal
 from swift.config.errors import UsageError
 from swift.llm.data.conversation import Conversation, Json, Message
 from swift.llm.data.faults import BadRowError, quote
+from swift.llm.data.media import KIND_OF_MARK, MARKS, Kind
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+    from swift.llm.data.vision import Vision
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +38,7 @@ _ANSWER = Message("assistant", "ProbeAnswer")
 _REASONING = "ProbeReasoning"
 
 _CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
+_MARK = re.compile(f"([{''.join(KIND_OF_MARK)}])")
 _THINK_BLOCK = re.compile(r"\s*<think>\n*(.*?)\n*</think>\n*(.*)", re.DOTALL)
 
 
@@ -47,9 +51,12 @@ def ensure_chat_template(tokenizer: PreTrainedTokenizerBase) -> None:
             "The tokenizer has neither a chat template nor an end-of-text token, so answers could never end. "
             "Set eos_token in the model's tokenizer_config.json."
         )
-    starts_with_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-    tokenizer.chat_template = ("{{ bos_token }}" if starts_with_bos else "") + _CHATML
+    tokenizer.chat_template = ("{{ bos_token }}" if _adds_bos(tokenizer) else "") + _CHATML
     logger.warning("The model has no chat template: using ChatML, with turns ending in %s.", tokenizer.eos_token)
+
+
+def _adds_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return bool(tokenizer.encode("a")[:1] == [tokenizer.bos_token_id])
 
 
 def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
@@ -63,8 +70,12 @@ class ChatTemplate:
     Some templates print the date. They are all shown `now`, so that two renderings of one history agree.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime | None = None) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, now: datetime | None = None, vision: Vision | None = None
+    ) -> None:
+        self._tokenizer, self._vision = tokenizer, vision
+        # A processor, unlike a tokenizer, adds BOS to a chat that lacks it.
+        self._bos = str(tokenizer.bos_token) if vision and _adds_bos(tokenizer) else ""
         self._now = now or datetime.now()
         self._reserved_options = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
         added = [token for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
@@ -72,6 +83,8 @@ class ChatTemplate:
         self._special_tokens = [token.content for token in added if token.special]
 
         self._doubles_think_blocks = False
+        self._takes_parts = vision is not None and self._prints_parts()
+        self._placed_kinds = {kind for kind in MARKS if self._takes_parts and self._places(kind)}
         self._closing = self._find_closing()
         self._stop = self._find_stop()
         self.system_place = self._find_system_place()
@@ -115,7 +128,7 @@ class ChatTemplate:
                 f"the model's chat template failed on the messages {quote(roles)}: {str(error)[:300]!r}. "
                 "Change the row to a form that the template accepts."
             ) from None
-        return str(texts[0])
+        return self._bos + str(texts[0]).removeprefix(self._bos)
 
     def _place_system(self, messages: tuple[Message, ...]) -> Sequence[Message]:
         if self.system_place == "own" or not messages or messages[0].role != "system":
@@ -127,7 +140,8 @@ class ChatTemplate:
         if not users:
             return [replace(system, role="user"), *rest]
         index = users[0 if self.system_place == "first" else -1]
-        rest[index] = replace(rest[index], content=f"{system.content}\n\n{rest[index].content}")
+        user = rest[index]
+        rest[index] = replace(user, content=f"{system.content}\n\n{user.content}", media=system.media + user.media)
         return rest
 
     def _as_json(self, message: Message) -> Json:
@@ -141,7 +155,28 @@ class ChatTemplate:
             result[self.reasoning_key] = message.reasoning
         elif message.reasoning:
             result["content"] = f"<think>\n{message.reasoning.strip()}\n</think>\n\n{message.content}"
-        return result
+        return result | {"content": self._content(result["content"], bool(message.media))}
+
+    def _content(self, text: str, has_media: bool) -> str | list[Json]:
+        """Parts for a template that takes them. Media that it cannot place are spelt out in the text."""
+        if self._vision is None:
+            return text
+        for kind in self._vision.placeholders.keys() - self._placed_kinds if has_media else ():
+            text = text.replace(MARKS[kind], self._vision.spelling(kind))
+        return _parts(text, has_media) if self._takes_parts else text
+
+    def _prints_parts(self) -> bool:
+        return _QUESTION.content in (text := self._probe_parts(_QUESTION.content)) and "'type'" not in text
+
+    def _places(self, kind: Kind) -> bool:
+        token = self._vision.placeholders.get(kind) if self._vision else None
+        return token is not None and self._probe_parts(MARKS[kind] + _QUESTION.content).count(token) == 1
+
+    def _probe_parts(self, text: str) -> str:
+        try:
+            return self._apply([{"role": "user", "content": _parts(text, True)}], True, (), {})
+        except BadRowError:
+            return ""
 
     def _probe(self, *messages: Message, prompt: bool = False, **options: object) -> str:
         """A rendering, or nothing where the template refuses."""
@@ -187,6 +222,14 @@ class ChatTemplate:
         answer = replace(_ANSWER, content=f"<think>\n{_REASONING}\n</think>\n\n{_ANSWER.content}")
         turn = self._probe(_QUESTION, answer).partition(_QUESTION.content)[2]
         return self.reasoning_key is not None and turn.count("</think>") > 1
+
+
+def _parts(text: str, has_media: bool) -> list[Json]:
+    pieces = list(filter(None, _MARK.split(text))) if has_media else [text]
+    return [
+        {"type": KIND_OF_MARK[piece]} if has_media and piece in KIND_OF_MARK else {"type": "text", "text": piece}
+        for piece in pieces
+    ]
 
 
 @lru_cache(maxsize=4)

@@ -11,7 +11,7 @@ def full_shape(parameter: torch.Tensor) -> tuple[int, ...]:
 
 
 def is_sharded(parameter: torch.Tensor) -> bool:
-    return hasattr(parameter, "ds_id")
+    return hasattr(parameter, "ds_id") or hasattr(parameter, "device_mesh")
 
 
 @dataclass(frozen=True)

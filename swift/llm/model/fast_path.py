@@ -1,9 +1,8 @@
 """Finds the fastest forward pass that gives the model's own results, by trying it on real tokens."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -29,10 +28,12 @@ def choose_path(
     all_agree: Callable[[bool], bool],
     dtype: torch.dtype,
     eager: bool,
+    with_media: Collection[Sequence] = (),
 ) -> ForwardPath:
     """Every rank calls this with the same sample, and gets the same answer."""
     first = opening(sample, 12)
-    sequences = [first, opening(replace(sample, ids=sample.ids[::-1]), 20), opening(sample, 5)]
+    text = opening(sample, len(sample.ids))
+    sequences = [first, *with_media, opening(replace(text, ids=text.ids[::-1]), 20), opening(sample, 5)]
     objective.eval()
     expected, head = _plain_forward(objective, lambda: forward(collate(sequences, padded=True), logits_only=True))
 
@@ -40,7 +41,7 @@ def choose_path(
         objective.take(path)
         fault = None
         try:
-            logits = forward(collate(sequences, padded=path.padded), logits_only=True).float()
+            logits = forward(objective.locate(collate(sequences, padded=path.padded)), logits_only=True).float()
             if not (logits - expected).norm() <= _TOLERANCE[dtype] * expected.norm():
                 fault = "its logits would differ"
         except UnsupportedAttention as error:
@@ -50,7 +51,7 @@ def choose_path(
         return None if all_agree(fault is None) else fault or "the check failed on another rank"
 
     trial: HeadMode = "everywhere" if head == "everywhere" else "trained"
-    why_padded = "--attn_impl is eager" if eager else _obstacle(objective.base)
+    why_padded = "--attn_impl is eager" if eager else _obstacle(objective, bool(with_media))
     if why_padded := why_padded or fault_of(ForwardPath(padded=False, head=trial)):
         logger.warning("Rows are padded for this model, which is slower: %s.", why_padded)
         if trial == "trained" and fault_of(ForwardPath(padded=True, head=trial)):
@@ -76,9 +77,12 @@ def _plain_forward(objective: Objective, run: Callable[[], torch.Tensor]) -> tup
     return logits, "fused" if untouched and isinstance(objective.head, LossHead) else "trained"
 
 
-def _obstacle(model: Any) -> str | None:
+def _obstacle(objective: Objective, with_media: bool) -> str | None:
     """What a short trial could miss: state that leaks faintly between rows, and masks that differ only far in."""
+    model = objective.base.get_decoder() if objective.multimodal else objective.base
     config = model.config.get_text_config(decoder=True)
+    if with_media and ("token_type_ids" in objective.accepts or getattr(config, "use_bidirectional_attention", None)):
+        return "an image's tokens attend to each other in both directions"
     if not model.is_backend_compatible():
         return "its attention cannot be replaced"
     if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:

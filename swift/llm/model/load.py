@@ -9,7 +9,7 @@ import transformers
 from safetensors import SafetensorError
 
 from swift.config.errors import UsageError
-from swift.llm.model.source import ModelSource, first_line
+from swift.llm.model.source import ModelSource, first_line, is_multimodal
 
 logger = logging.getLogger(__name__)
 
@@ -18,9 +18,8 @@ def load_model(source: ModelSource, dtype: torch.dtype, attention: str | None) -
     config = source.config()
     if attention is None and getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
         attention = "eager"  # torch's kernel has no soft cap
-    auto_class: Any = transformers.AutoModelForCausalLM
     try:
-        model, report = auto_class.from_pretrained(
+        model, report = _auto_class(config).from_pretrained(
             source.folder,
             dtype=dtype,
             attn_implementation=attention,
@@ -32,6 +31,17 @@ def load_model(source: ModelSource, dtype: torch.dtype, attention: str | None) -
     if missing := sorted(report["missing_keys"]):
         logger.warning("%s lacks %d weights, such as %s. They start random.", source.name, len(missing), missing[0])
     return model
+
+
+def empty_model(source: ModelSource) -> Any:
+    """The model's structure, without memory for its weights."""
+    config = source.config()
+    with torch.device("meta"):
+        return _auto_class(config).from_config(config, trust_remote_code=source.trust_remote_code)
+
+
+def _auto_class(config: Any) -> Any:
+    return transformers.AutoModelForImageTextToText if is_multimodal(config) else transformers.AutoModelForCausalLM
 
 
 def checkpoint_activations(model: Any) -> None:

@@ -1,7 +1,9 @@
 """The module that engines wrap: a micro-batch in, its summed loss and number of right guesses out."""
 
+import inspect
+import logging
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -9,6 +11,10 @@ import torch
 from swift.llm.data.batches import MicroBatch
 from swift.llm.model.attention import END_TO_END
 from swift.llm.model.head import LossHead, score
+from swift.llm.model.parts import base_of
+from swift.llm.model.source import is_multimodal
+
+logger = logging.getLogger(__name__)
 
 # everywhere: logits at all positions. trained: only where there is a target. fused: the same, in chunks with the loss.
 HeadMode = Literal["everywhere", "trained", "fused"]
@@ -21,19 +27,27 @@ class ForwardPath:
 
 
 class Objective(torch.nn.Module):
-    def __init__(self, model: Any, autocast: torch.dtype | None) -> None:
+    def __init__(self, model: Any, autocast: torch.dtype | None, balance_weight: float = 0.0) -> None:
         super().__init__()
         self.model = model
         self.autocast = autocast
-        self.plain_attention: str = self.base.config._attn_implementation
+        self.dtype: torch.dtype = self.base.get_input_embeddings().weight.dtype
+        self.balance_weight = balance_weight
+        self.multimodal = is_multimodal(self.base.config)
+        self.accepts = frozenset(inspect.signature(self.base.forward).parameters)
+        self.plain_attention: str = self._attending.config._attn_implementation
         self.path = ForwardPath()
         if type(self.head) is torch.nn.Linear:
             self.base.set_output_embeddings(LossHead(self.head))
 
     @property
     def base(self) -> Any:
-        """The transformers model, without PEFT's wrapper."""
-        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        return base_of(self.model)
+
+    @property
+    def _attending(self) -> Any:
+        """The model whose attention runs over the rows. A tower keeps its own."""
+        return self.base.get_decoder() if self.multimodal else self.base
 
     @property
     def head(self) -> Any:
@@ -46,36 +60,79 @@ class Objective(torch.nn.Module):
 
     def take(self, path: ForwardPath) -> None:
         if path.padded != self.path.padded and not self._is_flash:
-            self.base.set_attn_implementation(self.plain_attention if path.padded else END_TO_END)
+            self._attending.set_attn_implementation(self.plain_attention if path.padded else END_TO_END)
         self.path = path
 
+    def locate(self, batch: MicroBatch) -> MicroBatch:
+        """Gives rows that lie end to end the model's multimodal rotary positions, where it has such."""
+        index = getattr(self.base.base_model, "get_rope_index", None)
+        if index is None or batch.boundaries is None or not batch.media:
+            return batch
+        known = inspect.signature(index).parameters
+        positions, _ = index(batch.input_ids, **{name: value for name, value in batch.media.items() if name in known})
+        # The model counted on through all the rows, so each is shifted back to start at 0.
+        starts = positions[..., batch.boundaries[:-1].long()]
+        return replace(batch, position_ids=positions - starts.repeat_interleave(torch.tensor(batch.lengths), dim=-1))
+
     def forward(self, batch: MicroBatch, *, logits_only: bool = False) -> torch.Tensor:
+        balances = self.training and self.balance_weight > 0
+        inputs = self._inputs(batch) | ({"output_router_logits": True} if balances else {})
         with ExitStack() as stack:
             device = batch.input_ids.device.type
             stack.enter_context(torch.autocast(device, self.autocast, enabled=self.autocast is not None))
+            if self.multimodal:  # The model would pass them to its tower too.
+                layout = _layout(batch, self._is_flash)
+                tell = self._attending.register_forward_pre_hook(lambda _, a, kw: (a, kw | layout), with_kwargs=True)
+                stack.enter_context(tell)
+            else:
+                inputs |= _layout(batch, self._is_flash)
             if self.path.head != "everywhere":
                 # The model still calls its own head, so whatever it does to the logits afterwards is honoured.
                 hook = self.head.register_forward_pre_hook(lambda _, inputs: _at(inputs[0], batch.predictors)[None])
-                stack.callback(hook.remove)
+                stack.enter_context(hook)
             if self.path.head == "fused":
                 self.head.targets = batch.targets
                 stack.callback(setattr, self.head, "targets", None)
-            output: torch.Tensor = self.base(**_inputs(batch, self._is_flash), use_cache=False, return_dict=True).logits
+            outputs = self.base(**inputs, use_cache=False, return_dict=True)
         if self.path.head == "fused":
-            return output.flatten()
-        logits = _at(output, batch.predictors) if self.path.head == "everywhere" else output[0]
-        return logits if logits_only else score(logits, batch.targets)
+            totals: torch.Tensor = outputs.logits.flatten()
+        else:
+            logits = _at(outputs.logits, batch.predictors) if self.path.head == "everywhere" else outputs.logits[0]
+            totals = logits if logits_only else score(logits, batch.targets)
+        return self._with_balance(totals, outputs, len(batch.targets)) if balances else totals
+
+    def _with_balance(self, totals: torch.Tensor, outputs: Any, targets: int) -> torch.Tensor:
+        """A micro-batch's balancing loss counts for as much as its targets do."""
+        if not torch.is_tensor(balance := getattr(outputs, "aux_loss", None)):
+            logger.warning("--router_aux_loss_coef has no effect: the model computes no balancing loss.")
+            self.balance_weight = 0.0
+            return totals
+        return torch.stack([totals[0] + self.balance_weight * targets * balance.float(), totals[1]])
+
+    def _inputs(self, batch: MicroBatch) -> dict[str, Any]:
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids}
+        if batch.attention_mask is None:
+            inputs["position_ids"] = batch.position_ids
+        else:
+            inputs["attention_mask"] = batch.attention_mask
+        if self.multimodal and "token_type_ids" in self.accepts:  # Such models insist on them while training.
+            inputs["token_type_ids"] = torch.zeros_like(batch.input_ids)
+        for name, value in batch.media.items():
+            if name in self.accepts or not name.endswith("type_ids"):
+                is_pixels = name.startswith("pixel_values") and value.is_floating_point()
+                inputs[name] = value.to(self.dtype) if is_pixels else value
+        return inputs
 
 
 def _at(tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     return tensor.flatten(0, 1).index_select(0, positions)
 
 
-def _inputs(batch: MicroBatch, flash: bool) -> dict[str, Any]:
+def _layout(batch: MicroBatch, flash: bool) -> dict[str, Any]:
+    """What attention must know of sequences that lie end to end."""
     if batch.attention_mask is not None:
-        return {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
-    inputs: dict[str, Any] = {"input_ids": batch.input_ids, "position_ids": batch.position_ids}
+        return {}
     if not flash:
-        return inputs | {"sequence_lengths": batch.lengths}
-    longest = dict.fromkeys(("max_length_q", "max_length_k"), max(batch.lengths))
-    return inputs | longest | dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), batch.boundaries)
+        return {"sequence_lengths": batch.lengths}
+    longest: dict[str, Any] = dict.fromkeys(("max_length_q", "max_length_k"), max(batch.lengths))
+    return longest | dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), batch.boundaries)

@@ -35,6 +35,17 @@ class ModelSource:
             raise UsageError(f"{self.name} holds no tokenizer. Copy the base model's tokenizer files into it.")
         return tokenizer
 
+    def processor(self) -> Any:
+        """Its tokenizer is given its chat template, which is the one that knows of images."""
+        from transformers import AutoProcessor
+
+        if not any((self.folder / f"{name}_config.json").is_file() for name in ("preprocessor", "processor")):
+            logger.warning("%s holds no processor, so it can be trained on text only.", self.name)
+            return None
+        processor = self._read(AutoProcessor, "processor")
+        processor.tokenizer.chat_template = processor.chat_template or processor.tokenizer.chat_template
+        return processor
+
     def _read(self, auto_class: Any, what: str) -> Any:
         try:
             return auto_class.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
@@ -56,9 +67,7 @@ def find_model(model: str, trust_remote_code: bool = False) -> ModelSource:
     else:
         source = ModelSource(model, _download(model), trust_remote_code)
     if (source.folder / "adapter_config.json").exists():
-        raise UsageError(
-            f"--model {model} is a LoRA adapter. Give its base model, and --resume_from_checkpoint {model}."
-        )
+        raise UsageError(f"--model {model} is a LoRA adapter. Give its base model, and --adapters {model}.")
     if missing := missing_file(source.folder):
         raise UsageError(f"--model {model} is not a whole transformers model: {missing} is missing.")
     return source
@@ -112,12 +121,22 @@ def context_length(config: Any) -> int | None:
     return None
 
 
+def is_multimodal(config: Any) -> bool:
+    import transformers
+
+    if getattr(config, "vision_config", None) is None:
+        return False
+    own_code = "AutoModelForImageTextToText" in getattr(config, "auto_map", ())
+    return own_code or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
 def check_trainable(source: ModelSource, config: Any) -> None:
     import transformers
 
     if getattr(config, "quantization_config", None):
         raise UsageError(f"{source.name} is quantized, which is not supported. Use the unquantized model.")
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
+    sees = is_multimodal(config) and not config.is_encoder_decoder
+    if not sees and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
         raise UsageError(f"{source.name} ({config.model_type}) is not a causal language model.")
 
 

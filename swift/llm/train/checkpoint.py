@@ -32,6 +32,7 @@ class TrainerState:
     ranks: int = 0
     data_fingerprint: str = ""
     first_started: str = ""
+    data_restart: int = 0  # the step after which the rows began anew
     skipped_in_a_row: int = 0
     loss_scale: dict[str, Any] | None = None
 
@@ -49,7 +50,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         raise UsageError(f"There is no checkpoint folder {folder}.")
     if not (folder / MANIFEST).is_file():
         inside = max(committed(folder), key=step_of, default=None)
-        advice = f"Did you mean {inside}?" if inside else "It is unfinished, or another program wrote it."
+        advice = f"Did you mean {inside}?" if inside else "It is unfinished, or holds no weights."
         raise UsageError(f"{folder} is not a checkpoint: it has no {MANIFEST}. {advice}")
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -66,6 +67,23 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, OSError) as error:
         raise UsageError(f"{folder} is damaged: its records cannot be read ({error!r}).") from None
+
+
+def is_foreign(folder: Path) -> bool:
+    """Whether ms-swift, transformers' Trainer or PEFT wrote these weights."""
+    has_weights = (folder / "adapter_config.json").is_file() or (folder / "config.json").is_file()
+    return has_weights and not (folder / MANIFEST).exists() and not any(folder.glob("optimizer/*.safetensors"))
+
+
+def read_foreign(folder: Path) -> Checkpoint | None:
+    """None where it records no step."""
+    if not (path := folder / "trainer_state.json").is_file():
+        return None
+    try:
+        state = json.loads(path.read_bytes())
+        return Checkpoint(folder, TrainerState(int(state["global_step"]), int(state.get("max_steps") or 0)), {})
+    except (ValueError, KeyError, TypeError, OSError) as error:
+        raise UsageError(f"{path} is damaged: it gives no global_step ({error!r}).") from None
 
 
 def committed(run: Path) -> list[Path]:

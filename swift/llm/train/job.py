@@ -2,19 +2,23 @@
 
 import logging
 import math
+import os
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from swift.config.errors import UsageError
+from swift.config.media import MediaLimits
 from swift.config.train import Dtype, TrainArguments
 from swift.llm.data.plan import RowOrder, Shuffle
 from swift.llm.data.prepare import PreparedData, prepare_data, read_system_prompt
 from swift.llm.data.template import ensure_chat_template
-from swift.llm.model.source import ModelSource, check_trainable, context_length, usable_attention
+from swift.llm.data.vision import Vision
+from swift.llm.model.source import ModelSource, check_trainable, context_length, is_multimodal, usable_attention
 from swift.llm.train.checkpoint import Checkpoint, TrainerState
 from swift.llm.train.engines.deepspeed_config import adopt_settings, read_config, resolve_config, stage_of
-from swift.llm.train.resume import keep_adapter_settings, warn_of_changes
+from swift.llm.train.resume import Start, keep_settings, warn_of_changes
 from swift.llm.train.schedule import Schedule, learning_rates
 
 logger = logging.getLogger(__name__)
@@ -34,8 +38,13 @@ class Job:
     order: RowOrder
     schedule: Schedule
     deepspeed: dict[str, Any] | None
-    resume: Checkpoint | None
+    start: Start
     first_started: datetime
+    media_limits: MediaLimits
+
+    @property
+    def resume(self) -> Checkpoint | None:
+        return self.start.resume
 
     def recorded_args(self) -> dict[str, Any]:
         """What `args.json` holds."""
@@ -54,23 +63,27 @@ class Job:
 
 
 def plan_job(
-    args: TrainArguments, source: ModelSource, resume: Checkpoint | None, *, ranks: int, on_gpu: bool, scratch: Path
+    args: TrainArguments, source: ModelSource, start: Start, *, ranks: int, on_gpu: bool, scratch: Path
 ) -> tuple[Job, Any]:
-    """Reads the data into `scratch`, and settles what the flags left open. Returns the tokenizer too."""
-    config, tokenizer = source.config(), source.tokenizer()
+    """Reads the data into `scratch`, and settles what the flags left open. Returns the tokenizer or processor too."""
+    config, resume = source.config(), start.resume
     check_trainable(source, config)
+    limits = MediaLimits.read(os.environ, args.max_pixels)
+    processor = source.processor() if is_multimodal(config) else None
+    tokenizer, vision = (processor.tokenizer, Vision(processor, limits)) if processor else (source.tokenizer(), None)
     ensure_chat_template(tokenizer)
-    args = keep_adapter_settings(args, resume)
+    args = keep_settings(args, start)
     if args.deepspeed:
         args = adopt_settings(args, read_config(args.deepspeed), ranks)
-    first_started = datetime.fromisoformat(resume.state.first_started) if resume else datetime.now()
-    data = prepare_data(args, tokenizer, _max_length(args, config), scratch, first_started)
+    earlier = resume.state if resume else TrainerState()
+    first_started = datetime.fromisoformat(earlier.first_started) if earlier.first_started else datetime.now()
+    data = prepare_data(args, tokenizer, _max_length(args, config), scratch, first_started, vision)
+    _check_fit_of_flags(args, is_multimodal(config), vision, data, on_gpu)
 
     rows_per_pass = args.per_device_train_batch_size * ranks
     accumulation = args.gradient_accumulation_steps or math.ceil(_DEFAULT_ROWS_PER_STEP / rows_per_pass)
-    order = RowOrder(
-        len(data.train), _rows_per_step(rows_per_pass * accumulation, resume), args.data_seed, _shuffle(args)
-    )
+    rows_per_step = _rows_per_step(rows_per_pass * accumulation, earlier.rows_per_step)
+    order = RowOrder(len(data.train), rows_per_step, args.data_seed, _shuffle(args), earlier.data_restart)
     tokens = args.max_tokens_per_micro_batch or _tokens_per_micro_batch(args, data, resume, ranks)
     recompute = on_gpu or tokens > _SHORT_MICRO_BATCH
     args = replace(
@@ -87,10 +100,28 @@ def plan_job(
     schedule = Schedule.of(args, order.steps_per_epoch, validates=data.validation is not None)
     learning_rates(args, schedule.steps)  # refuses bad options now, not after the weights have loaded
     deepspeed = _deepspeed(args, config, on_gpu, rows_per_pass * accumulation)
-    job = Job(args, source, data, ranks, on_gpu, order, schedule, deepspeed, resume, first_started)
+    job = Job(args, source, data, ranks, on_gpu, order, schedule, deepspeed, start, first_started, limits)
     if resume:
         warn_of_changes(resume, job.initial_state(), job.recorded_args())
-    return job, tokenizer
+    return job, processor or tokenizer
+
+
+def _check_fit_of_flags(
+    args: TrainArguments, multimodal: bool, vision: Vision | None, data: PreparedData, on_gpu: bool
+) -> None:
+    """Flags whose effect depends on the model, the data or the device."""
+    idle = dict.fromkeys(() if on_gpu else args.changed("torch_empty_cache_steps"), "on CPUs")
+    if not multimodal:
+        names = args.changed("freeze_llm", "freeze_vit", "freeze_aligner", "vit_lr", "aligner_lr", "max_pixels")
+        idle |= dict.fromkeys(names, "for a model without a vision tower")
+    elif not data.train.kinds:
+        if args.freeze_llm:
+            raise UsageError("--freeze_llm leaves nothing to train, since no row has an image or a video.")
+        idle |= dict.fromkeys(args.changed("vit_lr", "aligner_lr", "max_pixels"), "without images")
+    elif vision and not vision.counts_tokens_by_area and (vision.limits.image_tokens or vision.limits.frame_tokens):
+        logger.warning("IMAGE_MAX_TOKEN_NUM and VIDEO_MAX_TOKEN_NUM have no effect: this processor cuts fixed tiles.")
+    for name, reason in idle.items():
+        logger.warning("--%s has no effect %s.", name, reason)
 
 
 def _max_length(args: TrainArguments, config: Any) -> int:
@@ -104,14 +135,12 @@ def _max_length(args: TrainArguments, config: Any) -> int:
     return limit
 
 
-def _rows_per_step(by_flags: int, resume: Checkpoint | None) -> int:
-    if resume and resume.state.rows_per_step != by_flags:
+def _rows_per_step(by_flags: int, recorded: int) -> int:
+    if recorded and recorded != by_flags:
         logger.warning(
-            "A step keeps the checkpoint's %d rows, though the batch flags would give %d.",
-            resume.state.rows_per_step,
-            by_flags,
+            "A step keeps the checkpoint's %d rows, though the batch flags would give %d.", recorded, by_flags
         )
-    return resume.state.rows_per_step if resume else by_flags
+    return recorded or by_flags
 
 
 def _shuffle(args: TrainArguments) -> Shuffle:

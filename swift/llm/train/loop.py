@@ -30,6 +30,7 @@ class Loop:
     world: World
     learning_rate: Callable[[int], float]
     seed: int
+    empty_cache_every: int | None = None
     step: int = 0
     skipped_in_a_row: int = 0
 
@@ -42,6 +43,8 @@ class Loop:
             started, before = time.perf_counter(), started
             rate = self.learning_rate(self.step)
             sink(StepMetrics(self.step, loss, accuracy, norm, rate, batches.tokens, started - before))
+            if self.empty_cache_every and self.step % self.empty_cache_every == 0:
+                torch.cuda.empty_cache()
             # The norm is the same on all ranks, so they skip and stop together.
             self.skipped_in_a_row = 0 if math.isfinite(norm) else self.skipped_in_a_row + 1
             if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:

@@ -2,8 +2,12 @@
 
 Each rank writes one safetensors file. A key is `SLOT/OFFSET/PARAMETER`: a flat run of that slot's values for that
 parameter, starting at element OFFSET. The slots are the optimizer's own, and `master` for float32 weights.
+
+8-bit state is scaled in blocks, which cannot be cut anew. It is saved whole, in a file that is named for the layout.
 """
 
+import hashlib
+import logging
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,9 +16,11 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from swift.config.errors import UsageError
+
+logger = logging.getLogger(__name__)
 
 FOLDER = "optimizer"
 _MASTER, _STEP = "master", "step"
@@ -40,16 +46,26 @@ def save_state(
     """`masters` keeps the float32 weights too, where the checkpoint's own are rounded."""
     tensors = {}
     for shard in shards:
-        slots = {**optimizer.state.get(shard.owner, {}), **({_MASTER: shard.owner} if masters else {})}
+        slots = {} if _is_8bit(optimizer) else dict(optimizer.state.get(shard.owner, {}))
+        slots |= {_MASTER: shard.owner} if masters else {}
         for slot, value in slots.items():
             if torch.is_tensor(value):
                 part = value if slot == _STEP else shard.view(value)
                 tensors[f"{slot}/{shard.offset}/{shard.name}"] = part.to("cpu", copy=True)
     (checkpoint / FOLDER).mkdir(exist_ok=True)
     save_file(tensors, checkpoint / FOLDER / f"rank-{rank}.safetensors")
+    if _is_8bit(optimizer):
+        whole = {
+            f"{index}/{slot}": torch.as_tensor(value).to("cpu", copy=True)
+            for index, owner in enumerate(_owners(shards))
+            for slot, value in optimizer.state.get(owner, {}).items()
+        }
+        save_file(whole, _file_of_8bit(shards, checkpoint))
 
 
 def load_state(optimizer: torch.optim.Optimizer, shards: list[Shard], checkpoint: Path) -> None:
+    if _is_8bit(optimizer):
+        _load_8bit(optimizer, shards, checkpoint)
     with ExitStack() as stack:
         runs: dict[str, dict[str, list[tuple[int, Any, str]]]] = defaultdict(lambda: defaultdict(list))
         for path in sorted((checkpoint / FOLDER).glob("rank-*.safetensors")):
@@ -62,6 +78,30 @@ def load_state(optimizer: torch.optim.Optimizer, shards: list[Shard], checkpoint
                 raise UsageError(f"{checkpoint} holds no optimizer state for {shard.name}. Is it of another model?")
             for slot, parts in runs.get(shard.name, {}).items():
                 _restore(optimizer, shard, slot, parts, checkpoint)
+
+
+def _is_8bit(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("bitsandbytes")
+
+
+def _owners(shards: list[Shard]) -> list[torch.Tensor]:
+    return list(dict.fromkeys(shard.owner for shard in shards))
+
+
+def _file_of_8bit(shards: list[Shard], checkpoint: Path) -> Path:
+    layout = [(shard.name, shard.offset, shard.length, shard.start, tuple(shard.owner.shape)) for shard in shards]
+    return checkpoint / FOLDER / f"8bit-{hashlib.sha256(repr(layout).encode()).hexdigest()[:16]}.safetensors"
+
+
+def _load_8bit(optimizer: torch.optim.Optimizer, shards: list[Shard], checkpoint: Path) -> None:
+    if not (path := _file_of_8bit(shards, checkpoint)).is_file():
+        logger.warning("8-bit optimizer state cannot move to another engine or number of shards, so it starts afresh.")
+        return
+    owners = _owners(shards)
+    for key, value in load_file(path).items():
+        index, slot = key.split("/")
+        owner = owners[int(index)]
+        optimizer.state[owner][slot] = int(value) if slot == _STEP else value.to(owner.device, copy=True)
 
 
 def _restore(

@@ -1,55 +1,109 @@
-"""Whether a checkpoint can be continued, and what keeps it from continuing exactly."""
+"""Where a run starts from, and what keeps it from continuing an earlier one exactly."""
 
 import json
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from swift.config.errors import UsageError
 from swift.config.train import TrainArguments
+from swift.llm.model.source import missing_file
 from swift.llm.train import optimizer_state
-from swift.llm.train.checkpoint import Checkpoint, TrainerState, read_checkpoint
+from swift.llm.train.checkpoint import Checkpoint, TrainerState, is_foreign, read_checkpoint, read_foreign
 
 logger = logging.getLogger(__name__)
 
-_SET_BY_THE_ADAPTER = ("lora_rank", "lora_alpha", "lora_dropout", "target_modules")
+_ADAPTER_CONFIG = "adapter_config.json"
+_SET_BY_THE_ADAPTER = {"lora_rank": "r", "lora_alpha": "lora_alpha"}
+_CHOOSE_WHAT_TRAINS = ("freeze_llm", "freeze_vit", "freeze_aligner")
 _SHAPE_THE_RUN = (
-    *("model", "torch_dtype", "seed", "data_seed", "dataset_shuffle", "train_dataloader_shuffle"),
-    *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_ratio", "warmup_steps"),
+    *("model", "torch_dtype", "seed", "data_seed", "dataset_shuffle", "train_dataloader_shuffle", "lora_dropout"),
+    *("learning_rate", "vit_lr", "aligner_lr", "lr_scheduler_type", "lr_scheduler_kwargs"),
+    *("warmup_ratio", "warmup_steps", "router_aux_loss_coef"),
     *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
 )
 
 
-def find_checkpoint(args: TrainArguments) -> Checkpoint | None:
-    if not args.resume_from_checkpoint:
-        return None
-    checkpoint = read_checkpoint(Path(args.resume_from_checkpoint).expanduser().resolve())
+@dataclass(frozen=True)
+class Start:
+    weights: Path | None = None
+    """An adapter, or a whole model that stands in for `--model`."""
+    resume: Checkpoint | None = None
+    """The checkpoint whose steps are continued."""
+    with_optimizer: bool = False
+
+
+def find_start(args: TrainArguments) -> Start:
+    if not (given := args.resume_from_checkpoint or next(iter(args.adapters), None)):
+        return Start()
+    folder = Path(given).expanduser().resolve()
+    checkpoint = read_foreign(folder) if is_foreign(folder) else read_checkpoint(folder)
+    _check_weights(folder, args)
+    if args.adapters or (args.resume_only_model and args.ignore_data_skip):
+        return Start(folder)
+    if checkpoint is None:
+        if not args.resume_only_model:
+            raise UsageError(
+                f"{folder} has no trainer_state.json, so its step is unknown. To start from its weights, "
+                "add --resume_only_model true."
+            )
+        return Start(folder)
+    if args.ignore_data_skip:
+        checkpoint = replace(checkpoint, state=replace(checkpoint.state, data_restart=checkpoint.state.global_step))
+    return Start(folder, checkpoint, not args.resume_only_model and _can_keep_optimizer(checkpoint, args))
+
+
+def _check_weights(folder: Path, args: TrainArguments) -> None:
+    is_adapter = (folder / _ADAPTER_CONFIG).is_file()
+    if is_adapter == (args.tuner_type == "full"):
+        then = "lora" if is_adapter else "full"
+        raise UsageError(f"{folder} was trained with --tuner_type {then}, and cannot go on with {args.tuner_type}.")
+    if not is_adapter and (missing := missing_file(folder)):
+        raise UsageError(f"{folder} is not a whole model: {missing} is missing.")
+
+
+def _can_keep_optimizer(checkpoint: Checkpoint, args: TrainArguments) -> bool:
+    if not (checkpoint.folder / optimizer_state.FOLDER).is_dir():
+        logger.warning("%s holds no optimizer state that can be read here, so that starts afresh.", checkpoint.folder)
+        return False
     for name in ("tuner_type", "optim"):
         then, now = checkpoint.args[name], getattr(args, name)
         if then.removesuffix("_fused") != now.removesuffix("_fused"):
-            raise UsageError(f"{checkpoint.folder} was trained with --{name} {then}, and cannot go on with {now}.")
-    if not (checkpoint.folder / optimizer_state.FOLDER).is_dir():
-        logger.warning("%s holds no optimizer state (--save_only_model), so that starts afresh.", checkpoint.folder)
-    return checkpoint
+            raise UsageError(
+                f"{checkpoint.folder} was trained with --{name} {then}, and cannot go on with {now}. "
+                "To take only its weights, add --resume_only_model true."
+            )
+    return True
 
 
-def keep_adapter_settings(args: TrainArguments, checkpoint: Checkpoint | None) -> TrainArguments:
-    if checkpoint is None or args.tuner_type != "lora":
-        return args
-    kept = replace(args, **{name: checkpoint.args[name] for name in _SET_BY_THE_ADAPTER})
-    for name in args.changed(*_SET_BY_THE_ADAPTER):
-        if getattr(kept, name) != getattr(args, name):
-            logger.warning("--%s stays %s, as in the checkpoint's adapter.", name, checkpoint.args[name])
-    return kept
+def keep_settings(args: TrainArguments, start: Start) -> TrainArguments:
+    """An adapter keeps its shape, and an optimizer the parts that it trains."""
+    kept: dict[str, Any] = {}
+    if start.with_optimizer and start.resume:
+        kept |= {name: start.resume.args[name] for name in _CHOOSE_WHAT_TRAINS if name in start.resume.args}
+    if start.weights and args.tuner_type != "full":
+        config = json.loads((start.weights / _ADAPTER_CONFIG).read_bytes())
+        kept |= {name: config[key] for name, key in _SET_BY_THE_ADAPTER.items() if key in config}
+        recorded = start.resume.args if start.resume else {}
+        kept["target_modules"] = recorded.get("target_modules") or config.get("target_modules") or args.target_modules
+        if not args.changed("lora_dropout"):
+            args = replace(args, lora_dropout=recorded.get("lora_dropout", config.get("lora_dropout", 0)))
+    settled = replace(args, **kept)
+    for name in args.changed(*kept):
+        if getattr(settled, name) != getattr(args, name):
+            logger.warning("--%s stays %s, as in %s.", name, kept[name], start.weights)
+    return settled
 
 
 def warn_of_changes(checkpoint: Checkpoint, state: TrainerState, args: dict[str, Any]) -> None:
     now, then = json.loads(json.dumps(args)), checkpoint.args
     changes = [f"--{name} was {then[name]}" for name in _SHAPE_THE_RUN if then.get(name, now[name]) != now[name]]
-    if state.max_steps != checkpoint.state.max_steps:
+    if checkpoint.state.max_steps not in (0, state.max_steps):
         changes.append(f"the run had {checkpoint.state.max_steps} steps")
-    if state.data_fingerprint != checkpoint.state.data_fingerprint:
+    if not checkpoint.state.data_fingerprint:
+        changes.append("another program wrote it, which ordered the rows differently")
+    elif state.data_fingerprint != checkpoint.state.data_fingerprint:
         changes.append("the training data was different")
     if changes:
         logger.warning("This will not continue the earlier run exactly: %s.", "; ".join(changes))

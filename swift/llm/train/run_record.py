@@ -14,8 +14,8 @@ from swift.llm.train.run_log import RunLog
 
 
 class RunRecord:
-    def __init__(self, job: Job, tokenizer: Any, folder: Path) -> None:
-        self._job, self._tokenizer, self._folder = job, tokenizer, folder
+    def __init__(self, job: Job, processor: Any, folder: Path) -> None:
+        self._job, self._processor, self._folder = job, processor, folder
         self._state = job.initial_state()
         self._evaluation: EvalMetrics | None = None
         self.last_checkpoint = job.resume.folder if job.resume else None
@@ -47,7 +47,7 @@ class RunRecord:
         try:
             with checkpoint.staged(target) as staging:
                 state = replace(self._state_at(step, target), **save_ranks(staging))
-                self._tokenizer.save_pretrained(staging)
+                self._processor.save_pretrained(staging)
                 checkpoint.write_records(staging, state, self._args())
         except OSError as error:
             raise SwiftError(f"Cannot write {target}: {error}. Earlier checkpoints are untouched.") from None

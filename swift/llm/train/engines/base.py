@@ -1,5 +1,6 @@
 """What the training loop needs from an engine."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -26,8 +27,12 @@ class Engine(Protocol):
 
     optimizer: torch.optim.Optimizer
     autocast: torch.dtype | None
-    shards_optimizer: bool
+    sharded: bool
+    """Ranks hold parts of the state, and exchange them while the model runs. So all must run the same modules."""
     loss_scale: LossScale | None
+
+    def writable(self, parameter: torch.Tensor) -> AbstractContextManager[Any]:
+        """Makes a parameter whole, to be written, before the model is attached."""
 
     def attach(self, objective: Objective) -> None:
         """Takes over the loaded model, and builds its optimizer."""

@@ -1,7 +1,6 @@
 """Every rank holds the whole model. With one rank this is plain torch."""
 
-import math
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,19 +9,22 @@ from torch.nn.parallel import DistributedDataParallel
 from swift.config.train import TrainArguments
 from swift.llm.data.batches import MicroBatch
 from swift.llm.model.objective import Objective
-from swift.llm.train.engines.base import LossScale
+from swift.llm.train.engines.update import first_loss_scale, update
 from swift.llm.train.optimizer import build_optimizer
 from swift.llm.train.optimizer_state import Shard
 from swift.llm.train.world import World
 
 
 class DdpEngine:
-    shards_optimizer = False
+    sharded = False
 
     def __init__(self, args: TrainArguments, world: World, dtype: torch.dtype) -> None:
         self._args, self._world = args, world
         self.autocast = None if dtype == torch.float32 else dtype
-        self._scaler = torch.amp.GradScaler(world.device.type, enabled=dtype == torch.float16)
+        self.loss_scale = first_loss_scale(dtype)
+
+    def writable(self, parameter: torch.Tensor) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def attach(self, objective: Objective) -> None:
         self._objective = objective.to(self._world.device)
@@ -46,33 +48,13 @@ class DdpEngine:
     def accumulate(self, batch: MicroBatch, weight: float, *, last: bool) -> torch.Tensor:
         with self._ddp.no_sync() if self._ddp and not last else nullcontext():
             totals: torch.Tensor = (self._ddp or self._objective)(batch.to(self._world.device))
-            self._scaler.scale(totals[0] * weight * self._world.size).backward()  # DDP takes the mean over ranks
+            scale = self.loss_scale.scale if self.loss_scale else 1.0
+            (totals[0] * weight * scale * self._world.size).backward()  # DDP takes the mean over ranks
         return totals.detach()
 
     def step(self, learning_rate: float) -> float:
-        parameters = list(self._trainable.values())
-        for parameter in parameters:
-            if parameter.grad is None:  # sharded engines cannot tell unused from zero, and all must agree
-                parameter.grad = torch.zeros_like(parameter)
-        self._scaler.unscale_(self.optimizer)
-        norm = torch.nn.utils.clip_grad_norm_(parameters, self._args.max_grad_norm or math.inf).item()
-        if math.isfinite(norm):
-            for group in self.optimizer.param_groups:
-                group["lr"] = learning_rate
-            self.optimizer.step()
-        self._scaler.update()
-        self.optimizer.zero_grad()
+        norm, self.loss_scale = update(self.optimizer, learning_rate, self._args.max_grad_norm, self.loss_scale)
         return norm
-
-    @property
-    def loss_scale(self) -> LossScale | None:
-        state = self._scaler.state_dict()
-        return LossScale(state["scale"], state["_growth_tracker"]) if state else None
-
-    @loss_scale.setter
-    def loss_scale(self, value: LossScale | None) -> None:
-        if value and (state := self._scaler.state_dict()):
-            self._scaler.load_state_dict(state | {"scale": value.scale, "_growth_tracker": value.steady_steps})
 
     def shards(self) -> list[Shard]:
         return [Shard(name, 0, parameter.numel(), parameter, 0) for name, parameter in self._trainable.items()]

@@ -3,6 +3,7 @@
 import math
 import os
 import warnings
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from swift.config.errors import UsageError
 from swift.config.train import TrainArguments
 from swift.llm.data.batches import MicroBatch
 from swift.llm.model.counts import is_sharded
+from swift.llm.model.experts import expert_blocks, tie_gradients
 from swift.llm.model.objective import Objective
 from swift.llm.train.engines.base import LossScale
-from swift.llm.train.optimizer import build_optimizer
+from swift.llm.train.engines.deepspeed_config import stage_of
+from swift.llm.train.optimizer import build_optimizer, set_learning_rate
 from swift.llm.train.optimizer_state import Shard
 from swift.llm.train.world import World
 
@@ -34,7 +37,7 @@ def _import_deepspeed(device: torch.device) -> Any:
 
 
 class DeepSpeedEngine:
-    shards_optimizer = True
+    sharded = True
     autocast: torch.dtype | None = None  # DeepSpeed computes in the weights' own precision
 
     def __init__(self, args: TrainArguments, world: World, dtype: torch.dtype, config: dict[str, Any]) -> None:
@@ -51,7 +54,16 @@ class DeepSpeedEngine:
         self._loading = HfDeepSpeedConfig(self._config)
         self._engine: Any = None
 
+    def writable(self, parameter: torch.Tensor) -> AbstractContextManager[Any]:
+        gathered: AbstractContextManager[Any] = self._deepspeed.zero.GatheredParameters([parameter], modifier_rank=0)
+        return gathered
+
     def attach(self, objective: Objective) -> None:
+        stage3 = stage_of(self._config) == 3
+        for block in expert_blocks(objective):
+            # Stage 3 gathers a leaf's weights as one, whichever of them run, and fills in their missing gradients.
+            self._deepspeed.utils.set_z3_leaf_module(block, stage3)
+            tie_gradients(block, to_all_experts=not stage3)
         self._trainable = {name: weight for name, weight in objective.model.named_parameters() if weight.requires_grad}
         for parameter in self._trainable.values():
             if not is_sharded(parameter):  # PEFT's adapters are float32; DeepSpeed keeps its own such copy
@@ -76,8 +88,7 @@ class DeepSpeedEngine:
         return totals.detach()
 
     def step(self, learning_rate: float) -> float:
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+        set_learning_rate(self.optimizer, learning_rate)
         self._engine.step()
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.nan
 

@@ -1,0 +1,44 @@
+from functools import cache
+
+import pytest
+from jobs import LEARNING_RATE, ROWS_PER_STEP, STEPS, Jobs
+from oracle import train_vision_model, with_lora
+from tiny_vision import WITH_VIDEO, save_tiny_vlm, write_mixed_rows
+
+# The flags of each way to tune, and the same done by hand.
+TUNINGS = {
+    "lora": ({}, lambda model: with_lora(model, target_modules=r".*language_model.*_proj")),
+    "full": ({"tuner_type": "full", "freeze_vit": False, "freeze_aligner": False}, lambda model: model),
+}
+
+
+@pytest.fixture(scope="session")
+def vlm(tmp_path_factory):
+    """For a family, the flags that name its tiny model and its rows."""
+
+    @cache
+    def build(family):
+        folder = tmp_path_factory.mktemp(family)
+        rows = write_mixed_rows(folder, video=family in WITH_VIDEO)
+        return {"model": save_tiny_vlm(folder / "model", family), "dataset": rows}
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def case(vlm, tmp_path_factory):
+    """For a family and a tuning, its flags and the lines that transformers' Trainer logs."""
+
+    @cache
+    def build(family, tuning):
+        flags, prepare = TUNINGS[tuning]
+        options = {"rows_per_step": ROWS_PER_STEP, "steps": STEPS, "learning_rate": LEARNING_RATE, "prepare": prepare}
+        _, lines = train_vision_model(*vlm(family).values(), tmp_path_factory.mktemp("trainer"), **options)
+        return vlm(family) | flags, lines
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def alone(vlm, tmp_path_factory):
+    return Jobs(*vlm("qwen3_vl").values(), tmp_path_factory)
