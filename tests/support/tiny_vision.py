@@ -38,21 +38,26 @@ def text_config(tokenizer, **options):
     return SIZES | {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1} | options
 
 
-def qwen(config_class, processor_class, video_class, tower, rope):
+def qwen(config_class, processor_class, video_class, tower, rope, **text):
     tokenizer = tokenizer_with(**QWEN_TOKENS)
     ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in QWEN_TOKENS.items()}
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], **rope}
     tower = TOWER | {"depth": 2, "num_heads": 2, "patch_size": 8, "out_hidden_size": 32, **tower}
-    config = config_class(text_config=text_config(tokenizer, rope_parameters=rope), vision_config=tower, **ids)
+    config = config_class(text_config=text_config(tokenizer, rope_parameters=rope, **text), vision_config=tower, **ids)
     patches = {"patch_size": 8, "size": {"shortest_edge": 16**2, "longest_edge": 256**2}}
     shown = [f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")]
     images, videos = hf.Qwen2VLImageProcessor(**patches), video_class(**patches)
     return config, processor_class(images, tokenizer, videos, chat_template=template(*shown))
 
 
-def qwen3_vl():
+def qwen3_vl(config_class=hf.Qwen3VLConfig, **text):
     tower = {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}
-    return qwen(hf.Qwen3VLConfig, hf.Qwen3VLProcessor, hf.Qwen3VLVideoProcessor, tower, {"mrope_interleaved": True})
+    return qwen(config_class, hf.Qwen3VLProcessor, hf.Qwen3VLVideoProcessor, tower, {"mrope_interleaved": True}, **text)
+
+
+def qwen3_vl_moe():
+    """Its experts are stored transposed."""
+    return qwen3_vl(hf.Qwen3VLMoeConfig, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
 
 
 def qwen2_5_vl():
@@ -90,7 +95,7 @@ def gemma3():
     return config, hf.Gemma3Processor(images, tokenizer, template("<boi>"), image_seq_length=4)
 
 
-FAMILIES = {build.__name__: build for build in (qwen3_vl, qwen2_5_vl, llava, internvl, gemma3)}
+FAMILIES = {build.__name__: build for build in (qwen3_vl, qwen3_vl_moe, qwen2_5_vl, llava, internvl, gemma3)}
 WITH_VIDEO = ("qwen3_vl", "qwen2_5_vl", "internvl")
 
 

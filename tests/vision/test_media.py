@@ -175,6 +175,11 @@ def test_max_pixels_limits_the_tiles_of_a_processor_that_cuts_them(prepare):
     assert [len(sequence.per_media["pixel_values"]) for sequence in (whole, limited)] == [3, 1]
 
 
+def test_videos_that_a_processor_cannot_take_together_are_named(prepare):
+    with pytest.raises(UsageError, match=r"rows.jsonl:1: its videos have \[2, 3\] frames"):
+        prepare(chat("<video><video>", "a", videos=[["a.png"] * 2, ["a.png"] * 3]), family="internvl")
+
+
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_truncation_never_cuts_an_image(prepare, side, caplog):
     row = chat("x" * 5 + "<image>", "y" * 9, images=["a.png"])

@@ -71,6 +71,7 @@ class TestTwoRanks:
         ("family", "engine", "tuning"),
         [
             *(("qwen3_vl", engine, tuning) for engine in ("ddp", "zero3", "fsdp") for tuning in ("lora", "full")),
+            ("qwen3_vl_moe", "zero3", "full"),
             *cells(["qwen3_vl"], ["zero1", "zero2"], ["full"], quick=[]),
             *cells(["qwen2_5_vl", "llava", "internvl", "gemma3"], ["ddp", "zero3", "fsdp"], ["full"], quick=[]),
         ],

@@ -139,3 +139,13 @@ def test_an_adapter_that_does_not_fit_is_refused_before_ranks_start(alone, forei
 def test_an_adapter_of_another_architecture_is_refused(alone, foreign, tiny_model, uneven_chats):
     with pytest.raises(UsageError, match="does not fit --model"):
         alone.run(adapters=foreign[0], model=tiny_model, dataset=uneven_chats)
+
+
+def test_an_adapter_with_the_module_names_of_older_transformers_is_renamed(alone, vlm, tmp_path):
+    base, data = vlm("qwen2_5_vl").values()
+    model = with_lora(plain(base), target_modules=["q_proj"], init_lora_weights=False)
+    model.save_pretrained(tmp_path)
+    path = tmp_path / "adapter_model.safetensors"
+    save_file({key.replace("language_model.", ""): value.clone() for key, value in load_file(path).items()}, path)
+    run = alone.run(**vlm("qwen2_5_vl"), adapters=tmp_path, max_steps=1)
+    assert run.column("loss") == pytest.approx([loss_of(model, base, data, slice(6))], abs=1e-4)

@@ -103,7 +103,7 @@ class Encoder:
         if not places:
             return sequence
         media = tuple(self.files.localize(item, source.rpartition(":")[0]) for item in passage.media)
-        extra_tokens = sum(map(self.vision.extra_tokens, media))
+        extra_tokens = self.vision.extra_tokens(media)
         return replace(sequence, attachment=Attachment(passage.text, media, tuple(sorted(places)), extra_tokens))
 
     def _render(self, conversation: Conversation) -> list[Passage]:

@@ -49,9 +49,15 @@ class Vision:
         start, end = (getattr(self.processor, f"vision_{edge}_token", "") for edge in ("start", "end"))
         return f"{start}{self.placeholders[kind]}{end}"
 
-    def extra_tokens(self, media: Media) -> int:
-        """By how many tokens its placeholder will grow. This checks the files, and reads only their headers."""
-        header = self._header(media)
+    def extra_tokens(self, media: tuple[Media, ...]) -> int:
+        """By how many tokens their placeholders will grow. This checks the files, and reads only their headers."""
+        headed = [(item, self._header(item)) for item in media]
+        lengths = {len(self._sample(item, header)) for item, header in headed if item.kind == "video"}
+        if len(lengths) > 1 and not self._has_time_axis:
+            raise BadRowError(f"its videos have {sorted(lengths)} frames, and the processor needs equal numbers.")
+        return sum(self._extra_tokens_of(item, header) for item, header in headed)
+
+    def _extra_tokens_of(self, media: Media, header: pixels.Header) -> int:
         if media.kind == "image":
             return self._extra_tokens_of_image(self._image_size(header.size))
         size, indices = pixels.fit(header.size, None, self._frame_pixels), self._sample(media, header)
@@ -163,15 +169,25 @@ class Vision:
             frames = pixels.read_frames(media.sources[0], indices, self._frame_pixels)
         return _clip([frame.resize(size) for frame in frames], header, indices)
 
+    @property
+    def _has_time_axis(self) -> bool:
+        """Without one, each frame costs about as much as an image."""
+        return hasattr(self.processor.video_processor, "temporal_patch_size")
+
+    @cached_property
+    def _stacks_videos(self) -> bool:
+        """Whether the model takes all videos of a batch as one tensor, so that they must be equally long."""
+        clip = _clip([_blank(_BLANK_SIZES[0])] * 2, pixels.Header(_BLANK_SIZES[0], 2), [0, 1])
+        return "pixel_values_videos" in self._process(self.spelling("video"), [], [clip])
+
     def _sample(self, media: Media, header: pixels.Header) -> list[int]:
         """Evenly spaced frames: all of a list, and FPS a second of a file."""
         own = self.processor.video_processor
-        count = header.frames
-        if media.sources and not media.in_frames:
-            by_rate = max(int(header.frames / header.fps * self.limits.fps), getattr(own, "min_frames", None) or 1)
-            # Without a grid each frame costs as much as an image, and a row's videos must be equally long.
-            fixed = getattr(own, "num_frames", None) or _FRAMES_WITHOUT_GRID
-            count = min(by_rate, count) if hasattr(own, "temporal_patch_size") else fixed
+        count, is_file = header.frames, bool(media.sources) and not media.in_frames
+        if not self._has_time_axis and (is_file or self._stacks_videos):
+            count = getattr(own, "num_frames", None) or _FRAMES_WITHOUT_GRID
+        elif is_file:
+            count = min(count, max(int(count / header.fps * self.limits.fps), getattr(own, "min_frames", None) or 1))
         count = max(min(count, self.limits.max_frames), getattr(own, "temporal_patch_size", 1))
         return [round(place) for place in np.linspace(0, header.frames - 1, count).tolist()]
 

@@ -7,6 +7,8 @@ import peft
 import torch
 from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 from safetensors.torch import load_file, save_file
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from swift.config.errors import UsageError
 from swift.llm.model.counts import full_shape
@@ -42,6 +44,7 @@ def read_weights(adapted: Any, folder: Path) -> dict[str, torch.Tensor]:
     if not saved.keys() <= places.keys():  # transformers has renamed some models' modules over the years.
         config = adapted.peft_config["default"]
         saved = convert_peft_adapter_state_dict_for_transformers(adapted, config, saved)
+        saved = {key if key in places else _renamed(adapted, key): tensor for key, tensor in saved.items()}
     for key in sorted(saved.keys() | needed.keys()):
         found = tuple(saved[key].shape) if key in saved else "absent"
         expected = full_shape(own[places[key]]) if key in places else "absent"
@@ -62,6 +65,14 @@ def save_adapter(adapted: Any, weights: dict[str, torch.Tensor], folder: Path, b
     config.base_model_name_or_path, config.inference_mode = base_model, True
     config.save_pretrained(folder)
     config.inference_mode = False
+
+
+def _renamed(adapted: Any, key: str) -> str:
+    """PEFT misses the renamings that transformers lists by class, as Qwen2.5-VL's."""
+    rules = [
+        rule for rule in get_model_conversion_mapping(adapted.get_base_model()) if isinstance(rule, WeightRenaming)
+    ]
+    return "base_model.model." + rename_source_key(key.removeprefix("base_model.model."), rules, [])[0]
 
 
 def _file_keys(adapted: Any, tensors: dict[str, Any]) -> dict[str, str]:

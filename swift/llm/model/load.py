@@ -1,19 +1,45 @@
 """A transformers model from its files, and back."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import transformers
 from safetensors import SafetensorError
+from transformers.core_model_loading import Transpose
 
 from swift.config.errors import UsageError
+from swift.llm.model.counts import full_shape
+from swift.llm.model.heap import returning_freed_tensors
 from swift.llm.model.source import ModelSource, first_line, is_multimodal
 
 logger = logging.getLogger(__name__)
 
 
+@contextmanager
+def _transposing_by_whole_shapes() -> Iterator[None]:
+    """transformers transposes fused experts whose shape is not the model's, which under ZeRO-3 is always empty."""
+    convert = Transpose.convert
+
+    def by_whole_shape(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.check_dims:
+            shape = full_shape(kwargs["model"].get_parameter(kwargs["full_layer_name"]))
+            kwargs["model"] = SimpleNamespace(get_parameter=lambda _: SimpleNamespace(shape=shape))
+        return convert(self, *args, **kwargs)
+
+    Transpose.convert = by_whole_shape  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        Transpose.convert = convert  # type: ignore[method-assign]
+
+
+@_transposing_by_whole_shapes()
+@returning_freed_tensors()
 def load_model(source: ModelSource, dtype: torch.dtype, attention: str | None) -> Any:
     config = source.config()
     if attention is None and getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):

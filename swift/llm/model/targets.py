@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from swift.config.errors import UsageError
 from swift.config.train import Part
 from swift.llm.model.parts import parts_of
+from swift.llm.model.source import is_multimodal
 
 ALL_LINEAR = "all-linear"
 # Experts that are fused into one tensor have no modules. PEFT finds them by the names that they had as modules.
@@ -23,7 +24,7 @@ def find_targets(model: Any, wanted: tuple[str, ...], untouched: Set[Part] = fro
     fused_experts = any(name.endswith("experts") and list(module.parameters(False)) for name, module in modules.items())
     for target in wanted:
         # PEFT only objects when no name at all matches, so one typo among several would pass.
-        known = target == ALL_LINEAR or (fused_experts and target in _EXPERT_NAMES)
+        known = target == ALL_LINEAR or (fused_experts and not is_multimodal(model.config) and target in _EXPERT_NAMES)
         if not known and not any(f".{name}".endswith(f".{target}") for name in modules):
             endings = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
             which = "module that is trained" if untouched else "module"

@@ -1,0 +1,24 @@
+"""Tunes glibc's allocator, whose defaults suit neither loading shards nor training on CPUs."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_LARGEST_MMAP_THRESHOLD = 32 * 2**20
+
+
+@contextmanager
+def returning_freed_tensors() -> Iterator[None]:
+    """A whole weight is freed just after its shard is made. On the heap each would leave a hole: a model a rank."""
+    _set(_MMAP_THRESHOLD, 2**18)
+    try:
+        yield
+    finally:  # Once set, the thresholds no longer adapt, so they go to where adapting would end.
+        _set(_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
+        _set(_TRIM_THRESHOLD, 2 * _LARGEST_MMAP_THRESHOLD)
+
+
+def _set(option: int, value: int) -> None:
+    with suppress(AttributeError):  # Another C library.
+        ctypes.CDLL(None).mallopt(option, value)
