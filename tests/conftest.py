@@ -22,6 +22,11 @@ def pytest_runtest_setup(item):
         pytest.fail("This test starts Ray. Run it through `make test` or scripts/loopback-only.", pytrace=False)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["SWIFT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     from tiny import save_tiny_model

@@ -25,6 +25,12 @@ Scheduler = Literal[
     "warmup_stable_decay",
 ]
 
+_ALWAYS_ON = {
+    "padding_free": "rows lie end to end wherever the model allows it",
+    "use_logits_to_keep": "logits are computed only at trained positions",
+    "use_liger_kernel": "the head and the loss are fused without Liger, and long runs on GPUs are compiled",
+    "group_by_length": "each step's rows are dealt to ranks and passes by length, which leaves their order random",
+}
 _EVALUATES_ANYWAY = "here: as in transformers, validation data is evaluated unless --eval_strategy is no"
 
 
@@ -87,6 +93,7 @@ class DataFlags(Flags):
     dataset_shuffle: bool = flag(True, "Shuffle the rows once, before training.")
     train_dataloader_shuffle: bool = flag(True, "Shuffle the rows anew for each epoch.")
     dataset_num_proc: int | None = flag(None, "Processes that tokenize. Unset: automatic.", at_least=1)
+    load_from_cache_file: bool = flag(True, "Keep the tokenized rows in SWIFT_CACHE, and reuse them.")
     dataloader_num_workers: int = flag(1, "Threads a rank that build batches ahead of their step.", at_least=0)
 
 
@@ -107,7 +114,7 @@ class StepFlags(Flags):
         None, "Most tokens in one forward pass; a longer row runs alone. Unset: automatic.", at_least=1
     )
     gradient_checkpointing: bool | None = flag(
-        None, "Recompute activations to save memory. Unset: on, except for short micro-batches on CPUs."
+        None, "Recompute activations to save memory. Unset: for as many layers as memory demands."
     )
     deepspeed: str | None = flag(
         None, "zero0, zero1, zero2, zero3, zero2_offload, zero3_offload, or a DeepSpeed JSON file."
@@ -115,6 +122,21 @@ class StepFlags(Flags):
     fsdp: Literal["fsdp2"] | None = flag(None, "Shard with torch's FSDP2 in place of DeepSpeed.")
     torch_empty_cache_steps: int | None = flag(None, "Steps between releases of cached GPU memory.", at_least=1)
     seed: int = flag(42, "Seed of new weights and of dropout.", at_least=0, below=2**31)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeedFlags(Flags):
+    """Speed, which needs none of these"""
+
+    torch_compile: bool | None = flag(
+        None, "Compile each layer. Unset: on GPUs, if the run is long enough to repay it."
+    )
+    packing: bool = flag(False, "Group rows into packs, and count those in place of rows in a step.")
+    packing_length: int | None = flag(None, "Tokens in a pack. Unset: max_length.", at_least=1)
+    padding_free: bool | None = flag(None, "Lay rows end to end. Unset: wherever the model allows it.")
+    use_logits_to_keep: bool | None = flag(None, "Compute logits only at trained positions. Unset: as true.")
+    use_liger_kernel: bool = flag(False, "Not needed: the head and the loss are fused already.")
+    group_by_length: bool = flag(False, "Not needed: rows are dealt by length already.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +188,9 @@ class OutputFlags(Flags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainArguments(LaunchFlags, OutputFlags, OptimizerFlags, StepFlags, DataFlags, VisionFlags, ModelFlags):
+class TrainArguments(
+    LaunchFlags, OutputFlags, OptimizerFlags, SpeedFlags, StepFlags, DataFlags, VisionFlags, ModelFlags
+):
     """Everything that `swift sft` can be told. Building one reads no file and starts nothing."""
 
     def __post_init__(self) -> None:
@@ -227,6 +251,7 @@ class TrainArguments(LaunchFlags, OutputFlags, OptimizerFlags, StepFlags, DataFl
             (not self.resume_from_checkpoint, "without a checkpoint to resume", "resume_only_model ignore_data_skip"),
             ("vit" in self.frozen_parts, "while the tower is frozen (--freeze_vit)", "vit_lr"),
             ("aligner" in self.frozen_parts, "while the projector is frozen (--freeze_aligner)", "aligner_lr"),
+            (not self.packing, "without --packing", "packing_length"),
             (self.max_steps > 0, "beside --max_steps", "num_train_epochs"),
             (self.warmup_steps > 0, "beside --warmup_steps", "warmup_ratio"),
             (self.lr_scheduler_type == "constant", "with a constant schedule", "warmup_ratio warmup_steps"),
@@ -235,7 +260,10 @@ class TrainArguments(LaunchFlags, OutputFlags, OptimizerFlags, StepFlags, DataFl
             (self.save_strategy == "no", "with --save_strategy no", "save_total_limit save_only_model"),
             (self.train_dataloader_shuffle, "on the order without --train_dataloader_shuffle false", "dataset_shuffle"),
         ]
-        return [
+        in_effect = [
+            f"--{name} is already in effect: {how}." for name, how in _ALWAYS_ON.items() if getattr(self, name)
+        ]
+        return in_effect + [
             f"--{name} has no effect {reason}."
             for applies, reason, names in cases
             if applies

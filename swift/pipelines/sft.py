@@ -68,9 +68,10 @@ def sft(args: TrainArguments) -> dict[str, Any]:
 def fine_tune(worker: SftWorker, job: Job, record: RunRecord, display: SftDisplay) -> dict[str, Any]:
     worker.load(job)
     check_replicas(worker, job, "before training")
-    worker.prepare()
+    record.settle(choices := worker.prepare())
     model_info = worker.log_model_info()
     display.line("parameters", model_info)
+    display.choices(choices)
     with display.progress(record.first_step):
         for pause in job.schedule.pauses(after=record.first_step):
             worker.train(pause.step)

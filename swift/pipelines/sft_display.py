@@ -11,7 +11,7 @@ from rich.text import Text
 from swift.llm.data.labels import marked_pieces
 from swift.llm.train.engines.deepspeed_config import stage_of
 from swift.llm.train.job import Job
-from swift.llm.train.metrics import StepMetrics, duration
+from swift.llm.train.metrics import Choices, StepMetrics, duration
 from swift.pipelines.terminal import Terminal
 
 _PIECE_WIDTH = 240
@@ -31,19 +31,30 @@ class SftDisplay:
         engine = f"ZeRO-{stage_of(job.deepspeed)}" if job.deepspeed else engine
         validation = f"; {len(job.data.validation):,} rows for validation" if job.data.validation else ""
         dropped = f"; {sum(job.data.dropped.values()):,} dropped" if job.data.dropped else ""
+        cached, unit = "; from the cache" * job.data.cached, "packs" if job.order.packs else "rows"
         resumed = f", continuing after step {job.resume.state.global_step}" if job.resume else ""
         self.line("model", f"{args.model} ({args.tuner_type}, {args.torch_dtype})")
         if job.start.weights:
             self.line("weights", str(job.start.weights))
         self.line("ranks", f"{job.ranks} x {'GPU' if job.on_gpu else 'CPU'}, {engine}")
-        self.line(
-            "data",
-            f"{len(rows):,} rows, {rows.tokens.sum():,} tokens, {rows.trained.sum():,} trained{validation}{dropped}",
-        )
-        self.line("steps", f"{job.schedule.steps:,} of {job.order.rows_per_step:,} rows each{resumed}")
+        counts = f"{len(rows):,} rows, {rows.tokens.sum():,} tokens, {rows.trained.sum():,} trained"
+        self.line("data", f"{counts}{validation}{dropped}{cached}")
+        self.line("steps", f"{job.schedule.steps:,} of {job.order.rows_per_step:,} {unit} each{resumed}")
         self.line("sample", f"{rows.source(0)}, with the trained part in [[ ]]")
         self.line("", _sample(marked_pieces(rows[0], tokenizer)))
         self.line("folder", str(folder))
+
+    def choices(self, choices: Choices) -> None:
+        layout = (
+            "padded"
+            if choices.padded
+            else "end to end"
+            if choices.kernel == "sdpa"
+            else f"end to end, {choices.kernel}"
+        )
+        recomputed = f"{choices.recomputed_layers} of {choices.layers} layers recomputed"
+        compiled = ", compiled" if choices.compiled else ""
+        self.line("passes", f"up to {choices.tokens_per_micro_batch:,} tokens, {layout}; {recomputed}{compiled}")
 
     def line(self, label: str, text: str | Text) -> None:
         self._terminal.out.print(Text.assemble((f"{label:<11}", "bold"), text))
@@ -70,7 +81,8 @@ class SftDisplay:
         self._bar.update(self._task, completed=metrics.step, description=status)
         if logged and not self._terminal.out.is_terminal:
             status = _status(logged["loss"], logged["tokens_per_second"], logged["remaining_time"])
-            self.line("step", f"{metrics.step}/{steps}  {status}")
+            share = f"  {logged['mfu']:.0%} of peak" if "mfu" in logged else ""
+            self.line("step", f"{metrics.step}/{steps}  {status}  {logged['memory(GiB)']:.1f} GiB{share}")
 
     def evaluation(self, logged: dict[str, Any]) -> None:
         loss, accuracy = _loss(logged["eval_loss"]), logged["eval_token_acc"]

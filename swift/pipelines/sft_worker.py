@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import swift.ray
 from swift.llm.train import replicas
 from swift.llm.train.job import Job
-from swift.llm.train.metrics import EvalMetrics, StepMetrics
+from swift.llm.train.metrics import Choices, EvalMetrics, StepMetrics
 from swift.pipelines.launch import ROLE
 from swift.ray import RayHelper
 
@@ -51,9 +51,9 @@ class SftWorker:
     def describe_model(self) -> list[str]:
         return replicas.describe(self.trainer.model)
 
-    @RayHelper.function(group=ROLE)
-    def prepare(self) -> None:
-        self.trainer.prepare()
+    @RayHelper.function(group=ROLE, collect="first")
+    def prepare(self) -> Choices:
+        return self.trainer.prepare()
 
     @RayHelper.function(group=ROLE, collect="first")
     def log_model_info(self) -> str:

@@ -9,8 +9,8 @@ from tiny import SIZES, tiny_causal_lm
 
 from swift.llm.data.batches import collate
 from swift.llm.data.rows import Sequence
-from swift.llm.model import head
-from swift.llm.model.fast_path import choose_path
+from swift.llm.model import attention, head
+from swift.llm.model.fast_path import PathCheck
 from swift.llm.model.objective import ForwardPath, Objective
 
 FUSED, OWN_LOGITS, PADDED = ForwardPath(False, "fused"), ForwardPath(False, "trained"), ForwardPath(True, "fused")
@@ -52,7 +52,7 @@ def test_the_chosen_path_equals_each_row_alone_through_the_plain_model(name, mon
     model, sequences = tiny_causal_lm(name, **options).eval(), random_sequences()
     plain, objective = copy.deepcopy(model), Objective(model, autocast=None)
 
-    path = choose_path(objective, sequences[0], forward=objective, all_agree=bool, dtype=torch.float32, eager=False)
+    path = PathCheck(objective, sequences[0], objective, all_agree=bool).choose()
     objective.take(path)
     loss, right = objective(collate(sequences, padded=path.padded))
     loss.backward()
@@ -76,5 +76,38 @@ def test_a_model_that_ignores_positions_is_padded(caplog):
     model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True)
     objective = Objective(model, autocast=None)
     sample = random_sequences()[0]
-    assert choose_path(objective, sample, forward=objective, all_agree=bool, dtype=torch.float32, eager=False).padded
+    assert PathCheck(objective, sample, objective, all_agree=bool).choose().padded
     assert "its logits would differ" in caplog.text
+
+
+def dense_varlen(query, key, value, starts, _, longest, __, *, scale, window_size, enable_gqa=False):
+    """What torch documents for its variable-length kernel, which runs only on GPUs."""
+    place = torch.arange(len(query))
+    row, distance = torch.bucketize(place, starts, right=True), place[:, None] - place
+    mask = (row[:, None] == row) & (distance >= 0) & (distance <= (window_size[0] if window_size[0] >= 0 else longest))
+    heads_first = (tensor.transpose(0, 1) for tensor in (query, key, value))
+    return torch.nn.functional.scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=True).transpose(
+        0, 1
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_the_variable_length_kernel_gives_the_plain_loss(name, device, monkeypatch):
+    dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 2e-2)
+    if device == "cpu":
+        monkeypatch.setattr(attention.varlen, "varlen_attn", dense_varlen)
+    assert attention.kernel_agrees(torch.device(device), dtype, 8)
+    objective = Objective(tiny_causal_lm(name, **ARCHITECTURES[name][1]).to(device, dtype), autocast=None)
+    expected = objective(collate(random_sequences(), padded=True).to(device))[0].item()
+    objective.take(ForwardPath(False, "fused", "FA2"))
+    assert objective(collate(random_sequences(), padded=False).to(device))[0].item() == pytest.approx(
+        expected, tolerance
+    )
+
+
+def test_a_kernel_that_fails_the_check_gives_way_to_sdpa(monkeypatch):
+    monkeypatch.setattr(attention.varlen, "varlen_attn", lambda query, *_, **__: query)
+    assert not attention.kernel_agrees(torch.device("cpu"), torch.float32, 8)
+    objective = Objective(tiny_causal_lm(), autocast=None)
+    assert PathCheck(objective, random_sequences()[0], objective, all_agree=bool).choose("FA2") == FUSED

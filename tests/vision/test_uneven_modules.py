@@ -107,11 +107,12 @@ class TestTwoRanks:
 
 @RayHelper.worker(group="default")
 class UnprotectedWorker(SftWorker):
-    @RayHelper.function(group="default")
+    @RayHelper.function(group="default", collect="first")
     def prepare(self):
         with patch("swift.llm.model.experts._routes", lambda _: False):
-            super().prepare()
+            choices = super().prepare()
         self.trainer._loader.stand_ins.clear()
+        return choices
 
 
 @pytest.mark.slow

@@ -1,9 +1,10 @@
 """Rows to tensors: a rank's micro-batches for each step, built ahead of their use."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ import torch
 
 from swift.llm.data.faults import located
 from swift.llm.data.media import Kind
-from swift.llm.data.plan import Capacity, RowOrder, deal
+from swift.llm.data.plan import Capacity, RowOrder, Work, deal
 from swift.llm.data.rows import Expanded, Sequence
 from swift.llm.data.store import RowStore
 
@@ -34,11 +35,12 @@ class MicroBatch:
     weight: float = 1.0
 
     def to(self, device: torch.device) -> "MicroBatch":
+        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "MicroBatch":
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        tensors: dict[str, Any] = {name: value for name, value in values.items() if torch.is_tensor(value)}
-        moved = {name: value.to(device, non_blocking=True) for name, value in tensors.items()}
-        media = {name: value.to(device, non_blocking=True) for name, value in self.media.items()}
-        return replace(self, media=media, **moved)
+        tensors: dict[str, Any] = {name: change(value) for name, value in values.items() if torch.is_tensor(value)}
+        return replace(self, media={name: change(value) for name, value in self.media.items()}, **tensors)
 
 
 def collate(sequences: list[Sequence], *, padded: bool) -> MicroBatch:
@@ -109,6 +111,7 @@ class StepBatches:
     micro_batches: list[MicroBatch]
     tokens: int
     trained_tokens: int
+    operations: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -124,19 +127,45 @@ class BatchLoader:
     locate: Callable[[MicroBatch], MicroBatch] = unchanged
     stand_ins: Mapping[Kind, Sequence] = field(default_factory=dict)
     """Added, untrained, to each micro-batch that lacks their kind of media, so that all ranks run the same towers."""
+    work: Work = field(default_factory=Work)
+    pin: bool = False
 
     def load(self, step: int) -> StepBatches:
         rows = self.order.rows_of(step)
         lengths = self.store.tokens[rows].tolist()
-        mine = deal(lengths, self.ranks, self.capacity)[self.rank]
+        costs = self.work.of(self.store.tokens[rows], self.store.trained[rows])
+        mine = deal(lengths, self.ranks, self.capacity, costs.tolist())[self.rank]
         batches = [self._collate(rows[batch].tolist()) for batch in mine]
-        return StepBatches(step, batches, sum(lengths), int(self.store.trained[rows].sum()))
+        return StepBatches(step, batches, sum(lengths), int(self.store.trained[rows].sum()), float(costs.sum()))
+
+    def worst(self) -> MicroBatch:
+        """The fullest micro-batch that a step could hold, with the longest row in it."""
+        most = len(self.store) if self.order.packs else self.order.rows_per_step
+        rows: list[int] = []
+        lengths: list[int] = []
+        longest_first = np.argsort(-self.store.tokens, kind="stable")
+        # The longest few, and then an even sample, whose shorter rows fill what is left.
+        for row in dict.fromkeys(
+            [*longest_first[:256].tolist(), *longest_first[:: len(self.store) // 256 + 1].tolist()]
+        ):
+            if not rows or (len(rows) < most and self.capacity.admits([*lengths, int(self.store.tokens[row])])):
+                rows.append(row)
+                lengths.append(int(self.store.tokens[row]))
+        return self._collate(rows)
+
+    def assemble(self, sequences: list[Sequence], kinds: Set[Kind] = frozenset()) -> MicroBatch:
+        """`kinds` are the media that the sequences have."""
+        sequences = sequences + [untrained(blank) for kind, blank in self.stand_ins.items() if kind not in kinds]
+        batch = self.locate(collate(sequences, padded=self.capacity.padded))
+        return batch.map(torch.Tensor.pin_memory) if self.pin else batch
 
     def stream(self, steps: Iterable[int]) -> Iterator[StepBatches]:
         if not self.threads:
             yield from map(self.load, steps)
             return
-        with ThreadPoolExecutor(self.threads, thread_name_prefix="batches") as pool:
+        # A new thread's GPU is the first one, where pinning would make a context.
+        choose_gpu = partial(torch.cuda.set_device, torch.cuda.current_device()) if self.pin else None
+        with ThreadPoolExecutor(self.threads, "batches", choose_gpu) as pool:
             ahead: deque[Future[StepBatches]] = deque()
             for step in steps:
                 ahead.append(pool.submit(self.load, step))
@@ -156,5 +185,4 @@ class BatchLoader:
             with located(self.store.source(row)):
                 sequences += map(self.expand, stored)
         self.note("")
-        sequences += [untrained(blank) for kind, blank in self.stand_ins.items() if kind not in kinds]
-        return replace(self.locate(collate(sequences, padded=self.capacity.padded)), weight=float(bool(rows)))
+        return replace(self.assemble(sequences, kinds), weight=float(bool(rows)))

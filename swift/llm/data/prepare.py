@@ -12,6 +12,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import psutil
+
 from swift.config.errors import UsageError
 from swift.llm.data.conversation import parse_conversation
 from swift.llm.data.drops import DropLog
@@ -39,7 +41,7 @@ BATCH_ROWS = 256
 BATCH_CHARACTERS = 1_000_000
 # A worker spends seconds and hundreds of megabytes on its imports, so it needs this much data to pay for itself.
 BYTES_PER_WORKER = 5_000_000
-MAX_AUTOMATIC_WORKERS = 16
+BYTES_OF_A_WORKER = 2**29
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class PreparedData:
     """The number of rows left out, by reason."""
     blanks: Mapping[Kind, Sequence] = field(default_factory=dict)
     """A short chat for each kind of media in the rows."""
+    cached: bool = False
 
 
 def check_files(args: TrainArguments) -> None:
@@ -174,7 +177,7 @@ def _batches(picks: Iterable[Pick]) -> Iterator[list[Pick]]:
 def _automatic_processes(sources: list[Source]) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     size = sum(source.path.stat().st_size for source in sources)
-    return max(1, min(size // BYTES_PER_WORKER, cores, MAX_AUTOMATIC_WORKERS))
+    return max(1, min(size // BYTES_PER_WORKER, cores, psutil.virtual_memory().available // 2 // BYTES_OF_A_WORKER))
 
 
 def _require_rows(store: RowStore, specs: tuple[str, ...], drops: DropLog) -> None:

@@ -118,7 +118,7 @@ class ChatTemplate:
         # A batch of one, since an empty history is refused otherwise.
         batch: Any = [messages]
         try:
-            source = _stop_clock(self._tokenizer.get_chat_template(tools=arguments["tools"]), self._now)
+            source = stop_clock(self._tokenizer.get_chat_template(tools=arguments["tools"]), self._now)
             texts: Any = self._tokenizer.apply_chat_template(
                 batch, chat_template=source, tokenize=False, add_generation_prompt=prompt, **arguments
             )
@@ -233,6 +233,6 @@ def _parts(text: str, has_media: bool) -> list[Json]:
 
 
 @lru_cache(maxsize=4)
-def _stop_clock(source: str, now: datetime) -> str:
+def stop_clock(source: str, now: datetime) -> str:
     """Writes the time into the template, since transformers lets no function be passed to one."""
     return _CLOCK_CALL.sub(lambda call: json.dumps(now.strftime(call[2])), source)

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
 from swift.llm.data.batches import collate, opening
 from swift.llm.data.rows import Sequence
-from swift.llm.model.attention import UnsupportedAttention
+from swift.llm.model.attention import Kernel, UnsupportedAttention
 from swift.llm.model.head import LossHead
 from swift.llm.model.objective import ForwardPath, HeadMode, Objective
 from swift.llm.model.source import first_line
@@ -19,44 +19,71 @@ logger = logging.getLogger(__name__)
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 
 
-@torch.no_grad()
-def choose_path(
-    objective: Objective,
-    sample: Sequence,
-    *,
-    forward: Callable[..., torch.Tensor],
-    all_agree: Callable[[bool], bool],
-    dtype: torch.dtype,
-    eager: bool,
-    with_media: Collection[Sequence] = (),
-) -> ForwardPath:
-    """Every rank calls this with the same sample, and gets the same answer."""
-    first = opening(sample, 12)
-    text = opening(sample, len(sample.ids))
-    sequences = [first, *with_media, opening(replace(text, ids=text.ids[::-1]), 20), opening(sample, 5)]
-    objective.eval()
-    expected, head = _plain_forward(objective, lambda: forward(collate(sequences, padded=True), logits_only=True))
+@dataclass(frozen=True)
+class PathCheck:
+    """Every rank makes one with the same sample, and gets the same answers."""
 
-    def fault_of(path: ForwardPath) -> str | None:
-        objective.take(path)
+    objective: Objective
+    sample: Sequence
+    forward: Callable[..., torch.Tensor]
+    all_agree: Callable[[bool], bool]
+    with_media: Collection[Sequence] = ()
+
+    def choose(self, kernel: Kernel = "sdpa", why_padded: str | None = None, whole_logits: bool = False) -> ForwardPath:
+        expected, head = _plain_forward(self.objective, self._logits)
+        head = "everywhere" if whole_logits else head
+        trial: HeadMode = "everywhere" if head == "everywhere" else "trained"
+        why_padded = why_padded or _obstacle(self.objective, bool(self.with_media))
+        for candidate in () if why_padded else dict.fromkeys([kernel, "sdpa"]):
+            if not (why_padded := self._fault_of(ForwardPath(False, trial, candidate), expected)):
+                return ForwardPath(False, head, candidate)
+        logger.warning("Rows are padded for this model, which is slower: %s.", why_padded)
+        return ForwardPath(True, "everywhere" if self._fault_of(ForwardPath(True, trial), expected) else head)
+
+    def compile(self, rehearse: Callable[[], None]) -> None:
+        """Leaves the objective compiled, if that gives its own logits and survives a training pass."""
+        path = self.objective.path
+        trial = replace(path, head="trained") if path.head == "fused" else path
+        self.objective.take(trial)
+
+        def train_once() -> None:
+            self.objective.take(replace(path, compiled=True))
+            rehearse()
+
+        if fault := self._fault_of(replace(trial, compiled=True), self._logits(), train_once):
+            logger.warning("The layers are not compiled, which is slower: %s.", fault)
+        self.objective.take(replace(path, compiled=not fault))
+
+    @torch.no_grad()
+    def _logits(self) -> torch.Tensor:
+        text = opening(self.sample, len(self.sample.ids))
+        backwards = opening(replace(text, ids=text.ids[::-1]), 20)
+        batch = collate(
+            [opening(text, 12), *self.with_media, backwards, opening(text, 5)], padded=self.objective.path.padded
+        )
+        self.objective.eval()
+        return self.forward(self.objective.locate(batch), logits_only=True).float()
+
+    def _fault_of(
+        self, path: ForwardPath, expected: torch.Tensor, then: Callable[[], None] | None = None
+    ) -> str | None:
+        self.objective.take(path)
         fault = None
         try:
-            logits = forward(objective.locate(collate(sequences, padded=path.padded)), logits_only=True).float()
-            if not (logits - expected).norm() <= _TOLERANCE[dtype] * expected.norm():
+            logits = self._logits()
+            if then:
+                then()
+            if not (logits - expected).norm() <= self._tolerance * expected.norm():
                 fault = "its logits would differ"
         except UnsupportedAttention as error:
             fault = str(error)
         except (TypeError, ValueError, IndexError, AttributeError, RuntimeError) as error:
             fault = f"its forward pass fails that way ({first_line(error)})"
-        return None if all_agree(fault is None) else fault or "the check failed on another rank"
+        return None if self.all_agree(fault is None) else fault or "the check failed on another rank"
 
-    trial: HeadMode = "everywhere" if head == "everywhere" else "trained"
-    why_padded = "--attn_impl is eager" if eager else _obstacle(objective, bool(with_media))
-    if why_padded := why_padded or fault_of(ForwardPath(padded=False, head=trial)):
-        logger.warning("Rows are padded for this model, which is slower: %s.", why_padded)
-        if trial == "trained" and fault_of(ForwardPath(padded=True, head=trial)):
-            head = "everywhere"
-    return ForwardPath(padded=bool(why_padded), head=head)
+    @property
+    def _tolerance(self) -> float:
+        return _TOLERANCE[self.objective.dtype]
 
 
 def _plain_forward(objective: Objective, run: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, HeadMode]:

@@ -1,9 +1,13 @@
 """An output head that computes the loss a chunk at a time, so that the whole logits never exist."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+
+from swift.llm.model.counts import full_shape
 
 _LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
 
@@ -19,14 +23,21 @@ class LossHead(torch.nn.Linear):
         super().__init__(head.in_features, head.out_features, bias=False, device="meta")
         self.weight, self.bias = head.weight, head.bias
         self.targets: torch.Tensor | None = None
+        self.scorer = score_with_gradient
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         if self.targets is None:
             return super().forward(hidden)
         totals = _ChunkedLoss.apply(
-            hidden.flatten(0, -2), self.weight, self.bias, self.targets, torch.is_grad_enabled()
+            hidden.flatten(0, -2), self.weight, self.bias, self.targets, torch.is_grad_enabled(), self.scorer
         )
         return torch.as_tensor(totals)[None, None]
+
+
+def working_bytes(head: LossHead, device: torch.device) -> int:
+    """A chunk's logits in their three forms, and the gradient of a head that is trained."""
+    gradient = math.prod(full_shape(head.weight)) * head.weight.requires_grad
+    return 10 * min(_LOGITS_PER_CHUNK[device.type], 4096 * head.out_features) + 8 * gradient
 
 
 def score(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -46,6 +57,7 @@ class _ChunkedLoss(torch.autograd.Function):
         bias: torch.Tensor | None,
         targets: torch.Tensor,
         training: bool,
+        scorer: Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]],
     ) -> torch.Tensor:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
@@ -59,7 +71,7 @@ class _ChunkedLoss(torch.autograd.Function):
         size = max(1, _LOGITS_PER_CHUNK[device] // len(weight))
         for start in range(0, len(hidden), size):
             chunk = slice(start, start + size)
-            chunk_totals, of_logits = _score_with_gradient(F.linear(hidden[chunk], weight, bias), targets[chunk])
+            chunk_totals, of_logits = scorer(F.linear(hidden[chunk], weight, bias), targets[chunk])
             totals += chunk_totals
             if of_hidden is not None:
                 of_hidden[chunk] = of_logits @ weight
@@ -72,12 +84,22 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, of_totals: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return *(None if gradient is None else gradient * of_totals[0] for gradient in ctx.saved_tensors), None, None
+        return (
+            *(None if gradient is None else gradient * of_totals[0] for gradient in ctx.saved_tensors),
+            None,
+            None,
+            None,
+        )
 
 
-def _score_with_gradient(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def score_with_gradient(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     right = (logits.argmax(-1) == targets).sum()
     log_probabilities = torch.log_softmax(logits, -1, dtype=torch.float32)
     of_targets = log_probabilities.gather(1, targets[:, None])
-    gradient = log_probabilities.exp_().scatter_(1, targets[:, None], of_targets.expm1())
+    if torch.compiler.is_compiling():  # Written so, it is one kernel, and no float32 copy exists.
+        gradient = (
+            log_probabilities.exp() - (torch.arange(logits.shape[1], device=logits.device) == targets[:, None]).float()
+        )
+    else:
+        gradient = log_probabilities.exp_().scatter_(1, targets[:, None], of_targets.expm1())
     return torch.stack([-of_targets.sum(), right.float()]), gradient.to(logits.dtype)

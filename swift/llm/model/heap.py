@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _LARGEST_MMAP_THRESHOLD = 32 * 2**20
 
 
@@ -16,6 +16,18 @@ def returning_freed_tensors() -> Iterator[None]:
         yield
     finally:  # Once set, the thresholds no longer adapt, so they go to where adapting would end.
         _set(_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
+        _set(_TRIM_THRESHOLD, 2 * _LARGEST_MMAP_THRESHOLD)
+
+
+@contextmanager
+def reusing_freed_tensors() -> Iterator[None]:
+    """Each pass frees what the next one needs. Handed back, every page would be faulted in anew."""
+    _set(_MMAP_MAX, 0)
+    _set(_TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        _set(_MMAP_MAX, 2**16)
         _set(_TRIM_THRESHOLD, 2 * _LARGEST_MMAP_THRESHOLD)
 
 

@@ -70,7 +70,10 @@ def _auto_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if is_multimodal(config) else transformers.AutoModelForCausalLM
 
 
-def checkpoint_activations(model: Any) -> None:
+def recompute_layers(model: Any, layers: list[torch.nn.Module], count: int) -> None:
+    """Turns gradient checkpointing on for the first `count` of the layers, and with any of them for the towers."""
+    if not count:
+        return
     if not model.supports_gradient_checkpointing:
         logger.warning("%s has no gradient checkpointing, so it is off.", type(model).__name__)
         return
@@ -78,6 +81,8 @@ def checkpoint_activations(model: Any) -> None:
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
     model.disable_input_require_grads()  # only the reentrant kind needs a gradient for the embeddings
+    for layer in layers[count:]:
+        layer.gradient_checkpointing = False  # type: ignore[assignment]
 
 
 def save_model(model: Any, parameters: dict[str, torch.Tensor], folder: Path, dtype: torch.dtype) -> None:

@@ -10,6 +10,7 @@ from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 
 from swift.config.errors import UsageError
 from swift.config.train import Part, TrainArguments
+from swift.llm.model.lora_linear import LoraLinear
 from swift.llm.model.source import first_line
 from swift.llm.model.targets import find_targets
 
@@ -28,6 +29,7 @@ def new_config(model: Any, args: TrainArguments, untouched: Set[Part]) -> Any:
 
 def adapt(model: Any, config: Any, dropout: float) -> Any:
     config.lora_dropout = 0.0  # PEFT refuses any other once it adapts fused experts, so dropout is added afterwards
+    config._register_custom_module({torch.nn.Linear: LoraLinear})
     try:
         adapted = peft.get_peft_model(model, config)
     except ValueError as error:

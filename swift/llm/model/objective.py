@@ -9,9 +9,9 @@ from typing import Any, Literal
 import torch
 
 from swift.llm.data.batches import MicroBatch
-from swift.llm.model.attention import END_TO_END
-from swift.llm.model.head import LossHead, score
-from swift.llm.model.parts import base_of
+from swift.llm.model.attention import END_TO_END, Kernel, Layout
+from swift.llm.model.head import LossHead, score, score_with_gradient
+from swift.llm.model.parts import base_of, language_layers
 from swift.llm.model.source import is_multimodal
 
 logger = logging.getLogger(__name__)
@@ -24,6 +24,8 @@ HeadMode = Literal["everywhere", "trained", "fused"]
 class ForwardPath:
     padded: bool = True
     head: HeadMode = "everywhere"
+    kernel: Kernel = "sdpa"
+    compiled: bool = False
 
 
 class Objective(torch.nn.Module):
@@ -37,6 +39,7 @@ class Objective(torch.nn.Module):
         self.accepts = frozenset(inspect.signature(self.base.forward).parameters)
         self.plain_attention: str = self._attending.config._attn_implementation
         self.path = ForwardPath()
+        self.layers = language_layers(self.base)
         if type(self.head) is torch.nn.Linear:
             self.base.set_output_embeddings(LossHead(self.head))
 
@@ -61,7 +64,19 @@ class Objective(torch.nn.Module):
     def take(self, path: ForwardPath) -> None:
         if path.padded != self.path.padded and not self._is_flash:
             self._attending.set_attn_implementation(self.plain_attention if path.padded else END_TO_END)
+        if path.compiled != self.path.compiled:
+            self._compile(path.compiled)
         self.path = path
+
+    def _compile(self, on: bool) -> None:
+        """Each layer by itself: they share one piece of code, and the engines' hooks stay outside it."""
+        for layer in self.layers:
+            if on:
+                layer.forward = torch.compile(layer.forward, dynamic=True)
+            else:
+                del layer.forward
+        if isinstance(self.head, LossHead):
+            self.head.scorer = torch.compile(score_with_gradient, dynamic=True) if on else score_with_gradient
 
     def locate(self, batch: MicroBatch) -> MicroBatch:
         """Gives rows that lie end to end the model's multimodal rotary positions, where it has such."""
@@ -81,11 +96,11 @@ class Objective(torch.nn.Module):
             device = batch.input_ids.device.type
             stack.enter_context(torch.autocast(device, self.autocast, enabled=self.autocast is not None))
             if self.multimodal:  # The model would pass them to its tower too.
-                layout = _layout(batch, self._is_flash)
+                layout = self._layout(batch)
                 tell = self._attending.register_forward_pre_hook(lambda _, a, kw: (a, kw | layout), with_kwargs=True)
                 stack.enter_context(tell)
             else:
-                inputs |= _layout(batch, self._is_flash)
+                inputs |= self._layout(batch)
             if self.path.head != "everywhere":
                 # The model still calls its own head, so whatever it does to the logits afterwards is honoured.
                 hook = self.head.register_forward_pre_hook(lambda _, inputs: _at(inputs[0], batch.predictors)[None])
@@ -123,16 +138,15 @@ class Objective(torch.nn.Module):
                 inputs[name] = value.to(self.dtype) if is_pixels else value
         return inputs
 
+    def _layout(self, batch: MicroBatch) -> dict[str, Any]:
+        """What attention must know of sequences that lie end to end."""
+        if batch.boundaries is None:
+            return {}
+        if not self._is_flash:
+            return {"sequence_layout": Layout(batch.lengths, batch.boundaries, max(batch.lengths), self.path.kernel)}
+        longest: dict[str, Any] = dict.fromkeys(("max_length_q", "max_length_k"), max(batch.lengths))
+        return longest | dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), batch.boundaries)
+
 
 def _at(tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     return tensor.flatten(0, 1).index_select(0, positions)
-
-
-def _layout(batch: MicroBatch, flash: bool) -> dict[str, Any]:
-    """What attention must know of sequences that lie end to end."""
-    if batch.attention_mask is not None:
-        return {}
-    if not flash:
-        return {"sequence_lengths": batch.lengths}
-    longest: dict[str, Any] = dict.fromkeys(("max_length_q", "max_length_k"), max(batch.lengths))
-    return longest | dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), batch.boundaries)

@@ -57,3 +57,8 @@ def layers_of(base: Any) -> list[torch.nn.Module]:
         return [layer for child in module.children() for layer in find(child, isinstance(module, torch.nn.ModuleList))]
 
     return find(base, in_list=False)
+
+
+def language_layers(base: Any) -> list[torch.nn.Module]:
+    parts = parts_of(base)
+    return [layer for layer in layers_of(base) if parts[layer] == "llm"]

@@ -29,6 +29,7 @@ class TrainerState:
     unlogged_steps: list[dict[str, Any]] = field(default_factory=list)
     rows_per_step: int = 0
     max_tokens_per_micro_batch: int = 0
+    compiled: bool = False
     ranks: int = 0
     data_fingerprint: str = ""
     first_started: str = ""

@@ -11,8 +11,10 @@ from typing import Any
 from swift.config.errors import UsageError
 from swift.config.media import MediaLimits
 from swift.config.train import Dtype, TrainArguments
+from swift.llm.data.cache import prepare_cached
+from swift.llm.data.packing import pack
 from swift.llm.data.plan import RowOrder, Shuffle
-from swift.llm.data.prepare import PreparedData, prepare_data, read_system_prompt
+from swift.llm.data.prepare import PreparedData, read_system_prompt
 from swift.llm.data.template import ensure_chat_template
 from swift.llm.data.vision import Vision
 from swift.llm.model.source import ModelSource, check_trainable, context_length, is_multimodal, usable_attention
@@ -25,7 +27,6 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_ROWS_PER_STEP = 16
 _NO_LENGTH_LIMIT = 2**31 - 1
-_SHORT_MICRO_BATCH = 2048
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,6 @@ class Job:
             self.resume.state if self.resume else TrainerState(),
             max_steps=self.schedule.steps,
             rows_per_step=self.order.rows_per_step,
-            max_tokens_per_micro_batch=self.args.max_tokens_per_micro_batch or 0,
             ranks=self.ranks,
             data_fingerprint=self.data.train.fingerprint,
             first_started=self.first_started.isoformat(),
@@ -77,15 +77,25 @@ def plan_job(
         args = adopt_settings(args, read_config(args.deepspeed), ranks)
     earlier = resume.state if resume else TrainerState()
     first_started = datetime.fromisoformat(earlier.first_started) if earlier.first_started else datetime.now()
-    data = prepare_data(args, tokenizer, _max_length(args, config), scratch, first_started, vision)
+    max_length = _max_length(args, config)
+    data = prepare_cached(args, tokenizer, max_length, scratch, first_started, vision)
     _check_fit_of_flags(args, is_multimodal(config), vision, data, on_gpu)
 
     rows_per_pass = args.per_device_train_batch_size * ranks
     accumulation = args.gradient_accumulation_steps or math.ceil(_DEFAULT_ROWS_PER_STEP / rows_per_pass)
     rows_per_step = _rows_per_step(rows_per_pass * accumulation, earlier.rows_per_step)
     order = RowOrder(len(data.train), rows_per_step, args.data_seed, _shuffle(args), earlier.data_restart)
-    tokens = args.max_tokens_per_micro_batch or _tokens_per_micro_batch(args, data, resume, ranks)
-    recompute = on_gpu or tokens > _SHORT_MICRO_BATCH
+    if args.packing:
+        if max_length == _NO_LENGTH_LIMIT and not args.packing_length:
+            raise UsageError("--packing needs --max_length or --packing_length, since the model states no limit.")
+        packs = pack(
+            data.train.tokens, args.packing_length or max_length, args.data_seed if args.dataset_shuffle else None
+        )
+        order = replace(order, rows=len(packs), packs=packs)
+    # Dropout's masks depend on these two, so the same layout keeps them.
+    same_layout = resume is not None and earlier.ranks == ranks
+    tokens = args.max_tokens_per_micro_batch or (earlier.max_tokens_per_micro_batch if same_layout else None)
+    compiles = earlier.compiled if same_layout and args.torch_compile is None else args.torch_compile
     args = replace(
         args,
         model=source.name,
@@ -95,7 +105,7 @@ def plan_job(
         learning_rate=args.peak_learning_rate,
         gradient_accumulation_steps=accumulation,
         max_tokens_per_micro_batch=tokens,
-        gradient_checkpointing=recompute if args.gradient_checkpointing is None else args.gradient_checkpointing,
+        torch_compile=compiles,
     )
     schedule = Schedule.of(args, order.steps_per_epoch, validates=data.validation is not None)
     learning_rates(args, schedule.steps)  # refuses bad options now, not after the weights have loaded
@@ -145,13 +155,6 @@ def _rows_per_step(by_flags: int, recorded: int) -> int:
 
 def _shuffle(args: TrainArguments) -> Shuffle:
     return "each_epoch" if args.train_dataloader_shuffle else "once" if args.dataset_shuffle else "never"
-
-
-def _tokens_per_micro_batch(args: TrainArguments, data: PreparedData, resume: Checkpoint | None, ranks: int) -> int:
-    """As many as a padded batch of the user's size could hold, but enough to keep a device busy."""
-    if resume and resume.state.ranks == ranks:
-        return resume.state.max_tokens_per_micro_batch
-    return max(args.per_device_train_batch_size * int(data.train.tokens.max()), _SHORT_MICRO_BATCH)
 
 
 def _default_dtype(config: Any, on_gpu: bool) -> Dtype:

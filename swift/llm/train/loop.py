@@ -12,6 +12,7 @@ from swift.config.errors import SwiftError
 from swift.llm.data.batches import BatchLoader, StepBatches
 from swift.llm.model.objective import Objective
 from swift.llm.train.engines.base import Engine
+from swift.llm.train.memory import peak_bytes
 from swift.llm.train.metrics import EvalMetrics, StepMetrics
 from swift.llm.train.world import World
 
@@ -31,6 +32,7 @@ class Loop:
     learning_rate: Callable[[int], float]
     seed: int
     empty_cache_every: int | None = None
+    peak_operations: float | None = None
     step: int = 0
     skipped_in_a_row: int = 0
 
@@ -42,7 +44,9 @@ class Loop:
             loss, accuracy, norm = self._update(batches)
             started, before = time.perf_counter(), started
             rate = self.learning_rate(self.step)
-            sink(StepMetrics(self.step, loss, accuracy, norm, rate, batches.tokens, started - before))
+            seconds, memory = started - before, peak_bytes(self.world.device)
+            share = batches.operations / seconds / self.world.size / (self.peak_operations or math.nan)
+            sink(StepMetrics(self.step, loss, accuracy, norm, rate, batches.tokens, seconds, memory, share))
             if self.empty_cache_every and self.step % self.empty_cache_every == 0:
                 torch.cuda.empty_cache()
             # The norm is the same on all ranks, so they skip and stop together.

@@ -17,6 +17,9 @@ class StepMetrics:
     learning_rate: float
     tokens: int
     seconds: float
+    peak_bytes: int = 0
+    utilization: float = math.nan
+    """The share of the GPUs' peak arithmetic that the step needed."""
 
     @property
     def skipped(self) -> bool:
@@ -29,6 +32,18 @@ class StepMetrics:
     def from_json(cls, saved: dict[str, Any]) -> "StepMetrics":
         values: dict[str, Any] = {name: math.nan if value is None else value for name, value in saved.items()}
         return cls(**values)
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the ranks settled on their devices."""
+
+    tokens_per_micro_batch: int
+    recomputed_layers: int
+    layers: int
+    padded: bool
+    kernel: str
+    compiled: bool
 
 
 @dataclass(frozen=True)
@@ -54,7 +69,10 @@ def step_line(window: list[StepMetrics], schedule: Schedule, elapsed: float) -> 
         "remaining_time": duration(seconds * (schedule.steps - last.step)),
         "train_speed(s/it)": round(seconds, 6),
         "tokens_per_second": round(fmean(metrics.tokens for metrics in window) / seconds, 1),
+        "memory(GiB)": round(last.peak_bytes / 2**30, 2),
     }
+    if math.isfinite(last.utilization):
+        line["mfu"] = round(fmean([metrics.utilization for metrics in window], [m.seconds for m in window]), 4)
     return line | ({"skipped_steps": len(window) - len(applied)} if len(applied) < len(window) else {})
 
 

@@ -20,7 +20,7 @@ _CHOOSE_WHAT_TRAINS = ("freeze_llm", "freeze_vit", "freeze_aligner")
 _SHAPE_THE_RUN = (
     *("model", "torch_dtype", "seed", "data_seed", "dataset_shuffle", "train_dataloader_shuffle", "lora_dropout"),
     *("learning_rate", "vit_lr", "aligner_lr", "lr_scheduler_type", "lr_scheduler_kwargs"),
-    *("warmup_ratio", "warmup_steps", "router_aux_loss_coef"),
+    *("warmup_ratio", "warmup_steps", "router_aux_loss_coef", "packing", "packing_length"),
     *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
 )
 

@@ -9,7 +9,7 @@ from typing import Any
 from swift.config.errors import SwiftError
 from swift.llm.train import checkpoint
 from swift.llm.train.job import Job
-from swift.llm.train.metrics import EvalMetrics, StepMetrics
+from swift.llm.train.metrics import Choices, EvalMetrics, StepMetrics
 from swift.llm.train.run_log import RunLog
 
 
@@ -18,6 +18,7 @@ class RunRecord:
         self._job, self._processor, self._folder = job, processor, folder
         self._state = job.initial_state()
         self._evaluation: EvalMetrics | None = None
+        self._settled: dict[str, Any] = {}
         self.last_checkpoint = job.resume.folder if job.resume else None
         continues_here = self.last_checkpoint is not None and self.last_checkpoint.parent == folder
         # Only this run's own checkpoints are ever pruned.
@@ -36,6 +37,16 @@ class RunRecord:
     @property
     def first_step(self) -> int:
         return self._job.resume.state.global_step if self._job.resume else 0
+
+    def settle(self, choices: Choices) -> None:
+        tokens = choices.tokens_per_micro_batch
+        self._state = replace(self._state, max_tokens_per_micro_batch=tokens, compiled=choices.compiled)
+        self._settled = {
+            "max_tokens_per_micro_batch": tokens,
+            "gradient_checkpointing": choices.recomputed_layers > 0,
+            "torch_compile": choices.compiled,
+        }
+        checkpoint.write_json(self._folder / "args.json", self._args())
 
     def add_evaluation(self, metrics: EvalMetrics) -> dict[str, Any]:
         self._evaluation = metrics
@@ -73,7 +84,7 @@ class RunRecord:
         self.log.close()
 
     def _args(self) -> dict[str, Any]:
-        return self._job.recorded_args() | {"output_dir": str(self._folder)}
+        return self._job.recorded_args() | self._settled | {"output_dir": str(self._folder)}
 
     def _state_at(self, step: int, target: Path) -> checkpoint.TrainerState:
         state = replace(

@@ -1,6 +1,7 @@
 """One rank's side of a job: it assembles the model, the engine and the loop, and moves their state to and from disk."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,23 @@ from swift.llm.data.batches import BatchLoader, unchanged
 from swift.llm.data.plan import Capacity, RowOrder
 from swift.llm.data.vision import Vision
 from swift.llm.model.adapter_files import save_adapter
-from swift.llm.model.fast_path import choose_path
-from swift.llm.model.load import checkpoint_activations, load_model, save_model
+from swift.llm.model.attention import Kernel, best_kernel
+from swift.llm.model.fast_path import PathCheck
+from swift.llm.model.heap import reusing_freed_tensors
+from swift.llm.model.load import load_model, save_model
 from swift.llm.model.objective import Objective
 from swift.llm.model.tuning import Tuned, tune
+from swift.llm.model.work import peak_operations, work_of
 from swift.llm.train import optimizer_state
+from swift.llm.train.compiling import set_up_compiler, should_compile
 from swift.llm.train.engines.base import Engine, LossScale
 from swift.llm.train.engines.ddp import DdpEngine
 from swift.llm.train.engines.deepspeed import DeepSpeedEngine
 from swift.llm.train.engines.fsdp import FsdpEngine
+from swift.llm.train.fitting import Fitting
 from swift.llm.train.job import Job
 from swift.llm.train.loop import Loop
-from swift.llm.train.metrics import EvalMetrics, StepMetrics
+from swift.llm.train.metrics import Choices, EvalMetrics, StepMetrics
 from swift.llm.train.schedule import learning_rates
 from swift.llm.train.world import World
 
@@ -40,42 +46,57 @@ class Trainer:
         tuned = self._build_model()
         self.model, self._saved = tuned.model, tuned.saved
 
-    def prepare(self) -> None:
-        job, args = self.job, self.job.args
+    def prepare(self) -> Choices:
+        job, args, world = self.job, self.job.args, self.world
         self._saved_dtypes = {name: parameter.dtype for name, parameter in self.model.named_parameters()}
-        self.objective = Objective(self.model, self.engine.autocast, args.router_aux_loss_coef)
+        self.objective, work = (
+            Objective(self.model, self.engine.autocast, args.router_aux_loss_coef),
+            work_of(self.model),
+        )
         self.engine.attach(self.objective)
         expand = Vision(job.source.processor(), job.media_limits).expand if job.data.blanks else unchanged
         blanks = {kind: expand(blank) for kind, blank in job.data.blanks.items()}
-        path = choose_path(
-            self.objective,
-            job.data.train[0].sequences[0],
-            forward=self.engine.forward,
-            all_agree=self.world.all_agree,
-            dtype=self.dtype,
-            eager=args.attn_impl == "eager",
-            with_media=blanks.values(),
-        )
-        self.objective.take(path)
-        rates = learning_rates(args, job.schedule.steps)
-        self.loop = Loop(self.objective, self.engine, self.world, rates, args.seed, args.torch_empty_cache_steps)
-        self._loader = BatchLoader(
+        sample = job.data.train[0].sequences[0]
+        check = PathCheck(self.objective, sample, self.engine.forward, world.all_agree, blanks.values())
+        self.objective.take(check.choose(self._kernel(), self._why_padded(), args.use_logits_to_keep is False))
+        loader = BatchLoader(
             job.data.train,
             job.order,
-            Capacity(args.max_tokens_per_micro_batch or 0, path.padded),
-            self.world.rank,
-            self.world.size,
+            Capacity(0, self.objective.path.padded),
+            world.rank,
+            world.size,
             args.dataloader_num_workers,
             self._note,
             expand,
             self.objective.locate,
             # With the language model frozen, text alone would have no gradient to take.
             stand_ins=blanks if self.engine.sharded or args.freeze_llm else {},
+            work=work,
+            pin=job.on_gpu,
         )
+        fitting, peak = (
+            Fitting(job, self.objective, self.engine, world, loader),
+            peak_operations(world.device, self.dtype),
+        )
+
+        def compile_if_it_pays() -> None:
+            if world.all_agree(should_compile(job, work, peak)):
+                set_up_compiler()
+                check.compile(lambda: fitting.rehearse(fitting.probe()))
+
+        sizing = fitting.fit(once_sized=compile_if_it_pays)
+        self._loader = replace(loader, capacity=replace(loader.capacity, tokens=sizing.tokens))
+        rates = learning_rates(args, job.schedule.steps)
+        self.loop = Loop(self.objective, self.engine, world, rates, args.seed, args.torch_empty_cache_steps, peak)
         self._restore()
+        path = self.objective.path
+        return Choices(
+            sizing.tokens, sizing.recomputed, len(self.objective.layers), path.padded, path.kernel, path.compiled
+        )
 
     def train(self, until: int, sink: Callable[[StepMetrics], None]) -> None:
-        self.loop.train(self._loader, until, sink)
+        with nullcontext() if self.job.on_gpu else reusing_freed_tensors():
+            self.loop.train(self._loader, until, sink)
 
     def evaluate(self) -> EvalMetrics:
         rows = self.job.data.validation
@@ -103,6 +124,21 @@ class Trainer:
         scale = self.engine.loss_scale
         return {"loss_scale": scale and asdict(scale), "skipped_in_a_row": self.loop.skipped_in_a_row}
 
+    def _kernel(self) -> Kernel:
+        config = self.objective.base.config.get_text_config(decoder=True)
+        heads = getattr(config, "num_attention_heads", None)
+        if not heads or self.job.args.attn_impl == "eager":
+            return "sdpa"
+        kernel = best_kernel(
+            self.world.device, self.dtype, getattr(config, "head_dim", None) or config.hidden_size // heads
+        )
+        return kernel if self.world.all_agree(kernel != "sdpa") else "sdpa"
+
+    def _why_padded(self) -> str | None:
+        if self.job.args.padding_free is False:
+            return "--padding_free is false"
+        return "--attn_impl is eager" if self.job.args.attn_impl == "eager" else None
+
     def _build_engine(self) -> Engine:
         if self.job.deepspeed:
             return DeepSpeedEngine(self.job.args, self.world, self.dtype, self.job.deepspeed)
@@ -114,8 +150,6 @@ class Trainer:
             source, weights = replace(source, folder=weights), None
         set_seed(args.seed)
         model = load_model(source, self.dtype, args.attn_impl)
-        if args.gradient_checkpointing:
-            checkpoint_activations(model)
         set_seed(args.seed)  # engines draw different amounts while loading, and the adapter must not depend on that
         tuned = tune(model, args, adapter=weights)
         places = tuned.model.state_dict(keep_vars=True)

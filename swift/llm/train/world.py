@@ -49,5 +49,11 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
+    def least(self, number: float) -> float:
+        tensor = torch.tensor(number, dtype=torch.float64, device=self.device)
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MIN)
+        return tensor.item()
+
     def all_agree(self, vote: bool) -> bool:
         return self.sum(torch.tensor(int(vote), device=self.device)).item() == self.size

@@ -1,0 +1,130 @@
+"""Fits a job to its device before step 1, so that it cannot run out of memory hours in. All ranks decide together."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from swift.config.errors import UsageError
+from swift.llm.data.batches import BatchLoader, MicroBatch, opening
+from swift.llm.data.rows import Sequence
+from swift.llm.model.load import recompute_layers
+from swift.llm.model.objective import Objective
+from swift.llm.train import memory
+from swift.llm.train.engines.base import Engine
+from swift.llm.train.job import Job
+from swift.llm.train.sizing import Footprint, Sizing, Wishes, choose_sizing
+from swift.llm.train.world import World
+
+_PROBE_TOKENS = 29  # A prime, so that no weight is taken for an activation.
+_USABLE = 0.85  # The rest is for the allocator's holes, and for gathered layers.
+_AFTER_FAILURE = 0.75
+_ENOUGH_AND_PLENTY = {"cpu": (256, 2048), "cuda": (4096, 16384)}
+_OPTIMIZER_BYTES = {"sgd": 0, "adamw_8bit": 2, "paged_adamw_8bit": 2}
+
+
+@dataclass
+class Fitting:
+    job: Job
+    objective: Objective
+    engine: Engine
+    world: World
+    loader: BatchLoader
+
+    def rehearse(self, batch: MicroBatch) -> None:
+        """A training pass that adds nothing to the gradients."""
+        self.objective.train()
+        self.engine.accumulate(batch, 0.0, last=False)
+
+    def probe(self) -> MicroBatch:
+        text = opening(self.loader.store[0].sequences[0], _PROBE_TOKENS)
+        return self.loader.assemble([Sequence(np.resize(text.ids, _PROBE_TOKENS), np.arange(_PROBE_TOKENS) > 0)])
+
+    def fit(self, once_sized: Callable[[], None]) -> Sizing:
+        free = self.world.least(memory.free_bytes(self.world.device) - self._state_bytes(with_gradients=True))
+        footprint, wishes = (
+            memory.measure(self.objective, self.probe(), self.rehearse, self.world.device),
+            self._wishes(),
+        )
+        room = _USABLE * free
+        sizing = self._apply(choose_sizing(footprint, room, wishes))
+        # Where the host runs out, the process is killed without a word. So there the estimate may refuse a row.
+        if not self.job.on_gpu and footprint.tokens_in(free, wishes.longest, sizing.recomputed) < wishes.longest:
+            raise self._refusal(sizing, footprint, free)
+        once_sized()
+        # On CPUs the trial takes as long as a step, which is wasted where there is twice the room.
+        is_roomy = footprint.tokens_in(room / 2, wishes.longest, sizing.recomputed) >= max(
+            wishes.longest, sizing.tokens
+        )
+        while (self.job.on_gpu or not is_roomy) and not self._worst_batch_fits(sizing):
+            # A sharded engine that was stopped in mid-pass cannot be used again.
+            if self.engine.sharded or sizing == choose_sizing(footprint, 0, wishes):
+                raise self._refusal(sizing, footprint, free)
+            failed = sizing
+            while sizing == failed:
+                room *= _AFTER_FAILURE
+                sizing = self._apply(choose_sizing(footprint, room, wishes))
+        return sizing
+
+    def _apply(self, sizing: Sizing) -> Sizing:
+        recompute_layers(self.objective.base, self.objective.layers, sizing.recomputed)
+        return sizing
+
+    def _wishes(self) -> Wishes:
+        args, stores = self.job.args, filter(None, [self.job.data.train, self.job.data.validation])
+        enough, plenty = _ENOUGH_AND_PLENTY[self.world.device.type]
+        longest = max(int(store.tokens.max()) for store in stores)
+        enough = min(enough, longest * self.job.order.rows_per_step)
+        plenty = plenty // 2 if args.gradient_checkpointing else plenty  # The user asks to save memory.
+        return Wishes(longest, enough, plenty, args.max_tokens_per_micro_batch, args.gradient_checkpointing)
+
+    def _state_bytes(self, with_gradients: bool) -> int:
+        """What the first step will add on this device."""
+        device = self.world.device.type
+        elements = sum(shard.length for shard in self.engine.shards() if shard.owner.device.type == device)
+        return elements * (_OPTIMIZER_BYTES.get(self.job.args.optim, 8) + 4 * with_gradients)
+
+    def _worst_batch_fits(self, sizing: Sizing) -> bool:
+        batch = replace(self.loader, capacity=replace(self.loader.capacity, tokens=sizing.tokens)).worst()
+        fits = True
+        try:
+            self._rehearse_beside(
+                torch.empty(self._state_bytes(False), dtype=torch.uint8, device=self.world.device), batch
+            )
+        except RuntimeError as error:
+            if not memory.is_out_of_memory(error):
+                raise
+            if self.engine.sharded:  # The other ranks may be inside a collective, and would never vote.
+                return False
+            fits = False
+        gc.collect()
+        torch.cuda.empty_cache()
+        return self.world.all_agree(fits)
+
+    def _rehearse_beside(self, ballast: torch.Tensor, batch: MicroBatch) -> None:
+        """The ballast stands for the optimizer's state, which does not exist yet."""
+        self.rehearse(batch)
+
+    def _refusal(self, sizing: Sizing, footprint: Footprint, free: float) -> UsageError:
+        args, stores = self.job.args, filter(None, [self.job.data.train, self.job.data.validation])
+        store = max(stores, key=lambda store: store.tokens.max())
+        row = int(store.tokens.argmax())
+        length = int(store.tokens[row])
+        tokens = max(length, sizing.tokens)
+        need = footprint.fixed + tokens * footprint.per_token(length, sizing.recomputed)
+        what = f"{store.source(row)} has {length:,} tokens, and"
+        what = what if tokens == length else f"A micro-batch of {tokens:,} tokens, with {store.source(row)},"
+        remedies = [
+            (tokens > length, "lower --max_tokens_per_micro_batch"),
+            (sizing.recomputed < footprint.layers, "set --gradient_checkpointing true"),
+            (True, "drop long rows with --max_length"),
+            (bool(store.kinds), "lower --max_pixels"),
+            (args.tuner_type == "full", "use --tuner_type lora"),
+            (not self.engine.sharded, "shard the model over more devices with --deepspeed zero3"),
+        ]
+        return UsageError(
+            f"{what} does not fit in memory: it needs about {need / 2**30:.1f} GiB, and {max(0, free) / 2**30:.1f} GiB "
+            f"are free beside the model and its optimizer.\nYou can {', or '.join(w for on, w in remedies if on)}."
+        )
