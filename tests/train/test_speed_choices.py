@@ -50,7 +50,7 @@ def test_what_the_user_gives_wins(room, tokens, recompute):
 def test_less_memory_means_smaller_passes_then_recomputing_then_a_refusal(one_process, trainer_runs, monkeypatch):
     monkeypatch.setattr(memory, "working_bytes", lambda *_: 0)
     seen = []
-    for free in np.geomspace(1e8, 1e5, 40):
+    for free in np.geomspace(5e7, 1e5, 40):
         monkeypatch.setattr(memory, "free_bytes", lambda _, free=free: free)
         try:
             run = one_process.run(max_tokens_per_micro_batch=None, max_steps=1, save_strategy="no")
@@ -59,8 +59,8 @@ def test_less_memory_means_smaller_passes_then_recomputing_then_a_refusal(one_pr
             break
         assert run.column("loss")[0] == pytest.approx(trainer_runs["lora"][1][0]["loss"], abs=1e-4)
         seen.append(chosen(run))
-    assert seen[0] == (2048, False)
-    assert any(tokens < 2048 and not recomputes for tokens, recomputes in seen[:-1])
+    assert seen[0] == (1024, False)
+    assert any(tokens < 1024 and not recomputes for tokens, recomputes in seen[:-1])
     assert seen[-2][1]
     assert all(words in seen[-1] for words in ("chats.jsonl:", "does not fit in memory", "--max_length"))
 

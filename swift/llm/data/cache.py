@@ -44,7 +44,8 @@ def prepare_cached(
     """As `prepare_data`. Rows with images are not kept, since their files have to be checked anew."""
     if not args.load_from_cache_file:
         return prepare_data(args, tokenizer, max_length, folder, now, vision)
-    entry = cache_folder("rows") / _key(args, tokenizer, max_length, now, vision)
+    files = _identities(args)
+    entry = cache_folder("rows") / _key(args, files, tokenizer, max_length, now, vision)
     # Only ranks of a cluster that may have other nodes need a copy in the shared run folder.
     if cached := _fetch(entry, folder, shutil.copyfile if args.use_ray else os.symlink):
         return cached
@@ -54,7 +55,8 @@ def prepare_cached(
         data = prepare_data(args, tokenizer, max_length, folder, now, vision)
     finally:
         logging.getLogger(__package__).removeHandler(notices)
-    if not data.blanks and entry.name == _key(args, tokenizer, max_length, now, vision):  # No file changed meanwhile.
+    may_have_media = data.blanks or (vision and data.dropped)
+    if not may_have_media and files == _identities(args):  # No file changed meanwhile.
         try:
             _keep(folder, entry, {"dropped": data.dropped, "notices": [note.getMessage() for note in notices.buffer]})
         except OSError as error:
@@ -62,12 +64,14 @@ def prepare_cached(
     return data
 
 
-def _key(args: TrainArguments, tokenizer: Any, max_length: int, now: datetime, vision: Vision | None) -> str:
+def _key(
+    args: TrainArguments, files: list[object], tokenizer: Any, max_length: int, now: datetime, vision: Vision | None
+) -> str:
     templates = tokenizer.chat_template
     templates = [stop_clock(text, now) for text in (templates.values() if isinstance(templates, dict) else [templates])]
     facts = [
         [getattr(args, name) for name in _FLAGS],
-        [_identity(Source.parse(spec).path) for spec in (*args.dataset, *args.val_dataset)],
+        files,
         [max_length, read_system_prompt(args.system), vision and vision.placeholders],
         [templates, time.time() if "strftime_now" in "".join(templates) else None],
         [type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens],
@@ -76,6 +80,10 @@ def _key(args: TrainArguments, tokenizer: Any, max_length: int, now: datetime, v
         [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))],
     ]
     return hashlib.sha256(repr(facts).encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def _identities(args: TrainArguments) -> list[object]:
+    return [_identity(Source.parse(spec).path) for spec in (*args.dataset, *args.val_dataset)]
 
 
 def _identity(path: Path) -> object:

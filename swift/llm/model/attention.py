@@ -67,7 +67,7 @@ def best_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Ker
                 attention.activate_flash_attention_impl(kernel)
             if kernel_agrees(device, dtype, head_size):
                 return kernel
-        if kernel != "FA2":
+        if attention.current_flash_attention_impl():
             attention.restore_flash_attention_impl()
     return "sdpa"
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from swift.config.errors import UsageError
 from swift.llm.data.batches import collate, opening
 from swift.llm.data.rows import Sequence
 from swift.llm.model.attention import Kernel, UnsupportedAttention
@@ -40,17 +41,22 @@ class PathCheck:
         logger.warning("Rows are padded for this model, which is slower: %s.", why_padded)
         return ForwardPath(True, "everywhere" if self._fault_of(ForwardPath(True, trial), expected) else head)
 
-    def compile(self, rehearse: Callable[[], None]) -> None:
+    def compile(self, rehearse: Callable[[], None], can_retry: bool) -> None:
         """Leaves the objective compiled, if that gives its own logits and survives a training pass."""
-        path = self.objective.path
+        path, fault = self.objective.path, None
         trial = replace(path, head="trained") if path.head == "fused" else path
         self.objective.take(trial)
-
-        def train_once() -> None:
+        expected = self._logits()
+        try:
+            self.objective.take(replace(trial, compiled=True))
+            fault = self._difference(expected)
             self.objective.take(replace(path, compiled=True))
             rehearse()
-
-        if fault := self._fault_of(replace(trial, compiled=True), self._logits(), train_once):
+        except Exception as error:  # The compiler's errors share no base class.
+            fault = first_line(error)
+            if not can_retry:  # A sharded engine is left in mid-pass, and other ranks may be inside a collective.
+                raise UsageError(f"Compiling failed: {fault}\nSet --torch_compile false.") from error
+        if fault := self._agreed(fault):
             logger.warning("The layers are not compiled, which is slower: %s.", fault)
         self.objective.take(replace(path, compiled=not fault))
 
@@ -64,26 +70,22 @@ class PathCheck:
         self.objective.eval()
         return self.forward(self.objective.locate(batch), logits_only=True).float()
 
-    def _fault_of(
-        self, path: ForwardPath, expected: torch.Tensor, then: Callable[[], None] | None = None
-    ) -> str | None:
+    def _fault_of(self, path: ForwardPath, expected: torch.Tensor) -> str | None:
         self.objective.take(path)
-        fault = None
         try:
-            logits = self._logits()
-            if then:
-                then()
-            if not (logits - expected).norm() <= self._tolerance * expected.norm():
-                fault = "its logits would differ"
+            fault = self._difference(expected)
         except UnsupportedAttention as error:
             fault = str(error)
         except (TypeError, ValueError, IndexError, AttributeError, RuntimeError) as error:
             fault = f"its forward pass fails that way ({first_line(error)})"
-        return None if self.all_agree(fault is None) else fault or "the check failed on another rank"
+        return self._agreed(fault)
 
-    @property
-    def _tolerance(self) -> float:
-        return _TOLERANCE[self.objective.dtype]
+    def _difference(self, expected: torch.Tensor) -> str | None:
+        is_close = (self._logits() - expected).norm() <= _TOLERANCE[self.objective.dtype] * expected.norm()
+        return None if is_close else "its logits would differ"
+
+    def _agreed(self, fault: str | None) -> str | None:
+        return None if self.all_agree(fault is None) else fault or "the check failed on another rank"
 
 
 def _plain_forward(objective: Objective, run: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, HeadMode]:

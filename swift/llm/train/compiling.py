@@ -36,5 +36,15 @@ def set_up_compiler() -> None:
     # torch's own choice is a temporary folder, and it writes that into the environment once it is imported.
     if os.path.basename(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")).startswith("torchinductor_"):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder("compiled"))
-    # One for each mix of: training or not, recomputed or not, the first layer or not, and the kind of layer.
-    torch._dynamo.config.recompile_limit = 32
+    from torch._inductor import config as inductor
+
+    settings = [
+        # One for each mix of: training or not, recomputed or not, the first layer or not, and the kind of layer.
+        (torch._dynamo.config, "recompile_limit", 32),
+        (torch._dynamo.config, "optimize_ddp", False),  # It would cut up layers, which are cut finely enough.
+        (torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True),  # Or those layers run eagerly.
+        (inductor.triton, "mix_order_reduction_non_strict_mode", True),  # Or batches around 4,096 tokens recompile.
+    ]
+    for config, name, value in settings:
+        if hasattr(config, name):  # Older releases lack some.
+            setattr(config, name, value)

@@ -21,7 +21,7 @@ from swift.llm.train.world import World
 _PROBE_TOKENS = 29  # A prime, so that no weight is taken for an activation.
 _USABLE = 0.85  # The rest is for the allocator's holes, and for gathered layers.
 _AFTER_FAILURE = 0.75
-_ENOUGH_AND_PLENTY = {"cpu": (256, 2048), "cuda": (4096, 16384)}
+_ENOUGH_AND_PLENTY = {"cpu": (256, 1024), "cuda": (4096, 16384)}
 _OPTIMIZER_BYTES = {"sgd": 0, "adamw_8bit": 2, "paged_adamw_8bit": 2}
 
 
@@ -38,14 +38,15 @@ class Fitting:
         self.objective.train()
         self.engine.accumulate(batch, 0.0, last=False)
 
-    def probe(self) -> MicroBatch:
-        text = opening(self.loader.store[0].sequences[0], _PROBE_TOKENS)
-        return self.loader.assemble([Sequence(np.resize(text.ids, _PROBE_TOKENS), np.arange(_PROBE_TOKENS) > 0)])
+    def _probe(self, tokens: int) -> MicroBatch:
+        text = opening(self.loader.store[0].sequences[0], tokens)
+        return self.loader.assemble([Sequence(np.resize(text.ids, tokens), np.arange(tokens) > 0)])
 
-    def fit(self, once_sized: Callable[[], None]) -> Sizing:
+    def fit(self, once_sized: Callable[[MicroBatch], None]) -> Sizing:
+        """`once_sized` may still change the model before it is tried, and gets a typical batch."""
         free = self.world.least(memory.free_bytes(self.world.device) - self._state_bytes(with_gradients=True))
         footprint, wishes = (
-            memory.measure(self.objective, self.probe(), self.rehearse, self.world.device),
+            memory.measure(self.objective, self._probe(_PROBE_TOKENS), self.rehearse, self.world.device),
             self._wishes(),
         )
         room = _USABLE * free
@@ -53,7 +54,8 @@ class Fitting:
         # Where the host runs out, the process is killed without a word. So there the estimate may refuse a row.
         if not self.job.on_gpu and footprint.tokens_in(free, wishes.longest, sizing.recomputed) < wishes.longest:
             raise self._refusal(sizing, footprint, free)
-        once_sized()
+        # A compiler tunes its kernels for the first size that it sees. This one is likely, and well within the room.
+        once_sized(self._probe(max(3, min(wishes.longest, sizing.tokens) // 2 | 1)))
         # On CPUs the trial takes as long as a step, which is wasted where there is twice the room.
         is_roomy = footprint.tokens_in(room / 2, wishes.longest, sizing.recomputed) >= max(
             wishes.longest, sizing.tokens
@@ -66,6 +68,8 @@ class Fitting:
             while sizing == failed:
                 room *= _AFTER_FAILURE
                 sizing = self._apply(choose_sizing(footprint, room, wishes))
+        if self.job.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
         return sizing
 
     def _apply(self, sizing: Sizing) -> Sizing:
@@ -77,6 +81,7 @@ class Fitting:
         enough, plenty = _ENOUGH_AND_PLENTY[self.world.device.type]
         longest = max(int(store.tokens.max()) for store in stores)
         enough = min(enough, longest * self.job.order.rows_per_step)
+        plenty *= 2 if self.engine.sharded else 1  # There every pass costs its collectives.
         plenty = plenty // 2 if args.gradient_checkpointing else plenty  # The user asks to save memory.
         return Wishes(longest, enough, plenty, args.max_tokens_per_micro_batch, args.gradient_checkpointing)
 

@@ -106,6 +106,7 @@ def plan_job(
         gradient_accumulation_steps=accumulation,
         max_tokens_per_micro_batch=tokens,
         torch_compile=compiles,
+        packing_length=(args.packing_length or max_length) if args.packing else None,
     )
     schedule = Schedule.of(args, order.steps_per_epoch, validates=data.validation is not None)
     learning_rates(args, schedule.steps)  # refuses bad options now, not after the weights have loaded

@@ -72,11 +72,13 @@ def measure(
 
     layers = max(1, len(objective.layers))
     embedding: Any = objective.base.get_input_embeddings().weight
+    trained = (weight.numel() for weight in objective.parameters() if weight.requires_grad)
+    cast = sum(trained) * objective.autocast.itemsize if objective.autocast else 0
     return Footprint(
         layers=len(objective.layers),
         layer=per_token("layers") / layers,
         layer_pairs=per_token("pairs") / layers / width,
         layer_input=full_shape(embedding)[-1] * objective.dtype.itemsize,
         rest=3 * per_token("rest"),  # Logits that are not chunked have two more copies while the loss is taken.
-        fixed=working_bytes(objective.head, device) if objective.path.head == "fused" else 0,
+        fixed=cast + (working_bytes(objective.head, device) if objective.path.head == "fused" else 0),
     )

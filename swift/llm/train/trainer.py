@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import set_seed
 
-from swift.llm.data.batches import BatchLoader, unchanged
+from swift.llm.data.batches import BatchLoader, MicroBatch, unchanged
 from swift.llm.data.plan import Capacity, RowOrder
 from swift.llm.data.vision import Vision
 from swift.llm.model.adapter_files import save_adapter
@@ -79,10 +79,10 @@ class Trainer:
             peak_operations(world.device, self.dtype),
         )
 
-        def compile_if_it_pays() -> None:
+        def compile_if_it_pays(batch: MicroBatch) -> None:
             if world.all_agree(should_compile(job, work, peak)):
                 set_up_compiler()
-                check.compile(lambda: fitting.rehearse(fitting.probe()))
+                check.compile(lambda: fitting.rehearse(batch), can_retry=not self.engine.sharded)
 
         sizing = fitting.fit(once_sized=compile_if_it_pays)
         self._loader = replace(loader, capacity=replace(loader.capacity, tokens=sizing.tokens))
@@ -127,7 +127,7 @@ class Trainer:
     def _kernel(self) -> Kernel:
         config = self.objective.base.config.get_text_config(decoder=True)
         heads = getattr(config, "num_attention_heads", None)
-        if not heads or self.job.args.attn_impl == "eager":
+        if not heads or self.job.args.attn_impl == "eager" or getattr(config, "attention_dropout", 0):
             return "sdpa"
         kernel = best_kernel(
             self.world.device, self.dtype, getattr(config, "head_dim", None) or config.hidden_size // heads
