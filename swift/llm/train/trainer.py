@@ -127,7 +127,8 @@ class Trainer:
     def _kernel(self) -> Kernel:
         config = self.objective.base.config.get_text_config(decoder=True)
         heads = getattr(config, "num_attention_heads", None)
-        if not heads or self.job.args.attn_impl == "eager" or getattr(config, "attention_dropout", 0):
+        # The variable-length kernels have no dropout, and FlashAttention 3 would take it from sdpa too.
+        if not heads or self.job.args.attn_impl == "eager" or getattr(config, "attention_dropout", None):
             return "sdpa"
         kernel = best_kernel(
             self.world.device, self.dtype, getattr(config, "head_dim", None) or config.hidden_size // heads
