@@ -264,4 +264,4 @@ def test_a_slow_rank_that_works_is_named_and_left_alone(worker, tmp_path, caplog
         dist.barrier()
 
     worker.run(slow)
-    assert ("rank 0, slow but working" in caplog.text) == (work == "computing")
+    assert "for rank 0, slow but working" in caplog.text
