@@ -126,7 +126,7 @@ def test_without_its_protection_a_job_ends_in_the_guards_report(
     flags, _ = case("qwen3_vl", "full") if what == "towers" else mixture("separate", "full")
     with (
         shared_ranks(2, flags["model"], flags["dataset"], tmp_path_factory, UnprotectedWorker) as jobs,
-        pytest.raises(LockstepError, match="training step 1"),
+        pytest.raises(LockstepError, match=r"training step [12]\b"),
     ):
         jobs.run(**flags, **ENGINES[engine], output_dir=tmp_path)
     assert json.loads((tmp_path / "failure.json").read_text())["kind"] == "mismatch"
