@@ -11,8 +11,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 
 @pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("more", [[], pytest.param(["--use_ray"], marks=pytest.mark.full)], ids=["plain", "use_ray"])
+@pytest.mark.parametrize("more", [[], ["--use_ray"]], ids=["plain", "use_ray"])
 def test_the_reported_command_trains_and_saves(vlm, tmp_path, more):
     base, data = vlm("qwen3_vl").values()
     shutil.copytree(base, tmp_path / "Qwen3-VL-32B-Instruct")

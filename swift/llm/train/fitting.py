@@ -81,7 +81,7 @@ class Fitting:
         enough, plenty = _ENOUGH_AND_PLENTY[self.world.device.type]
         longest = max(int(store.tokens.max()) for store in stores)
         enough = min(enough, longest * self.job.order.rows_per_step)
-        plenty *= 2 if self.engine.sharded else 1  # There every pass costs its collectives.
+        plenty *= 2 if self.engine.sharded and self.job.on_gpu else 1  # There every pass costs its collectives.
         plenty = plenty // 2 if args.gradient_checkpointing else plenty  # The user asks to save memory.
         return Wishes(longest, enough, plenty, args.max_tokens_per_micro_batch, args.gradient_checkpointing)
 

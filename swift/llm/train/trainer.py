@@ -95,7 +95,8 @@ class Trainer:
         )
 
     def train(self, until: int, sink: Callable[[StepMetrics], None]) -> None:
-        with nullcontext() if self.job.on_gpu else reusing_freed_tensors():
+        # Gathered weights come and go in all sizes, which would bloat a heap that keeps everything.
+        with nullcontext() if self.job.on_gpu or self.engine.sharded else reusing_freed_tensors():
             self.loop.train(self._loader, until, sink)
 
     def evaluate(self) -> EvalMetrics:
