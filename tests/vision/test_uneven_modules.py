@@ -118,7 +118,10 @@ class UnprotectedWorker(SftWorker):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("what", "engine"),
-    cells(["towers", "experts"], SHARDED, quick=[("towers", "zero3"), ("experts", "zero3")]),
+    [
+        *cells(["towers"], ["zero3", "fsdp"], quick=[("towers", "zero3")]),  # The engines that gather weights.
+        *cells(["experts"], SHARDED, quick=[("experts", "zero3")]),
+    ],
 )
 def test_without_its_protection_a_job_ends_in_the_guards_report(
     case, mixture, tmp_path_factory, tmp_path, what, engine
@@ -128,5 +131,6 @@ def test_without_its_protection_a_job_ends_in_the_guards_report(
         shared_ranks(2, flags["model"], flags["dataset"], tmp_path_factory, UnprotectedWorker) as jobs,
         pytest.raises(LockstepError, match=r"training step [12]\b"),
     ):
-        jobs.run(**flags, **ENGINES[engine], output_dir=tmp_path)
+        # A row a pass, so that some pass has the tower on one rank only, however the rows are dealt.
+        jobs.run(**flags | {"max_tokens_per_micro_batch": 1}, **ENGINES[engine], output_dir=tmp_path)
     assert json.loads((tmp_path / "failure.json").read_text())["kind"] == "mismatch"
