@@ -85,12 +85,11 @@ def plan_job(
     accumulation = args.gradient_accumulation_steps or math.ceil(_DEFAULT_ROWS_PER_STEP / rows_per_pass)
     rows_per_step = _rows_per_step(rows_per_pass * accumulation, earlier.rows_per_step)
     order = RowOrder(len(data.train), rows_per_step, args.data_seed, _shuffle(args), earlier.data_restart)
-    if args.packing:
-        if max_length == _NO_LENGTH_LIMIT and not args.packing_length:
+    packing_length = (args.packing_length or max_length) if args.packing else None
+    if packing_length:
+        if packing_length == _NO_LENGTH_LIMIT:
             raise UsageError("--packing needs --max_length or --packing_length, since the model states no limit.")
-        packs = pack(
-            data.train.tokens, args.packing_length or max_length, args.data_seed if args.dataset_shuffle else None
-        )
+        packs = pack(data.train.tokens, packing_length, args.data_seed if args.dataset_shuffle else None)
         order = replace(order, rows=len(packs), packs=packs)
     # Dropout's masks depend on these two, so the same layout keeps them.
     same_layout = resume is not None and earlier.ranks == ranks
@@ -106,7 +105,7 @@ def plan_job(
         gradient_accumulation_steps=accumulation,
         max_tokens_per_micro_batch=tokens,
         torch_compile=compiles,
-        packing_length=(args.packing_length or max_length) if args.packing else None,
+        packing_length=packing_length,
     )
     schedule = Schedule.of(args, order.steps_per_epoch, validates=data.validation is not None)
     learning_rates(args, schedule.steps)  # refuses bad options now, not after the weights have loaded
