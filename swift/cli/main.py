@@ -9,7 +9,7 @@ from types import FrameType
 from swift.cli.api import sft_main
 from swift.cli.run import run_main
 from swift.cli.status import status_main
-from swift.config.errors import SwiftError, UsageError
+from swift.config.errors import SwiftError, Terminated, UsageError, outcome
 
 COMMANDS: dict[str, tuple[Callable[[Sequence[str]], object], str]] = {
     "sft": (sft_main, "fine-tune a model on chats"),
@@ -18,23 +18,14 @@ COMMANDS: dict[str, tuple[Callable[[Sequence[str]], object], str]] = {
 }
 
 
-class Terminated(BaseException):
-    """SIGTERM. Like Ctrl-C it unwinds the stack, so that everything started is ended."""
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, _terminate)
     try:
         _dispatch(sys.argv[1:] if argv is None else argv)
-    except SwiftError as error:
-        print(f"swift: {error}", file=sys.stderr)
-        return error.exit_code
-    except KeyboardInterrupt:
-        print("swift: stopped by Ctrl-C.", file=sys.stderr)
-        return 128 + signal.SIGINT
-    except Terminated:
-        print("swift: stopped by SIGTERM.", file=sys.stderr)
-        return 128 + signal.SIGTERM
+    except (SwiftError, KeyboardInterrupt, Terminated) as error:
+        code, text = outcome(error)
+        print(f"swift: {text}", file=sys.stderr)
+        return code
     return 0
 
 

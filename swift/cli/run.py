@@ -16,17 +16,11 @@ logger = logging.getLogger(__name__)
 _USAGE = "%(prog)s [flags] (SCRIPT.py | -m MODULE) [the script's arguments]"
 _ABOUT = "Run a script on several ranks, as torchrun does, and stop with a report if they fall out of step."
 
-_NODES = "Start Ray on the nodes, and run one job with --use_ray and the total number of ranks."
 _MEETING = "the ranks meet at an address that swift run chooses"
 _LOGS = "output is prefixed by rank, and copied to logs/ in --output_dir"
-# Torchrun's flags: those with the values that swift run behaves like, and those that it has no need for.
-_ONLY = {
-    "nnodes": (("1", "1:1"), _NODES),
-    "node_rank": (("0",), _NODES),
-    "max_restarts": (("0",), "A failed script is not restarted."),
-}
+# Torchrun's flags that swift run has no need for.
 _NEEDLESS = {
-    **dict.fromkeys(("master_addr", "local_addr", "rdzv_backend", "rdzv_endpoint", "rdzv_id", "rdzv_conf"), _MEETING),
+    **dict.fromkeys(("local_addr", "rdzv_backend", "rdzv_id", "rdzv_conf"), _MEETING),
     **dict.fromkeys(("log_dir", "redirects", "tee", "local_ranks_filter", "role"), _LOGS),
     "monitor_interval": "the guard watches the ranks all the time",
     "start_method": "each rank is a new Python process",
@@ -62,7 +56,7 @@ def _take_flag(word: str, words: deque[str]) -> list[str]:
         raise UsageError(
             f"{spelling} is not supported: the guard runs inside Python. Name a script, or a module with -m."
         )
-    known = [*flag_names(RunArguments), "config", *_ONLY, *_NEEDLESS]
+    known = [*flag_names(RunArguments), "config", "rdzv_endpoint", *_NEEDLESS]
     if name not in known:
         raise UsageError(f"{unknown_flag(name, known)} The script's own flags go after its name.")
     if name in ("module", "use_ray", "use_cpu") and not equals:
@@ -72,11 +66,13 @@ def _take_flag(word: str, words: deque[str]) -> list[str]:
             raise UsageError(f"{spelling} needs a value.")
         value = words.popleft()
 
-    if name in _ONLY:
-        values, advice = _ONLY[name]
-        if value not in values:
-            raise UsageError(f"{spelling} can only be {values[0]}, not {value}. {advice}")
-        return []
+    if name == "rdzv_endpoint":
+        host, port = value.rsplit(":", 1) if re.search(r":\d+$", value) else (value, "0")
+        return [f"--master_addr={host}", f"--master_port={port}"]
+    if name == "nnodes" and ":" in value:
+        least, _, value = value.partition(":")
+        if least != value:
+            raise UsageError(f"{spelling} takes one number. To go on with fewer nodes, add --min_ranks.")
     if name in _NEEDLESS:
         logger.warning("%s has no effect: %s.", spelling, _NEEDLESS[name])
         return []

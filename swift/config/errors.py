@@ -11,3 +11,29 @@ class UsageError(SwiftError, ValueError):
     """Bad flags, data or placement."""
 
     exit_code = 2
+
+
+class EndedElsewhereError(SwiftError):
+    """Another of the job's processes ended it, and this one takes over the exit code."""
+
+    def __init__(self, exit_code: int, text: str) -> None:
+        super().__init__(text)
+        self.exit_code = exit_code
+
+
+class Terminated(BaseException):
+    """SIGTERM. Like Ctrl-C it unwinds the stack, so that everything started is ended."""
+
+
+def outcome(error: BaseException | None) -> tuple[int, str]:
+    """The exit code of a job that ends in `error`, and its last words."""
+    match error:
+        case None:
+            return 0, ""
+        case SwiftError():
+            return error.exit_code, str(error)
+        case KeyboardInterrupt():
+            return 130, "stopped by Ctrl-C."
+        case Terminated():
+            return 143, "stopped by SIGTERM."
+    return 1, repr(error)

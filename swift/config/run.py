@@ -12,4 +12,4 @@ class RunArguments(LaunchFlags):
 
     module: bool = flag(False, "SCRIPT is a module's name, as in `python -m`. Also -m.")
     output_dir: str | None = flag(None, "Folder for the logs and failure.json. Unset: a new one under swift-runs/.")
-    master_port: int = flag(0, "Port at which the ranks meet; 0 takes a free one.", at_least=0, below=65536)
+    max_restarts: int = flag(0, "Times to start again after a dead rank, a lost node or a stall.", at_least=0)

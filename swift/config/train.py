@@ -178,9 +178,15 @@ class OutputFlags(Flags):
     eval_steps: float | None = flag(None, "Steps between validations. Unset: save_steps.", above=0)
     save_strategy: Strategy = flag("steps", "When to save. The last step is saved too, unless this is `no`.")
     save_steps: float = flag(500.0, "Steps between checkpoints; below 1, a share of the run.", above=0)
+    save_minutes: float | None = flag(None, "Also save when this long has passed since the last save.", above=0)
     save_total_limit: int | None = flag(None, "Checkpoints to keep; the best and the newest are spared. 0 keeps all.")
     save_only_model: bool = flag(False, "Leave out the optimizer's state, which a resume needs.")
-    resume_from_checkpoint: str | None = flag(None, "Checkpoint folder to continue from.")
+    resume_from_checkpoint: str | None = flag(
+        None, "A checkpoint, a run folder, or `latest` for the newest checkpoint under output_dir."
+    )
+    max_restarts: int = flag(
+        3, "Times to go on from the last checkpoint after a dead rank, a lost node or a stall.", at_least=0
+    )
     resume_only_model: bool = flag(False, "Take its weights and step, but not its optimizer's state.")
     ignore_data_skip: bool = flag(
         False, "Start at the first rows again; with resume_only_model, at the first step too."
@@ -239,6 +245,7 @@ class TrainArguments(
     def idle_flags(self) -> list[str]:
         """One line for each flag that was given and has no effect beside the others."""
         validates = bool(self.val_dataset or self.split_dataset_ratio)
+        saves = self.save_strategy != "no" or self.save_minutes
         cases = [
             (self.tuner_type == "full", "in full training", "lora_rank lora_alpha lora_dropout target_modules"),
             (not validates, "without validation data", "eval_steps eval_strategy per_device_eval_batch_size"),
@@ -257,7 +264,8 @@ class TrainArguments(
             (self.lr_scheduler_type == "constant", "with a constant schedule", "warmup_ratio warmup_steps"),
             (self.optim == "sgd", "with --optim sgd", "adam_beta1 adam_beta2 adam_epsilon"),
             (self.save_strategy != "steps" and not validates, "with this --save_strategy", "save_steps"),
-            (self.save_strategy == "no", "with --save_strategy no", "save_total_limit save_only_model"),
+            (not saves, "with --save_strategy no", "save_total_limit save_only_model"),
+            (not self.max_restarts, "with --max_restarts 0", "min_ranks"),
             (self.train_dataloader_shuffle, "on the order without --train_dataloader_shuffle false", "dataset_shuffle"),
         ]
         in_effect = [

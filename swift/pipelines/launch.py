@@ -1,19 +1,30 @@
 """Starts the ranks that the flags and the environment ask for."""
 
+import hashlib
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from swift.config.errors import UsageError
+from swift.config.errors import UsageError, outcome
 from swift.config.launch import LaunchFlags
-from swift.ray import RayHelper
+from swift.config.nodes import NodePlan, number_in, under_torchrun
+from swift.ray import RayHelper, discovery
+
+if TYPE_CHECKING:
+    from swift.ray.nodes.head import Head
+    from swift.ray.nodes.meeting import Offer
+    from swift.ray.torchrun import Leader
 
 logger = logging.getLogger(__name__)
 
 ROLE = "default"
-_NEED_RAY = ("ray_exp_name", "forward_env", "placement_timeout", "stall_timeout", "ddp_timeout")
+_NEED_RAY = ("ray_exp_name", "forward_env", "placement_timeout", "stall_timeout", "max_restarts", "min_ranks")
+_OF_EACH_NODE = ("node_rank", "master_addr", "nproc_per_node", "nnodes", "master_port")
 
 
 @dataclass(frozen=True)
@@ -21,30 +32,63 @@ class Ranks:
     count: int
     on_gpu: bool
     on_ray: bool
+    on_one_machine: bool = True
+
+
+@dataclass(frozen=True)
+class Part:
+    """This process's part in a job that several have launched."""
+
+    drives: bool = True
+    head: "Head | None" = None
+    leader: "Leader | None" = None
 
 
 @contextmanager
-def launch(flags: LaunchFlags) -> Iterator[Ranks]:
-    """One rank runs in place. Several always run on Ray, where the guard watches them."""
-    if _rank_count(flags) == 1 and not flags.use_ray:
-        for name in flags.changed(*_NEED_RAY):
-            logger.warning("--%s has no effect in one process.", name)
-        yield Ranks(1, _has_gpu(flags), on_ray=False)
+def taking_part(
+    flags: LaunchFlags, shared_folder: Path, divert: Callable[[Path], AbstractContextManager[object]] = nullcontext
+) -> Iterator[Part]:
+    """Of the processes that NNODES or a torchrun has started, one drives. The others have served when this yields."""
+    part = _take_part(flags, shared_folder, divert)
+    try:
+        yield part
+    finally:
+        if host := part.head or part.leader:
+            host.dismiss(*outcome(sys.exception()))
+
+
+@contextmanager
+def launch(flags: LaunchFlags, part: Part | None = None) -> Iterator[Ranks]:
+    """One rank runs in place. Several run on Ray, where the guard watches them, unless a torchrun owns them."""
+    part = part or Part()
+    if part.leader is not None:
+        logger.warning(
+            "Under torchrun there is no guard: a rank that stalls or falls out of step is not named, the others wait "
+            "up to %g s (--ddp_timeout), and nothing is restarted. Use NPROC_PER_NODE and NNODES in its place.",
+            flags.ddp_timeout,
+        )
+        _report_idle(flags, (*_NEED_RAY, *_OF_EACH_NODE, "use_ray", "device_groups", "ray_address"), "under torchrun")
+        RayHelper.lead(part.leader)
+        try:
+            yield Ranks(part.leader.size, _gpu_count(flags) > 0, on_ray=False, on_one_machine=False)
+        finally:
+            RayHelper.lead(None)
+    elif part.head is None and _rank_count(flags) == 1 and not flags.use_ray:
+        _report_idle(flags, (*_NEED_RAY, "ddp_timeout", "master_addr", "master_port"), "in one process")
+        if (gpus := _gpu_count(flags)) > 1:
+            logger.warning("Only one of the %d GPUs is used. Add --use_ray to use them all.", gpus)
+        yield Ranks(1, gpus > 0, on_ray=False)
     else:
-        with cluster(flags) as ranks:
+        with cluster(flags, part) as ranks:
             yield ranks
 
 
 @contextmanager
-def cluster(flags: LaunchFlags, for_scripts: bool = False) -> Iterator[Ranks]:
+def cluster(flags: LaunchFlags, part: Part, for_scripts: bool = False) -> Iterator[Ranks]:
     """Ranks on Ray, even if there is only one."""
-    count = _rank_count(flags)
     try:
         RayHelper.initialize(
-            flags.device_groups,
-            nproc_per_node=flags.nproc_per_node if flags.device_groups else count,
-            address=flags.ray_address,
-            private=not flags.use_ray,
+            **_placement(flags, part.head, for_scripts),
             use_cpu=flags.use_cpu,
             placement_timeout=flags.placement_timeout,
             stall_timeout=flags.stall_timeout,
@@ -53,33 +97,82 @@ def cluster(flags: LaunchFlags, for_scripts: bool = False) -> Iterator[Ranks]:
             exp_name=flags.ray_exp_name,
             start_ahead=not for_scripts,
         )
-        yield Ranks(RayHelper.world_size(ROLE), RayHelper.device(ROLE) == "GPU", on_ray=True)
+        count = RayHelper.world_size(ROLE)
+        if (flags.min_ranks or 0) > count:
+            raise UsageError(f"--min_ranks {flags.min_ranks} is more than the job's {count} ranks.")
+        yield Ranks(count, RayHelper.device(ROLE) == "GPU", True, not flags.use_ray and part.head is None)
     finally:
         RayHelper.teardown()
 
 
+def _take_part(
+    flags: LaunchFlags, shared_folder: Path, divert: Callable[[Path], AbstractContextManager[object]]
+) -> Part:
+    if under_torchrun(os.environ):
+        from swift.ray.torchrun import Follower, Leader
+
+        if number_in(os.environ, "RANK", least=0) == 0:
+            return Part(leader=Leader(flags.ddp_timeout))
+        Follower(flags.ddp_timeout).follow(divert)
+        return Part(drives=False)
+    if (plan := NodePlan.read(flags, os.environ)) is None:
+        return Part()
+    if flags.use_ray and (address := flags.ray_address or os.environ.get("RAY_ADDRESS")):
+        if plan.rank:
+            raise UsageError(f"A job on the Ray cluster at {address} is started once. Run it on node 0 alone.")
+        return Part()
+    from swift.ray.nodes import head, member
+
+    if plan.rank == 0:
+        return Part(head=head.Head(plan, _offer(flags), shared_folder, flags.placement_timeout))
+    member.serve(plan, _offer(flags), shared_folder, flags.placement_timeout)
+    return Part(drives=False)
+
+
+def _offer(flags: LaunchFlags) -> "Offer":
+    from swift.ray.nodes.meeting import Offer
+
+    _rank_count(flags)
+    gpus = [] if flags.use_cpu else discovery.local_gpus()
+    ranks = flags.nproc_per_node or number_in(os.environ, "NPROC_PER_NODE") or len(gpus) or 1
+    if 0 < len(gpus) < ranks:
+        raise UsageError(f"NPROC_PER_NODE is {ranks}, and this node has {len(gpus)} GPUs.")
+    if not gpus and not flags.use_cpu:
+        logger.warning("There is no GPU, so this node runs %d CPU rank%s.", ranks, "s" * (ranks > 1))
+    common = {name: value for name, value in asdict(flags).items() if name not in _OF_EACH_NODE}
+    digests = {name: hashlib.sha256(ascii(value).encode()).hexdigest()[:8] for name, value in common.items()}
+    return Offer(ranks, tuple(gpus[:ranks]), digests)
+
+
+def _placement(flags: LaunchFlags, head: "Head | None", for_scripts: bool) -> dict[str, Any]:
+    if head is not None:
+        address, offered = head.form()
+        return {"device_groups": flags.device_groups or offered, "address": address}
+    count, plan = _rank_count(flags), NodePlan.read(flags, os.environ)
+    if plan is None:
+        _report_idle(flags, ("master_addr",) if for_scripts else ("master_addr", "master_port"), "on a single node")
+    return {
+        "device_groups": flags.device_groups,
+        "nproc_per_node": flags.nproc_per_node if flags.device_groups else count,
+        "nnodes": plan.nodes if plan else 1,
+        "address": flags.ray_address,
+        "private": not flags.use_ray,
+    }
+
+
 def _rank_count(flags: LaunchFlags) -> int | None:
     """None leaves it to the cluster."""
-    if (_count_in("NNODES") or 1) > 1 or ("LOCAL_RANK" in os.environ and (_count_in("WORLD_SIZE") or 1) > 1):
-        raise UsageError(
-            "NNODES and torchrun are not supported. Start Ray on the nodes, and run one job with --use_ray."
-        )
     if not flags.use_ray and (given := flags.changed("device_groups", "ray_address")):
         raise UsageError(f"--{given[0]} needs --use_ray.")
-    return flags.nproc_per_node or _count_in("NPROC_PER_NODE") or (None if flags.use_ray else 1)
+    return flags.nproc_per_node or number_in(os.environ, "NPROC_PER_NODE") or (None if flags.use_ray else 1)
 
 
-def _count_in(variable: str) -> int | None:
-    value = os.environ.get(variable, "").strip()
-    if value and not (value.isdecimal() and int(value) > 0):
-        raise UsageError(f"{variable} must be a whole number above 0, not {value!r}.")
-    return int(value) if value else None
-
-
-def _has_gpu(flags: LaunchFlags) -> bool:
+def _gpu_count(flags: LaunchFlags) -> int:
     import torch
 
-    gpus = 0 if flags.use_cpu else torch.cuda.device_count()
-    if gpus > 1:
-        logger.warning("Only one of the %d GPUs is used. Add --use_ray to use them all.", gpus)
-    return gpus > 0
+    return 0 if flags.use_cpu else torch.cuda.device_count()
+
+
+def _report_idle(flags: LaunchFlags, names: tuple[str, ...], where: str) -> None:
+    for name in flags.changed(*names):
+        logger.warning("--%s has no effect %s.", name, where)

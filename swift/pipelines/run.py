@@ -3,15 +3,17 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
 from swift.config.errors import UsageError
+from swift.config.nodes import under_torchrun
 from swift.config.run import RunArguments
 from swift.llm.train.run_folder import run_folder
-from swift.pipelines.launch import cluster
-from swift.ray import RayHelper, Script
+from swift.pipelines.launch import Part, cluster, taking_part
+from swift.ray import GroupError, RayHelper, Restarts, Script
 
 logger = logging.getLogger(__name__)
 
@@ -19,13 +21,29 @@ DEFAULT_PARENT = "swift-runs"  # Not output/, which the script may expect to cre
 
 
 def run(args: RunArguments, target: str, arguments: Sequence[str]) -> None:
-    _check_target(target, args.module)
+    if under_torchrun(os.environ):
+        raise UsageError("swift run takes torchrun's place, and cannot run under it. Give it torchrun's flags.")
     parent = Path(args.output_dir or DEFAULT_PARENT).expanduser().resolve()
-    with cluster(args, for_scripts=True), run_folder(parent, add_version=not args.output_dir) as folder:
+    with taking_part(args, parent) as part:
+        if part.drives:
+            _check_target(target, args.module)
+            port = 0 if part.head else args.master_port  # There the nodes have met at it.
+            _drive(args, Script(target, tuple(arguments), args.module, port, 0, args.max_restarts), part, parent)
+
+
+def _drive(args: RunArguments, script: Script, part: Part, parent: Path) -> None:
+    if args.min_ranks and not args.max_restarts:
+        logger.warning("--min_ranks has no effect without --max_restarts.")
+    with cluster(args, part, for_scripts=True), run_folder(parent, add_version=not args.output_dir) as folder:
         if not args.output_dir:
             logger.warning("Logs and any failure.json go to %s.", os.path.relpath(folder))
         RayHelper.attach(folder)
-        RayHelper.run_script(Script(target, tuple(arguments), args.module, args.master_port))
+        restarts = Restarts(folder, args.max_restarts, args.min_ranks)
+        while True:
+            try:
+                return RayHelper.run_script(replace(script, restarts=len(restarts.faults)))
+            except GroupError as error:
+                restarts.recover(error)
 
 
 def _check_target(target: str, module: bool) -> None:

@@ -44,7 +44,12 @@ class SftDisplay:
         self.line("", _sample(marked_pieces(rows[0], tokenizer)))
         self.line("folder", str(folder))
 
-    def choices(self, choices: Choices) -> None:
+    def restart(self, job: Job) -> None:
+        where = f"after step {job.resume.state.global_step}" if job.resume else "from the first step"
+        self.line("restart", f"{where}, on {job.ranks} rank{'s' * (job.ranks > 1)}")
+
+    def model(self, info: str, choices: Choices) -> None:
+        self.line("parameters", info)
         layout = (
             "padded"
             if choices.padded
@@ -69,6 +74,7 @@ class SftDisplay:
         finally:
             if self._bar.live.is_started:
                 self._bar.stop()
+            self._bar.remove_task(self._task)
 
     def step(self, metrics: StepMetrics, logged: dict[str, Any] | None) -> None:
         """The bar follows every step. Without a terminal, each logged line is printed."""

@@ -2,17 +2,24 @@
 
 from swift.ray.alone import reported_alone
 from swift.ray.base import RayHelper, out_of_step
-from swift.ray.context import in_rank, note, progress, send
-from swift.ray.errors import LockstepError, PlacementError, WorkerError
+from swift.ray.context import in_rank, interrupted, node_name, note, progress, send
+from swift.ray.errors import GroupError, LockstepError, PlacementError, WorkerError
 from swift.ray.protocol import Script
+from swift.ray.restarts import Restarts
+from swift.ray.signals import deferring_signals
 
 __all__ = [
+    "GroupError",
     "LockstepError",
     "PlacementError",
     "RayHelper",
+    "Restarts",
     "Script",
     "WorkerError",
+    "deferring_signals",
     "in_rank",
+    "interrupted",
+    "node_name",
     "note",
     "out_of_step",
     "progress",

@@ -13,7 +13,7 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
-from swift.ray import binding, context, environment, rendezvous, supervisor
+from swift.ray import binding, context, discovery, environment, rendezvous, supervisor
 from swift.ray.lockstep.probe import Probe
 from swift.ray.lockstep.snapshot import Snapshot
 from swift.ray.lockstep.spool import Spool
@@ -70,7 +70,13 @@ class RankActor:
         gpus = runtime.get_accelerator_ids().get("GPU", [])
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         ip, host = ray.util.get_node_ip_address(), socket.gethostname()
-        return Seat(runtime.get_node_id(), ip, host, os.getpid(), str(gpus[0]) if gpus else None, cores)
+        gpu, own = str(gpus[0]) if gpus else None, environment.of_node()
+        interface = os.environ.get("GLOO_SOCKET_IFNAME") or rendezvous.interface_of(ip)
+        return Seat(runtime.get_node_id(), ip, host, os.getpid(), gpu, cores, interface, own.rank, own.forwarded)
+
+    def reach(self, host: str, port: int) -> str | None:
+        """Why the rendezvous cannot be reached from here."""
+        return discovery.unreachable(f"{host}:{port}")
 
     def listen(self, host: str, port: int) -> int | OSError:
         try:
@@ -87,7 +93,7 @@ class RankActor:
         self, script: Script, spool: Spool, cwd: str | None, base: dict[str, str] | None, variables: dict[str, str]
     ) -> int:
         """Leave being the rank to a child. Without the driver's environment as a `base`, it gets this node's."""
-        return supervisor.start(script, spool, cwd, (base or environment.without_launchers(os.environ)) | variables)
+        return supervisor.start(script, spool, cwd, (base or environment.of_node().variables) | variables)
 
     def join(self, spool: Spool, surroundings: Surroundings, variables: dict[str, str]) -> None:
         """Become a rank. The variables come first, because torch reads some of them as it is imported."""
@@ -130,7 +136,11 @@ class RankActor:
         if log == self._log:
             return
         _flush()
-        log.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            log.parent.mkdir(parents=True, exist_ok=True)
+            log.touch()
+        except OSError:  # This node lacks the run folder, or it is full. The step may be about to say just that.
+            log = self._spool.output
         with open(log, "ab") as file:
             if self._log == self._spool.preamble:
                 file.write(self._log.read_bytes())

@@ -12,10 +12,11 @@ from swift.ray.dispatch import Collect, Dispatch, Execute, Policy
 from swift.ray.errors import LockstepError
 from swift.ray.lockstep.report import write_failure
 from swift.ray.lockstep.snapshot import Diagnosis
-from swift.ray.protocol import Script
+from swift.ray.protocol import Cluster, Script
 
 if TYPE_CHECKING:
     from swift.ray.session import Session
+    from swift.ray.torchrun import Leader
 
 Class = TypeVar("Class", bound=type)
 Parameters = ParamSpec("Parameters")
@@ -26,6 +27,7 @@ class RayHelper:
     """The decorators only record. An instance built after `initialize` gets ranks; any other is a plain object."""
 
     _session: ClassVar["Session | None"] = None
+    _leader: ClassVar["Leader | None"] = None
 
     @staticmethod
     def worker(group: str | Sequence[str]) -> Callable[[Class], Class]:
@@ -53,7 +55,8 @@ class RayHelper:
         device_groups: DeviceGroups | Mapping[str, Any] | str | None = None,
         *,
         nproc_per_node: int | str | None = None,
-        address: str | None = None,
+        nnodes: int = 1,
+        address: str | Cluster | None = None,
         private: bool = False,
         use_cpu: bool = False,
         placement_timeout: float = timeouts.PLACEMENT,
@@ -75,6 +78,7 @@ class RayHelper:
         options = Options(
             groups=device_groups,
             count=None if nproc_per_node is None else parse_count(nproc_per_node, "nproc_per_node"),
+            nodes=nnodes,
             address=address,
             private=private,
             use_cpu=use_cpu,
@@ -99,6 +103,22 @@ class RayHelper:
     def run_script(script: Script, role: str = "default") -> None:
         """Run a script on every rank of a role's group, as torchrun would, and wait until all have ended."""
         RayHelper._started().run_script(script, role)
+
+    @staticmethod
+    def lead(leader: "Leader | None") -> None:
+        """Run the steps of new instances on an outside torchrun's ranks, of which this process is the first."""
+        RayHelper._leader, context.current.leads = leader, leader is not None
+
+    @staticmethod
+    def regroup(at_least: int | None = None, role: str = "default") -> int:
+        """After a failure, wait for devices in place of any that were lost. Returns the size of the next instance."""
+        return RayHelper._started().regroup(role, at_least)
+
+    @staticmethod
+    def interrupt() -> None:
+        """Make `swift.ray.interrupted()` true on every rank. A signal handler may call this during a step."""
+        if RayHelper._session is not None:
+            RayHelper._session.interrupt()
 
     @staticmethod
     def teardown() -> None:

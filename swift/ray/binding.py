@@ -105,7 +105,7 @@ def _construct(instance: Any, init: Callable[..., None], arguments: Arguments) -
     from swift.ray.base import RayHelper
 
     args, kwargs = arguments
-    session = RayHelper._session
+    session = RayHelper._leader or RayHelper._session
     if session is None:
         init(*args, **kwargs)
         return

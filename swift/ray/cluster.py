@@ -1,9 +1,14 @@
 """Connects the controller to Ray."""
 
 import logging
+import os
+import re
+from collections.abc import Set
 from pathlib import Path
+from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from swift.config.devices import Device, DeviceGroups
 from swift.config.errors import SwiftError, UsageError
@@ -24,19 +29,39 @@ def connect(job: Job, folder: Path) -> DeviceGroups:
             runtime_env=job.cluster.runtime_env or None,
             log_to_driver=False,
             logging_level=logging.WARNING,
+            _node_ip_address=job.cluster.node_ip,
         )
     except Exception as error:
-        raise UsageError(f"Cannot join the Ray cluster at {job.cluster.address}: {error}") from None
-    return job.groups or topology.default_groups(job.count, int(sum(capacity("GPU"))), job.use_cpu)
+        raise UsageError(f"Cannot join the Ray cluster at {job.cluster.address}: {_why(error)}") from None
+    return job.groups or topology.default_groups(job.count, int(sum(capacity("GPU"))), job.use_cpu, job.nodes)
 
 
-def capacity(device: Device) -> list[float]:
+def capacity(device: Device, without: Set[str] = frozenset()) -> list[float]:
     """How many of a device each living node has."""
-    return [node["Resources"].get(device, 0.0) for node in ray.nodes() if node["Alive"]]
+    return [
+        node["Resources"].get(device, 0.0) for node in ray.nodes() if node["Alive"] and node["NodeID"] not in without
+    ]
+
+
+def ping(node: str) -> Any:
+    """A reference that is resolved once the node has run a task."""
+    there: Any = NodeAffinitySchedulingStrategy(node, soft=False)
+    return ray.remote(num_cpus=0, max_retries=-1, scheduling_strategy=there)(lambda: None).remote()
 
 
 def free(device: Device) -> float:
     return float(ray.available_resources().get(device, 0.0))
+
+
+def _why(error: Exception) -> str:
+    if not re.search("token|unauthenticated", str(error), re.IGNORECASE):
+        return str(error)
+    given = next((name for name in ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH") if os.environ.get(name)), None)
+    fault = f"it refuses the token in {given}" if given else "it needs a token, and the right one was not given"
+    return (
+        f"{fault}.\nSet RAY_AUTH_TOKEN to the cluster's token, or RAY_AUTH_TOKEN_PATH to a file that holds it. "
+        "RAY_AUTH_MODE must be as on the cluster: token, or disabled."
+    )
 
 
 def _start(groups: DeviceGroups, folder: Path) -> None:

@@ -1,6 +1,8 @@
 """What code inside a step can tell the driver and the guard. All of it also works in a lone process."""
 
+import os
 import pickle
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +11,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from swift.ray.lockstep.probe import Probe
+    from swift.ray.signals import StopRequest
+
+
+NODE_NAME = "SWIFT_NODE_NAME"
 
 
 @dataclass
@@ -18,6 +24,9 @@ class Context:
     probe: "Probe | None" = None
     folder: Path | None = None
     on_message: Callable[[int, object], None] | None = None
+    post: Callable[[object], None] | None = None  # To rank 0, under an outside torchrun.
+    leads: bool = False  # This is that rank 0.
+    stop_request: "StopRequest | None" = None
 
 
 current = Context()
@@ -27,9 +36,16 @@ def in_rank() -> bool:
     return current.probe is not None
 
 
+def node_name() -> str:
+    """As reports name this machine."""
+    return os.environ.get(NODE_NAME) or f"node {socket.gethostname()}"
+
+
 def send(message: object) -> None:
     """Deliver a small picklable object to the driver's `on_message`, in order and before the step returns."""
-    if current.probe is not None:
+    if current.post is not None:
+        current.post(message)
+    elif current.probe is not None and not current.leads:
         from ray import cloudpickle
 
         current.probe.send(cloudpickle.dumps(message))
@@ -47,6 +63,13 @@ def progress() -> None:
     """Tell the guard that this rank is getting somewhere, which renews its deadlines."""
     if current.probe is not None:
         current.probe.progress += 1
+
+
+def interrupted() -> bool:
+    """Whether the job has been asked to stop. Ranks learn it at different times, so they must vote on it."""
+    if current.stop_request is not None:
+        return current.stop_request.number is not None
+    return current.probe is not None and current.probe.spool.interrupt.exists()
 
 
 def note(text: str) -> None:

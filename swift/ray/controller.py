@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, NoReturn
 from swift.config.errors import SwiftError
 from swift.ray import processes, timeouts
 from swift.ray.lockstep.board import Board
-from swift.ray.protocol import Build, Convict, Event, Job, Launch, Question, Release, Reply, Run, Stop
+from swift.ray.protocol import Build, Convict, Event, Job, Launch, Question, Regroup, Release, Reply, Run, Stop
 
 if TYPE_CHECKING:
     from swift.ray.fleet import Fleet
@@ -55,7 +55,8 @@ class Controller:
         from swift.ray.fleet import Fleet
 
         groups = connect(job, self._folder)
-        self._fleet = Fleet(job, groups, self._folder, self._emit, Board(self._driver, self._folder))
+        self._fleet = fleet = Fleet(job, groups, self._folder, self._emit, Board(self._driver, self._folder))
+        signal.signal(signal.SIGUSR1, lambda *_: fleet.interrupt())
         self._emit(Reply(groups))
         if job.cluster.private and job.start_ahead:
             self._fleet.start_ahead()
@@ -72,6 +73,8 @@ class Controller:
                         self._emit(Reply(None))
                     case Convict(diagnosis):
                         self._fleet.convict(diagnosis)
+                    case Regroup(name, at_least):
+                        self._emit(Reply(self._fleet.regroup(name, at_least)))
                     case Release(key):
                         self._fleet.release(key)
             except SwiftError as error:

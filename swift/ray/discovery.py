@@ -20,8 +20,13 @@ def choose_cluster(address: str | None, private: bool) -> Cluster:
     address = address or os.environ.get("RAY_ADDRESS")
     if private:
         return Cluster()
+    if address and address.startswith(("http://", "https://")):
+        raise UsageError(
+            f"{address} is a Ray dashboard. Use `ray job submit -- swift ...` with it, "
+            "or give the head's own address, such as HOST:6379."
+        )
     if address and address not in ("auto", "local"):
-        if problem := _unreachable(address):
+        if problem := unreachable(address):
             raise UsageError(
                 f"Cannot reach a Ray cluster at {address}: {problem}.\n"
                 "Check --ray_address and RAY_ADDRESS, or leave both out to start a private cluster."
@@ -87,10 +92,10 @@ def _started_here() -> str | None:
         address = Path(root, "ray", "ray_current_cluster").read_text().strip()
     except OSError:
         return None
-    return None if _unreachable(address) else address  # The note outlives a cluster that crashed.
+    return None if unreachable(address) else address  # The note outlives a cluster that crashed.
 
 
-def _unreachable(address: str) -> str | None:
+def unreachable(address: str) -> str | None:
     """Why nothing answers at an address. Ray itself would retry for many minutes."""
     host, _, port = address.rpartition("://")[2].rstrip("/").rpartition(":")
     if not host or not port.isdecimal() or int(port) > 65535:

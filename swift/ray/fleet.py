@@ -33,6 +33,8 @@ class Fleet:
         self._failures: dict[int, GroupError] = {}
         self._last_key = -1
         self._script: ScriptGroup | None = None
+        self._wanted = groups
+        self._answered: dict[str, set[str]] = {}  # By device group: the nodes that were there when it last ended.
 
     def start_ahead(self) -> None:
         """Start ranks for the first instance on each device group, while the driver is still busy."""
@@ -47,7 +49,11 @@ class Fleet:
         group = self._spare.pop(request.device_group, None) or self._new_group(request.device_group)
         self._groups[request.key] = group
         if not group.started:
-            self._start(group)
+            try:
+                self._start(group)
+            except BaseException:
+                del self._groups[request.key]
+                raise
         calls = [
             Call(
                 "__init__",
@@ -80,8 +86,17 @@ class Fleet:
             group.run(request)
         finally:
             self._board.settle()
-            group.close()
+            self._answered[group.devices.name] = group.close()
             self._script = None
+
+    def regroup(self, name: str, at_least: int | None) -> DeviceGroups:
+        wanted = next(group for group in self._wanted.groups if group.name == name)
+        self._devices[name] = self._reservations.renew(wanted, self._answered.pop(name, set()), at_least)
+        return replace(self._wanted, groups=tuple(self._devices.values()))
+
+    def interrupt(self) -> None:
+        for group in self._groups.values():
+            group.interrupted = True
 
     def stop_script(self, number: int) -> bool:
         """Whether there is a script to take the signal."""
@@ -97,7 +112,7 @@ class Fleet:
     def release(self, key: int) -> None:
         self._failures.pop(key, None)
         if group := self._groups.get(key):
-            group.close()
+            self._answered[group.devices.name] = group.close()
             del self._groups[key]
 
     def close(self) -> None:

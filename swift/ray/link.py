@@ -3,10 +3,10 @@
 import logging
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -29,7 +29,6 @@ log = logging.getLogger("swift.ray")
 # Not `-m`: Ray would put the module's folder on every worker's path.
 _CONTROLLER = "from swift.ray.controller import main; main()"
 _NO_DNS = "[c10d] The hostname of the client socket cannot be retrieved"  # Because we allow it no name server.
-_LONGEST_TEMP_ROOT = 24  # Ray's sockets lie 80 characters below it, and a socket's path ends at 107.
 
 
 class Link:
@@ -44,7 +43,7 @@ class Link:
         self._asking = False
         self._run_folder: Path | None = None
         self._released: list[int] = []
-        self._folder = _private_folder()
+        self._folder = environment.private_folder()
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
         theirs.setblocking(True)
@@ -111,6 +110,11 @@ class Link:
     def relay(self, number: int) -> None:
         """Pass a signal to the running script. A signal handler calls this, while `ask` waits."""
         self._send(Stop(number))
+
+    def interrupt(self) -> None:
+        """By a signal, since the handler that calls this may have cut into a message."""
+        if self._groups is not None and not self.closed:
+            self._process.send_signal(signal.SIGUSR1)
 
     def release(self, keys: Sequence[int]) -> None:
         """End these groups, now or after the running step. The garbage collector calls this, so it cannot wait."""
@@ -179,9 +183,3 @@ def _show(output: Output, copy_to: Path | None) -> None:
             (copy_to / "logs").mkdir(exist_ok=True)
             with open(copy_to / "logs" / f"rank-{output.rank}.log", "a", encoding="utf-8") as file:
                 file.write(output.text)
-
-
-def _private_folder() -> Path:
-    root = os.path.abspath(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir())
-    usable = len(os.fsencode(root)) <= _LONGEST_TEMP_ROOT and os.access(root, os.W_OK)
-    return Path(tempfile.mkdtemp(prefix="swift-", dir=root if usable else "/tmp"))

@@ -23,6 +23,8 @@ class Cluster:
     shared: bool = False  # Others use it too, so room may appear and CPUs are reserved in earnest.
     namespace: str | None = None
     runtime_env: dict[str, Any] = field(default_factory=dict)
+    node_ip: str | None = None  # Ours, in a cluster that the job's nodes have formed.
+    variables: dict[str, str] = field(default_factory=dict)  # What the controller needs to get in.
 
     @property
     def private(self) -> bool:
@@ -36,6 +38,7 @@ class Surroundings:
     cwd: str | None
     path: tuple[str, ...]
     variables: dict[str, str]
+    libraries: tuple[str, ...] = ()  # The parts of `path` that belong to the driver's Python installation.
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Job:
     cluster: Cluster
     groups: DeviceGroups | None
     count: int | None
+    nodes: int
     use_cpu: bool
     cpus_may_be_shared: bool
     deadlines: Deadlines
@@ -87,6 +91,8 @@ class Script:
     arguments: tuple[str, ...] = ()
     module: bool = False
     port: int = 0  # MASTER_PORT; 0 takes a free one.
+    restarts: int = 0
+    max_restarts: int = 0
 
     @property
     def name(self) -> str:
@@ -121,6 +127,15 @@ class Convict:
 
 
 @dataclass(frozen=True)
+class Regroup:
+    """Find devices for a group that has failed. The reply is the job's device groups as they now are."""
+
+    device_group: str
+    at_least: int | None
+    folder: Path | None
+
+
+@dataclass(frozen=True)
 class Release:
     """End ranks whose instance is gone. There is no reply."""
 
@@ -150,5 +165,5 @@ class Notice:
     text: str
 
 
-Question = Build | Run | Launch | Convict
+Question = Build | Run | Launch | Convict | Regroup
 Event = Message | Output | Notice

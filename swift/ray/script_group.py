@@ -3,9 +3,9 @@
 import signal
 import time
 
-from swift.ray import environment, timeouts
+from swift.ray import environment, timeouts, topology
 from swift.ray.errors import GroupError
-from swift.ray.group import RankGroup, get
+from swift.ray.group import RankGroup
 from swift.ray.lockstep.guard import Guard
 from swift.ray.protocol import Launch
 
@@ -32,14 +32,14 @@ class ScriptGroup(RankGroup):
 
     def _launch(self, request: Launch) -> None:
         surroundings = request.surroundings
-        pids = get(
+        pids = self._all(
             [
                 actor.launch.remote(
                     request.script,
                     self._spools[rank],
                     surroundings.cwd,
-                    request.environment if self._job.cluster.private or seat.host == request.host else None,
-                    variables | environment.as_torchrun(variables),
+                    request.environment if self._is_drivers(seat, request) else None,
+                    variables | environment.as_torchrun(variables, request.script),
                 )
                 for rank, (actor, seat, variables) in enumerate(
                     zip(self._actors, self._seats, self.variables(surroundings), strict=True)
@@ -47,11 +47,14 @@ class ScriptGroup(RankGroup):
             ]
         )
         self._actors[0].serve.remote()  # As under torchrun, the store outlives rank 0's script.
-        get([monitor.follow.remote(self._on_node(node, pids)) for node, monitor in self._monitors.items()])
-        hosts = [seat.host for seat in self._seats]
-        self.guard = Guard(list(zip(hosts, pids, strict=True)), self._job.deadlines)
+        self._on_each_node(lambda node: self._monitors[node].follow.remote(self._on_node(node, pids)))
+        self.guard = Guard(list(zip(topology.hosts(self._seats), pids, strict=True)), self._job.deadlines)
         self._judged = self._last_still = time.monotonic()
         self.guard.begin(request.script.name, len(pids), False, self._judged)
+
+    def _is_drivers(self, seat: topology.Seat, request: Launch) -> bool:
+        """A node that ran the command itself has an environment of its own."""
+        return self._job.cluster.private or (seat.host == request.host and seat.node_rank is None)
 
     def _look(self) -> None:
         time.sleep(self._interval)

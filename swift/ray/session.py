@@ -14,7 +14,7 @@ from swift.ray.dispatch import Arguments, Policy
 from swift.ray.link import Link, log
 from swift.ray.lockstep.snapshot import Diagnosis
 from swift.ray.packing import pack, pack_each
-from swift.ray.protocol import Build, Convict, Job, Run, Script
+from swift.ray.protocol import Build, Cluster, Convict, Job, Regroup, Run, Script
 from swift.ray.timeouts import Deadlines
 
 
@@ -24,7 +24,8 @@ class Options:
 
     groups: DeviceGroups | None
     count: int | None
-    address: str | None
+    nodes: int
+    address: str | Cluster | None
     private: bool
     use_cpu: bool
     deadlines: Deadlines
@@ -46,19 +47,22 @@ class Session:
     def __init__(self, options: Options) -> None:
         self.options = options
         self._keys = itertools.count()
-        cluster = discovery.choose_cluster(options.address, options.private)
+        cluster = options.address
+        if not isinstance(cluster, Cluster):
+            cluster = discovery.choose_cluster(cluster, options.private)
         groups, self._gpus = options.groups, None
         if cluster.private:
             # This machine is the whole cluster, so the answer need not wait for Ray.
             gpus = discovery.local_gpus()
-            groups = groups or topology.default_groups(options.count, len(gpus), options.use_cpu)
+            groups = groups or topology.default_groups(options.count, len(gpus), options.use_cpu, options.nodes)
             self._gpus = topology.fit_machine(groups, gpus, discovery.local_memory())
         self._job = Job(
             cluster=cluster,
             groups=groups,
             count=options.count,
+            nodes=options.nodes,
             use_cpu=options.use_cpu,
-            cpus_may_be_shared=options.groups is None or not cluster.shared,
+            cpus_may_be_shared=options.groups is None or not cluster.shared or bool(cluster.node_ip),
             deadlines=options.deadlines,
             exp_name=options.exp_name,
             start_ahead=options.start_ahead,
@@ -93,6 +97,14 @@ class Session:
         self._reconnect()
         surroundings = environment.capture(self.options.forward_env)
         scripts.run(self._link, script, self.groups.group_of(role).name, surroundings, context.current.folder)
+
+    def regroup(self, role: str, at_least: int | None) -> int:
+        self._reconnect()
+        self.groups = self._link.ask(Regroup(self.groups.group_of(role).name, at_least, context.current.folder))
+        return int(self.groups.group_of(role).size)
+
+    def interrupt(self) -> None:
+        self._link.interrupt()
 
     def convict(self, diagnosis: Diagnosis) -> None:
         if not self._link.closed:

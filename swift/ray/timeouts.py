@@ -13,12 +13,19 @@ JOIN = 60.0
 START = 180.0  # For a private cluster, or a group's processes, on a loaded machine.
 RESERVE = 8.0  # For a placement on a cluster that cannot grow.
 PLACEMENT_NOTICE = 15.0
+REGROUP = 5.0  # For a lost node to come back, before a group goes on with fewer ranks.
 STOP = 5.0
 SHUTDOWN = 30.0  # For scripts' signal handlers that are still at work, as under torchrun.
 LAST_WORDS = 1.0  # For those handlers after a verdict.
 TORCH = 20 * 86_400.0  # Torch's own default, out of the guard's way. In milliseconds it still fits 32 bits.
 STATUS_INTERVAL = 1.0
 STATUS_STALE = 60.0  # For a job on another host, whose process cannot be looked up.
+
+# Nodes that form a cluster of their own.
+NODE_BEAT = 0.25
+HANDSHAKE = 15.0
+LATECOMERS = 10.0  # For nodes that are still starting, when the job is bound to fail.
+NODE_LOST = 90.0
 
 # The guard.
 PROBE_INTERVAL = 0.2
@@ -35,6 +42,7 @@ UNMATCHED_WAIT = 3.0  # Sends, receives and rendezvous leave no entry, so only s
 DEADLOCK = 5.0
 CLEAN_UP = 1.5  # For an exception to leave its `finally` blocks by itself.
 SILENT = 3.0  # A probe that misses this many seconds of beats is not getting the GIL.
+NODE_SILENT = 20.0  # For a node's monitor to answer, while no other node's ranks work.
 WARN = 30.0
 
 

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from swift.config.devices import Device, DeviceGroup, DeviceGroups
 from swift.ray.errors import PlacementError
@@ -33,6 +33,14 @@ class Seat:
     pid: int
     gpu: str | None
     cores: int
+    interface: str | None = None  # The one that holds `ip`.
+    node_rank: int | None = None  # NODE_RANK, where the job's nodes formed the cluster.
+    variables: Mapping[str, str] = field(default_factory=dict)  # Set on the node itself, so they beat the driver's.
+
+    @property
+    def name(self) -> str:
+        where = f"{self.host} ({self.ip})"
+        return f"node {where}" if self.node_rank is None else f"node {self.node_rank} at {where}"
 
 
 @dataclass(frozen=True)
@@ -48,11 +56,12 @@ class Position:
     gpus: tuple[str, ...]
 
 
-def default_groups(count: int | None, gpus: int, use_cpu: bool) -> DeviceGroups:
-    """One group for the role 'default': `count` ranks, or every GPU, or two CPU ranks."""
+def default_groups(count: int | None, gpus: int, use_cpu: bool, nodes: int = 1) -> DeviceGroups:
+    """One group for the role 'default': `count` ranks for each of `nodes`, or every GPU, or two CPU ranks."""
+    total = count and count * nodes
     if gpus and not use_cpu:
-        return DeviceGroups((DeviceGroup("default", "GPU", tuple(range(count or gpus)), ("default",)),), count)
-    return DeviceGroups((DeviceGroup("default", "CPU", tuple(range(count or DEFAULT_CPU_RANKS)), ("default",)),))
+        return DeviceGroups((DeviceGroup("default", "GPU", tuple(range(total or gpus)), ("default",)),), count)
+    return DeviceGroups((DeviceGroup("default", "CPU", tuple(range(total or DEFAULT_CPU_RANKS)), ("default",)),))
 
 
 def fit_machine(groups: DeviceGroups, gpus: Sequence[str], memory: int) -> list[str]:
@@ -110,11 +119,18 @@ def shortage(wanted: Sequence[Block], nodes: Sequence[float], free: float) -> st
 def rank_order(seats: Sequence[Seat]) -> list[int]:
     """Indices of the seats, by node and then by GPU, so that a node's ranks are contiguous."""
 
-    def key(index: int) -> tuple[str, int, str]:
+    def key(index: int) -> tuple[int, str, int, str]:
         gpu = seats[index].gpu or ""
-        return seats[index].node, len(gpu), gpu  # By length first, so that GPU 10 follows GPU 9.
+        # By length first, so that GPU 10 follows GPU 9.
+        return seats[index].node_rank or 0, seats[index].node, len(gpu), gpu
 
     return sorted(range(len(seats)), key=key)
+
+
+def hosts(seats: Sequence[Seat]) -> list[str]:
+    """Names for reports. Containers on different nodes often share a host name."""
+    alike = len({seat.host for seat in seats}) < len({seat.ip for seat in seats})
+    return [f"{seat.host} ({seat.ip})" if alike else seat.host for seat in seats]
 
 
 def positions(seats: Sequence[Seat]) -> list[Position]:

@@ -45,7 +45,7 @@ def test_the_scripts_words_pass_untouched(line, count, module, rest):
     ("line", "words"),
     [
         ("--nproc_per_node 2", "Name a script"),
-        ("--nnodes 2 a.py", "--use_ray"),
+        ("--nnodes 1:4 a.py", "--min_ranks"),
         ("--nproc_per_nod 2 a.py", "Did you mean --nproc_per_node"),
         ("--nproc_per_node 0 a.py", "at least 1"),
         ("--no-python a.sh", "not supported"),

@@ -24,7 +24,7 @@ def test_ranks_are_contiguous_by_node_and_local_rank_indexes_the_gpus(places):
     ordered = [seats[index] for index in topology.rank_order(seats)]
     assert [(seat.node, int(seat.gpu)) for seat in ordered] == sorted(places)
     for rank, (seat, position) in enumerate(zip(ordered, topology.positions(ordered), strict=True)):
-        variables = environment.for_rank(position, 8, {}, private=False)
+        variables = environment.for_rank(position, seat, {}, private=False)
         assert int(variables["RANK"]) == rank
         assert variables["CUDA_VISIBLE_DEVICES"].split(",")[int(variables["LOCAL_RANK"])] == seat.gpu
         assert int(variables["LOCAL_WORLD_SIZE"]) == sum(node == seat.node for node, _ in places)

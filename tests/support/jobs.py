@@ -57,6 +57,7 @@ class Jobs:
             "report_to": "none",
             "add_version": False,
             "use_cpu": True,
+            "max_restarts": 3 if ranks == 1 else 0,  # Shared ranks cannot be replaced.
         }
 
     def run(self, **flags):
@@ -73,7 +74,7 @@ def shared_ranks(count, model, data, scratch, worker_class=SftWorker, stall_time
     """Starting ranks costs more than a tiny job, so all jobs in this block get the same ones."""
     with launch(LaunchFlags(nproc_per_node=count, use_cpu=True, stall_timeout=stall_timeout)) as ranks:
         worker = worker_class()
-        with patch.object(sft, "launch", lambda _: nullcontext(ranks)), patch.object(sft, "SftWorker", lambda: worker):
+        with patch.object(sft, "launch", lambda *_: nullcontext(ranks)), patch.object(sft, "SftWorker", lambda: worker):
             yield Jobs(model, data, scratch, count, worker)
 
 

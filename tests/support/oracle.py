@@ -75,7 +75,7 @@ def with_lora(model, **options):
     return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **settings))
 
 
-def train_with_trainer(model, rows, collate, scratch, *, rows_per_step, steps, learning_rate):
+def train_with_trainer(model, rows, collate, scratch, *, rows_per_step, steps, learning_rate, save_steps=0):
     """Returns the lines that Trainer logs. `model` is trained in place."""
     args = TrainingArguments(
         output_dir=scratch,
@@ -89,7 +89,8 @@ def train_with_trainer(model, rows, collate, scratch, *, rows_per_step, steps, l
         weight_decay=0.1,
         adam_beta2=0.95,
         logging_steps=1,
-        save_strategy="no",
+        save_strategy="steps" if save_steps else "no",
+        save_steps=save_steps,
         report_to="none",
         disable_tqdm=True,
     )

@@ -3,29 +3,18 @@ import json
 import pytest
 
 from swift.config.errors import UsageError
-from swift.llm.train.checkpoint import TrainerState, prune, read_checkpoint, staged, write_records
+from swift.llm.train import checkpoint
+from swift.llm.train.checkpoint import TrainerState, prune, read_checkpoint, write_records
 from swift.llm.train.run_folder import run_folder
 
 
 def commit(folder, step):
-    with staged(folder / f"checkpoint-{step}") as staging:
-        (staging / "weights").write_bytes(b"12345678")
-        write_records(staging, TrainerState(global_step=step), {})
-    return folder / f"checkpoint-{step}"
-
-
-def test_a_failed_save_leaves_nothing_behind(tmp_path):
-    commit(tmp_path, 1)
-
-    def fill_the_disk():
-        with staged(tmp_path / "checkpoint-2") as staging:
-            (staging / "weights").write_bytes(b"1234")
-            raise OSError("disk full")
-
-    with pytest.raises(OSError, match="disk full"):
-        fill_the_disk()
-    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-1"]
-    assert read_checkpoint(tmp_path / "checkpoint-1").state.global_step == 1
+    staging = checkpoint.stage(target := folder / f"checkpoint-{step}")
+    (own := staging / ".own").mkdir()
+    (own / "weights").write_bytes(b"12345678")
+    write_records(own, TrainerState(global_step=step), {})
+    checkpoint.commit(staging, target, checkpoint.hand_in(own, staging))
+    return target
 
 
 @pytest.mark.parametrize(

@@ -48,18 +48,19 @@ class FaultyWorker(SftWorker):
         self.fault = fault if os.environ["RANK"] == "1" else None
 
     @RayHelper.function(group="default")
-    def load(self, job):
-        super().load(job)
+    def load(self, job, guarded):
+        super().load(job, guarded)
         if self.fault == "frozen":
             self.trainer.model.lm_head.weight.requires_grad_(False)
 
-    @RayHelper.function(group="default")
-    def train(self, until):
+    @RayHelper.function(group="default", collect="first")
+    def train(self, until, seconds):
         if self.fault == "blocked" and until == 4:
             patch.object(RowStore, "__getitem__", lambda *_: time.sleep(600)).start()
-        super().train(until)
+        step = super().train(until, seconds)
         if self.fault == "drift" and until == 4:
             self.trainer.model.model.norm.weight.data[0] += 1e-3
+        return step
 
 
 @pytest.mark.slow

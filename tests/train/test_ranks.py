@@ -26,10 +26,10 @@ class InspectedWorker(SftWorker):
         pass
 
     @RayHelper.function(group="default")
-    def load(self, job):
+    def load(self, job, guarded):
         if hasattr(self, "trainer"):
             super().unload()
-        super().load(job)
+        super().load(job, guarded)
 
     @RayHelper.function(group="default")
     def audit_model_info(self):

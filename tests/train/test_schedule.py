@@ -21,7 +21,8 @@ def flags(**values):
     ],
 )
 def test_pauses(values, evaluations, saves):
-    pauses = list(Schedule.of(flags(num_train_epochs=2.5, **values), 4, validates=True).pauses(after=0))
+    schedule = Schedule.of(flags(num_train_epochs=2.5, **values), 4, validates=True)
+    pauses = list(dict.fromkeys(map(schedule.pause_after, range(schedule.steps))))
     assert [pause.step for pause in pauses if pause.evaluate] == evaluations
     assert [pause.step for pause in pauses if pause.save] == saves
     assert pauses[-1].step == 10

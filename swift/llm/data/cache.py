@@ -39,15 +39,21 @@ _FLAGS = ("dataset", "val_dataset", "split_dataset_ratio", "data_seed", "truncat
 
 
 def prepare_cached(
-    args: TrainArguments, tokenizer: Any, max_length: int, folder: Path, now: datetime, vision: Vision | None = None
+    args: TrainArguments,
+    tokenizer: Any,
+    max_length: int,
+    folder: Path,
+    now: datetime,
+    vision: Vision | None = None,
+    shared: bool = False,
 ) -> PreparedData:
     """As `prepare_data`. Rows with images are not kept, since their files have to be checked anew."""
     if not args.load_from_cache_file:
         return prepare_data(args, tokenizer, max_length, folder, now, vision)
     files = _identities(args)
     entry = cache_folder("rows") / _key(args, files, tokenizer, max_length, now, vision)
-    # Only ranks of a cluster that may have other nodes need a copy in the shared run folder.
-    if cached := _fetch(entry, folder, shutil.copyfile if args.use_ray else os.symlink):
+    # Ranks on other machines could not follow a link into this one's cache.
+    if cached := _fetch(entry, folder, shutil.copyfile if shared else os.symlink):
         return cached
     notices = BufferingHandler(capacity=2**30)
     logging.getLogger(__package__).addHandler(notices)

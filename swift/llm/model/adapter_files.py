@@ -1,5 +1,7 @@
 """An adapter on disk, in PEFT's format, whoever wrote it."""
 
+import copy
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -56,15 +58,18 @@ def read_weights(adapted: Any, folder: Path) -> dict[str, torch.Tensor]:
     return {places[key]: tensor for key, tensor in saved.items()}
 
 
-def save_adapter(adapted: Any, weights: dict[str, torch.Tensor], folder: Path, base_model: str) -> None:
+def adapter_writer(adapted: Any, weights: dict[str, torch.Tensor], base_model: str) -> Callable[[Path], None]:
     """Weights that were trained in full go into the same file, from which plain PEFT loads them too."""
     keys = {name: key for key, name in _file_keys(adapted, weights).items()}
     tensors = {keys.get(name, name): tensor.contiguous() for name, tensor in weights.items()}
-    save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
-    config = adapted.peft_config["default"]
+    config = copy.copy(adapted.peft_config["default"])
     config.base_model_name_or_path, config.inference_mode = base_model, True
-    config.save_pretrained(folder)
-    config.inference_mode = False
+
+    def write(folder: Path) -> None:
+        save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+        config.save_pretrained(folder)
+
+    return write
 
 
 def _renamed(adapted: Any, key: str) -> str:

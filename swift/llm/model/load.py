@@ -1,7 +1,8 @@
 """A transformers model from its files, and back."""
 
+import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -85,13 +86,19 @@ def recompute_layers(model: Any, layers: list[torch.nn.Module], count: int) -> N
         layer.gradient_checkpointing = False  # type: ignore[assignment]
 
 
-def save_model(model: Any, parameters: dict[str, torch.Tensor], folder: Path, dtype: torch.dtype) -> None:
+def model_writer(model: Any, parameters: dict[str, torch.Tensor], dtype: torch.dtype) -> Callable[[Path], None]:
     """Writes the model with these whole parameters in place of its own, which may be shards or float32 copies."""
     first_names = {id(parameter): name for name, parameter in model.named_parameters()}
     state = {
-        name: parameters[first_names[id(tensor)]] if id(tensor) in first_names else tensor.cpu()
+        name: parameters[first_names[id(tensor)]] if id(tensor) in first_names else tensor.to("cpu", copy=True)
         for name, tensor in model.state_dict(keep_vars=True).items()
     }
-    model.save_pretrained(folder, state_dict=state, max_shard_size="5GB")
-    model.config.dtype = dtype  # save_pretrained took it from the live parameters
-    model.config.save_pretrained(folder)
+    stand_in = copy.copy(model)  # Saving changes the config, and the model trains on meanwhile.
+    stand_in.config = copy.deepcopy(model.config)
+
+    def write(folder: Path) -> None:
+        stand_in.save_pretrained(folder, state_dict=state, max_shard_size="5GB")
+        stand_in.config.dtype = dtype  # save_pretrained took it from the live parameters
+        stand_in.config.save_pretrained(folder)
+
+    return write

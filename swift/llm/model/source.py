@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,14 @@ class ModelSource:
     name: str  # what checkpoints record: a hub id or an absolute path
     folder: Path
     trust_remote_code: bool = False
+
+    def here(self) -> "ModelSource":
+        """The same model on this node, which fetches its own copy of a hub model unless it sees the driver's."""
+        if not (missing := missing_file(self.folder)):
+            return self
+        if Path(self.name).is_absolute():
+            raise UsageError(f"{self.folder} has no {missing}.")
+        return replace(self, folder=_download(self.name, revision=self.folder.name))
 
     def config(self) -> Any:
         from transformers import AutoConfig
@@ -89,16 +97,19 @@ def missing_file(folder: Path) -> str | None:
     return _WEIGHTS[0]
 
 
-def _download(model: str) -> Path:
+def _download(model: str, revision: str | None = None) -> Path:
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     try:
         for name in ("tokenizer_config.json", "tokenizer.json"):
-            cached = try_to_load_from_cache(model, name)
+            cached = try_to_load_from_cache(model, name, revision=revision)
             if isinstance(cached, str) and not missing_file(Path(cached).parent):
                 return Path(cached).parent
         for weights in ("model*.safetensors", "pytorch_model*.bin"):
-            folder = Path(snapshot_download(model, allow_patterns=[*_SMALL_FILES, weights], ignore_patterns=["onnx/*"]))
+            wanted = [*_SMALL_FILES, weights]
+            folder = Path(
+                snapshot_download(model, revision=revision, allow_patterns=wanted, ignore_patterns=["onnx/*"])
+            )
             if not missing_file(folder):
                 break
     except Exception as error:  # the hub's errors share no base class with its HTTP client's

@@ -3,17 +3,21 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from swift.config.errors import UsageError
+from swift.config.errors import SwiftError, UsageError
+from swift.llm.train.integrity import FileFacts, is_cut_short
 from swift.llm.train.run_folder import set_aside
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+OPTIMIZER = "optimizer"
+FOREIGN_OPTIMIZER = "optimizer.pt"
 
 
 @dataclass(frozen=True)
@@ -45,29 +49,31 @@ class Checkpoint:
     args: dict[str, Any]
 
 
+class DamagedError(UsageError):
+    def __init__(self, folder: Path, fault: str) -> None:
+        super().__init__(f"{folder} is damaged: {fault}. Give its run folder, to resume from the newest whole one.")
+        self.fault = fault
+
+
 def read_checkpoint(folder: Path) -> Checkpoint:
     """Raises unless the folder is a whole checkpoint in a format that this release knows."""
     if not folder.is_dir():
         raise UsageError(f"There is no checkpoint folder {folder}.")
     if not (folder / MANIFEST).is_file():
-        inside = max(committed(folder), key=step_of, default=None)
-        advice = f"Did you mean {inside}?" if inside else "It is unfinished, or holds no weights."
-        raise UsageError(f"{folder} is not a checkpoint: it has no {MANIFEST}. {advice}")
+        raise DamagedError(folder, f"it has no {MANIFEST}, so it is unfinished or holds no weights")
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format_version"] > FORMAT_VERSION:
             raise UsageError(f"{folder} has format {manifest['format_version']}. Upgrade swift-lockstep to read it.")
         for name, size in manifest["files"].items():
-            found = (folder / name).stat().st_size if (folder / name).is_file() else None
-            if found != size:
-                fault = "is missing" if found is None else f"has {found} bytes in place of {size}"
-                raise UsageError(f"{folder} is damaged: {name} {fault}. Resume from an earlier checkpoint.")
+            if fault := FileFacts(size, manifest.get("samples", {}).get(name)).fault_of(folder / name):
+                raise DamagedError(folder, f"{name} {fault}")
         state = TrainerState(**json.loads((folder / "trainer_state.json").read_bytes()))
         return Checkpoint(folder, state, json.loads((folder / "args.json").read_bytes()))
     except UsageError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, OSError) as error:
-        raise UsageError(f"{folder} is damaged: its records cannot be read ({error!r}).") from None
+        raise DamagedError(folder, f"its records cannot be read ({error!r})") from None
 
 
 def is_foreign(folder: Path) -> bool:
@@ -80,11 +86,15 @@ def read_foreign(folder: Path) -> Checkpoint | None:
     """None where it records no step."""
     if not (path := folder / "trainer_state.json").is_file():
         return None
+    if not (weights := [*folder.glob("*model*.safetensors"), *folder.glob("*_model*.bin")]):
+        raise DamagedError(folder, "it holds no weights")
+    if cut := next(filter(is_cut_short, [*weights, *folder.glob(FOREIGN_OPTIMIZER)]), None):
+        raise DamagedError(folder, f"{cut.name} is cut short")
     try:
         state = json.loads(path.read_bytes())
         return Checkpoint(folder, TrainerState(int(state["global_step"]), int(state.get("max_steps") or 0)), {})
     except (ValueError, KeyError, TypeError, OSError) as error:
-        raise UsageError(f"{path} is damaged: it gives no global_step ({error!r}).") from None
+        raise DamagedError(folder, f"{path.name} gives no global_step ({error!r})") from None
 
 
 def committed(run: Path) -> list[Path]:
@@ -96,23 +106,46 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
-@contextmanager
-def staged(checkpoint: Path) -> Iterator[Path]:
-    """Yields a hidden folder to fill, then syncs it and gives it its name. A checkpoint is whole or absent."""
-    staging = checkpoint.with_name(f".{checkpoint.name}.partial")
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir()
+def stage(checkpoint: Path) -> Path:
+    """A hidden folder to fill. Its name is new each time, since a rank that was cut off may still be writing."""
+    staging = checkpoint.with_name(f".{checkpoint.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        yield staging
-        files = {str(path.relative_to(staging)): path.stat().st_size for path in staging.rglob("*") if path.is_file()}
-        write_json(staging / MANIFEST, {"format_version": FORMAT_VERSION, "files": dict(sorted(files.items()))})
-        for path in (*staging.rglob("*"), staging):
-            sync(path)
-        set_aside(checkpoint)
-        staging.rename(checkpoint)
-        sync(checkpoint.parent)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir()
+    except OSError as error:
+        raise cannot_write(staging, error) from None
+    return staging
+
+
+def hand_in(own: Path, staging: Path) -> dict[str, FileFacts]:
+    """Syncs one writer's files, on the node that wrote them, and moves them to their places."""
+    files = {}
+    for path in [path for path in own.rglob("*") if path.is_file()]:
+        sync(path)
+        name = str(path.relative_to(own))
+        files[name] = FileFacts.of(path)
+        (staging / name).parent.mkdir(parents=True, exist_ok=True)
+        path.replace(staging / name)
+    shutil.rmtree(own)
+    return files
+
+
+def commit(staging: Path, checkpoint: Path, files: Mapping[str, FileFacts]) -> None:
+    """Gives the folder its manifest and then its name, so that a checkpoint is whole or absent."""
+    sizes = {name: facts.size for name, facts in sorted(files.items())}
+    samples = {name: facts.sample for name, facts in sorted(files.items()) if facts.sample is not None}
+    write_json(staging / MANIFEST, {"format_version": FORMAT_VERSION, "files": sizes, "samples": samples})
+    for path in (staging / MANIFEST, *{(staging / name).parent for name in files}, staging):
+        sync(path)
+    set_aside(checkpoint)
+    staging.rename(checkpoint)
+    sync(checkpoint.parent)
+
+
+def cannot_write(staging: Path, error: Exception) -> SwiftError:
+    target = staging.with_name(staging.name.split(".")[1])
+    return SwiftError(
+        f"Cannot write {target}: {getattr(error, 'strerror', None) or error}. Earlier checkpoints are untouched."
+    )
 
 
 def write_records(folder: Path, state: TrainerState, args: dict[str, Any]) -> None:
@@ -147,5 +180,6 @@ def prune(checkpoints: list[Path], limit: int | None, best: Path | None) -> list
     doomed = [folder for folder in checkpoints[:-1] if folder != best][:excess]
     for folder in doomed:
         if folder.exists():
-            shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.pruned")))  # never half there under its name
+            hidden = folder.rename(folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.pruned"))
+            shutil.rmtree(hidden, ignore_errors=True)  # never half there under its name
     return [folder for folder in checkpoints if folder not in doomed]

@@ -63,9 +63,19 @@ class Job:
 
 
 def plan_job(
-    args: TrainArguments, source: ModelSource, start: Start, *, ranks: int, on_gpu: bool, scratch: Path
+    args: TrainArguments,
+    source: ModelSource,
+    start: Start,
+    *,
+    ranks: int,
+    on_gpu: bool,
+    scratch: Path,
+    shared: bool = False,
 ) -> tuple[Job, Any]:
-    """Reads the data into `scratch`, and settles what the flags left open. Returns the tokenizer or processor too."""
+    """Reads the data into `scratch`, and settles what the flags left open. Returns the tokenizer or processor too.
+
+    `shared` says that other machines will read `scratch`.
+    """
     config, resume = source.config(), start.resume
     check_trainable(source, config)
     limits = MediaLimits.read(os.environ, args.max_pixels)
@@ -78,7 +88,7 @@ def plan_job(
     earlier = resume.state if resume else TrainerState()
     first_started = datetime.fromisoformat(earlier.first_started) if earlier.first_started else datetime.now()
     max_length = _max_length(args, config)
-    data = prepare_cached(args, tokenizer, max_length, scratch, first_started, vision)
+    data = prepare_cached(args, tokenizer, max_length, scratch, first_started, vision, shared)
     _check_fit_of_flags(args, is_multimodal(config), vision, data, on_gpu)
 
     rows_per_pass = args.per_device_train_batch_size * ranks

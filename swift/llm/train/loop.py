@@ -20,6 +20,14 @@ MAX_SKIPPED_IN_A_ROW = 3
 _MAX_RESCALES = 40  # enough to halve any float16 loss scale down to 1
 
 
+Vote = Callable[[], bool]
+"""One rank's wish. It holds for all as soon as any of them has it."""
+
+
+def never() -> bool:
+    return False
+
+
 class DivergedError(SwiftError):
     """Step after step has gradients that are not finite."""
 
@@ -36,12 +44,12 @@ class Loop:
     step: int = 0
     skipped_in_a_row: int = 0
 
-    def train(self, loader: BatchLoader, until: int, sink: Callable[[StepMetrics], None]) -> None:
+    def train(self, loader: BatchLoader, until: int, sink: Callable[[StepMetrics], None], wants_pause: Vote) -> None:
         self.objective.train()
         started = time.perf_counter()
         for batches in loader.stream(range(self.step + 1, until + 1)):
             self.step = batches.step
-            loss, accuracy, norm = self._update(batches)
+            loss, accuracy, norm, pause = self._update(batches, wants_pause)
             started, before = time.perf_counter(), started
             rate = self.learning_rate(self.step)
             seconds, memory = started - before, peak_bytes(self.world.device)
@@ -56,9 +64,11 @@ class Loop:
                     f"Gradients were not finite for {self.skipped_in_a_row} steps in a row, up to step {self.step}. "
                     "Lower --learning_rate, use bfloat16 or float32 in place of float16, or check the model's weights."
                 )
+            if pause:
+                return
 
-    def _update(self, batches: StepBatches) -> tuple[float, float, float]:
-        """One optimizer step. Returns its loss, its accuracy and its gradient norm."""
+    def _update(self, batches: StepBatches, wants_pause: Vote) -> tuple[float, float, float, bool]:
+        """One optimizer step. Returns its loss, its accuracy, its gradient norm, and whether to pause after it."""
         for _ in range(_MAX_RESCALES):
             # Dropout depends on the step and the rank alone, so a resume needs no saved random state.
             torch.manual_seed(np.random.SeedSequence([self.seed, self.step, self.world.rank]).generate_state(1)[0])
@@ -67,10 +77,11 @@ class Loop:
                 last = batch is batches.micro_batches[-1]
                 totals += self.engine.accumulate(batch, batch.weight / batches.trained_tokens, last=last) * batch.weight
             norm = self.engine.step(self.learning_rate(self.step))
-            loss, accuracy = (self.world.sum(totals) / batches.trained_tokens).tolist()
+            totals = torch.nn.functional.pad(totals, (0, 1), value=wants_pause())  # The vote needs no collective more.
+            loss, accuracy, votes = (self.world.sum(totals) / batches.trained_tokens).tolist()
             if math.isfinite(norm) or not (math.isfinite(loss) and self._scale_was_too_high()):
                 break
-        return loss, accuracy, norm
+        return loss, accuracy, norm, votes > 0
 
     def _scale_was_too_high(self) -> bool:
         """A float16 overflow is no fault of the rows: they are tried again at the lower scale."""
@@ -78,11 +89,13 @@ class Loop:
         return scale is not None and scale.scale > 1
 
     @torch.no_grad()
-    def evaluate(self, loader: BatchLoader) -> EvalMetrics:
+    def evaluate(self, loader: BatchLoader, wants_pause: Vote) -> EvalMetrics | None:
         self.objective.eval()
         started = time.perf_counter()
         totals = torch.zeros(2, dtype=torch.float64, device=self.world.device)
         for batches in loader.stream(range(1, loader.order.steps_per_epoch + 1)):
+            if not self.world.all_agree(not wants_pause()):
+                return None
             for batch in batches.micro_batches:
                 totals += self.engine.forward(batch) * batch.weight
         loss, accuracy = (self.world.sum(totals) / int(loader.store.trained.sum())).tolist()

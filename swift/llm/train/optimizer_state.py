@@ -9,6 +9,7 @@ parameter, starting at element OFFSET. The slots are the optimizer's own, and `m
 import hashlib
 import logging
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,10 +20,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from swift.config.errors import UsageError
+from swift.llm.train.checkpoint import OPTIMIZER
 
 logger = logging.getLogger(__name__)
 
-FOLDER = "optimizer"
 _MASTER, _STEP = "master", "step"
 
 
@@ -40,10 +41,10 @@ class Shard:
         return like_owner.detach().view(-1)[self.start : self.start + self.length]
 
 
-def save_state(
-    optimizer: torch.optim.Optimizer, shards: list[Shard], masters: bool, checkpoint: Path, rank: int
-) -> None:
-    """`masters` keeps the float32 weights too, where the checkpoint's own are rounded."""
+def copy_state(
+    optimizer: torch.optim.Optimizer, shards: list[Shard], masters: bool, rank: int
+) -> Callable[[Path], None]:
+    """Returns what writes the copy. `masters` keeps the float32 weights too, where the checkpoint's are rounded."""
     tensors = {}
     for shard in shards:
         slots = {} if _is_8bit(optimizer) else dict(optimizer.state.get(shard.owner, {}))
@@ -52,15 +53,32 @@ def save_state(
             if torch.is_tensor(value):
                 part = value if slot == _STEP else shard.view(value)
                 tensors[f"{slot}/{shard.offset}/{shard.name}"] = part.to("cpu", copy=True)
-    (checkpoint / FOLDER).mkdir(exist_ok=True)
-    save_file(tensors, checkpoint / FOLDER / f"rank-{rank}.safetensors")
+    files = {f"rank-{rank}.safetensors": tensors}
     if _is_8bit(optimizer):
-        whole = {
+        files[_file_of_8bit(shards)] = {
             f"{index}/{slot}": torch.as_tensor(value).to("cpu", copy=True)
             for index, owner in enumerate(_owners(shards))
             for slot, value in optimizer.state.get(owner, {}).items()
         }
-        save_file(whole, _file_of_8bit(shards, checkpoint))
+
+    def write(checkpoint: Path) -> None:
+        (checkpoint / OPTIMIZER).mkdir()
+        for name, content in files.items():
+            save_file(content, checkpoint / OPTIMIZER / name)
+
+    return write
+
+
+def restore_whole(optimizer: torch.optim.Optimizer, shard: Shard, slots: dict[str, Any]) -> None:
+    """From the state of the shard's whole parameter."""
+    state = optimizer.state[shard.owner]
+    for slot, value in slots.items():
+        if slot == _STEP:
+            state[slot] = _as_step(optimizer, shard, torch.tensor(float(value)))
+            continue
+        if slot not in state:
+            state[slot] = torch.zeros_like(shard.owner)
+        shard.view(state[slot]).copy_(value.reshape(-1)[shard.offset : shard.offset + shard.length])
 
 
 def load_state(optimizer: torch.optim.Optimizer, shards: list[Shard], checkpoint: Path) -> None:
@@ -68,7 +86,7 @@ def load_state(optimizer: torch.optim.Optimizer, shards: list[Shard], checkpoint
         _load_8bit(optimizer, shards, checkpoint)
     with ExitStack() as stack:
         runs: dict[str, dict[str, list[tuple[int, Any, str]]]] = defaultdict(lambda: defaultdict(list))
-        for path in sorted((checkpoint / FOLDER).glob("rank-*.safetensors")):
+        for path in sorted((checkpoint / OPTIMIZER).glob("rank-*.safetensors")):
             file = stack.enter_context(safe_open(path, "pt"))
             for key in file.keys():  # noqa: SIM118 (not a dict)
                 slot, offset, name = key.split("/", 2)
@@ -88,13 +106,13 @@ def _owners(shards: list[Shard]) -> list[torch.Tensor]:
     return list(dict.fromkeys(shard.owner for shard in shards))
 
 
-def _file_of_8bit(shards: list[Shard], checkpoint: Path) -> Path:
+def _file_of_8bit(shards: list[Shard]) -> str:
     layout = [(shard.name, shard.offset, shard.length, shard.start, tuple(shard.owner.shape)) for shard in shards]
-    return checkpoint / FOLDER / f"8bit-{hashlib.sha256(repr(layout).encode()).hexdigest()[:16]}.safetensors"
+    return f"8bit-{hashlib.sha256(repr(layout).encode()).hexdigest()[:16]}.safetensors"
 
 
 def _load_8bit(optimizer: torch.optim.Optimizer, shards: list[Shard], checkpoint: Path) -> None:
-    if not (path := _file_of_8bit(shards, checkpoint)).is_file():
+    if not (path := checkpoint / OPTIMIZER / _file_of_8bit(shards)).is_file():
         logger.warning("8-bit optimizer state cannot move to another engine or number of shards, so it starts afresh.")
         return
     owners = _owners(shards)
@@ -104,15 +122,17 @@ def _load_8bit(optimizer: torch.optim.Optimizer, shards: list[Shard], checkpoint
         optimizer.state[owner][slot] = int(value) if slot == _STEP else value.to(owner.device, copy=True)
 
 
+def _as_step(optimizer: torch.optim.Optimizer, shard: Shard, step: torch.Tensor) -> torch.Tensor:
+    return step.to(shard.owner.device if optimizer.defaults.get("fused") else "cpu", copy=True)
+
+
 def _restore(
     optimizer: torch.optim.Optimizer, shard: Shard, slot: str, parts: list[tuple[int, Any, str]], checkpoint: Path
 ) -> None:
     state = optimizer.state[shard.owner]
     if slot == _STEP:
         _, file, key = parts[0]
-        state[_STEP] = file.get_tensor(key).to(
-            shard.owner.device if optimizer.defaults.get("fused") else "cpu", copy=True
-        )
+        state[_STEP] = _as_step(optimizer, shard, file.get_tensor(key))
         return
     if slot != _MASTER and slot not in state:
         state[slot] = torch.zeros_like(shard.owner)

@@ -27,7 +27,7 @@ def describe(model: "torch.nn.Module") -> list[str]:
     """One fact a line, in the order in which engines will walk the model."""
     from swift.llm.model.counts import full_shape, is_sharded
 
-    facts = [f"library {name} {_installed(name)}" for name in _LIBRARIES]
+    facts = [f"library {name} {installed(name)}" for name in _LIBRARIES]
     for name, parameter in model.named_parameters():
         state = "trainable" if parameter.requires_grad else "frozen"
         values = "sharded" if is_sharded(parameter) else f"checksum {_checksum(parameter):x}"
@@ -57,7 +57,7 @@ def first_difference(by_rank: Sequence[list[str]], when: str) -> Difference | No
 
 
 @cache
-def _installed(library: str) -> str:
+def installed(library: str) -> str:
     """Not the imported module's version: saving imports more on rank 0 than on the others."""
     try:
         return metadata.version(library)

@@ -9,8 +9,18 @@ from typing import Any
 from swift.config.errors import UsageError
 from swift.config.train import TrainArguments
 from swift.llm.model.source import missing_file
-from swift.llm.train import optimizer_state
-from swift.llm.train.checkpoint import Checkpoint, TrainerState, is_foreign, read_checkpoint, read_foreign
+from swift.llm.train import latest
+from swift.llm.train.checkpoint import (
+    FOREIGN_OPTIMIZER,
+    MANIFEST,
+    OPTIMIZER,
+    Checkpoint,
+    TrainerState,
+    is_foreign,
+    read_checkpoint,
+    read_foreign,
+)
+from swift.llm.train.run_folder import output_folder
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +47,9 @@ class Start:
 def find_start(args: TrainArguments) -> Start:
     if not (given := args.resume_from_checkpoint or next(iter(args.adapters), None)):
         return Start()
-    folder = Path(given).expanduser().resolve()
+    if (folder := _locate(given, args)) is None:
+        logger.warning("There is no checkpoint in %s yet, so the run starts afresh.", output_folder(args))
+        return Start()
     checkpoint = read_foreign(folder) if is_foreign(folder) else read_checkpoint(folder)
     _check_weights(folder, args)
     if args.adapters or (args.resume_only_model and args.ignore_data_skip):
@@ -54,6 +66,24 @@ def find_start(args: TrainArguments) -> Start:
     return Start(folder, checkpoint, not args.resume_only_model and _can_keep_optimizer(checkpoint, args))
 
 
+def _locate(given: str, args: TrainArguments) -> Path | None:
+    folder = Path(given).expanduser().resolve()
+    if given.lower() in ("latest", "true") and not args.adapters and not folder.exists():
+        return latest.find_in(output_folder(args))
+    is_checkpoint = (folder / MANIFEST).exists() or (folder / "trainer_state.json").exists()
+    if not is_checkpoint and (inside := latest.find_in(folder)):
+        return inside
+    if not is_checkpoint and not is_foreign(folder) and (folder / "logging.jsonl").exists():
+        raise UsageError(f"The run in {folder} saved no checkpoint. Leave out --resume_from_checkpoint.")
+    return folder
+
+
+def has_optimizer(folder: Path) -> bool:
+    if not (found := (folder / OPTIMIZER).is_dir() or (folder / FOREIGN_OPTIMIZER).is_file()):
+        logger.warning("%s holds no optimizer state that can be read here, so that starts afresh.", folder)
+    return found
+
+
 def _check_weights(folder: Path, args: TrainArguments) -> None:
     is_adapter = (folder / _ADAPTER_CONFIG).is_file()
     if is_adapter == (args.tuner_type == "full"):
@@ -64,11 +94,11 @@ def _check_weights(folder: Path, args: TrainArguments) -> None:
 
 
 def _can_keep_optimizer(checkpoint: Checkpoint, args: TrainArguments) -> bool:
-    if not (checkpoint.folder / optimizer_state.FOLDER).is_dir():
-        logger.warning("%s holds no optimizer state that can be read here, so that starts afresh.", checkpoint.folder)
+    if not has_optimizer(checkpoint.folder):
         return False
     for name in ("tuner_type", "optim"):
-        then, now = checkpoint.args[name], getattr(args, name)
+        now = getattr(args, name)
+        then = checkpoint.args.get(name, now)
         if then.removesuffix("_fused") != now.removesuffix("_fused"):
             raise UsageError(
                 f"{checkpoint.folder} was trained with --{name} {then}, and cannot go on with {now}. "

@@ -8,36 +8,55 @@ import re
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from swift.config.errors import UsageError
+from swift.config.train import TrainArguments
 
 logger = logging.getLogger(__name__)
+
+
+_LOCK = ".lock"
+_LEFTOVERS = (".checkpoint-*.partial", ".checkpoint-*.pruned", ".rows-*")
+
+
+def output_folder(args: TrainArguments) -> Path:
+    model = os.path.basename(os.path.abspath(os.path.expanduser(args.model)))
+    return Path(args.output_dir or f"output/{model}").expanduser().resolve()
 
 
 @contextmanager
 def run_folder(parent: Path, add_version: bool) -> Iterator[Path]:
     """The folder stays locked meanwhile, so that two jobs never share one. The lock dies with its process."""
-    try:
-        parent.mkdir(parents=True, exist_ok=True)
-        folder = _next_version(parent) if add_version else parent
-        descriptor = os.open(folder, os.O_RDONLY)
-    except OSError as error:
-        raise UsageError(f"Cannot write to --output_dir {parent}: {error.strerror}.") from None
-    try:
-        with suppress(OSError):  # some network file systems have no locks
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UsageError(f"Another job is writing to {folder}. Give this one its own --output_dir.") from None
-        yield folder
-    except UsageError:
-        if add_version and not (folder / "args.json").exists():  # refused before it began: no run to keep
-            shutil.rmtree(folder, ignore_errors=True)
-        raise
-    finally:
-        os.close(descriptor)
+    with ExitStack() as stack:
+        try:
+            parent.mkdir(parents=True, exist_ok=True)
+            folder = _next_version(parent) if add_version else parent
+            _lock(folder, os.O_RDONLY, folder, stack)
+            if not add_version:  # On NFS, only the lock on a file reaches other machines.
+                _lock(folder / _LOCK, os.O_RDWR | os.O_CREAT, folder, stack)
+                stack.callback((folder / _LOCK).unlink, missing_ok=True)
+        except OSError as error:
+            raise UsageError(f"Cannot write to --output_dir {parent}: {error.strerror}.") from None
+        for leftover in [path for pattern in _LEFTOVERS for path in folder.glob(pattern)]:  # Of a killed job.
+            shutil.rmtree(leftover, ignore_errors=True)
+        try:
+            yield folder
+        except UsageError:
+            if add_version and not (folder / "args.json").exists():  # refused before it began: no run to keep
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+
+def _lock(path: Path, mode: int, folder: Path, stack: ExitStack) -> None:
+    descriptor = os.open(path, mode, 0o666)
+    stack.callback(os.close, descriptor)
+    with suppress(OSError):  # some network file systems have no locks
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"Another job is writing to {folder}. Give this one its own --output_dir.") from None
 
 
 def _next_version(parent: Path) -> Path:
@@ -48,7 +67,9 @@ def _next_version(parent: Path) -> Path:
         with suppress(FileExistsError):
             folder = parent / f"v{version}-{time.strftime('%Y%m%d-%H%M%S')}"
             folder.mkdir()
-            return folder
+            if len(list(parent.glob(f"v{version}-*"))) == 1:
+                return folder
+            folder.rmdir()  # Another job took the number a second earlier or later.
 
 
 def set_aside(path: Path) -> None:

@@ -2,10 +2,12 @@
 
 import json
 import time
-from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
+from swift.config.train import TrainArguments
+from swift.llm.train.checkpoint import TrainerState
 from swift.llm.train.metrics import EvalMetrics, StepMetrics, eval_line, step_line
 from swift.llm.train.run_folder import set_aside
 from swift.llm.train.schedule import Schedule
@@ -15,29 +17,34 @@ class RunLog:
     """`history` holds every line since step 1, across resumes, and `window` the steps that are in no line yet."""
 
     def __init__(
-        self,
-        folder: Path,
-        schedule: Schedule,
-        *,
-        tensorboard: bool,
-        history: Iterable[dict[str, Any]] = (),
-        window: Iterable[StepMetrics] = (),
-        continues_here: bool = False,
+        self, folder: Path, schedule: Schedule, state: TrainerState, args: TrainArguments, continues_here: bool
     ) -> None:
-        self.history, self.window = list(history), list(window)
         self._folder, self._schedule, self._started = folder, schedule, time.monotonic()
-        set_aside(folder / "logging.jsonl")
-        self._file = (folder / "logging.jsonl").open("w", encoding="utf-8", buffering=1)
-        for line in self.history if continues_here else ():
-            self.write(line)
+        self._elsewhere = 0 if continues_here else len(state.log_history)  # Lines that are in the earlier run's file.
+        self._tensorboard = "tensorboard" in args.report_to
+        self._file: TextIO | None = None
         self._board: Any = None
-        if tensorboard:
+        set_aside(folder / "logging.jsonl")
+        self.rewind(state)
+
+    def rewind(self, state: TrainerState) -> None:
+        """Forgets the steps after `state`, which will be trained again."""
+        self.close()
+        self.step, self.history = state.global_step, list(state.log_history)
+        self.window = [StepMetrics.from_json(saved) for saved in state.unlogged_steps]
+        draft = self._folder / ".logging.jsonl.partial"
+        self._file = draft.open("w", encoding="utf-8", buffering=1)
+        for line in self.history[self._elsewhere :]:
+            self.write(line)
+        draft.replace(self._folder / "logging.jsonl")
+        if self._tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(str(folder / "runs"), flush_secs=10)
+            self._board = SummaryWriter(str(self._folder / "runs"), flush_secs=10, purge_step=self.step + 1)
 
     def add_step(self, metrics: StepMetrics) -> dict[str, Any] | None:
         """Returns the line that was written, if one was due."""
+        self.step = metrics.step
         self.window.append(metrics)
         if not self._schedule.logs(metrics.step):
             return None
@@ -48,12 +55,13 @@ class RunLog:
         return self._add(eval_line(metrics, self._schedule))
 
     def write(self, line: dict[str, Any]) -> None:
+        assert self._file is not None
         self._file.write(json.dumps(line, allow_nan=False) + "\n")
 
     def close(self) -> None:
-        self._file.close()
-        if self._board:
-            self._board.close()
+        for output in filter(None, (self._file, self._board)):
+            with suppress(OSError):  # A full disk has been reported already.
+                output.close()
 
     def plot(self) -> None:
         from matplotlib.figure import Figure

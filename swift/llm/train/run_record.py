@@ -1,42 +1,57 @@
 """The committer's side of a job: the one process that keeps its log and commits its checkpoints."""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
+import shutil
+import time
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from swift.config.errors import SwiftError
-from swift.llm.train import checkpoint
+from swift.llm.train import checkpoint, latest
+from swift.llm.train.checkpoint import TrainerState
 from swift.llm.train.job import Job
-from swift.llm.train.metrics import Choices, EvalMetrics, StepMetrics
+from swift.llm.train.metrics import Choices, EvalMetrics
+from swift.llm.train.resume import Start, has_optimizer
 from swift.llm.train.run_log import RunLog
+from swift.llm.train.saving import Written
+
+
+@dataclass
+class _Pending:
+    """A checkpoint that ranks are still writing."""
+
+    target: Path
+    staging: Path
+    state: TrainerState
+    reports: dict[int, Written] = field(default_factory=dict)
 
 
 class RunRecord:
     def __init__(self, job: Job, processor: Any, folder: Path) -> None:
-        self._job, self._processor, self._folder = job, processor, folder
+        self.job, self.folder = job, folder
+        self._planned, self._processor = job, processor
         self._state = job.initial_state()
         self._evaluation: EvalMetrics | None = None
+        self._pending: _Pending | None = None
         self._settled: dict[str, Any] = {}
+        self._saved_at = time.monotonic()
         self.last_checkpoint = job.resume.folder if job.resume else None
         continues_here = self.last_checkpoint is not None and self.last_checkpoint.parent == folder
         # Only this run's own checkpoints are ever pruned.
         earlier = checkpoint.committed(folder) if continues_here else []
         self._checkpoints = [path for path in earlier if checkpoint.step_of(path) <= self._state.global_step]
+        self._inherited = set(self._checkpoints)
         checkpoint.write_json(folder / "args.json", self._args())
-        self.log = RunLog(
-            folder,
-            job.schedule,
-            tensorboard="tensorboard" in job.args.report_to,
-            history=self._state.log_history,
-            window=map(StepMetrics.from_json, self._state.unlogged_steps),
-            continues_here=continues_here,
-        )
+        self.log = RunLog(folder, job.schedule, self._state, job.args, continues_here)
 
     @property
     def first_step(self) -> int:
-        return self._job.resume.state.global_step if self._job.resume else 0
+        return self.job.resume.state.global_step if self.job.resume else 0
+
+    @property
+    def seconds_to_save(self) -> float:
+        minutes = self.job.args.save_minutes
+        return self._saved_at + 60 * minutes - time.monotonic() if minutes else math.inf
 
     def settle(self, choices: Choices) -> None:
         tokens = choices.tokens_per_micro_batch
@@ -46,27 +61,57 @@ class RunRecord:
             "gradient_checkpointing": choices.recomputed_layers > 0,
             "torch_compile": choices.compiled,
         }
-        checkpoint.write_json(self._folder / "args.json", self._args())
+        self._saved_at = time.monotonic()
+        checkpoint.write_json(self.folder / "args.json", self._args())
 
     def add_evaluation(self, metrics: EvalMetrics) -> dict[str, Any]:
         self._evaluation = metrics
         return self.log.add_evaluation(metrics)
 
-    def commit(self, step: int, save_ranks: Callable[[Path], dict[str, Any]]) -> Path:
-        """Has the ranks write their files, adds the rest, and only then removes older checkpoints."""
-        target = self._folder / f"checkpoint-{step}"
+    def begin_checkpoint(self, step: int) -> Path:
+        """Returns the folder for the ranks to write into."""
+        target = self.folder / f"checkpoint-{step}"
+        self._pending = _Pending(target, checkpoint.stage(target), self._state_at(step, target))
+        self._saved_at = time.monotonic()
+        return self._pending.staging
+
+    def add_written(self, report: Written) -> Path | None:
+        """With the last rank's report, commits the checkpoint and returns it. Only then do older ones go."""
+        pending = self._pending
+        if pending is None or pending.staging.name != report.staging:
+            return None
+        pending.reports[report.rank] = report
+        if len(pending.reports) < self.job.ranks:
+            return None
+        state, target = replace(pending.state, **pending.reports[0].state), pending.target
+        files = {name: facts for written in pending.reports.values() for name, facts in written.files.items()}
         try:
-            with checkpoint.staged(target) as staging:
-                state = replace(self._state_at(step, target), **save_ranks(staging))
-                self._processor.save_pretrained(staging)
-                checkpoint.write_records(staging, state, self._args())
-        except OSError as error:
-            raise SwiftError(f"Cannot write {target}: {error}. Earlier checkpoints are untouched.") from None
-        self._state, self.last_checkpoint = state, target
+            self._processor.save_pretrained(own := pending.staging / ".committer")
+            checkpoint.write_records(own, state, self._args())
+            checkpoint.commit(pending.staging, target, files | checkpoint.hand_in(own, pending.staging))
+        except Exception as error:  # The tokenizer's own code raises a bare Exception on a full disk.
+            raise checkpoint.cannot_write(pending.staging, error) from None
+        self._state, self.last_checkpoint, self._pending = state, target, None
         checkpoint.link("last-checkpoint", target)
         best = Path(state.best_model_checkpoint) if state.best_model_checkpoint else None
-        self._checkpoints = checkpoint.prune([*self._checkpoints, target], self._job.args.save_total_limit, best)
+        kept = [path for path in self._checkpoints if path != target]
+        self._checkpoints = checkpoint.prune([*kept, target], self.job.args.save_total_limit, best)
         return target
+
+    def rewind(self, ranks: int) -> None:
+        """Goes back to the last whole checkpoint, or to where the run began, for a new group of ranks."""
+        self._discard_pending()
+        job = self._planned
+        if found := latest.newest_whole(path for path in self._checkpoints[::-1] if path not in self._inherited):
+            job = replace(job, start=Start(found, checkpoint.read_checkpoint(found), has_optimizer(found)))
+        if ranks == self.job.ranks and self._settled:  # Dropout's masks depend on these two.
+            kept = {name: self._settled[name] for name in ("max_tokens_per_micro_batch", "torch_compile")}
+            job = replace(job, args=replace(job.args, **kept))
+        self.job = replace(job, ranks=ranks)
+        self._state, self._evaluation = self.job.initial_state(), None
+        self.last_checkpoint = job.resume.folder if job.resume else None
+        self._checkpoints = [path for path in self._checkpoints if checkpoint.step_of(path) <= self.first_step]
+        self.log.rewind(self._state)
 
     def finish(self, model_info: str) -> dict[str, Any]:
         summary = {
@@ -74,31 +119,33 @@ class RunRecord:
             "last_model_checkpoint": self.last_checkpoint and str(self.last_checkpoint),
             "best_model_checkpoint": self._state.best_model_checkpoint,
             "best_metric": self._state.best_metric,
-            "global_step": max(self._job.schedule.steps, self.first_step),
+            "global_step": self.log.step,
         }
         self.log.write(summary)
         self.log.plot()
         return summary | {"log_history": self.log.history}
 
     def close(self) -> None:
+        self._discard_pending()
         self.log.close()
 
-    def _args(self) -> dict[str, Any]:
-        return self._job.recorded_args() | self._settled | {"output_dir": str(self._folder)}
+    def _discard_pending(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            shutil.rmtree(pending.staging, ignore_errors=True)
 
-    def _state_at(self, step: int, target: Path) -> checkpoint.TrainerState:
+    def _args(self) -> dict[str, Any]:
+        return self.job.recorded_args() | self._settled | {"output_dir": str(self.folder)}
+
+    def _state_at(self, step: int, target: Path) -> TrainerState:
         state = replace(
             self._state,
             global_step=step,
-            epoch=step / self._job.schedule.steps_per_epoch,
-            log_history=self.log.history,
+            epoch=step / self.job.schedule.steps_per_epoch,
+            log_history=list(self.log.history),
             unlogged_steps=[metrics.to_json() for metrics in self.log.window],
         )
-        latest = self._evaluation
-        if (
-            latest
-            and latest.step == step
-            and latest.loss < (math.inf if state.best_metric is None else state.best_metric)
-        ):
-            return replace(state, best_metric=latest.loss, best_model_checkpoint=str(target))
+        last = self._evaluation
+        if last and last.step == step and last.loss < (math.inf if state.best_metric is None else state.best_metric):
+            return replace(state, best_metric=last.loss, best_model_checkpoint=str(target))
         return state

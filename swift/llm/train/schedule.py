@@ -1,7 +1,7 @@
 """What happens at which step: the learning rate, logging, validation and saving. All are functions of the step."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from swift.config.errors import UsageError
@@ -43,18 +43,16 @@ class Schedule:
             steps_per_epoch=steps_per_epoch,
             log_every=in_steps(args.logging_steps),
             evaluate_every=evaluate_every if validates else None,
-            save_every=every(args.save_strategy, args.save_steps),
+            save_every=every(args.save_strategy, args.save_steps) or (steps if args.save_minutes else None),
         )
 
     def logs(self, step: int) -> bool:
         return step == 1 or self._is_due(step, self.log_every)
 
-    def pauses(self, after: int) -> Iterator[Pause]:
-        step = after
-        while step < self.steps:
-            intervals = filter(None, (self.evaluate_every, self.save_every, self.steps))
-            step = min((step // every + 1) * every for every in intervals)
-            yield Pause(step, self._is_due(step, self.evaluate_every), self._is_due(step, self.save_every))
+    def pause_after(self, step: int) -> Pause:
+        intervals = filter(None, (self.evaluate_every, self.save_every, self.steps))
+        step = min((step // every + 1) * every for every in intervals)
+        return Pause(step, self._is_due(step, self.evaluate_every), self._is_due(step, self.save_every))
 
     def _is_due(self, step: int, every: int | None) -> bool:
         return every is not None and (step % every == 0 or step == self.steps)

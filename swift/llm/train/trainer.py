@@ -3,43 +3,48 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, replace
-from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import set_seed
 
 from swift.llm.data.batches import BatchLoader, MicroBatch, unchanged
-from swift.llm.data.plan import Capacity, RowOrder
+from swift.llm.data.media import Kind
+from swift.llm.data.plan import Capacity, RowOrder, Work
+from swift.llm.data.rows import Sequence
 from swift.llm.data.vision import Vision
-from swift.llm.model.adapter_files import save_adapter
+from swift.llm.model.adapter_files import adapter_writer
 from swift.llm.model.attention import Kernel, best_kernel
 from swift.llm.model.fast_path import PathCheck
 from swift.llm.model.heap import reusing_freed_tensors
-from swift.llm.model.load import load_model, save_model
+from swift.llm.model.load import load_model, model_writer
 from swift.llm.model.objective import Objective
 from swift.llm.model.tuning import Tuned, tune
 from swift.llm.model.work import peak_operations, work_of
 from swift.llm.train import optimizer_state
+from swift.llm.train.checkpoint import FOREIGN_OPTIMIZER, OPTIMIZER
 from swift.llm.train.compiling import set_up_compiler, should_compile
 from swift.llm.train.engines.base import Engine, LossScale
 from swift.llm.train.engines.ddp import DdpEngine
 from swift.llm.train.engines.deepspeed import DeepSpeedEngine
 from swift.llm.train.engines.fsdp import FsdpEngine
 from swift.llm.train.fitting import Fitting
+from swift.llm.train.foreign_optimizer import load_foreign_state
 from swift.llm.train.job import Job
-from swift.llm.train.loop import Loop
+from swift.llm.train.loop import Loop, Vote, never
 from swift.llm.train.metrics import Choices, EvalMetrics, StepMetrics
+from swift.llm.train.saving import RankCopy
 from swift.llm.train.schedule import learning_rates
+from swift.llm.train.sizing import Sizing
 from swift.llm.train.world import World
 
 
 class Trainer:
     """Building one loads the model; `prepare` makes it ready to train. `note` is told which row is being read."""
 
-    def __init__(self, job: Job, note: Callable[[str], None]) -> None:
-        self.job, self._note, args = job, note, job.args
-        self.world = World.join(job.ranks, job.on_gpu, needs_group=bool(job.deepspeed or args.fsdp))
+    def __init__(self, job: Job, note: Callable[[str], None], guarded: bool = True) -> None:
+        self.job, self._note, args = replace(job, source=job.source.here()), note, job.args
+        needs_group, patience = bool(job.deepspeed or args.fsdp), None if guarded else args.ddp_timeout
+        self.world = World.join(job.ranks, job.on_gpu, needs_group, patience)
         self.world.probe()
         self.dtype: torch.dtype = getattr(torch, str(args.torch_dtype))
         self.engine = self._build_engine()
@@ -49,81 +54,85 @@ class Trainer:
     def prepare(self) -> Choices:
         job, args, world = self.job, self.job.args, self.world
         self._saved_dtypes = {name: parameter.dtype for name, parameter in self.model.named_parameters()}
-        self.objective, work = (
-            Objective(self.model, self.engine.autocast, args.router_aux_loss_coef),
-            work_of(self.model),
-        )
+        self.objective = Objective(self.model, self.engine.autocast, args.router_aux_loss_coef)
+        work, peak = work_of(self.model), peak_operations(world.device, self.dtype)
         self.engine.attach(self.objective)
+
         expand = Vision(job.source.processor(), job.media_limits).expand if job.data.blanks else unchanged
         blanks = {kind: expand(blank) for kind, blank in job.data.blanks.items()}
         sample = job.data.train[0].sequences[0]
         check = PathCheck(self.objective, sample, self.engine.forward, world.all_agree, blanks.values())
         self.objective.take(check.choose(self._kernel(), self._why_padded(), args.use_logits_to_keep is False))
-        loader = BatchLoader(
-            job.data.train,
-            job.order,
-            Capacity(0, self.objective.path.padded),
-            world.rank,
-            world.size,
-            args.dataloader_num_workers,
-            self._note,
-            expand,
-            self.objective.locate,
-            # With the language model frozen, text alone would have no gradient to take.
-            stand_ins=blanks if self.engine.sharded or args.freeze_llm else {},
-            work=work,
-            pin=job.on_gpu,
-        )
-        fitting, peak = (
-            Fitting(job, self.objective, self.engine, world, loader),
-            peak_operations(world.device, self.dtype),
-        )
 
-        def compile_if_it_pays(batch: MicroBatch) -> None:
-            if world.all_agree(should_compile(job, work, peak)):
-                set_up_compiler()
-                check.compile(lambda: fitting.rehearse(batch), can_retry=not self.engine.sharded)
-
-        sizing = fitting.fit(once_sized=compile_if_it_pays)
+        loader = self._build_loader(expand, blanks, work)
+        sizing = self._fit(loader, check, compiles=world.all_agree(should_compile(job, work, peak)))
         self._loader = replace(loader, capacity=replace(loader.capacity, tokens=sizing.tokens))
         rates = learning_rates(args, job.schedule.steps)
         self.loop = Loop(self.objective, self.engine, world, rates, args.seed, args.torch_empty_cache_steps, peak)
         self._restore()
-        path = self.objective.path
-        return Choices(
-            sizing.tokens, sizing.recomputed, len(self.objective.layers), path.padded, path.kernel, path.compiled
-        )
+        path, layers = self.objective.path, len(self.objective.layers)
+        return Choices(sizing.tokens, sizing.recomputed, layers, path.padded, path.kernel, path.compiled)
 
-    def train(self, until: int, sink: Callable[[StepMetrics], None]) -> None:
+    def train(self, until: int, sink: Callable[[StepMetrics], None], wants_pause: Vote = never) -> int:
         # Gathered weights come and go in all sizes, which would bloat a heap that keeps everything.
         with nullcontext() if self.job.on_gpu or self.engine.sharded else reusing_freed_tensors():
-            self.loop.train(self._loader, until, sink)
+            self.loop.train(self._loader, until, sink, wants_pause)
+        return self.loop.step
 
-    def evaluate(self) -> EvalMetrics:
+    def evaluate(self, wants_pause: Vote = never) -> EvalMetrics | None:
         rows = self.job.data.validation
         assert rows is not None
         capacity = replace(self._loader.capacity, rows=self.job.args.per_device_eval_batch_size)
         order = RowOrder(len(rows), rows_per_step=256 * self.world.size)
-        return self.loop.evaluate(replace(self._loader, store=rows, order=order, capacity=capacity))
+        return self.loop.evaluate(replace(self._loader, store=rows, order=order, capacity=capacity), wants_pause)
 
-    def save(self, folder: Path) -> dict[str, Any]:
-        """Writes this rank's files. Returns the fields of `TrainerState` that only ranks know."""
-        args, is_first = self.job.args, self.world.rank == 0
-        weights = {}
+    def copy_state(self) -> RankCopy:
+        args, rank = self.job.args, self.world.rank
+        weights, writers = {}, []
         for name, parameter in self.model.named_parameters():
-            if name in self._saved:
-                whole = self.engine.gather(parameter)
-                if whole is not None:
-                    weights[name] = whole.to(self._saved_dtypes[name])
-        if is_first and args.tuner_type != "full":
-            save_adapter(self.model, weights, folder, base_model=args.model)
-        elif is_first:
-            save_model(self.model, weights, folder, self.dtype)
-        if not args.save_only_model and (is_first or self.engine.sharded):
+            if name in self._saved and (whole := self.engine.gather(parameter)) is not None:
+                weights[name] = whole.to(self._saved_dtypes[name])
+        if rank == 0 and args.tuner_type != "full":
+            writers.append(adapter_writer(self.model, weights, base_model=args.model))
+        elif rank == 0:
+            writers.append(model_writer(self.model, weights, self.dtype))
+        if not args.save_only_model and (rank == 0 or self.engine.sharded):
             masters = self.dtype != torch.float32
-            optimizer_state.save_state(self.engine.optimizer, self.engine.shards(), masters, folder, self.world.rank)
+            writers.append(optimizer_state.copy_state(self.engine.optimizer, self.engine.shards(), masters, rank))
         scale = self.engine.loss_scale
-        return {"loss_scale": scale and asdict(scale), "skipped_in_a_row": self.loop.skipped_in_a_row}
+        return RankCopy(
+            writers, {"loss_scale": scale and asdict(scale), "skipped_in_a_row": self.loop.skipped_in_a_row}
+        )
+
+    def _build_loader(
+        self, expand: Callable[[Sequence], Sequence], blanks: dict[Kind, Sequence], work: Work
+    ) -> BatchLoader:
+        job = self.job
+        return BatchLoader(
+            job.data.train,
+            job.order,
+            Capacity(0, self.objective.path.padded),
+            self.world.rank,
+            self.world.size,
+            job.args.dataloader_num_workers,
+            self._note,
+            expand,
+            self.objective.locate,
+            # With the language model frozen, text alone would have no gradient to take.
+            stand_ins=blanks if self.engine.sharded or job.args.freeze_llm else {},
+            work=work,
+            pin=job.on_gpu,
+        )
+
+    def _fit(self, loader: BatchLoader, check: PathCheck, compiles: bool) -> Sizing:
+        fitting = Fitting(self.job, self.objective, self.engine, self.world, loader)
+
+        def once_sized(batch: MicroBatch) -> None:
+            if compiles:
+                set_up_compiler()
+                check.compile(lambda: fitting.rehearse(batch), can_retry=not self.engine.sharded)
+
+        return fitting.fit(once_sized)
 
     def _kernel(self) -> Kernel:
         config = self.objective.base.config.get_text_config(decoder=True)
@@ -162,8 +171,11 @@ class Trainer:
 
     def _restore(self) -> None:
         if resume := self.job.resume:
-            if self.job.start.with_optimizer:
-                optimizer_state.load_state(self.engine.optimizer, self.engine.shards(), resume.folder)
+            optimizer, shards = self.engine.optimizer, self.engine.shards()
+            if self.job.start.with_optimizer and (resume.folder / OPTIMIZER).is_dir():
+                optimizer_state.load_state(optimizer, shards, resume.folder)
+            elif self.job.start.with_optimizer:
+                load_foreign_state(self.model, optimizer, shards, resume.folder / FOREIGN_OPTIMIZER)
             self.loop.step, self.loop.skipped_in_a_row = resume.state.global_step, resume.state.skipped_in_a_row
             if resume.state.loss_scale:
                 self.engine.loss_scale = LossScale(**resume.state.loss_scale)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from swift.config.errors import SwiftError
 
-# Deadlines belong to the guard, which can tell slow from stuck. Torch's own lies beyond all of them.
+# Deadlines belong to the guard, which can tell slow from stuck. Where there is one, torch's own lies beyond.
 _TORCH_TIMEOUT = timedelta(days=7)
 
 
@@ -20,14 +20,15 @@ class World:
     device: torch.device
 
     @classmethod
-    def join(cls, size: int, on_gpu: bool, needs_group: bool) -> "World":
+    def join(cls, size: int, on_gpu: bool, needs_group: bool, patience: float | None = None) -> "World":
         """Several ranks meet as the environment says. One rank gets a process group only if it `needs_group`."""
         rank, local_rank = (int(os.environ[name]) if size > 1 else 0 for name in ("RANK", "LOCAL_RANK"))
         world = cls(rank, size, torch.device("cuda", local_rank) if on_gpu else torch.device("cpu"))
         if on_gpu:
             torch.cuda.set_device(world.device)
         if size > 1 and not dist.is_initialized():
-            dist.init_process_group(world.backend, timeout=_TORCH_TIMEOUT, device_id=world.device if on_gpu else None)
+            timeout = timedelta(seconds=patience) if patience else _TORCH_TIMEOUT
+            dist.init_process_group(world.backend, timeout=timeout, device_id=world.device if on_gpu else None)
         elif needs_group and not dist.is_initialized():
             for name, value in {"LOCAL_RANK": "0", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}.items():
                 os.environ.setdefault(name, value)

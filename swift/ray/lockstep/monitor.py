@@ -69,6 +69,10 @@ class Monitor:
         """Ranks without news are left out."""
         return [reading for watch in self._watches if (reading := watch.read()) != Reading(watch.rank)]
 
+    def interrupt(self) -> None:
+        for spool in self._spools.values():
+            spool.interrupt.touch()
+
     def signal(self, number: int) -> None:
         """A rank that has raised is on its way out already, and is left to its exit handlers."""
         for watch in self._watches:

@@ -31,7 +31,7 @@ class Probe:
         self.progress = 0
         self.parting: tuple[Frame, ...] = ()  # Where a script chose to exit.
         self._notes: dict[threading.Thread, str] = {}
-        self._spool = spool
+        self.spool = spool
         self._traffic, self._transfers = Traffic(), 0
         self._pid, self._main, self._main_thread = os.getpid(), threading.get_ident(), threading.current_thread()
         self._threads = [
@@ -112,7 +112,7 @@ class Probe:
 
     def send(self, payload: bytes) -> None:
         with self._sending:
-            self._spool.append_message(payload)
+            self.spool.append_message(payload)
         self.progress += 1
 
     def publish(self, with_entries: bool = False) -> Snapshot:
@@ -123,10 +123,10 @@ class Probe:
                 snapshot = self._look(with_entries)
             with suppress(OSError):  # A full disk must not stop the step; its outcome carries the snapshot too.
                 if snapshot == self._last and self._last.serial:
-                    self._spool.beat()
+                    self.spool.beat()
                 else:
                     self._last = replace(snapshot, serial=snapshot.serial + 1)
-                    self._spool.write_snapshot(self._last)
+                    self.spool.write_snapshot(self._last)
             return self._last
 
     def _after_last_look(self, call: Callable[..., Any], ends_us: Callable[..., bool]) -> Any:
@@ -147,7 +147,7 @@ class Probe:
 
     def _pulse(self) -> None:
         """A snapshot needs the GIL many times over, and a pulse once: so it tells a busy GIL from a held one."""
-        with open(self._spool.pulse, "r+b") as file, mmap.mmap(file.fileno(), PULSE.size) as memory:
+        with open(self.spool.pulse, "r+b") as file, mmap.mmap(file.fileno(), PULSE.size) as memory:
             while True:
                 memory[:] = PULSE.pack(time.monotonic())
                 time.sleep(timeouts.SILENT / 6)

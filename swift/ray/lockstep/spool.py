@@ -42,6 +42,11 @@ class Spool:
         return self.folder / "preamble"
 
     @property
+    def interrupt(self) -> Path:
+        """The one file that goes the other way: it exists once the driver has been asked to stop."""
+        return self.folder / "interrupt"
+
+    @property
     def messages(self) -> Path:
         return self.folder / "messages"
 

@@ -50,7 +50,7 @@ class Engine(Protocol):
         """The parts of the trainable parameters that this rank updates."""
 
     def gather(self, parameter: torch.Tensor) -> torch.Tensor | None:
-        """The whole parameter in host memory, on rank 0."""
+        """A copy of the whole parameter in host memory, on rank 0."""
 
     def close(self) -> None:
         """Gives up what the engine holds beyond its own memory."""

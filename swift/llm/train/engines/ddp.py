@@ -60,7 +60,7 @@ class DdpEngine:
         return [Shard(name, 0, parameter.numel(), parameter, 0) for name, parameter in self._trainable.items()]
 
     def gather(self, parameter: torch.Tensor) -> torch.Tensor | None:
-        return parameter.detach().cpu() if self._world.rank == 0 else None
+        return parameter.detach().to("cpu", copy=True) if self._world.rank == 0 else None
 
     def close(self) -> None:
         self._ddp = None

@@ -1,0 +1,12 @@
+#!/bin/sh
+# Submits a job to a cluster whose nodes have swift-lockstep and ray[default]. Run it in a folder that they all share.
+#
+#   RAY_AUTH_TOKEN=... ray_job.sh http://HEAD:8265 [more flags]
+set -eu
+dashboard=$1
+shift
+
+# Absolute paths, since the job starts in a folder of Ray's choosing.
+RAY_AUTH_MODE=token exec ray job submit --address "$dashboard" -- \
+  swift sft --use_ray --model HuggingFaceTB/SmolLM2-135M-Instruct --dataset "$PWD/examples/data/chat.jsonl" \
+  --output_dir "$PWD/output" --resume_from_checkpoint latest --save_minutes 20 --save_total_limit 2 "$@"

@@ -1,0 +1,96 @@
+"""Whether a node can take part in a job. One rank on each looks, before anything is loaded."""
+
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from swift.config.errors import UsageError
+from swift.llm.data.store import RowStore
+from swift.llm.model.source import ModelSource
+from swift.llm.train.replicas import installed
+
+_PACKAGES = (
+    *("swift-lockstep", "torch", "transformers", "tokenizers", "peft", "deepspeed", "accelerate", "safetensors"),
+    *("numpy", "bitsandbytes", "torchvision", "pillow"),
+)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Plain paths, since a node that lacks them could not even unpack a `Job`."""
+
+    source: ModelSource
+    scratch: Path
+    stores: tuple[Path, ...]
+    start: Path | None
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    name: str
+    packages: dict[str, str]
+    problem: str | None
+    mark: str
+    """A file that it has made in the scratch folder."""
+
+
+def inspect_node(name: str, needs: Needs) -> NodeReport:
+    mark = f"seen-{uuid.uuid4().hex}"
+    return NodeReport(name, _packages(), _problem(needs, mark), mark)
+
+
+def judge_nodes(reports: Sequence[NodeReport], needs: Needs) -> None:
+    """Raises with one line for each node that fails."""
+    lines, drivers = [], _packages()
+    for report in reports:
+        # A driver may well have the CPU build of the nodes' torch.
+        differing = [
+            f"has {package} {version}, and {whose} has {other[package]}"
+            for package, version in report.packages.items()
+            for whose, other, cut in (("the driver", drivers, "+"), (reports[0].name, reports[0].packages, "\0"))
+            if version.partition(cut)[0] != other[package].partition(cut)[0]
+        ]
+        problem = report.problem or (None if (needs.scratch / report.mark).exists() else _not_shared(needs))
+        if faults := [*filter(None, [problem]), *(f"{text}. Install the same versions" for text in differing[:1])]:
+            lines += [f"{report.name[0].upper()}{report.name[1:]} {fault}." for fault in faults]
+    if lines:
+        raise UsageError("\n".join(lines[:8]) + f"\n... and {len(lines) - 8} more." * (len(lines) > 8))
+
+
+def _packages() -> dict[str, str]:
+    return {name: installed(name) for name in _PACKAGES}
+
+
+def _problem(needs: Needs, mark: str) -> str | None:
+    if not needs.scratch.is_dir():
+        return _not_shared(needs)
+    try:
+        (needs.scratch / mark).touch()
+    except OSError as error:
+        return f"cannot write to {needs.scratch.parent}: {error.strerror}"
+    try:
+        for store in map(RowStore, needs.stores):
+            for sequence in store[0].sequences + store[len(store) - 1].sequences:
+                for media in sequence.attachment.media if sequence.attachment else ():
+                    _open_all(map(Path, media.sources))
+    except (OSError, ValueError) as error:
+        return f"cannot read the prepared data: {error}"
+    try:
+        _open_all(path for path in needs.source.here().folder.iterdir() if path.suffix in (".json", ".safetensors"))
+    except (OSError, UsageError) as error:
+        return f"cannot read the model: {str(error).rstrip('.')}. Give every node a copy at the same path"
+    try:
+        _open_all(path for path in (needs.start.iterdir() if needs.start else ()) if path.is_file())
+    except OSError as error:
+        return f"cannot read the checkpoint: {error}"
+    return None
+
+
+def _open_all(paths: Iterable[Path]) -> None:
+    for path in paths:
+        path.open("rb").close()
+
+
+def _not_shared(needs: Needs) -> str:
+    return f"does not see the output folder {needs.scratch.parent}. Put --output_dir on a file system that all share"

@@ -1,0 +1,93 @@
+"""One group of ranks takes a job from its last checkpoint to its end, or to a fault."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, cast
+
+from swift.llm.train.metrics import StepMetrics
+from swift.llm.train.node_check import Needs, NodeReport, judge_nodes
+from swift.llm.train.replicas import first_difference
+from swift.llm.train.run_record import RunRecord
+from swift.llm.train.saving import Written
+from swift.pipelines.sft_display import SftDisplay
+from swift.pipelines.sft_worker import Notice, SftWorker
+from swift.pipelines.terminal import Terminal
+from swift.ray import RayHelper, deferring_signals, interrupted, out_of_step
+
+
+@dataclass
+class Attempt:
+    record: RunRecord
+    display: SftDisplay
+    terminal: Terminal
+    guarded: bool
+
+    def run(self, new_worker: Callable[[], SftWorker]) -> dict[str, Any]:
+        record, display, job = self.record, self.display, self.record.job
+        RayHelper.attach(record.folder, self._receive)
+        worker = new_worker()
+        self._check_nodes(worker)
+        worker.load(job, self.guarded)
+        self._check_replicas(worker, "before training")
+        record.settle(choices := worker.prepare())
+        model_info = worker.log_model_info()
+        display.model(model_info, choices)
+
+        with deferring_signals(self._ask_ranks_to_stop), display.progress(record.first_step):
+            self._train(worker)
+            worker.finish_saving()
+        worker.unload()
+        if record.first_step >= job.schedule.steps:
+            display.line("done", f"{record.last_checkpoint} is already at the run's last step")
+        return record.finish(model_info)
+
+    def _train(self, worker: SftWorker) -> None:
+        record, schedule = self.record, self.record.job.schedule
+        step = saved = record.first_step
+        while step < schedule.steps and not interrupted():
+            pause = schedule.pause_after(step)
+            step = worker.train(pause.step, record.seconds_to_save)
+            if step == pause.step and pause.evaluate and (metrics := worker.evaluate()):
+                self.display.evaluation(record.add_evaluation(metrics))
+            if step < pause.step or pause.save or record.seconds_to_save <= 0:
+                saved = self._save(worker, step)
+        if interrupted() and step > saved:
+            self._save(worker, step)
+
+    def _save(self, worker: SftWorker, step: int) -> int:
+        """Training goes on as soon as the ranks have a copy. `_receive` commits the checkpoint."""
+        self._check_replicas(worker, f"after step {step}")
+        worker.finish_saving()  # Or copies would pile up in host memory.
+        worker.save(self.record.begin_checkpoint(step))
+        return step
+
+    def _receive(self, rank: int, message: object) -> None:
+        match message:
+            case StepMetrics():
+                self.display.step(message, self.record.log.add_step(message))
+            case Written() if committed := self.record.add_written(message):
+                self.display.line("checkpoint", str(committed))
+            case Notice(text):
+                self.terminal.notice(text)
+
+    def _ask_ranks_to_stop(self, number: int) -> None:
+        RayHelper.interrupt()
+        # From a thread, since this signal handler may have cut into the terminal's own writing.
+        text = "Saving at the end of this step, and then stopping. A second signal stops at once."
+        threading.Thread(target=self.terminal.notice, args=(text,), daemon=True).start()
+
+    def _check_nodes(self, worker: SftWorker) -> None:
+        job = self.record.job
+        if self.guarded or job.ranks > 1:
+            stores = tuple(store.path for store in (job.data.train, job.data.validation) if store)
+            needs = Needs(job.source, stores[0].parent, stores, job.start.weights)
+            judge_nodes(list(filter(None, cast(list[NodeReport | None], worker.check_node(needs)))), needs)
+
+    def _check_replicas(self, worker: SftWorker, when: str) -> None:
+        """Ranks whose models differ would hang, or worse, train on in silence."""
+        if self.record.job.ranks > 1 and len(set(worker.digest_model())) > 1:
+            worker.finish_saving()
+            difference = first_difference(cast(list[list[str]], worker.describe_model()), when)
+            assert difference is not None
+            out_of_step(difference.summary, difference.suspects, difference.evidence)

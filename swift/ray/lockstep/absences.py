@@ -1,0 +1,47 @@
+"""Verdicts on whole nodes. A node that is down or cut off shows only in its monitor's silence."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from swift.ray import timeouts
+from swift.ray.lockstep.snapshot import Diagnosis, Kind, Scene
+from swift.ray.lockstep.wording import name_ranks
+from swift.ray.timeouts import Deadlines
+
+_ADVICE = "Check that machine, and the network between it and the others."
+
+
+@dataclass(frozen=True)
+class Absence:
+    name: str
+    ranks: tuple[int, ...]
+    silent_for: float
+    lost: bool = False  # Ray says that its monitor is gone.
+
+
+def blame_nodes(
+    found: Diagnosis | None, scene: Scene, nodes: Sequence[Absence], deadlines: Deadlines
+) -> Diagnosis | None:
+    """`found` is the verdict on the ranks alone, which may have seen only the echoes."""
+    if found is None or found.kind == "stall":
+        limit = min(timeouts.NODE_SILENT, 0.8 * deadlines.stall)
+        if silent := [node for node in nodes if min(node.silent_for, scene.since_work) >= limit]:
+            seconds = min(node.silent_for for node in silent)
+            what = f"gave no answer for {seconds:.0f} s in {scene.step}, and nothing moves: down, or cut off."
+            return _verdict("stall", silent, what, scene)
+        return found
+    echo = found.cause is not None and found.cause.victim
+    gone = [
+        node
+        for node in nodes
+        if node.lost or node.silent_for >= 0.8 * timeouts.FIND_CAUSE
+        if echo or (found.kind == "rank_died" and {*node.ranks} & {*found.suspects})
+    ]
+    return _verdict("rank_died", gone, f"went away in {scene.step}.", scene) if gone else found
+
+
+def _verdict(kind: Kind, nodes: list[Absence], what: str, scene: Scene) -> Diagnosis:
+    ranks = tuple(rank for node in nodes for rank in node.ranks)
+    names = " and ".join(node.name for node in nodes[:3]) + f" and {len(nodes) - 3} more" * (len(nodes) > 3)
+    summary = f"{names[0].upper()}{names[1:]}, with {name_ranks(ranks)}, {what}"
+    return Diagnosis(kind, summary, ranks, scene.ranks, advice=_ADVICE)

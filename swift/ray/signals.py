@@ -1,0 +1,69 @@
+"""Puts off a request to stop, so that the job can save first."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+
+from swift.ray import context
+
+_ECHO = 0.05  # Wrappers such as `timeout` deliver one signal twice: to the process, and to its group.
+
+
+class StopRequest:
+    def __init__(self, on_request: Callable[[int], None]) -> None:
+        self.number: int | None = None
+        self._on_request = on_request
+
+    def make(self, number: int) -> None:
+        if self.number is None:
+            self.number = number
+            self._on_request(number)
+
+    def withdraw(self) -> None:
+        """The block then ends without the signal."""
+        self.number = None
+
+
+@contextmanager
+def deferring_signals(
+    on_request: Callable[[int], None], numbers: Sequence[int] = (signal.SIGINT, signal.SIGTERM)
+) -> Iterator[StopRequest]:
+    """The first signal calls `on_request`, and takes effect when the block ends. A second one does at once."""
+    request, arrivals = StopRequest(on_request), list[float]()
+    on_main_thread = threading.current_thread() is threading.main_thread()
+
+    def restore() -> None:
+        context.current.stop_request = outer
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+    def on_signal(number: int, _: FrameType | None) -> None:
+        arrivals.append(time.monotonic())
+        if arrivals[-1] - arrivals[0] <= _ECHO:
+            request.make(number)
+        else:
+            request.withdraw()
+            restore()
+            signal.raise_signal(number)
+
+    outer, context.current.stop_request = context.current.stop_request, request
+    caught = [number for number in numbers if on_main_thread and signal.getsignal(number) != signal.SIG_IGN]
+    handlers = {number: signal.signal(number, on_signal) for number in caught}
+    try:
+        yield request
+    finally:
+        restore()
+        if request.number is not None:
+            signal.raise_signal(request.number)
+
+
+def pass_on(number: int) -> None:
+    """Take a signal that another of the job's processes got. Schedulers signal them all, so it is never the second."""
+    if (request := context.current.stop_request) is not None:
+        request.make(number)
+    else:
+        os.kill(os.getpid(), number)

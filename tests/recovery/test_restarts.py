@@ -1,0 +1,126 @@
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from commands import Command, swift
+from runs import assert_same_run, failure, flags_for, losses, rank_pid, reached
+
+from swift import sft_main
+from swift.ray import timeouts
+from swift.ray.lockstep.absences import Absence, blame_nodes
+from swift.ray.lockstep.snapshot import Diagnosis, Raised, RankState, Scene
+from swift.ray.restarts import Fault, is_mishap, why_not_again
+
+slow, full = pytest.mark.slow, pytest.mark.full
+TORCHRUN = (Path(sys.executable).with_name("torchrun"), "--master_addr=127.0.0.1", "--nproc_per_node=2", "-m", "swift")
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+RESET = Raised("Connection reset by peer", "", 0, victim=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause", "again"),
+    [
+        ("rank_died", None, True),
+        ("stall", None, True),
+        ("rank_error", RESET, True),
+        ("rank_error", Raised("ValueError", "", 0), False),
+        *((kind, None, False) for kind in ("mismatch", "absent_rank", "deadlock")),
+    ],
+)
+def test_only_mishaps_are_retried(kind, cause, again):
+    assert is_mishap(Diagnosis(kind, "", (0,), (), cause=cause)) == again
+
+
+def test_the_same_fault_at_the_same_step_is_not_retried():
+    def died(rank, step):
+        return Fault("rank_died", frozenset({rank}), step)
+
+    assert "twice at step 7" in why_not_again(died(1, 7), [died(1, 7), died(0, 3)], limit=3)
+    assert why_not_again(died(1, 8), [died(1, 7), died(0, 8)], limit=3) is None
+    assert why_not_again(died(1, None), [died(1, None)], limit=3) is None
+    assert "used up" in why_not_again(died(1, 8), [died(1, 7)], limit=1)
+
+
+def test_a_silent_node_is_blamed_only_when_nothing_else_works():
+    def verdict(found, silent_for, since_work):
+        scene = Scene("train", tuple(map(RankState, range(4))), since_work=since_work)
+        nodes = [Absence("node a", (0, 1), 0), Absence("node b", (2, 3), silent_for)]
+        return blame_nodes(found, scene, nodes, timeouts.Deadlines())
+
+    assert verdict(None, 60, 1) is None
+    assert verdict(None, 1, 60) is None
+    assert verdict(None, 60, 60).suspects == (2, 3)
+    assert verdict(Diagnosis("rank_error", "", (0,), (), cause=RESET), 3, 3).suspects == (2, 3)
+    assert verdict(Diagnosis("rank_died", "", (0,), ()), 3, 3).suspects == (0,)
+
+
+@slow
+@pytest.mark.timeout(500)
+@pytest.mark.parametrize(
+    ("number", "kind", "engine"),
+    [
+        pytest.param(signal.SIGKILL, "rank_died", {}, marks=full),
+        pytest.param(signal.SIGSTOP, "stall", {"tuner_type": "full", "deepspeed": "zero2"}, marks=full),
+    ],
+)
+def test_a_restarted_run_equals_an_undisturbed_one_bit_for_bit(
+    tiny_model, uneven_chats, tmp_path, number, kind, engine
+):
+    flags = flags_for(tiny_model, uneven_chats, 90, nproc_per_node=2, save_steps=7, stall_timeout=10, **engine)
+    swift("sft", *flags, "--output_dir=reference", cwd=tmp_path)
+    command, run = Command("sft", *flags, cwd=tmp_path), tmp_path / "run"
+    command.wait_for(reached(run, 17))
+    os.kill(rank_pid(run, 1), number)
+
+    assert command.finish() == 0, command.err
+    assert_same_run(run, tmp_path / "reference", tolerance=0)
+    incident = failure(run, "incidents/failure-1.json")
+    assert (incident["kind"], incident["suspects"]) == (kind, [1])
+    assert not [*run.glob("failure.json"), *run.glob(".*")]
+
+
+@slow
+def test_a_killed_rank_is_replaced_and_sigterm_saves(tiny_model, uneven_chats, tmp_path):
+    flags = flags_for(tiny_model, uneven_chats, 100_000, save_steps=7, lora_dropout=0, lr_scheduler_type="constant")
+    command, run = Command("sft", *flags, "--nproc_per_node=2", "--save_total_limit=2", cwd=tmp_path), tmp_path / "run"
+    command.wait_for(reached(run, 17))
+    os.kill(rank_pid(run, 0), signal.SIGKILL)
+    command.wait_for(lambda: "tokens/s" in command.out.partition("restart ")[2])
+    command.process.terminate()
+
+    assert command.finish() == 143, command.err
+    last = losses(run)[-1][0]
+    assert (run / "last-checkpoint").resolve().name == f"checkpoint-{last}"
+    sft_main([*flags, f"--max_steps={last}", "--gradient_accumulation_steps=4", f"--output_dir={tmp_path / 'alone'}"])
+    assert_same_run(run, tmp_path / "alone", 1e-4)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("fault", "code", "attempts"),
+    [("os.kill(os.getpid(), 9)", 0, ["0", "1"]), pytest.param("raise ValueError", 1, ["0"], marks=full)],
+)
+def test_swift_run_restarts_a_script_that_died_and_not_one_that_raised(tmp_path, fault, code, attempts):
+    (tmp_path / "a.py").write_text(
+        f"import os\nprint(count := os.environ['TORCHELASTIC_RESTART_COUNT'])\nif count == '0': {fault}"
+    )
+    done = swift("run", "--max-restarts=2", "a.py", cwd=tmp_path, code=code)
+    assert [line.split()[-1] for line in done.out.splitlines()] == attempts
+
+
+@slow
+@full
+def test_under_torchrun_it_trains_saves_on_sigterm_and_resumes(tiny_model, uneven_chats, tmp_path):
+    flags = flags_for(tiny_model, uneven_chats, 150, lora_dropout=0, fsdp="fsdp2", resume_from_checkpoint="latest")
+    first, run = Command("sft", *flags, cwd=tmp_path, program=TORCHRUN, env=ON_LOOPBACK), tmp_path / "run"
+    first.wait_for(reached(run, 3))
+    first.process.terminate()
+    assert first.finish() != 0
+    assert (run / "last-checkpoint").resolve().name == f"checkpoint-{losses(run)[-1][0]}" != "checkpoint-150"
+
+    second = swift("sft", *flags, cwd=tmp_path, program=TORCHRUN, env=ON_LOOPBACK)
+    assert second.err.count("there is no guard") == 1
+    sft_main(flags_for(tiny_model, uneven_chats, 150, rows_a_rank=4, lora_dropout=0, output_dir=tmp_path / "alone"))
+    assert_same_run(run, tmp_path / "alone", 1e-4)
