@@ -106,7 +106,7 @@ def _construct(instance: Any, init: Callable[..., None], arguments: Arguments) -
 
     args, kwargs = arguments
     session = RayHelper._leader or RayHelper._session
-    if session is None:
+    if session is None or _BINDING in getattr(instance, "__dict__", {}):  # Under torchrun the driver is a rank too.
         init(*args, **kwargs)
         return
     # Packed first, since the driver's own `__init__` may change its arguments.
