@@ -12,7 +12,7 @@ spec:
   entrypoint: >-
     swift sft --use_ray --model HuggingFaceTB/SmolLM2-135M-Instruct --dataset /shared/train.jsonl
     --device_groups '{"nproc_per_node": 8, "train": {"device": "GPU", "ranks": 16, "workers": ["default"]}}'
-    --output_dir /shared/output --resume_from_checkpoint latest --save_minutes 20 --save_total_limit 2
+    --output_dir /shared/output --add_version false --resume_from_checkpoint latest --save_minutes 20 --save_total_limit 2
   rayClusterSpec:
     rayVersion: "2.61.0"
     authOptions: {mode: token}

@@ -16,6 +16,7 @@ node) exec ray start --address "$head:6379" "$@" ;;
 train)
   exec swift sft --use_ray --ray_address "$head:6379" \
     --model HuggingFaceTB/SmolLM2-135M-Instruct --dataset examples/data/chat.jsonl \
-    --output_dir output --resume_from_checkpoint latest --save_minutes 20 --save_total_limit 2 "$@"
+    --output_dir output --add_version false --resume_from_checkpoint latest --save_minutes 20 --save_total_limit 2 "$@"
   ;;
+*) echo "The role is head, node or train, not $role." >&2 && exit 2 ;;
 esac

@@ -16,4 +16,4 @@ export MASTER_ADDR
 
 srun --no-kill --kill-on-bad-exit=0 --wait=0 bash -c 'NODE_RANK=$SLURM_NODEID exec "$@"' -- \
   swift sft --model HuggingFaceTB/SmolLM2-135M-Instruct --dataset examples/data/chat.jsonl \
-  --output_dir output --resume_from_checkpoint latest --save_minutes 20 --save_total_limit 2 --min_ranks 8
+  --output_dir output --add_version false --resume_from_checkpoint latest --save_minutes 20 --save_total_limit 2 --min_ranks 8

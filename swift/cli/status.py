@@ -1,6 +1,5 @@
 """`swift status`: where each rank of a job is, from the files in its run folder."""
 
-import fcntl
 import json
 import os
 import tempfile
@@ -13,6 +12,7 @@ from typing import Any
 
 from swift.cli.parser import Parser
 from swift.config.errors import UsageError
+from swift.llm.train.run_folder import is_locked
 from swift.ray.lockstep import board
 from swift.ray.lockstep.wording import name_ranks
 
@@ -94,7 +94,7 @@ def _table(ranks: list[dict[str, Any]]) -> list[str]:
 
 def _status_of(folder: Path) -> dict[str, Any] | None:
     status = board.read(folder)
-    if (status is None or status["state"] != "running") and _locked(folder):
+    if (status is None or status["state"] != "running") and is_locked(folder):
         summary = "It has no ranks to show: they are starting or ending, or it runs in one process."
         status = {"state": "running", "summary": summary, "updated": time.time(), "ranks": []}
     elif status is None and (log := folder / "logging.jsonl").exists():
@@ -104,19 +104,6 @@ def _status_of(folder: Path) -> dict[str, Any] | None:
             failure = json.loads((folder / "failure.json").read_text())
             status |= {name: failure[name] for name in ("kind", "suspects", "ranks")}
     return status and {"folder": str(folder)} | status
-
-
-def _locked(folder: Path) -> bool:
-    """A job holds a lock on its folder, which dies with it."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        finally:
-            os.close(descriptor)
-    return False
 
 
 def _running_folders() -> set[Path]:

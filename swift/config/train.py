@@ -213,7 +213,7 @@ class TrainArguments(
             raise UsageError("--fsdp and --deepspeed are two engines for the same job. Keep one.")
         if len(self.adapters) > 1:
             raise UsageError("--adapters takes one folder for training.")
-        if self.adapters and self.resume_from_checkpoint:
+        if self.adapters and self.resume_from_checkpoint not in (None, "", "latest"):
             raise UsageError("--adapters and --resume_from_checkpoint both give the starting weights. Keep one.")
         if (self.vit_lr or self.aligner_lr) and not self.peak_learning_rate:
             raise UsageError("--vit_lr and --aligner_lr need a --learning_rate above 0. Use --freeze_llm true.")

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
+from swift.config.errors import SwiftError
+from swift.llm.model.source import first_line
 from swift.llm.train.metrics import StepMetrics
 from swift.llm.train.node_check import Needs, NodeReport, judge_nodes
 from swift.llm.train.replicas import first_difference
@@ -35,8 +37,18 @@ class Attempt:
         display.model(model_info, choices)
 
         with deferring_signals(self._ask_ranks_to_stop), display.progress(record.first_step):
-            self._train(worker)
-            worker.finish_saving()
+            try:
+                self._train(worker)
+                worker.finish_saving()
+            except SwiftError as error:
+                if interrupted():  # The signal will be raised in this error's place.
+                    last = (
+                        f"The last checkpoint is {record.last_checkpoint}"
+                        if record.last_checkpoint
+                        else "There is no checkpoint"
+                    )
+                    self.terminal.notice(f"Nothing more was saved: {first_line(error)} {last}.")
+                raise
         worker.unload()
         if record.first_step >= job.schedule.steps:
             display.line("done", f"{record.last_checkpoint} is already at the run's last step")

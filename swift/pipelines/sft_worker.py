@@ -17,7 +17,7 @@ from swift.llm.train.metrics import Choices, EvalMetrics, StepMetrics
 from swift.llm.train.node_check import Needs, NodeReport, inspect_node
 from swift.llm.train.saving import BackgroundWriter
 from swift.pipelines.launch import ROLE
-from swift.ray import RayHelper
+from swift.ray import RayHelper, signals
 
 if TYPE_CHECKING:
     from swift.llm.train.trainer import Trainer
@@ -42,6 +42,7 @@ class SftWorker:
         self._doing = ""
         if swift.ray.in_rank():
             logging.getLogger("swift.llm").addHandler(_NoticesToDriver(logging.WARNING))
+            signals.outlast_the_jobs_sigterm()
 
     @RayHelper.function(group=ROLE)
     def check_node(self, needs: Needs) -> NodeReport | None:

@@ -13,7 +13,7 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
-from swift.ray import binding, context, discovery, environment, rendezvous, supervisor
+from swift.ray import binding, context, discovery, environment, rendezvous, signals, supervisor
 from swift.ray.lockstep.probe import Probe
 from swift.ray.lockstep.snapshot import Snapshot
 from swift.ray.lockstep.spool import Spool
@@ -59,6 +59,7 @@ class RankActor:
     _spool: Spool
 
     def __init__(self) -> None:
+        signals.unshield()
         self._instance: Any = None
         self._listener: socket.socket | None = None
         self._store: object = None

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from swift.config.errors import SwiftError
-from swift.ray import processes, timeouts
+from swift.ray import processes, signals, timeouts
 from swift.ray.lockstep.board import Board
 from swift.ray.protocol import Build, Convict, Event, Job, Launch, Question, Regroup, Release, Reply, Run, Stop
 
@@ -122,5 +122,5 @@ def main() -> NoReturn:
     descriptor, driver, folder = sys.argv[1:]
     os.set_inheritable(int(descriptor), False)
     processes.adopt_orphans()
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signals.shield()
     Controller(Connection(int(descriptor)), int(driver), Path(folder)).serve()

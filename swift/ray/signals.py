@@ -11,6 +11,7 @@ from types import FrameType
 from swift.ray import context
 
 _ECHO = 0.05  # Wrappers such as `timeout` deliver one signal twice: to the process, and to its group.
+_WORD_FROM_THE_DRIVER = 3.0
 
 
 class StopRequest:
@@ -59,6 +60,38 @@ def deferring_signals(
         restore()
         if request.number is not None:
             signal.raise_signal(request.number)
+
+
+def shield() -> None:
+    """A scheduler may send SIGTERM to all of a job's processes at once. Ray's must last until the ranks have saved.
+
+    Every process that is started from here inherits this, and is ended with SIGKILL.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def unshield() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+def outlast_the_jobs_sigterm() -> None:
+    """In a rank. A SIGTERM that the driver turns out not to have had ends it as usual."""
+    is_for_us_alone = threading.Event()
+
+    def decide() -> None:
+        if not context.interrupted():
+            is_for_us_alone.set()
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def on_signal(number: int, _: FrameType | None) -> None:
+        if is_for_us_alone.is_set() or os.getpid() != rank:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        (timer := threading.Timer(_WORD_FROM_THE_DRIVER, decide)).daemon = True
+        timer.start()
+
+    rank = os.getpid()
+    signal.signal(signal.SIGTERM, on_signal)
 
 
 def pass_on(number: int) -> None:

@@ -53,12 +53,18 @@ def test_two_nodes_under_zero3_give_one_process_losses(start, job, one_process_r
 
 
 @full
-def test_a_killed_node_that_is_started_again_rejoins(pair, start, job, one_process_run, tmp_path):
+@pytest.mark.parametrize("in_silence", [False, pytest.param(True, marks=needs_nft)])
+def test_a_killed_node_that_is_started_again_rejoins(pair, start, job, one_process_run, tmp_path, in_silence):
     flags = job(save_steps=4, rows_a_rank=2)
     first, second = (start(node, "sft", *flags, ranks=1) for node in (0, 1))
     first.wait_for(reached(tmp_path / "run", 10))
+    if in_silence:
+        pair[1].cut_off()
     second.process.kill()
     assert_nothing_is_left(pair[1])
+    if in_silence:
+        first.wait_for(lambda: "Restart 1" in first.err)
+        pair[1].sh("nft delete table inet cut")
     again = start(1, "sft", *flags, ranks=1)
     assert (first.finish(), again.finish()) == (0, 0), first.err
     assert "on 2 ranks" in first.out

@@ -1,8 +1,10 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from commands import Command, swift
 from runs import assert_same_run, failure, flags_for, losses, rank_pid, reached
@@ -124,3 +126,15 @@ def test_under_torchrun_it_trains_saves_on_sigterm_and_resumes(tiny_model, uneve
     assert second.err.count("there is no guard") == 1
     sft_main(flags_for(tiny_model, uneven_chats, 150, rows_a_rank=4, lora_dropout=0, output_dir=tmp_path / "alone"))
     assert_same_run(run, tmp_path / "alone", 1e-4)
+
+
+@slow
+@full
+def test_a_sigterm_for_every_process_of_the_job_still_saves(tiny_model, uneven_chats, tmp_path):
+    command = Command("sft", *flags_for(tiny_model, uneven_chats, 100_000, nproc_per_node=2), cwd=tmp_path)
+    command.wait_for(reached(run := tmp_path / "run", 3))
+    for process in [*(driver := psutil.Process(command.process.pid)).children(recursive=True), driver]:
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    assert command.finish(60) == 143
+    assert (run / f"checkpoint-{losses(run)[-1][0]}" / "manifest.json").exists(), command.err

@@ -16,6 +16,7 @@ from oracle import train_text_model
 
 from swift.config.errors import SwiftError, UsageError
 from swift.llm.train import checkpoint, optimizer_state
+from swift.llm.train.run_folder import run_folder
 from swift.llm.train.run_log import RunLog
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "checkpoint-v1"
@@ -153,3 +154,32 @@ def test_a_version_1_checkpoint_resumes(jobs, capfd):
     run = jobs.run(resume_from_checkpoint=VERSION_1, **flags)
     assert "continuing after step 2" in capfd.readouterr().out
     assert_same_weights(run, jobs.run(**flags), tolerance=1e-5)
+
+
+def test_jobs_that_share_a_folder_each_resume_their_own_run(jobs, tmp_path):
+    shared = {"output_dir": tmp_path, "add_version": True}
+    first, second = (jobs.run(learning_rate=rate, **shared) for rate in (1e-3, 2e-3))
+    again = {"learning_rate": 1e-3, "resume_from_checkpoint": "latest", **shared}
+    assert jobs.run(**again).checkpoint == first.checkpoint
+    with run_folder(first.checkpoint.parent, add_version=False):
+        with pytest.raises(UsageError, match="Another job with these flags"):
+            jobs.run(**again)
+        assert jobs.run(**again | {"learning_rate": 3e-3}).checkpoint == second.checkpoint
+
+
+def test_the_limit_spares_an_earlier_runs_checkpoint_in_the_same_folder(jobs, tmp_path):
+    jobs.run(max_steps=1, output_dir=tmp_path)
+    jobs.run(max_steps=2, output_dir=tmp_path)
+    jobs.run(max_steps=3, output_dir=tmp_path, resume_from_checkpoint="latest", save_total_limit=1)
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-3"]
+
+
+def test_one_command_starts_from_an_adapter_that_has_lost_its_optimizer_and_later_resumes(jobs, tmp_path, capfd):
+    shutil.rmtree((adapter := jobs.run(max_steps=1).checkpoint) / "optimizer")
+    flags = {"adapters": adapter, "resume_from_checkpoint": "latest", "output_dir": tmp_path, "lora_dropout": 0.1}
+    jobs.run(max_steps=1, **flags)
+    assert f"weights    {adapter}" in capfd.readouterr().out
+    jobs.run(max_steps=2, max_tokens_per_micro_batch=64, **flags)
+    out, err = capfd.readouterr()
+    assert "continuing after step 1" in out
+    assert "--max_tokens_per_micro_batch was 300" in err

@@ -55,7 +55,7 @@ class DamagedError(UsageError):
         self.fault = fault
 
 
-def read_checkpoint(folder: Path) -> Checkpoint:
+def read_checkpoint(folder: Path, weights_only: bool = False) -> Checkpoint:
     """Raises unless the folder is a whole checkpoint in a format that this release knows."""
     if not folder.is_dir():
         raise UsageError(f"There is no checkpoint folder {folder}.")
@@ -66,6 +66,8 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         if manifest["format_version"] > FORMAT_VERSION:
             raise UsageError(f"{folder} has format {manifest['format_version']}. Upgrade swift-lockstep to read it.")
         for name, size in manifest["files"].items():
+            if weights_only and (name.startswith(OPTIMIZER) or not name.endswith(".safetensors")):
+                continue
             if fault := FileFacts(size, manifest.get("samples", {}).get(name)).fault_of(folder / name):
                 raise DamagedError(folder, f"{name} {fault}")
         state = TrainerState(**json.loads((folder / "trainer_state.json").read_bytes()))

@@ -33,6 +33,7 @@ _SHAPE_THE_RUN = (
     *("warmup_ratio", "warmup_steps", "router_aux_loss_coef", "packing", "packing_length"),
     *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
 )
+_SHAPE_A_PASS = ("max_tokens_per_micro_batch", "padding_free", "attn_impl", "torch_compile")
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,16 @@ class Start:
 def find_start(args: TrainArguments) -> Start:
     if not (given := args.resume_from_checkpoint or next(iter(args.adapters), None)):
         return Start()
-    if (folder := _locate(given, args)) is None:
+    folder = _locate(given, args)
+    if folder is None and args.adapters:
+        return find_start(replace(args, resume_from_checkpoint=None))
+    if folder is None:
         logger.warning("There is no checkpoint in %s yet, so the run starts afresh.", output_folder(args))
         return Start()
-    checkpoint = read_foreign(folder) if is_foreign(folder) else read_checkpoint(folder)
+    weights_only = args.resume_only_model or not args.resume_from_checkpoint
+    checkpoint = read_foreign(folder) if is_foreign(folder) else read_checkpoint(folder, weights_only)
     _check_weights(folder, args)
-    if args.adapters or (args.resume_only_model and args.ignore_data_skip):
+    if not args.resume_from_checkpoint or (args.resume_only_model and args.ignore_data_skip):
         return Start(folder)
     if checkpoint is None:
         if not args.resume_only_model:
@@ -68,8 +73,8 @@ def find_start(args: TrainArguments) -> Start:
 
 def _locate(given: str, args: TrainArguments) -> Path | None:
     folder = Path(given).expanduser().resolve()
-    if given.lower() in ("latest", "true") and not args.adapters and not folder.exists():
-        return latest.find_in(output_folder(args))
+    if given.lower() in ("latest", "true") and args.resume_from_checkpoint and not folder.exists():
+        return latest.find_in(output_folder(args), latest.of_this_job(output_folder(args), args))
     is_checkpoint = (folder / MANIFEST).exists() or (folder / "trainer_state.json").exists()
     if not is_checkpoint and (inside := latest.find_in(folder)):
         return inside
@@ -128,7 +133,12 @@ def keep_settings(args: TrainArguments, start: Start) -> TrainArguments:
 
 def warn_of_changes(checkpoint: Checkpoint, state: TrainerState, args: dict[str, Any]) -> None:
     now, then = json.loads(json.dumps(args)), checkpoint.args
-    changes = [f"--{name} was {then[name]}" for name in _SHAPE_THE_RUN if then.get(name, now[name]) != now[name]]
+    is_touchy = now["torch_dtype"] != "float32" or (now["lora_dropout"] and now["tuner_type"] != "full")
+    same_ranks = checkpoint.state.ranks in (0, state.ranks)
+    names = _SHAPE_THE_RUN + (_SHAPE_A_PASS if is_touchy and same_ranks else ())
+    changes = [f"--{name} was {then[name]}" for name in names if then.get(name, now[name]) != now[name]]
+    if is_touchy and not same_ranks:
+        changes.append(f"it had {checkpoint.state.ranks} ranks, on which dropout and 16-bit rounding depend")
     if checkpoint.state.max_steps not in (0, state.max_steps):
         changes.append(f"the run had {checkpoint.state.max_steps} steps")
     if not checkpoint.state.data_fingerprint:

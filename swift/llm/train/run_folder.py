@@ -49,6 +49,19 @@ def run_folder(parent: Path, add_version: bool) -> Iterator[Path]:
             raise
 
 
+def is_locked(folder: Path) -> bool:
+    """A job holds a lock on its folder, which dies with it."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        finally:
+            os.close(descriptor)
+    return False
+
+
 def _lock(path: Path, mode: int, folder: Path, stack: ExitStack) -> None:
     descriptor = os.open(path, mode, 0o666)
     stack.callback(os.close, descriptor)

@@ -39,6 +39,7 @@ class RunRecord:
         continues_here = self.last_checkpoint is not None and self.last_checkpoint.parent == folder
         # Only this run's own checkpoints are ever pruned.
         earlier = checkpoint.committed(folder) if continues_here else []
+        earlier = [path for path in earlier if latest.began(path) == self._state.first_started]
         self._checkpoints = [path for path in earlier if checkpoint.step_of(path) <= self._state.global_step]
         self._inherited = set(self._checkpoints)
         checkpoint.write_json(folder / "args.json", self._args())

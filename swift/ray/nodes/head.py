@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ class _Member:
     sees_us_at: str
     ready: bool = False
     told: bool = False
+    heard: float = field(default_factory=time.monotonic)
 
 
 class Head:
@@ -146,14 +147,16 @@ class Head:
             try:
                 self._converse(line, member, name)
             finally:
-                if not member.told:  # Its place is free, for the same command started again.
+                if (
+                    not member.told and self._members.get(rank) is member
+                ):  # Its place is free, for the same command started again.
                     del self._members[rank]
 
     def _converse(self, line: Line, member: _Member, name: str) -> None:
         passed_on = False
         while not member.told:
             news = line.receive(timeouts.NODE_LOST)
-            member.ready, end = news["ready"], self._end
+            member.ready, member.heard, end = news["ready"], time.monotonic(), self._end
             if news["problem"]:
                 self._fatal = f"{name}: {news['problem']}"
             if news["signal"] and not passed_on and end is None:
@@ -178,7 +181,8 @@ class Head:
         for what, value in ours.items():
             if (theirs := hello["facts"].get(what)) != value:
                 return f"{name} has {what} {theirs}, and node 0 has {value}. Make them the same."
-        if rank in self._members:
+        # A node that was switched off or cut off closes no connection, so its silence frees its place.
+        if (holder := self._members.get(rank)) and time.monotonic() - holder.heard < timeouts.SILENT:
             return f"{name} has the same NODE_RANK as another node. Give each its own."
         if other := [flag for flag, digest in self._offer.flags.items() if hello["flags"].get(flag) != digest]:
             logger.warning("%s was given another --%s. Node 0's flags hold.", name, ", --".join(other))

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import psutil
 
 from swift.config.errors import SwiftError
-from swift.ray import environment, processes, timeouts
+from swift.ray import environment, processes, signals, timeouts
 from swift.ray.nodes.meeting import Offer
 from swift.ray.protocol import Cluster
 
@@ -88,6 +88,7 @@ def without_client_server(parameters: Any, head: bool) -> None:
 def keep() -> None:
     folder, *words = sys.argv[1:]
     processes.adopt_orphans()
+    signals.shield()
     log, deadline = Path(folder, "start.log"), time.monotonic() + timeouts.JOIN * 2
     try:
         with log.open("wb") as output:
