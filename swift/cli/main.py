@@ -1,18 +1,22 @@
 """The `swift` command: picks the subcommand, and turns its outcome into an exit code."""
 
 import difflib
+import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
 
-from swift.cli.api import sft_main
+from swift.cli.api import preview_main, pt_main, sft_main
 from swift.cli.run import run_main
 from swift.cli.status import status_main
 from swift.config.errors import SwiftError, Terminated, UsageError, outcome
+from swift.config.text import printable
 
 COMMANDS: dict[str, tuple[Callable[[Sequence[str]], object], str]] = {
     "sft": (sft_main, "fine-tune a model on chats"),
+    "pt": (pt_main, "go on pre-training a model on raw text"),
+    "preview": (preview_main, "show rows as the model will see them, and what is trained"),
     "run": (run_main, "run any script on several ranks, under the guard, in place of torchrun"),
     "status": (status_main, "show where each rank of a job is"),
 }
@@ -24,8 +28,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         _dispatch(sys.argv[1:] if argv is None else argv)
     except (SwiftError, KeyboardInterrupt, Terminated) as error:
         code, text = outcome(error)
-        print(f"swift: {text}", file=sys.stderr)
+        print(f"swift: {printable(text)}", file=sys.stderr)
         return code
+    except BrokenPipeError:  # As in `swift preview --json | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 128 + signal.SIGPIPE
     return 0
 
 
@@ -33,7 +40,7 @@ def _dispatch(words: Sequence[str]) -> None:
     if not words or words[0] in ("-h", "--help"):
         print("usage: swift COMMAND [flags]\n")
         for name, (_, about) in COMMANDS.items():
-            print(f"  {name:<8}{about}")
+            print(f"  {name:<9}{about}")
         print("\n`swift COMMAND --help` lists a command's flags.")
     elif words[0] == "--version":
         from importlib.metadata import version

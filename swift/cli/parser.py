@@ -54,15 +54,21 @@ def build_parser(cls: type[Flags], command: str, about: str, usage: str = _USAGE
         allow_abbrev=False,
     )
     parser.add_argument("--config", action="append", metavar="FILE", help="YAML or JSON file of flags.")
-    for section in reversed(cls.__mro__):
-        names = inspect.get_annotations(section)
-        fields = [field for field in dataclasses.fields(cls) if field.name in names]
-        if fields:
-            group = parser.add_argument_group(section.__doc__)
-            for field in fields:
-                spellings = [f"--{name}" for name in (field.name, *field.metadata["aliases"])]
-                group.add_argument(*spellings, help=describe(field).replace("%", "%%"), **_shape(field))
+    for title, fields in sections(cls).items():
+        group = parser.add_argument_group(title)
+        for field in fields:
+            spellings = [f"--{name}" for name in (field.name, *field.metadata["aliases"])]
+            group.add_argument(*spellings, help=describe(field).replace("%", "%%"), **_shape(field))
     return parser
+
+
+def sections(cls: type[Flags]) -> dict[str, list["dataclasses.Field[Any]"]]:
+    """Each flag under the title of the class that first declares it."""
+    left, found = {field.name: field for field in dataclasses.fields(cls)}, {}
+    for section in reversed(cls.__mro__):
+        if fields := [left.pop(name) for name in inspect.get_annotations(section) if name in left]:
+            found[str(section.__doc__)] = fields
+    return found
 
 
 def describe(field: "dataclasses.Field[Any]") -> str:
@@ -73,7 +79,7 @@ def describe(field: "dataclasses.Field[Any]") -> str:
     if get_origin(item) is Literal:
         text += f" One of: {', '.join(get_args(item))}."
     default = field.default
-    if default not in (None, "", ()):
+    if default not in (None, "", ()) and field.metadata["state"] == "works":
         shown = " ".join(default) if isinstance(default, tuple) else str(default).lower().removesuffix(".0")
         text += f" Default: {shown}."
     return text

@@ -25,6 +25,10 @@ class Terminated(BaseException):
     """SIGTERM. Like Ctrl-C it unwinds the stack, so that everything started is ended."""
 
 
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
 def outcome(error: BaseException | None) -> tuple[int, str]:
     """The exit code of a job that ends in `error`, and its last words."""
     match error:

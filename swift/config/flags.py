@@ -8,6 +8,14 @@ from typing import Any
 from swift.config.errors import UsageError
 from swift.config.values import convert
 
+# Families of ms-swift's flags, by how their names begin.
+_ABSENT: dict[str | tuple[str, ...], str] = {
+    "galore_": "GaLore is absent",
+    ("adalora_", "boft_", "fourier_", "lisa_", "llamapro_", "reft_", "vera_"): "the tuners are lora, lora_llm and full",
+    ("freeze_parameters", "trainable_parameters"): "see --freeze_llm, --freeze_vit and --modules_to_save",
+    ("sglang_", "lmdeploy_"): "the backends are transformers and vllm",
+}
+
 
 def flag(
     default: Any,
@@ -18,10 +26,23 @@ def flag(
     at_least: float | None = None,
     above: float | None = None,
     below: float | None = None,
+    secret: bool = False,
 ) -> Any:
     """Declares a flag. `aliases` are its other names, and `spellings` other words for its values."""
     metadata = {"help": help, "aliases": aliases, "spellings": spellings or {}, "bounds": (at_least, above, below)}
-    return dataclasses.field(default=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata | {"state": "works"}, repr=not secret)
+
+
+def needless(why: str, *, aliases: tuple[str, ...] = ()) -> Any:
+    """A flag that is accepted, with a line that says why nothing comes of it."""
+    metadata = flag(None, f"Not needed: {why}.", aliases=aliases).metadata
+    return dataclasses.field(default=None, metadata={**metadata, "state": "needless", "why": why})
+
+
+def unsupported(why: str, *, harmless: Any = None, aliases: tuple[str, ...] = ()) -> Any:
+    """A flag that is refused, but for the `harmless` value, which asks for nothing."""
+    metadata = flag(None, f"Not supported: {why}.", aliases=aliases).metadata
+    return dataclasses.field(default=harmless, metadata={**metadata, "state": "unsupported", "why": why})
 
 
 def flag_names(cls: Any) -> dict[str, str]:
@@ -30,6 +51,8 @@ def flag_names(cls: Any) -> dict[str, str]:
 
 
 def unknown_flag(name: str, known: Iterable[str], where: str = "") -> UsageError:
+    if family := next((text for start, text in _ABSENT.items() if name.startswith(start)), None):
+        return UsageError(f"--{name}{where} is not supported: {family}.")
     nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.6)
     advice = f"Did you mean --{nearest[0]}?" if nearest else "--help lists the flags."
     return UsageError(f"Unknown flag --{name}{where}. {advice}")
@@ -66,7 +89,28 @@ class Flags(metaclass=_AcceptsAliases):
                 _check_bounds(value, *field.metadata["bounds"])
             except ValueError as expected:
                 raise UsageError(f"--{field.name} takes {expected}, not {given!r}.") from None
+            if field.metadata["state"] == "unsupported" and value != field.default:
+                shown = " ".join(value) if isinstance(value, tuple) else given
+                raise UsageError(f"--{field.name} {shown} is not supported: {field.metadata['why']}.")
             object.__setattr__(self, field.name, value)
+
+    def idle_flags(self) -> list[str]:
+        """One line for each flag that was given and has no effect."""
+        given = [field for field in dataclasses.fields(self) if getattr(self, field.name) is not None]
+        return [
+            f"--{field.name} is not needed: {field.metadata['why']}."
+            for field in given
+            if field.metadata["state"] == "needless"
+        ]
+
+    def without_effect(self, *cases: tuple[object, str, str]) -> list[str]:
+        """Each case is whether it applies, its reason, and the names of its flags."""
+        return [
+            f"--{name} has no effect {reason}."
+            for applies, reason, names in cases
+            if applies
+            for name in self.changed(*names.split())
+        ]
 
     def changed(self, *names: str) -> list[str]:
         """Those of `names` that are not at their default."""

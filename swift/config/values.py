@@ -66,6 +66,8 @@ def _integer(value: Any) -> int:
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, Mapping):  # A flag that takes a word or JSON, with the JSON written as YAML.
+        return json.dumps(value)
     if isinstance(value, bool) or not isinstance(value, str | int | float | os.PathLike):
         raise ValueError("text")
     return str(value)

@@ -10,10 +10,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from swift.config.devices import parse_device_groups
 from swift.config.errors import UsageError, outcome
 from swift.config.launch import LaunchFlags
 from swift.config.nodes import NodePlan, number_in, under_torchrun
-from swift.ray import RayHelper, discovery
+from swift.ray import RayHelper, discovery, topology
 
 if TYPE_CHECKING:
     from swift.ray.nodes.head import Head
@@ -33,6 +34,7 @@ class Ranks:
     on_gpu: bool
     on_ray: bool
     on_one_machine: bool = True
+    gpus_of_each: int = 1
 
 
 @dataclass(frozen=True)
@@ -75,9 +77,8 @@ def launch(flags: LaunchFlags, part: Part | None = None) -> Iterator[Ranks]:
             RayHelper.lead(None)
     elif part.head is None and _rank_count(flags) == 1 and not flags.use_ray:
         _report_idle(flags, (*_NEED_RAY, "ddp_timeout", "master_addr", "master_port"), "in one process")
-        if (gpus := _gpu_count(flags)) > 1:
-            logger.warning("Only one of the %d GPUs is used. Add --use_ray to use them all.", gpus)
-        yield Ranks(1, gpus > 0, on_ray=False)
+        gpus, counted = _gpu_count(flags), flags.nproc_per_node or os.environ.get("NPROC_PER_NODE")
+        yield Ranks(1, gpus > 0, on_ray=False, gpus_of_each=1 if counted else max(1, gpus))
     else:
         with cluster(flags, part) as ranks:
             yield ranks
@@ -103,6 +104,24 @@ def cluster(flags: LaunchFlags, part: Part, for_scripts: bool = False) -> Iterat
         yield Ranks(count, RayHelper.device(ROLE) == "GPU", True, not flags.use_ray and part.head is None)
     finally:
         RayHelper.teardown()
+
+
+def planned_ranks(flags: LaunchFlags) -> Ranks:
+    """What `launch` would give. It asks a cluster that is running, starts none, and waits for no other node."""
+    if under_torchrun(os.environ):
+        return Ranks(int(os.environ["WORLD_SIZE"]), _gpu_count(flags) > 0, on_ray=False, on_one_machine=False)
+    joins = flags.use_ray and not discovery.choose_cluster(flags.ray_address, private=False).private
+    if (plan := NodePlan.read(flags, os.environ)) and not joins:
+        offer = _offer(flags)
+        return Ranks(plan.nodes * offer.ranks, bool(offer.gpus), on_ray=True, on_one_machine=False)
+    if joins or (_rank_count(flags) == 1 and not flags.use_ray):
+        with cluster(flags, Part(), for_scripts=True) if joins else launch(flags) as ranks:
+            return ranks
+    gpus, count = discovery.local_gpus(), _rank_count(flags)
+    groups = parse_device_groups(flags.device_groups) if flags.device_groups else None
+    groups = groups or topology.default_groups(count, len(gpus), flags.use_cpu, 1)
+    topology.fit_machine(groups, gpus, discovery.local_memory())
+    return Ranks(groups.group_of(ROLE).size, groups.group_of(ROLE).device == "GPU", on_ray=True)
 
 
 def _take_part(

@@ -1,7 +1,6 @@
 """`swift sft`, from flags to checkpoint."""
 
 import errno
-import os
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -9,15 +8,14 @@ from typing import Any
 
 from swift.config.errors import SwiftError
 from swift.config.train import TrainArguments
-from swift.llm.data.prepare import check_files
-from swift.llm.model.source import ModelSource, find_model
-from swift.llm.train.engines.deepspeed_config import read_config
+from swift.llm.data.drops import LISTING
+from swift.llm.data.prepare import HELD_OUT
 from swift.llm.train.job import plan_job
-from swift.llm.train.resume import Start, find_start
 from swift.llm.train.run_folder import output_folder, run_folder
 from swift.llm.train.run_record import RunRecord
 from swift.pipelines.launch import Part, launch, taking_part
 from swift.pipelines.sft_attempt import Attempt
+from swift.pipelines.sft_checks import check_inputs, dry_run
 from swift.pipelines.sft_display import SftDisplay
 from swift.pipelines.sft_worker import SftWorker
 from swift.pipelines.terminal import Terminal
@@ -26,6 +24,8 @@ from swift.ray import GroupError, RayHelper, Restarts, reported_alone
 
 def sft(args: TrainArguments) -> dict[str, Any]:
     """The result is empty in a process that only served another's job."""
+    if args.dry_run:
+        return dry_run(args)
     with Terminal() as terminal, taking_part(args, output_folder(args), terminal.divert) as part:
         try:
             return _drive(args, part, terminal) if part.drives else {}
@@ -36,7 +36,7 @@ def sft(args: TrainArguments) -> dict[str, Any]:
 
 
 def _drive(args: TrainArguments, part: Part, terminal: Terminal) -> dict[str, Any]:
-    source, start = _check_inputs(args, terminal)
+    args, source, start = check_inputs(args, terminal)
     with ExitStack() as stack:
         folder = stack.enter_context(run_folder(output_folder(args), args.add_version))
         scratch = tempfile.TemporaryDirectory(prefix=".rows-", dir=folder, ignore_cleanup_errors=True)
@@ -45,10 +45,18 @@ def _drive(args: TrainArguments, part: Part, terminal: Terminal) -> dict[str, An
         stack.enter_context(terminal.divert(folder / "logs" / ("driver.log" if ranks.on_ray else "rank-0.log")))
 
         job, processor = plan_job(
-            args, source, start, ranks=ranks.count, on_gpu=ranks.on_gpu, scratch=rows, shared=not ranks.on_one_machine
+            args,
+            source,
+            start,
+            ranks=ranks.count,
+            on_gpu=ranks.on_gpu,
+            scratch=rows,
+            shared=not ranks.on_one_machine,
+            gpus=ranks.gpus_of_each,
         )
-        if (split := rows / "val_dataset.jsonl").exists():
-            split.replace(folder / split.name)
+        for name in (HELD_OUT, LISTING):
+            if (rows / name).exists():
+                (rows / name).replace(folder / name)
         record = stack.enter_context(closing(RunRecord(job, processor, folder)))
         display = SftDisplay(terminal, job)
         display.plan(getattr(processor, "tokenizer", processor), folder)
@@ -63,20 +71,3 @@ def _drive(args: TrainArguments, part: Part, terminal: Terminal) -> dict[str, An
             except GroupError as error:
                 record.rewind(restarts.recover(error, step=record.log.step + 1))
                 display.restart(record.job)
-
-
-def _check_inputs(args: TrainArguments, terminal: Terminal) -> tuple[ModelSource, Start]:
-    """The cheap checks come first, so that a mistake is answered at once."""
-    for text in args.idle_flags():
-        terminal.notice(text)
-    check_files(args)
-    if args.deepspeed:
-        read_config(args.deepspeed)
-    start = find_start(args)
-    source = find_model(args.model, args.trust_remote_code)
-    if start.weights and args.tuner_type != "full":
-        from swift.llm.model.tuning import check_adapter  # slow to import
-
-        with terminal.divert(Path(os.devnull)):
-            check_adapter(source, start.weights)
-    return source, start

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
-from swift.config.errors import SwiftError
-from swift.llm.model.source import first_line
+from swift.config.errors import SwiftError, first_line
 from swift.llm.train.metrics import StepMetrics
 from swift.llm.train.node_check import Needs, NodeReport, judge_nodes
 from swift.llm.train.replicas import first_difference
@@ -52,12 +51,19 @@ class Attempt:
         worker.unload()
         if record.first_step >= job.schedule.steps:
             display.line("done", f"{record.last_checkpoint} is already at the run's last step")
+        elif record.has_stopped_gaining:
+            saves, metric = job.args.early_stop_interval, job.args.metric_for_best_model
+            display.line(
+                "stopped", f"early: the validation {metric} has not improved in {saves} save{'s' * (saves != 1)}"
+            )
+        if record.best_checkpoint:
+            display.line("best", str(record.best_checkpoint))
         return record.finish(model_info)
 
     def _train(self, worker: SftWorker) -> None:
         record, schedule = self.record, self.record.job.schedule
         step = saved = record.first_step
-        while step < schedule.steps and not interrupted():
+        while step < schedule.steps and not interrupted() and not record.has_stopped_gaining:
             pause = schedule.pause_after(step)
             step = worker.train(pause.step, record.seconds_to_save)
             if step == pause.step and pause.evaluate and (metrics := worker.evaluate()):

@@ -8,6 +8,8 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
+from swift.config.text import printable
+from swift.llm.data.drops import LISTING
 from swift.llm.data.labels import marked_pieces
 from swift.llm.train.engines.deepspeed_config import stage_of
 from swift.llm.train.job import Job
@@ -30,10 +32,17 @@ class SftDisplay:
         engine = "FSDP2" if args.fsdp else "DDP" if job.ranks > 1 else "one process"
         engine = f"ZeRO-{stage_of(job.deepspeed)}" if job.deepspeed else engine
         validation = f"; {len(job.data.validation):,} rows for validation" if job.data.validation else ""
-        dropped = f"; {sum(job.data.dropped.values()):,} dropped" if job.data.dropped else ""
+        dropped = (
+            f"; {sum(job.data.dropped.values()):,} dropped{f' (see {LISTING})' * (not args.dry_run)}"
+            if job.data.dropped
+            else ""
+        )
         cached, unit = "; from the cache" * job.data.cached, "packs" if job.order.packs else "rows"
         resumed = f", continuing after step {job.resume.state.global_step}" if job.resume else ""
-        self.line("model", f"{args.model} ({args.tuner_type}, {args.torch_dtype})")
+        self.line(
+            "model",
+            f"{args.model} ({args.tuner_type}, {args.torch_dtype}{f', {args.bits}-bit weights' if args.bits else ''})",
+        )
         if job.start.weights:
             self.line("weights", str(job.start.weights))
         self.line("ranks", f"{job.ranks} x {'GPU' if job.on_gpu else 'CPU'}, {engine}")
@@ -62,7 +71,9 @@ class SftDisplay:
         self.line("passes", f"up to {choices.tokens_per_micro_batch:,} tokens, {layout}; {recomputed}{compiled}")
 
     def line(self, label: str, text: str | Text) -> None:
-        self._terminal.out.print(Text.assemble((f"{label:<11}", "bold"), text))
+        self._terminal.out.print(
+            Text.assemble((f"{label:<11}", "bold"), printable(text) if isinstance(text, str) else text)
+        )
 
     @contextmanager
     def progress(self, completed: int) -> Iterator[None]:
@@ -93,6 +104,10 @@ class SftDisplay:
     def evaluation(self, logged: dict[str, Any]) -> None:
         loss, accuracy = _loss(logged["eval_loss"]), logged["eval_token_acc"]
         self.line("validation", f"{logged['global_step/max_steps']}  loss {loss}  accuracy {accuracy:.1%}")
+
+
+def size(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
 def _status(loss: float | None, tokens_per_second: float, left: str) -> str:

@@ -12,6 +12,7 @@ from typing import TextIO
 from rich.console import Console
 
 from swift.config.errors import SwiftError
+from swift.config.text import printable
 
 
 class Terminal(logging.Handler):
@@ -41,7 +42,7 @@ class Terminal(logging.Handler):
             self._said.add(text)
             # On a terminal, going through the progress bar's console keeps the bar whole.
             (self.out if self.out.is_terminal and self.err.is_terminal else self.err).print(
-                f"note: {text}", style="yellow"
+                f"note: {printable(text)}", style="yellow"
             )
 
     @contextmanager
@@ -59,7 +60,7 @@ class Terminal(logging.Handler):
             try:
                 yield
             except SwiftError:
-                traceback.print_exc()
+                print(printable(traceback.format_exc()), file=sys.stderr)
                 raise
 
     def _console(self, stream: TextIO) -> Console:

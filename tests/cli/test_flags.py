@@ -2,12 +2,14 @@ import dataclasses
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from swift import TrainArguments
 from swift.cli.main import main
 from swift.cli.parser import parse
+from swift.cli.reference import reference
 from swift.config.errors import UsageError
 
 REQUIRED = ["--model", "m", "--dataset", "d.jsonl"]
@@ -85,6 +87,53 @@ def test_a_flag_without_effect_is_reported():
     assert sft_flags(*REQUIRED).idle_flags() == []
     idle = sft_flags(*REQUIRED, "--train_type", "full", "--lora_rank", "4").idle_flags()
     assert idle == ["--lora_rank has no effect in full training."]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--task_type seq_cls",
+        "--use_galore",
+        "--sequence_parallel_size 2",
+        "--loss_scale hermes",
+        "--optimizer muon",
+        "--init_weights loftq",
+    ],
+)
+def test_what_is_unsupported_is_refused_by_name(words):
+    with pytest.raises(UsageError, match=f"{words}.* is not supported"):
+        sft_flags(*REQUIRED, *words.split())
+
+
+def test_a_needless_flag_gets_one_line_and_a_harmless_value_none():
+    harmless = ["--task_type", "causal_lm", "--use_galore", "false", "--sequence_parallel_size", "1"]
+    idle = sft_flags(
+        *REQUIRED, *harmless, "--template", "qwen", "--model_type", "qwen3", "--check_model", "false"
+    ).idle_flags()
+    assert [line.partition(":")[0] for line in idle] == [
+        f"--{name} is not needed" for name in ("template", "model_type", "check_model")
+    ]
+
+
+def test_the_oldest_names_work():
+    args = sft_flags(
+        "--model_id_or_path=m",
+        "--dataset=d",
+        "--sft_type=full",
+        "--dtype=bf16",
+        "--batch_size=2",
+        "--deepspeed=default-zero3",
+    )
+    assert (args.tuner_type, args.torch_dtype, args.per_device_train_batch_size, args.deepspeed) == (
+        "full",
+        "bfloat16",
+        2,
+        "zero3",
+    )
+
+
+def test_the_flag_reference_is_up_to_date():
+    assert (Path(__file__).parents[2] / "docs/flags.md").read_text() == reference(), "Run `make docs`."
 
 
 def test_help_is_complete_and_imports_nothing_heavy():

@@ -143,7 +143,9 @@ def test_tools_and_calls_reach_the_template():
     call = {"tool_calls": [{"function": {"name": "add", "arguments": '{"x": 1}'}}], "content": None}
     row = chat("Q", call, {"role": "tool", "content": "2"}, "A", tools='[{"name": "add"}]')
     tokenizer = shared_tokenizer("qwen3")
-    assert '[{"name": "add"}]' in marked_pieces(encode(row, tokenizer), tokenizer)[0][0]
+    assert (
+        '[{"type": "function", "function": {"name": "add"}}]' in marked_pieces(encode(row, tokenizer), tokenizer)[0][0]
+    )
     assert trained(row, "qwen3")[0].endswith('<call>{"name": "add", "arguments": {"x": 1}}</call><|im_end|>')
 
 

@@ -4,59 +4,18 @@ import pickle
 import subprocess
 import sys
 from datetime import datetime
-from itertools import count
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from rows import GOOD, lines, numbered, text
 from toy_models import chat, toy_tokenizer
 
 from swift.config.errors import UsageError
-from swift.config.train import TrainArguments
-from swift.llm.data.labels import marked_pieces
-from swift.llm.data.prepare import BATCH_ROWS, check_files, prepare_data
+from swift.llm.data.prepare import BATCH_ROWS, Enough
 from swift.llm.data.sources import draw
 from swift.llm.data.store import RowStore
-
-TOKENIZER = toy_tokenizer("chatml")
-GOOD = json.dumps(chat("Q", "A")).encode()
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(rows, name="chat.jsonl"):
-        content = rows if isinstance(rows, bytes) else "".join(json.dumps(row) + "\n" for row in rows).encode()
-        (tmp_path / name).write_bytes(content)
-        return str(tmp_path / name)
-
-    return write
-
-
-@pytest.fixture
-def prepare(tmp_path):
-    folders = (tmp_path / f"data{number}" for number in count())
-
-    def prepare(*dataset, max_length=512, tokenizer=TOKENIZER, now=None, **flags):
-        return prepare_data(arguments(*dataset, **flags), tokenizer, max_length, next(folders), now)
-
-    return prepare
-
-
-def arguments(*dataset, **flags):
-    return TrainArguments(model="toy", dataset=dataset, **flags)
-
-
-def numbered(size):
-    return [chat(f"Q{number}", f"A{number}") for number in range(size)]
-
-
-def lines(store):
-    return [int(row.source.rpartition(":")[2]) for row in store]
-
-
-def text(row):
-    return "".join(piece for piece, _ in marked_pieces(row, TOKENIZER))
 
 
 def test_rows_of_several_files_keep_their_order_and_sources(write, prepare):
@@ -115,64 +74,10 @@ def test_unicode_line_separators_do_not_end_a_line(write, prepare):
     assert text(row).endswith("a\u2028b\x85c<|im_end|>")
 
 
-BAD_LINES = {
-    "invalid JSON": GOOD[:-3],
-    "0xe9 at column": GOOD.replace(b"Q", b"\xe9"),
-    "nested more than 64": b"[" * 100_000,
-    "levels deep": GOOD[:-1] + b', "x": ' + b"[" * 70 + b"]" * 70 + b"}",
-    "a list, not an object": [1],
-    'no "messages" among the columns': {"text": "A"},
-    "must be a list": {"messages": 3},
-    "item 1 of": {"messages": ["Q"]},
-    'needs "role"': {"messages": [{"from": "human"}]},
-    "unknown role 'robot'": chat("Q", {"role": "robot", "content": "A"}),
-    "no assistant message": chat("Q"),
-    "a number, not text": chat("Q", 4),
-    'no "content"': chat("Q", None),
-    "lone surrogate": chat("Q", "\ud83d"),
-    '"images"': chat("<image><image>", "A", images=["cat.png"]),
-    "'audio'": chat([{"type": "audio", "audio": "cat.wav"}], "A"),
-    "true or false": chat("Q", {"content": "A", "loss": "no"}),
-    "only an assistant's": chat({"content": "Q", "loss": True}, "A"),
-    "has no name": chat("Q", {"tool_calls": [{"id": "1"}]}),
-}
-
-
-@pytest.mark.parametrize("cause", BAD_LINES)
-def test_a_bad_line_is_named_with_its_cause(write, prepare, cause):
-    line = BAD_LINES[cause]
-    path = write(GOOD + b"\n\n" + (line if isinstance(line, bytes) else json.dumps(line).encode()) + b"\n" + GOOD)
-    for step in lambda: check_files(arguments(path)), lambda: prepare(path):
-        with pytest.raises(UsageError) as error:
-            step()
-        assert str(error.value).startswith(f"{path}:3: ")
-        assert cause in str(error.value)
-
-
-def test_a_failure_of_the_template_is_named_by_line(write, prepare):
-    with pytest.raises(UsageError, match=r"chat\.jsonl:2: .*tools"):
-        prepare(write([chat("Q", "A"), chat("Q", "A", tools=[{"name": "add"}])]))
-
-
-def test_what_is_not_a_jsonl_file_is_refused(write, tmp_path):
-    os.mkfifo(tmp_path / "pipe")
-    causes = {
-        str(tmp_path / "absent.jsonl"): "no such data file",
-        str(tmp_path): "a folder",
-        str(tmp_path / "pipe"): "a pipe",
-        write(b"\n", "empty.jsonl"): "no rows",
-        write(GOOD.decode().encode("utf-16"), "wide.jsonl"): "UTF-16",
-        write(GOOD) + "#0": "number of rows",
-    }
-    for spec, cause in causes.items():
-        with pytest.raises(UsageError, match=cause):
-            check_files(arguments(spec))
-
-
 def test_the_quick_check_passes_the_example_without_torch_or_transformers():
     example = Path(__file__).parents[2] / "examples/data/chat.jsonl"
     script = (
-        "import sys; from swift.config.train import TrainArguments; from swift.llm.data.prepare import check_files;"
+        "import sys; from swift.config.train import TrainArguments; from swift.llm.data.inputs import check_files;"
         "check_files(TrainArguments(model='toy', dataset=(sys.argv[1],)));"
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
@@ -239,6 +144,13 @@ def test_a_validation_file_takes_the_place_of_a_split(write, prepare):
     data = prepare(write(numbered(10)), val_dataset=(write(numbered(3), "val.jsonl"),), split_dataset_ratio=0.5)
     assert (len(data.train), len(data.validation)) == (10, 3)
     assert not (data.train.path.parent / "val_dataset.jsonl").exists()
+
+
+def test_streams_take_turns_and_are_read_only_as_far_as_needed(write, prepare):
+    endless = write(b"\n".join([GOOD] * 4 * BATCH_ROWS) + b"\n\xff is not text")
+    data = prepare(endless, write(numbered(2), "short.jsonl"), enough=Enough(6), split_dataset_ratio=0.25)
+    assert lines(data.train) == [1, 1, 3, 4, 5, 7]
+    assert lines(data.validation) == [2, 2, 6]
 
 
 @pytest.mark.slow

@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from swift.config.folders import cache_folder
-from swift.llm.data.prepare import PreparedData, prepare_data, read_system_prompt
-from swift.llm.data.sources import Source
+from swift.llm.data.inputs import Inputs, read_system_prompt
+from swift.llm.data.prepare import Enough, PreparedData, prepare_data
 from swift.llm.data.store import RowStore
 from swift.llm.data.template import stop_clock
 
@@ -35,7 +35,10 @@ KEPT_BYTES = 50 * 2**30
 
 _SUMMARY = "summary.json"
 _HASHED_WHOLE = 256 * 2**20
-_FLAGS = ("dataset", "val_dataset", "split_dataset_ratio", "data_seed", "truncation_strategy")
+_FLAGS = (
+    *("train_specs", "validation_specs", "split_dataset_ratio", "data_seed", "truncation_strategy", "columns"),
+    *("encoding", "strict", "use_chat_template", "agent_template", "loss_scale", "model_name", "model_author"),
+)
 
 
 def prepare_cached(
@@ -46,10 +49,11 @@ def prepare_cached(
     now: datetime,
     vision: Vision | None = None,
     shared: bool = False,
+    enough: Enough | None = None,
 ) -> PreparedData:
-    """As `prepare_data`. Rows with images are not kept, since their files have to be checked anew."""
-    if not args.load_from_cache_file:
-        return prepare_data(args, tokenizer, max_length, folder, now, vision)
+    """As `prepare_data`. Rows with images are not kept, since their files have to be checked anew. Nor are streams."""
+    if enough or not args.load_from_cache_file:
+        return prepare_data(args, tokenizer, max_length, folder, now, vision, enough)
     files = _identities(args)
     entry = cache_folder("rows") / _key(args, files, tokenizer, max_length, now, vision)
     # Ranks on other machines could not follow a link into this one's cache.
@@ -74,7 +78,9 @@ def _key(
     args: TrainArguments, files: list[object], tokenizer: Any, max_length: int, now: datetime, vision: Vision | None
 ) -> str:
     templates = tokenizer.chat_template
-    templates = [stop_clock(text, now) for text in (templates.values() if isinstance(templates, dict) else [templates])]
+    templates = [
+        stop_clock(text or "", now) for text in (templates.values() if isinstance(templates, dict) else [templates])
+    ]
     facts = [
         [getattr(args, name) for name in _FLAGS],
         files,
@@ -83,13 +89,14 @@ def _key(
         [type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens],
         tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else pickle.dumps(tokenizer),
         [version(name) for name in ("transformers", "tokenizers", "jinja2")],
-        [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))],
+        [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))],
     ]
     return hashlib.sha256(repr(facts).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
 def _identities(args: TrainArguments) -> list[object]:
-    return [_identity(Source.parse(spec).path) for spec in (*args.dataset, *args.val_dataset)]
+    inputs = Inputs.of(args)
+    return [[(str(path), _identity(path)) for path in source.paths()] for source in (*inputs.train, *inputs.validation)]
 
 
 def _identity(path: Path) -> object:

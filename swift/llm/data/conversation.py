@@ -1,23 +1,21 @@
-"""Records -> conversations. Whatever would change what is learned is kept or refused, never passed over."""
+"""Rows -> conversations. Whatever would change what is learned is kept or refused, never passed over."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from swift.llm.data import media
+from swift.llm.data import columns, layouts, media
 from swift.llm.data.faults import BadRowError, quote
 from swift.llm.data.media import MARKS, Media
-from swift.llm.data.records import decode_json
+from swift.llm.data.values import Json, as_object, as_objects, as_text, is_blank, kind_of
 
-ROLES = ("system", "user", "assistant", "tool")
+__all__ = ["Conversation", "Json", "Message", "Parsing", "parse_conversation"]
 
-_EXAMPLE = '{"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}'
 _MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_INTERPRETED_KEYS = frozenset({"role", "content", "tool_calls", "loss", "weight", "loss_scale", *_REASONING_KEYS})
-
-Json = Mapping[str, Any]
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_SWITCH_KEYS = ("loss", "weight", "loss_scale")
+_INTERPRETED_KEYS = frozenset({"role", "content", "tool_calls", *_SWITCH_KEYS, *_REASONING_KEYS})
+_WORDS = {"true": True, "false": False, "1": True, "0": False}
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,15 @@ class Message:
     """Keys such as `name` and `tool_call_id`, which mean something only to the template."""
     media: tuple[Media, ...] = ()
     """What the marks in `content` stand for."""
+    spared: frozenset[int] = frozenset()
+    """The parts of a trained answer that are not: 0 for its text, and its tool calls from 1."""
+    part_ends: tuple[int, ...] = ()
+    """Where the parts but the last end in `content`, once the calls have been written into it."""
+
+    def first_parts(self) -> list["Message"]:
+        """The answer with no tool call, with one, and so on up to all but the last."""
+        by_calls = [replace(self, tool_calls=self.tool_calls[:count]) for count in range(len(self.tool_calls))]
+        return by_calls or [replace(self, content=self.content[:end]) for end in self.part_ends]
 
 
 @dataclass(frozen=True)
@@ -38,57 +45,74 @@ class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[Json, ...] = ()
     template_options: Json = field(default_factory=dict)
+    is_plain_text: bool = False
+    unused_columns: tuple[str, ...] = ()
 
 
-def parse_conversation(row: object, default_system: str | None = None) -> Conversation:
+@dataclass(frozen=True)
+class Parsing:
+    columns: Mapping[str, str] = field(default_factory=dict)
+    last_round_only: bool = False
+    needs_question: bool = True
+    needs_answer: bool = True
+
+
+def parse_conversation(row: object, default_system: str | None = None, how: Parsing | None = None) -> Conversation:
     """Checks a decoded row. Its own system prompt, as a message or a column, wins over `default_system`."""
     if not isinstance(row, dict):
-        raise BadRowError(f"the row is {_kind(row)}, not an object. Each line must look like {_EXAMPLE}.")
-    if "messages" not in row:
-        raise BadRowError(f'no "messages" among the columns {quote(list(row))}. Each line must look like {_EXAMPLE}.')
-    items = _objects(row["messages"], '"messages"')
-    messages = [_message(item, f"message {number}") for number, item in enumerate(items, start=1)]
-    if not any(message.role == "assistant" for message in messages):
+        raise BadRowError(f'the row is {kind_of(row)}, not an object such as {{"messages": [...]}}.')
+    how = how or Parsing()
+    row = columns.rename(row, how.columns)
+    items = layouts.messages_of(row, how.needs_question, how.needs_answer)
+    last_answer = max(
+        (index for index, item in enumerate(items) if item["role"] in ("assistant", "tool_call")), default=0
+    )
+    last_question = max((index for index, item in enumerate(items[:last_answer]) if item["role"] == "user"), default=0)
+    messages: list[Message] = []
+    for index, item in enumerate(items):
+        message = _message(item, f"message {index + 1}", trains=not how.last_round_only or index >= last_question)
+        if item["role"] == "tool_call" and messages and messages[-1].role == "assistant":
+            message = _joined(messages.pop(), message)
+        messages.append(message)
+    if not messages or (how.needs_answer and not any(message.role == "assistant" for message in messages)):
         raise BadRowError("no assistant message, so there is nothing to learn. Add the answer, or remove the row.")
-
+    is_plain_text = how.needs_answer and len(messages) == 1 and not messages[0].tool_calls
     messages = _with_media(messages, row)
-    if messages[0].role != "system" and (system := _text(row.get("system"), '"system"') or default_system):
+    system = as_text(row.get(layouts.first_of(row, columns.SYSTEM) or ""), '"system"') or default_system
+    if messages[0].role != "system" and system and not is_plain_text:
         messages.insert(0, Message("system", system))
-    tools = _objects(row.get("tools"), '"tools"')
-    options = _object(row.get("chat_template_kwargs") or {}, '"chat_template_kwargs"')
-    return Conversation(tuple(messages), tools, options)
+    tools = as_objects(row.get(layouts.first_of(row, ("tools", "functions")) or ""), '"tools"')
+    options = as_object(row.get("chat_template_kwargs"), '"chat_template_kwargs"')
+    return Conversation(
+        tuple(messages), tuple(map(_tool, tools)), options, is_plain_text, (*layouts.unused_columns(row),)
+    )
 
 
 def _with_media(messages: list[Message], row: Json) -> list[Message]:
-    columns = media.from_columns(row)
-    if not any(columns.values()) and not any(message.media for message in messages):
+    given = media.from_columns(row)
+    if not any(given.values()) and not any(message.media for message in messages):
         return messages
     asking = {index: message for index, message in enumerate(messages) if message.role != "assistant"}
     first = next((index for index, message in asking.items() if message.role == "user"), None)
-    for kind, items in reversed(columns.items()):
+    for kind, items in reversed(given.items()):
         # As in ms-swift, media that have no tags at all open the first user message.
         untagged = not any(f"<{kind}>" in m.content or Media(kind) in m.media for m in asking.values())
         if untagged and first is not None:
             asking[first] = replace(asking[first], content=f"<{kind}>" * len(items) + asking[first].content)
-    placed = media.place([(message.content, message.media) for message in asking.values()], columns)
+    placed = media.place([(message.content, message.media) for message in asking.values()], given)
     for index, (content, shown) in zip(list(asking), placed, strict=True):
         asking[index] = replace(asking[index], content=content, media=shown)
     return [asking.get(index, message) for index, message in enumerate(messages)]
 
 
-def _message(item: Json, where: str) -> Message:
-    if "role" not in item:
-        raise BadRowError(f'{where} has the keys {quote(list(item))}. It needs "role" and "content".')
-    role = item["role"].strip().lower() if isinstance(item["role"], str) else None
-    if role not in ROLES:
-        raise BadRowError(f"{where} has the unknown role {quote(item['role'])}. Use one of: {', '.join(ROLES)}.")
+def _message(item: Json, where: str, trains: bool) -> Message:
+    if item["role"] == "tool_call":
+        item = {**item, "role": "assistant", "content": None, "tool_calls": item.get("content")}
+    role = item["role"]
     _refuse_media(item, where)
-    if item.get("function_call"):
-        raise BadRowError(f'{where} has a "function_call". Write it as "tool_calls".')
-
-    reasoning = next((_text(item[key], f'"{key}" of {where}') for key in _REASONING_KEYS if item.get(key)), "")
-    calls = tuple(_tool_call(call, where) for call in _objects(item.get("tool_calls"), f'"tool_calls" of {where}'))
-    trained = _trained(item, where, default=role == "assistant")
+    reasoning = next((as_text(item[key], f'"{key}" of {where}') for key in _REASONING_KEYS if item.get(key)), "")
+    calls = as_objects(item.get("tool_calls"), f'"tool_calls" of {where}')
+    trained = _trained(item, where, default=role == "assistant" and trains)
     if role != "assistant" and (reasoning or calls or trained):
         raise BadRowError(
             f"{where} is a {role} message, and only an assistant's can have reasoning, tool calls or a loss. "
@@ -100,12 +124,31 @@ def _message(item: Json, where: str) -> Message:
     content, shown = _content(item.get("content"), where)
     if shown and role == "assistant":
         raise BadRowError(f"{where} is an answer with a part of type {shown[0].kind!r}. Answers can hold only text.")
-    return Message(role, content, trained, reasoning, calls, _object(extras, where), shown)
+    tool_calls = tuple(_tool_call(call, where) for call in calls)
+    message = Message(role, content, trained, reasoning, tool_calls, as_object(extras, where), shown)
+    return _with_switches(message, [trained, *(_trained(call, where, trained) for call in calls)]) if calls else message
+
+
+def _joined(answer: Message, calls: Message) -> Message:
+    """ms-swift writes each call as a message of its own, and chat templates want them in the answer."""
+    switches = [*_switches(answer), *_switches(calls)[1:]]
+    return _with_switches(replace(answer, tool_calls=answer.tool_calls + calls.tool_calls), switches)
+
+
+def _switches(message: Message) -> list[bool]:
+    return [message.trained and part not in message.spared for part in range(len(message.tool_calls) + 1)]
+
+
+def _with_switches(message: Message, switches: list[bool]) -> Message:
+    if not message.content and not message.reasoning:
+        switches[0] = switches[1]
+    spared = frozenset(part for part, on in enumerate(switches) if not on and any(switches))
+    return replace(message, trained=any(switches), spared=spared)
 
 
 def _content(content: object, where: str) -> tuple[str, tuple[Media, ...]]:
     if not isinstance(content, list):
-        return _text(content, f'"content" of {where}'), ()
+        return as_text(content, f'"content" of {where}'), ()
     texts, shown = [], []
     for part in content:
         if isinstance(part, dict) and (item := media.from_part(part, where)):
@@ -118,13 +161,15 @@ def _content(content: object, where: str) -> tuple[str, tuple[Media, ...]]:
         text = part.get("text") if isinstance(part, dict) else part
         if text is None:
             raise BadRowError(f'{where} has a part with no text. Write parts as {{"type": "text", "text": "..."}}.')
-        texts.append(_text(text, f"a part of {where}"))
+        texts.append(as_text(text, f"a part of {where}"))
     return "".join(texts), tuple(shown)
 
 
 def _trained(item: Json, where: str, default: bool) -> bool:
     """ms-swift's `loss` and `loss_scale` and OpenAI's `weight` all switch a message off."""
-    switches = {key: item[key] for key in ("loss", "weight", "loss_scale") if item.get(key) is not None}
+    switches = {
+        key: _WORDS.get(str(item[key]).lower(), item[key]) for key in _SWITCH_KEYS if not is_blank(item.get(key))
+    }
     for key, value in switches.items():
         if value not in (True, False):
             raise BadRowError(f'"{key}" of {where} is {quote(value)}. Use true or false, or 1 or 0.')
@@ -133,67 +178,27 @@ def _trained(item: Json, where: str, default: bool) -> bool:
 
 def _tool_call(call: Json, where: str) -> Json:
     """OpenAI's form, but with arguments as an object, which is what chat templates expect."""
-    function = call.get("function", call)
+    function = call.get("function") or call
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRowError(
             f'a tool call of {where} has no name. Write {{"function": {{"name": ..., "arguments": ...}}}}.'
         )
-    arguments = _object(function.get("arguments") or {}, f'"arguments" of a tool call of {where}')
-    rest = {key: value for key, value in call.items() if key not in ("name", "arguments")}
+    given = next(filter(None, map(function.get, _ARGUMENT_KEYS)), None)
+    arguments = as_object(given, f'"arguments" of a tool call of {where}')
+    read = ("name", *_ARGUMENT_KEYS, *_SWITCH_KEYS)
+    rest = {key: value for key, value in call.items() if key not in read and value is not None}
     return {"type": "function", **rest, "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _tool(tool: Json) -> Json:
+    """A bare function gets OpenAI's wrapping."""
+    if "function" in tool or "name" not in tool:
+        return tool
+    function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items() if key != "type"}
+    return {"type": "function", "function": function}
 
 
 def _refuse_media(item: Json, where: str) -> None:
     for key, value in item.items():
         if value and key.lower() in _MEDIA_KEYS:
             raise BadRowError(f'{where} has "{key}". Make that a column of the row, or a part of "content".')
-
-
-def _text(value: object, what: str) -> str:
-    if value is None:
-        return ""
-    if not isinstance(value, str):
-        raise BadRowError(f"{what} is {_kind(value)}, not text. Put it in double quotes.")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise BadRowError(
-            f"{what} has the lone surrogate \\u{ord(value[error.start]):04x}, which is half of a character. Remove it."
-        ) from None
-    return value
-
-
-def _object(value: object, what: str) -> Json:
-    value = _unquoted(value, what)
-    if not isinstance(value, dict):
-        raise BadRowError(f"{what} is {_kind(value)}. It must be an object.")
-    if value:
-        _text(json.dumps(value, ensure_ascii=False), what)
-    return value
-
-
-def _objects(value: object, what: str) -> tuple[Json, ...]:
-    if value is None or value == "":
-        return ()
-    value = _unquoted(value, what)
-    if not isinstance(value, list):
-        raise BadRowError(f"{what} is {_kind(value)}. It must be a list of objects.")
-    for number, item in enumerate(value, start=1):
-        if not isinstance(item, dict):
-            raise BadRowError(f"item {number} of {what} is {_kind(item)}. It must be an object.")
-    return tuple(value)
-
-
-def _unquoted(value: object, what: str) -> object:
-    """Exporters often keep a nested value as a string of JSON."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return decode_json(value)
-    except ValueError as error:
-        raise BadRowError(f"{what} is text that is not valid JSON ({error}). Write it as JSON.") from None
-
-
-def _kind(value: object) -> str:
-    names = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
-    return names.get(type(value), "a number")

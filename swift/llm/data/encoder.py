@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from swift.llm.data.conversation import Conversation, Message, parse_conversation
-from swift.llm.data.faults import BadRowError, located
-from swift.llm.data.labels import tokenize, truncate
+from swift.llm.data import drops
+from swift.llm.data.conversation import Conversation, Message, Parsing, parse_conversation
+from swift.llm.data.drops import Dropped
+from swift.llm.data.faults import BAD_MEDIA, REFUSED_BY_TEMPLATE, BadRowError, counted_as
+from swift.llm.data.labels import spare_media, split, tokenize, truncate
+from swift.llm.data.marking import Marking
 from swift.llm.data.media import MARKS, TAG, Kind, Media
+from swift.llm.data.persona import Persona
+from swift.llm.data.records import Record
 from swift.llm.data.rows import Attachment, Row, Sequence
 from swift.llm.data.sources import Pick
-from swift.llm.data.spans import Passage, find_passages
-from swift.llm.data.template import ChatTemplate
+from swift.llm.data.spans import Passage
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -22,71 +27,87 @@ if TYPE_CHECKING:
     from swift.llm.data.media_files import MediaFiles
     from swift.llm.data.vision import Vision
 
-TOO_LONG = "longer than max_length"
-ANSWER_CUT_OFF = "no trained token left after truncation"
-CUT_IN_MEDIA = "max_length would cut an image or a video"
-NOTHING_TRAINED = "no answer to train on"
+# No tokenizer makes one token of more, so a longer text is over max_length, and need not take minutes to show it.
+_MOST_CHARACTERS_A_TOKEN = 256
 
 
 @dataclass(frozen=True)
-class Dropped:
-    """A well-formed row that is left out."""
-
-    source: str
-    reason: str
-    tokens: int = 0
+class Kept:
+    rows: tuple[Row, ...]
+    """Several where a text was split."""
+    control_token: str | None = None
 
 
 @dataclass(frozen=True)
 class Encoded:
-    outcomes: list[Row | Dropped]
+    outcomes: list[Kept | Dropped] = field(default_factory=list)
     """One for each record, in order."""
-    notices: set[str]
+    notices: set[str] = field(default_factory=set)
+    placeholders: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class _Rendered:
+    passages: list[Passage]
+    control_token: str | None
 
 
 @dataclass(frozen=True)
 class Encoder:
     tokenizer: PreTrainedTokenizerBase
-    template: ChatTemplate
+    marking: Marking
     system: str | None
+    parsing: Parsing
+    persona: Persona
     max_length: int
     truncation_strategy: str
     vision: Vision | None = None
     files: MediaFiles | None = None
 
     def __call__(self, picks: list[Pick]) -> Encoded:
-        records = [pick.record for pick in picks]
-        rendered: list[list[Passage]] = []
-        notices: set[str] = set()
-        for record in records:
-            with located(record.source):
-                conversation = parse_conversation(record.decode(), self.system)
-                self._check_media(conversation)
-                rendered.append(self._render(conversation))
-            notices.update(self._notices(conversation))
-        sequences = iter(tokenize([passage for passages in rendered for passage in passages], self.tokenizer))
-        outcomes = []
-        for record, passages in zip(records, rendered, strict=True):
-            with located(record.source):
-                own = [self._attach(next(sequences), passage, record.source) for passage in passages]
-            outcomes.append(self._fit(own, record.source))
-        return Encoded(outcomes, notices)
+        encoded = Encoded()
+        drafts = [self._read(pick.record, encoded) for pick in picks]
+        passages = [passage for draft in drafts if isinstance(draft, _Rendered) for passage in draft.passages]
+        sequences = iter(tokenize(passages, self.tokenizer))
+        for pick, draft in zip(picks, drafts, strict=True):
+            if isinstance(draft, _Rendered):
+                encoded.outcomes.append(self._finish(pick.record, draft, list(islice(sequences, len(draft.passages)))))
+            else:
+                encoded.outcomes.append(draft)
+        return encoded
+
+    def _read(self, record: Record, encoded: Encoded) -> _Rendered | Dropped:
+        try:
+            conversation, flags = self.persona.fill(parse_conversation(record.decode(), self.system, self.parsing))
+            with counted_as(BAD_MEDIA):
+                check_media(conversation, self.vision)
+            with counted_as(REFUSED_BY_TEMPLATE):
+                passages = self._render(conversation)
+        except BadRowError as error:
+            return Dropped.unreadable(record, error)
+        encoded.placeholders.update(flags)
+        if self.system and conversation.is_plain_text:
+            encoded.notices.add("--system has no effect on rows without a question.")
+        encoded.notices.update(self.marking.notices(conversation))
+        longest = max((len(passage.text) for passage in passages), default=0)
+        if self.truncation_strategy == "delete" and longest > _MOST_CHARACTERS_A_TOKEN * self.max_length:
+            return Dropped(record.source, drops.TOO_LONG)
+        return _Rendered(passages, self.marking.template.control_token_in(conversation))
+
+    def _finish(self, record: Record, draft: _Rendered, sequences: list[Sequence]) -> Kept | Dropped:
+        try:
+            with counted_as(BAD_MEDIA):
+                sequences = [self._attach(*pair, record.source) for pair in zip(sequences, draft.passages, strict=True)]
+        except BadRowError as error:
+            return Dropped.unreadable(record, error)
+        rows = self._fit(sequences, record.source)
+        return rows if isinstance(rows, Dropped) else Kept(rows, draft.control_token)
 
     def blank(self, kind: Kind) -> Sequence:
         """A short chat about a blank image or video."""
         question = Message("user", f"{MARKS[kind]}What is this?", media=(Media(kind),))
         (passage,) = self._render(Conversation((question, Message("assistant", "Nothing at all.", trained=True))))
         return self._attach(tokenize([passage], self.tokenizer)[0], passage, "")
-
-    def _check_media(self, conversation: Conversation) -> None:
-        taken = self.vision.placeholders if self.vision else {}
-        for message in conversation.messages:
-            if refused := [item.kind for item in message.media if item.kind not in taken]:
-                raise BadRowError(f"the row has a{'n' * (refused[0] == 'image')} {refused[0]}, and --model takes none.")
-            if message.role != "assistant" and (tag := TAG.search(message.content)) and tag[1] in taken:
-                raise BadRowError(
-                    f'the messages have a {tag[0]} tag, and the row has no "{tag[1]}s". Add or remove one.'
-                )
 
     def _attach(self, sequence: Sequence, passage: Passage, source: str) -> Sequence:
         if self.vision is None or self.files is None:
@@ -102,12 +123,14 @@ class Encoder:
             places += found
         if not places:
             return sequence
+        if self.marking.everything:
+            spare_media(sequence.trained, places)
         media = tuple(self.files.localize(item, source.rpartition(":")[0]) for item in passage.media)
         extra_tokens = self.vision.extra_tokens(media)
         return replace(sequence, attachment=Attachment(passage.text, media, tuple(sorted(places)), extra_tokens))
 
     def _render(self, conversation: Conversation) -> list[Passage]:
-        passages = find_passages(conversation, self.template)
+        passages = self.marking.passages(conversation)
         try:
             for passage in passages:
                 passage.text.encode()
@@ -115,24 +138,29 @@ class Encoder:
             raise BadRowError("the row has a lone surrogate, which is half of a character. Remove it.") from None
         return passages
 
-    def _fit(self, sequences: list[Sequence], source: str) -> Row | Dropped:
-        if not any(sequence.trained.any() for sequence in sequences):
-            return Dropped(source, NOTHING_TRAINED)
-        longest = max(map(len, sequences))
+    def _fit(self, sequences: list[Sequence], source: str) -> tuple[Row, ...] | Dropped:
+        if not (sequences := [sequence for sequence in sequences if sequence.trained.any()]):
+            return Dropped(source, drops.NOTHING_TRAINED)
+        longest, strategy = max(map(len, sequences)), self.truncation_strategy
         if longest <= self.max_length:
-            return Row(tuple(sequences), source)
-        if self.truncation_strategy == "delete":
-            return Dropped(source, TOO_LONG, longest)
-        cut = [truncate(sequence, self.max_length, self.truncation_strategy) for sequence in sequences]
+            return (Row(tuple(sequences), source),)
+        if strategy == "delete":
+            return Dropped(source, drops.TOO_LONG, longest)
+        if strategy == "split":
+            cut: list[Any] = split(sequences[0], self.max_length) or [None]
+        else:
+            cut = [truncate(sequence, self.max_length, strategy) for sequence in sequences]
         if None in cut:
-            return Dropped(source, CUT_IN_MEDIA, longest)
-        kept = tuple(sequence for sequence in cut if sequence and sequence.trained.any())
-        return Row(kept, source) if kept else Dropped(source, ANSWER_CUT_OFF, longest)
+            return Dropped(source, drops.CUT_IN_MEDIA, longest)
+        if not (kept := tuple(sequence for sequence in cut if sequence.trained.any())):
+            return Dropped(source, drops.ANSWER_CUT_OFF, longest)
+        return tuple(Row((piece,), source) for piece in kept) if strategy == "split" else (Row(kept, source),)
 
-    def _notices(self, conversation: Conversation) -> list[str]:
-        notices = []
-        if self.template.system_place == "first" and conversation.messages[0].role == "system":
-            notices.append("The chat template has no system role: system prompts open the first user message.")
-        if not self.template.reasoning_key and any(message.reasoning for message in conversation.messages):
-            notices.append("The chat template has no place for reasoning: it opens the answer, in <think> tags.")
-        return notices
+
+def check_media(conversation: Conversation, vision: Vision | None) -> None:
+    taken = vision.placeholders if vision else {}
+    for message in conversation.messages:
+        if refused := [item.kind for item in message.media if item.kind not in taken]:
+            raise BadRowError(f"the row has a{'n' * (refused[0] == 'image')} {refused[0]}, and --model takes none.")
+        if message.role != "assistant" and (tag := TAG.search(message.content)) and tag[1] in taken:
+            raise BadRowError(f'the messages have a {tag[0]} tag, and the row has no "{tag[1]}s". Add or remove one.')

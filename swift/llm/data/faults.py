@@ -6,9 +6,28 @@ from contextlib import contextmanager
 
 from swift.config.errors import UsageError
 
+INVALID_SYNTAX = "invalid syntax"
+UNKNOWN_COLUMNS = "unknown columns"
+BAD_CONTENT = "missing or malformed content"
+BAD_MEDIA = "unusable image or video"
+REFUSED_BY_TEMPLATE = "not expressible in the chat template"
+
 
 class BadRowError(Exception):
-    """A row cannot be used. The message gives the cause and the remedy; `located` adds the place."""
+    """A row cannot be used. The message gives the cause and the remedy, and rows are counted by `reason`."""
+
+    def __init__(self, message: str, reason: str | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+@contextmanager
+def counted_as(reason: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRowError as error:
+        error.reason = error.reason or reason
+        raise
 
 
 @contextmanager

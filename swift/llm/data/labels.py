@@ -43,7 +43,7 @@ def tokenize(passages: list[Passage], tokenizer: PreTrainedTokenizerBase) -> lis
     sequences = []
     for index, (passage, ids) in enumerate(zip(passages, batch["input_ids"], strict=True)):
         trained = np.zeros(len(ids), np.bool_)
-        for span in passage.spans:
+        for span in (span for span in passage.spans if span[0] < span[1]):
             if tokenizer.is_fast:
                 trained[_by_offsets(span, ids, batch["offset_mapping"][index], greedy)] = True
             else:
@@ -64,6 +64,25 @@ def truncate(sequence: Sequence, max_length: int, side: str) -> Sequence | None:
     if (start and start >= attached.places[0]) or (stop < size and stop <= attached.places[-1] + 1):
         return None
     return Sequence(sequence.ids, trained, replace(attached, cut=(start, size - stop)))
+
+
+def split(sequence: Sequence, max_length: int) -> list[Sequence] | None:
+    """Pieces of at most `max_length`. None if the sequence has images."""
+    if sequence.attachment:
+        return None
+    starts = range(0, len(sequence), max_length)
+    pieces = [
+        Sequence(sequence.ids[at : at + max_length], sequence.trained[at : at + max_length].copy()) for at in starts
+    ]
+    for piece in pieces:
+        piece.trained[0] = False
+    return pieces
+
+
+def spare_media(trained: NDArray[np.bool_], places: list[int]) -> None:
+    """Where prompts are trained too, an image and its markers still are not."""
+    for place in places:
+        trained[max(0, place - _BESIDE_MEDIA) : place + _BESIDE_MEDIA + 1] = False
 
 
 def align(sequence: Sequence, expanded: NDArray[np.int32]) -> NDArray[np.bool_]:
@@ -93,12 +112,14 @@ def marked_pieces(row: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[st
     pieces = []
     for sequence in row.sequences:
         ids, stop, shown = sequence.ids.tolist(), 0, 0
+        whole = decode(ids)
         for trained, run in groupby(sequence.trained.tolist()):
             stop += len(list(run))
-            # Decoded from the start, because SentencePiece drops the space that opens a piece.
-            text = decode(ids[:stop])
-            pieces.append((text[shown:], trained))
-            shown = len(text)
+            # Decoded from the start, because SentencePiece drops the space that opens a piece, and a token may end
+            # in the middle of a character.
+            end = len(whole) if stop == len(ids) else max(shown, shared_length(decode(ids[:stop]), whole))
+            pieces.append((whole[shown:end], trained))
+            shown = end
     return pieces
 
 

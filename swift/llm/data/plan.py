@@ -25,16 +25,17 @@ class RowOrder:
     shuffle: Shuffle = "never"
     restart: int = 0  # the step after which the order begins
     packs: Packs | None = None  # with these, `rows` and `rows_per_step` count packs
+    left_out: int = 0  # at the end of each epoch
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.rows / self.rows_per_step)
+        return math.ceil((self.rows - self.left_out) / self.rows_per_step)
 
     def rows_of(self, step: int) -> NDArray[np.int64]:
         """The rows of a step, counted from 1. An epoch's last step may be short."""
         epoch, position = divmod(step - 1 - self.restart, self.steps_per_epoch)
         start = position * self.rows_per_step
-        stop = min(start + self.rows_per_step, self.rows)
+        stop = min(start + self.rows_per_step, self.rows - self.left_out)
         if self.shuffle == "never":
             taken = np.arange(start, stop)
         else:

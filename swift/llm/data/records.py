@@ -1,72 +1,72 @@
-"""Files -> records. A reader only finds where rows begin and end; decoding is left to whoever takes the row."""
+"""One row of a file. A reader only finds where rows begin and end; decoding is left to whoever takes the row."""
 
-import codecs
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
 
-from swift.config.errors import UsageError
-from swift.llm.data.faults import BadRowError
+from swift.llm.data.faults import INVALID_SYNTAX, BadRowError
 
 MAX_ROW_CHARACTERS = 32_000_000
 MAX_NESTING = 64
+TOO_LARGE = f"the row is longer than {MAX_ROW_CHARACTERS:,} characters. Split it, or remove it."
 
-_ONE_OBJECT_A_LINE = 'Each line must hold one whole JSON object, such as {"messages": [...]}.'
-_OTHER_FORMATS = {
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE): "UTF-16 or UTF-32 text",
-    (b"\x1f\x8b",): "compressed with gzip",
-    (b"PAR1",): "a Parquet file",
-    (b"ARROW1", b"\xff\xff\xff\xff"): "an Arrow file",
-    (b"PK\x03\x04",): "a spreadsheet or a zip archive",
-}
+
+@dataclass(frozen=True)
+class Reading:
+    """How the user says that the files are to be read."""
+
+    encoding: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Record:
-    """One row of a file, as a line of JSON."""
-
     source: str
+    """`file:line`. Where a format has no lines, the row's number stands in."""
     text: str
+    """The row as JSON."""
+    fault: str | None = None
+    """Why the reader could make no row of it."""
+    within: str = ""
+    """Which row, where many share a line."""
+
+    @classmethod
+    def of(cls, source: str, cells: Mapping[str, object]) -> Self:
+        text = json.dumps(cells, ensure_ascii=False, default=str)
+        return cls(source, text) if len(text) <= MAX_ROW_CHARACTERS else cls(source, "", TOO_LARGE)
 
     def decode(self) -> object:
-        try:
-            self.text.encode()
-        except UnicodeEncodeError as error:
-            byte = ord(self.text[error.start]) & 0xFF
-            raise BadRowError(
-                f"byte 0x{byte:02x} at column {error.start + 1} is not UTF-8. Save the file as UTF-8."
-            ) from None
+        if self.fault:
+            raise BadRowError(self.fault, INVALID_SYNTAX)
         try:
             return decode_json(self.text)
         except ValueError as error:
-            raise BadRowError(f"invalid JSON ({error}). {_ONE_OBJECT_A_LINE}") from None
+            raise BadRowError(
+                f"invalid JSON ({error}). Each line must hold one whole object.", INVALID_SYNTAX
+            ) from None
 
 
-def read_records(path: Path) -> Iterator[Record]:
-    """The rows of a JSONL file, in order. Blank lines are skipped but keep their numbers."""
-    try:
-        _refuse_other_formats(path)
-        # Bad bytes pass as surrogates, so that they are reported with their line.
-        with path.open(encoding="utf-8", errors="surrogateescape") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
-                if len(line) > MAX_ROW_CHARACTERS:
-                    raise UsageError(
-                        f"{path}:{number}: the line is longer than {MAX_ROW_CHARACTERS:,} characters. "
-                        + _ONE_OBJECT_A_LINE
-                    )
-                # Files joined with `cat` have byte order marks in the middle too.
-                if text := line.lstrip("\ufeff").rstrip():
-                    yield Record(f"{path}:{number}", text)
-    except OSError as error:
-        raise UsageError(f"{path}: cannot be read: {error.strerror}.") from None
+class Written(float):
+    """A number that remembers how it was written, since an answer of 1.50 is not 1.5."""
+
+    text: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        number = cls(text)
+        number.text = text
+        return number
 
 
-def decode_json(text: str) -> object:
+_DECODER = json.JSONDecoder(parse_float=Written.parse)
+
+
+def decode_json(text: str) -> Any:
     """Like `json.loads`, with a short ValueError for bad syntax and a limit on nesting."""
     too_deep = f"nested more than {MAX_NESTING} levels deep"
     try:
-        value = json.loads(text)
+        value = _DECODER.decode(text)
     except json.JSONDecodeError as error:
         raise ValueError(f"{error.msg.removesuffix(' at')} at column {error.pos + 1}") from None
     except RecursionError:
@@ -82,11 +82,3 @@ def _depth(value: object) -> int:
         level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
         depth += 1
     return depth
-
-
-def _refuse_other_formats(path: Path) -> None:
-    with path.open("rb") as file:
-        start = file.read(8)
-    for signatures, kind in _OTHER_FORMATS.items():
-        if start.startswith(signatures):
-            raise UsageError(f"{path}:1: the file is {kind}. Save it as JSONL in UTF-8.")

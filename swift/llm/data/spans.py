@@ -6,6 +6,7 @@ answer in exactly the context that it will have at inference.
 
 import re
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from swift.llm.data.conversation import Conversation, Message
 from swift.llm.data.faults import BadRowError, quote
@@ -22,21 +23,52 @@ class Passage:
     media: tuple[Media, ...] = ()
 
 
-def find_passages(conversation: Conversation, template: ChatTemplate) -> list[Passage]:
+def find_passages(conversation: Conversation, template: ChatTemplate, with_prompts: bool = False) -> list[Passage]:
     """Answers share a passage until the template rewrites the history, as Qwen3's does to drop old reasoning."""
     passages: list[Passage] = []
     checked = 0
     for index, message in enumerate(conversation.messages):
-        if not message.trained:
+        if not (message.trained or (with_prompts and message.role == "assistant")):
             continue
         history, prompt, answer = _render_turn(conversation, index, template)
         _check_prompt(history, prompt, template, start=checked)
         _check_answer(message, answer)
+        spans = [
+            (len(prompt) + start, len(prompt) + stop)
+            for start, stop in _trained_parts(conversation, index, answer, template)
+        ]
+        if with_prompts:
+            start = _new_from(prompt, passages[-1].text, conversation.messages[checked], template) if passages else 0
+            spans.insert(0, (start, len(prompt)))
         checked = index
         earlier = passages.pop().spans if passages and prompt.startswith(passages[-1].text) else ()
         shown = tuple(item for before in history.messages for item in before.media)
-        passages.append(Passage(prompt + answer, (*earlier, (len(prompt), len(prompt) + len(answer))), shown))
+        passages.append(Passage(prompt + answer, (*earlier, *spans), shown))
     return passages
+
+
+def _trained_parts(
+    conversation: Conversation, index: int, answer: str, template: ChatTemplate
+) -> list[tuple[int, int]]:
+    """A tool call begins where the answer without it would end. The stop token goes with the last one."""
+    message = conversation.messages[index]
+    if not message.spared:
+        return [(0, len(answer))] * message.trained
+    edges = [0]
+    for shorter in message.first_parts():
+        text = _render_turn(replace(conversation, messages=(*conversation.messages[:index], shorter)), index, template)[
+            2
+        ]
+        edges.append(shared_length(template.without_stop(text), answer))
+    return [span for part, span in enumerate(pairwise([*edges, len(answer)])) if part not in message.spared]
+
+
+def _new_from(prompt: str, before: str, last_answer: Message, template: ChatTemplate) -> int:
+    """Where a prompt goes beyond the text so far, even if that has been rewritten."""
+    shared = shared_length(before, prompt)
+    ending = last_answer.content.rpartition("</think>")[2].strip() + before[len(template.without_stop(before)) :]
+    found = -1 if shared == len(before) else prompt.find(ending, max(0, shared - len(ending)))
+    return shared if found < 0 else found + len(ending)
 
 
 def _render_turn(conversation: Conversation, index: int, template: ChatTemplate) -> tuple[Conversation, str, str]:

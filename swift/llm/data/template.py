@@ -16,6 +16,7 @@ from swift.config.errors import UsageError
 from swift.llm.data.conversation import Conversation, Json, Message
 from swift.llm.data.faults import BadRowError, quote
 from swift.llm.data.media import KIND_OF_MARK, MARKS, Kind
+from swift.llm.data.sandbox import sandboxed
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -36,6 +37,9 @@ _SYSTEM = Message("system", "ProbeSystem")
 _QUESTION = Message("user", "ProbeQuestion")
 _ANSWER = Message("assistant", "ProbeAnswer")
 _REASONING = "ProbeReasoning"
+_FUNCTION = {"name": "probe_tool", "description": "Probes.", "parameters": {"type": "object", "properties": {}}}
+_CALL = {"type": "function", "id": "probe1234", "function": {"name": "probe_call", "arguments": {}}}
+_MARKER = re.compile(r"<\|[^\s<>|]+\|>")
 
 _CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 _MARK = re.compile(f"([{''.join(KIND_OF_MARK)}])")
@@ -74,8 +78,9 @@ class ChatTemplate:
         self, tokenizer: PreTrainedTokenizerBase, now: datetime | None = None, vision: Vision | None = None
     ) -> None:
         self._tokenizer, self._vision = tokenizer, vision
+        self.text_start = str(tokenizer.bos_token) if _adds_bos(tokenizer) else ""
         # A processor, unlike a tokenizer, adds BOS to a chat that lacks it.
-        self._bos = str(tokenizer.bos_token) if vision and _adds_bos(tokenizer) else ""
+        self._bos = self.text_start if vision else ""
         self._now = now or datetime.now()
         self._reserved_options = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
         added = [token for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
@@ -92,6 +97,11 @@ class ChatTemplate:
         self.reasoning_key = self._find_reasoning_key()
         """The key that the template reads reasoning from. Without one, reasoning opens the answer, in <think> tags."""
         self._doubles_think_blocks = self._find_doubling()
+        tools = [{"type": "function", "function": _FUNCTION}]
+        called = self._probe(_QUESTION, replace(_ANSWER, content="", tool_calls=(_CALL,)), tools=tools)
+        self.prints_tools = "probe_tool" in self._probe(_QUESTION, prompt=True, tools=tools)
+        self.prints_calls, self.calls_as_hermes = "probe_call" in called, "<tool_call>\n{" in called
+        self._control_tokens = self._find_control_tokens(called + self._probe(_SYSTEM, _QUESTION, _ANSWER))
 
     def render(self, conversation: Conversation, *, prompt: bool) -> str:
         """The conversation as text; with `prompt`, followed by the opening of an answer."""
@@ -99,6 +109,22 @@ class ChatTemplate:
             raise BadRowError(f'"chat_template_kwargs" cannot set {quote(min(reserved))}. Remove that key.')
         messages = [self._as_json(message) for message in self._place_system(conversation.messages)]
         return self._apply(messages, prompt, conversation.tools, conversation.template_options)
+
+    def as_raw_text(self, message: Message) -> str:
+        """With no markup, but for the end-of-text token after an answer."""
+        text = _with_reasoning(message)
+        for kind in self._vision.placeholders if self._vision and message.media else ():
+            text = text.replace(MARKS[kind], self._vision.spelling(kind))  # type: ignore[union-attr]
+        end = str(self._tokenizer.eos_token or "") if message.role == "assistant" else ""
+        return text.removesuffix(end) + end
+
+    def control_token_in(self, conversation: Conversation) -> str | None:
+        texts = [text for one in conversation.messages for text in (one.content, one.reasoning, str(one.tool_calls))]
+        texts.append(str(conversation.tools))
+        return next((found[0] for text in texts if (found := self._control_tokens.search(text))), None)
+
+    def without_stop(self, answer: str) -> str:
+        return answer.removesuffix(self._stop or str(self._tokenizer.eos_token))
 
     def through_stop(self, answer: str) -> str:
         """Cuts a rendered answer after its stop token, adding one where the template has none."""
@@ -119,9 +145,12 @@ class ChatTemplate:
         batch: Any = [messages]
         try:
             source = stop_clock(self._tokenizer.get_chat_template(tools=arguments["tools"]), self._now)
-            texts: Any = self._tokenizer.apply_chat_template(
-                batch, chat_template=source, tokenize=False, add_generation_prompt=prompt, **arguments
-            )
+            with sandboxed():
+                texts: Any = self._tokenizer.apply_chat_template(
+                    batch, chat_template=source, tokenize=False, add_generation_prompt=prompt, **arguments
+                )
+        except UsageError:
+            raise
         except Exception as error:  # A template is a program, and can raise anything.
             roles = [message["role"] for message in messages]
             raise BadRowError(
@@ -154,7 +183,7 @@ class ChatTemplate:
         if message.reasoning and self.reasoning_key:
             result[self.reasoning_key] = message.reasoning
         elif message.reasoning:
-            result["content"] = f"<think>\n{message.reasoning.strip()}\n</think>\n\n{message.content}"
+            result["content"] = _with_reasoning(message)
         return result | {"content": self._content(result["content"], bool(message.media))}
 
     def _content(self, text: str, has_media: bool) -> str | list[Json]:
@@ -178,10 +207,10 @@ class ChatTemplate:
         except BadRowError:
             return ""
 
-    def _probe(self, *messages: Message, prompt: bool = False, **options: object) -> str:
+    def _probe(self, *messages: Message, prompt: bool = False, tools: Sequence[Json] = (), **options: object) -> str:
         """A rendering, or nothing where the template refuses."""
         try:
-            return self._apply([self._as_json(message) for message in messages], prompt, (), options)
+            return self._apply([self._as_json(message) for message in messages], prompt, tools, options)
         except BadRowError:
             return ""
 
@@ -217,11 +246,25 @@ class ChatTemplate:
                 return key
         return None
 
+    def _find_control_tokens(self, rendered: str) -> re.Pattern[str]:
+        """Those that the template writes. Data may well hold its tags for reasoning and tools."""
+        written = rendered + self._probe(_QUESTION, _ANSWER) + str(self._tokenizer.chat_template)
+        tokens = {token for token in self._special_tokens if token in written} | set(_MARKER.findall(written))
+        tokens |= {str(token) for token in (self._tokenizer.eos_token, self._tokenizer.bos_token) if token}
+        kept = sorted((token for token in tokens if not re.search("think|tool", token)), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, kept)) or "(?!)")
+
     def _find_doubling(self) -> bool:
         """Whether the template puts its own <think> block before one that the answer already has."""
         answer = replace(_ANSWER, content=f"<think>\n{_REASONING}\n</think>\n\n{_ANSWER.content}")
         turn = self._probe(_QUESTION, answer).partition(_QUESTION.content)[2]
         return self.reasoning_key is not None and turn.count("</think>") > 1
+
+
+def _with_reasoning(message: Message) -> str:
+    return (
+        f"<think>\n{message.reasoning.strip()}\n</think>\n\n{message.content}" if message.reasoning else message.content
+    )
 
 
 def _parts(text: str, has_media: bool) -> list[Json]:

@@ -12,9 +12,8 @@ from safetensors.torch import load_file, save_file
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from swift.config.errors import UsageError
+from swift.config.errors import UsageError, first_line
 from swift.llm.model.counts import full_shape
-from swift.llm.model.source import first_line
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _OLD_WEIGHTS = "adapter_model.bin"

@@ -7,6 +7,8 @@ import torch
 
 
 def full_shape(parameter: torch.Tensor) -> tuple[int, ...]:
+    if packed := getattr(parameter, "quant_state", None):  # In 4 bits.
+        return tuple(packed.shape)
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 

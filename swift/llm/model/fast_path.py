@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from swift.config.errors import UsageError
+from swift.config.errors import UsageError, first_line
 from swift.llm.data.batches import collate, opening
 from swift.llm.data.rows import Sequence
 from swift.llm.model.attention import Kernel, UnsupportedAttention
 from swift.llm.model.head import LossHead
 from swift.llm.model.objective import ForwardPath, HeadMode, Objective
-from swift.llm.model.source import first_line
 
 logger = logging.getLogger(__name__)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,13 +24,15 @@ class LossHead(torch.nn.Linear):
         super().__init__(head.in_features, head.out_features, bias=False, device="meta")
         self.weight, self.bias = head.weight, head.bias
         self.targets: torch.Tensor | None = None
+        self.by_probability = False
         self.scorer = score_with_gradient
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         if self.targets is None:
             return super().forward(hidden)
+        scorer = partial(self.scorer, by_probability=self.by_probability)
         totals = _ChunkedLoss.apply(
-            hidden.flatten(0, -2), self.weight, self.bias, self.targets, torch.is_grad_enabled(), self.scorer
+            hidden.flatten(0, -2), self.weight, self.bias, self.targets, torch.is_grad_enabled(), scorer
         )
         return torch.as_tensor(totals)[None, None]
 
@@ -40,9 +43,10 @@ def working_bytes(head: LossHead, device: torch.device) -> int:
     return 10 * min(_LOGITS_PER_CHUNK[device.type], 4096 * head.out_features) + 8 * gradient
 
 
-def score(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """The summed loss and the number of right guesses."""
-    loss = F.cross_entropy(logits.float(), targets, reduction="sum")
+def score(logits: torch.Tensor, targets: torch.Tensor, by_probability: bool = False) -> torch.Tensor:
+    """The summed loss and the number of right guesses. `by_probability` weighs each token as DFT does."""
+    losses = F.cross_entropy(logits.float(), targets, reduction="none")
+    loss = (losses * losses.detach().neg().exp() if by_probability else losses).sum()
     return torch.stack([loss, (logits.argmax(-1) == targets).sum().float()])
 
 
@@ -92,7 +96,9 @@ class _ChunkedLoss(torch.autograd.Function):
         )
 
 
-def score_with_gradient(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def score_with_gradient(
+    logits: torch.Tensor, targets: torch.Tensor, by_probability: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
     right = (logits.argmax(-1) == targets).sum()
     log_probabilities = torch.log_softmax(logits, -1, dtype=torch.float32)
     of_targets = log_probabilities.gather(1, targets[:, None])
@@ -102,4 +108,6 @@ def score_with_gradient(logits: torch.Tensor, targets: torch.Tensor) -> tuple[to
         )
     else:
         gradient = log_probabilities.exp_().scatter_(1, targets[:, None], of_targets.expm1())
+    if by_probability:
+        gradient, of_targets = gradient.mul_(of_targets.exp()), of_targets * of_targets.exp()
     return torch.stack([-of_targets.sum(), right.float()]), gradient.to(logits.dtype)

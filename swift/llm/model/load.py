@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -13,10 +13,12 @@ import transformers
 from safetensors import SafetensorError
 from transformers.core_model_loading import Transpose
 
-from swift.config.errors import UsageError
+from swift.config.errors import UsageError, first_line
+from swift.config.model import ModelFlags
 from swift.llm.model.counts import full_shape
 from swift.llm.model.heap import returning_freed_tensors
-from swift.llm.model.source import ModelSource, first_line, is_multimodal
+from swift.llm.model.parts import language_layers, layers_of
+from swift.llm.model.source import ModelSource, has_experts, is_multimodal, quantized_by
 
 logger = logging.getLogger(__name__)
 
@@ -41,17 +43,20 @@ def _transposing_by_whole_shapes() -> Iterator[None]:
 
 @_transposing_by_whole_shapes()
 @returning_freed_tensors()
-def load_model(source: ModelSource, dtype: torch.dtype, attention: str | None) -> Any:
+def load_model(source: ModelSource, dtype: torch.dtype, attention: str | None, **options: Any) -> Any:
+    """`options` are for transformers' `from_pretrained`."""
     config = source.config()
     if attention is None and getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
         attention = "eager"  # torch's kernel has no soft cap
     try:
         model, report = _auto_class(config).from_pretrained(
             source.folder,
+            config=config,
             dtype=dtype,
             attn_implementation=attention,
             trust_remote_code=source.trust_remote_code,
             output_loading_info=True,
+            **options,
         )
     except (OSError, SafetensorError, ValueError, ImportError) as error:
         raise UsageError(f"Cannot load {source.name}: {first_line(error)}") from error
@@ -60,20 +65,67 @@ def load_model(source: ModelSource, dtype: torch.dtype, attention: str | None) -
     return model
 
 
+def loading_options(flags: ModelFlags, config: Any, device: torch.device, spread: bool = False) -> dict[str, Any]:
+    """With `spread`, the layers are shared out among all GPUs."""
+    options: dict[str, Any] = {}
+    if flags.experts_impl and has_experts(config):
+        options["experts_implementation"] = flags.experts_impl
+    if flags.bits and not quantized_by(config):
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=flags.bits == 4,
+            load_in_8bit=flags.bits == 8,
+            llm_int8_skip_modules=_outside_the_language_layers(config),
+            bnb_4bit_compute_dtype=flags.bnb_4bit_compute_dtype or flags.torch_dtype,
+            bnb_4bit_quant_type=flags.bnb_4bit_quant_type,
+            bnb_4bit_use_double_quant=flags.bnb_4bit_use_double_quant,
+            bnb_4bit_quant_storage=flags.bnb_4bit_quant_storage,
+        )
+    if spread or flags.bits or quantized_by(config):  # Weights are quantized on the device that keeps them.
+        options["device_map"] = "balanced" if spread else {"": device}
+    return options
+
+
+def _outside_the_language_layers(config: Any) -> list[str] | None:
+    """A tower is small, suffers from quantizing, and may be trained in full. None leaves out the head alone."""
+    if not is_multimodal(config):
+        return None
+    with torch.device("meta"):
+        model = _auto_class(config).from_config(copy.deepcopy(config))
+    inside = {module for layer in language_layers(model) for module in layer.modules()}
+    return [
+        name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear) and module not in inside
+    ]
+
+
+def grow_vocabulary(
+    model: Any, source: ModelSource, writable: Callable[[torch.Tensor], AbstractContextManager[Any]] = nullcontext
+) -> None:
+    """New tokens start as the mean of the others, which is the same under every engine."""
+    before = full_shape(model.get_input_embeddings().weight)[0]
+    if not source.alterations.new_tokens or (size := len(source.tokenizer())) <= before:
+        return
+    model.resize_token_embeddings(size, mean_resizing=False)
+    for weight in dict.fromkeys([model.get_input_embeddings().weight, model.get_output_embeddings().weight]):
+        with writable(weight):
+            weight.data[before:] = weight.data[:before].mean(0, dtype=torch.float32)
+
+
 def empty_model(source: ModelSource) -> Any:
     """The model's structure, without memory for its weights."""
     config = source.config()
     with torch.device("meta"):
-        return _auto_class(config).from_config(config, trust_remote_code=source.trust_remote_code)
+        model = _auto_class(config).from_config(config, trust_remote_code=source.trust_remote_code)
+        grow_vocabulary(model, source)
+    return model
 
 
 def _auto_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if is_multimodal(config) else transformers.AutoModelForCausalLM
 
 
-def recompute_layers(model: Any, layers: list[torch.nn.Module], count: int) -> None:
-    """Turns gradient checkpointing on for the first `count` of the layers, and with any of them for the towers."""
-    if not count:
+def recompute_layers(model: Any, layers: list[torch.nn.Module], count: int, towers: bool | None = None) -> None:
+    """Turns gradient checkpointing on for the first `count` of the layers, and unless told, with any for the towers."""
+    if not count and not towers:
         return
     if not model.supports_gradient_checkpointing:
         logger.warning("%s has no gradient checkpointing, so it is off.", type(model).__name__)
@@ -82,7 +134,8 @@ def recompute_layers(model: Any, layers: list[torch.nn.Module], count: int) -> N
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
     model.disable_input_require_grads()  # only the reentrant kind needs a gradient for the embeddings
-    for layer in layers[count:]:
+    in_towers = [layer for layer in layers_of(model) if layer not in layers]
+    for layer in layers[count:] + (in_towers if towers is False else []):
         layer.gradient_checkpointing = False  # type: ignore[assignment]
 
 

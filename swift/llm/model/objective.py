@@ -11,7 +11,7 @@ import torch
 from swift.llm.data.batches import MicroBatch
 from swift.llm.model.attention import END_TO_END, Kernel, Layout
 from swift.llm.model.head import LossHead, score, score_with_gradient
-from swift.llm.model.parts import base_of, language_layers
+from swift.llm.model.parts import base_of, is_spread, language_layers
 from swift.llm.model.source import is_multimodal
 
 logger = logging.getLogger(__name__)
@@ -28,19 +28,28 @@ class ForwardPath:
     compiled: bool = False
 
 
+@dataclass(frozen=True)
+class Extras:
+    """What training adds to the plain loss. Validation has none of it."""
+
+    balance_weight: float = 0.0
+    embedding_noise: float | None = None
+    by_probability: bool = False
+
+
 class Objective(torch.nn.Module):
-    def __init__(self, model: Any, autocast: torch.dtype | None, balance_weight: float = 0.0) -> None:
+    def __init__(self, model: Any, autocast: torch.dtype | None, extras: Extras | None = None) -> None:
         super().__init__()
         self.model = model
         self.autocast = autocast
         self.dtype: torch.dtype = self.base.get_input_embeddings().weight.dtype
-        self.balance_weight = balance_weight
+        self.extras = extras or Extras()
         self.multimodal = is_multimodal(self.base.config)
         self.accepts = frozenset(inspect.signature(self.base.forward).parameters)
         self.plain_attention: str = self._attending.config._attn_implementation
         self.path = ForwardPath()
         self.layers = language_layers(self.base)
-        if type(self.head) is torch.nn.Linear:
+        if type(self.head) is torch.nn.Linear and not is_spread(self.base):
             self.base.set_output_embeddings(LossHead(self.head))
 
     @property
@@ -90,7 +99,8 @@ class Objective(torch.nn.Module):
         return replace(batch, position_ids=positions - starts.repeat_interleave(torch.tensor(batch.lengths), dim=-1))
 
     def forward(self, batch: MicroBatch, *, logits_only: bool = False) -> torch.Tensor:
-        balances = self.training and self.balance_weight > 0
+        extras = self.extras if self.training else Extras()
+        balances = extras.balance_weight > 0
         inputs = self._inputs(batch) | ({"output_router_logits": True} if balances else {})
         with ExitStack() as stack:
             device = batch.input_ids.device.type
@@ -101,28 +111,33 @@ class Objective(torch.nn.Module):
                 stack.enter_context(tell)
             else:
                 inputs |= self._layout(batch)
+            if alpha := extras.embedding_noise:
+                noisy = self.base.get_input_embeddings().register_forward_hook(
+                    lambda _, a, out: _noisy(out, batch, alpha)
+                )
+                stack.enter_context(noisy)
             if self.path.head != "everywhere":
                 # The model still calls its own head, so whatever it does to the logits afterwards is honoured.
                 hook = self.head.register_forward_pre_hook(lambda _, inputs: _at(inputs[0], batch.predictors)[None])
                 stack.enter_context(hook)
             if self.path.head == "fused":
-                self.head.targets = batch.targets
+                self.head.targets, self.head.by_probability = batch.targets, extras.by_probability
                 stack.callback(setattr, self.head, "targets", None)
             outputs = self.base(**inputs, use_cache=False, return_dict=True)
         if self.path.head == "fused":
             totals: torch.Tensor = outputs.logits.flatten()
         else:
             logits = _at(outputs.logits, batch.predictors) if self.path.head == "everywhere" else outputs.logits[0]
-            totals = logits if logits_only else score(logits, batch.targets)
+            totals = logits if logits_only else score(logits, batch.targets, extras.by_probability)
         return self._with_balance(totals, outputs, len(batch.targets)) if balances else totals
 
     def _with_balance(self, totals: torch.Tensor, outputs: Any, targets: int) -> torch.Tensor:
         """A micro-batch's balancing loss counts for as much as its targets do."""
         if not torch.is_tensor(balance := getattr(outputs, "aux_loss", None)):
             logger.warning("--router_aux_loss_coef has no effect: the model computes no balancing loss.")
-            self.balance_weight = 0.0
+            self.extras = replace(self.extras, balance_weight=0.0)
             return totals
-        return torch.stack([totals[0] + self.balance_weight * targets * balance.float(), totals[1]])
+        return torch.stack([totals[0] + self.extras.balance_weight * targets * balance.float(), totals[1]])
 
     def _inputs(self, batch: MicroBatch) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": batch.input_ids}
@@ -149,4 +164,14 @@ class Objective(torch.nn.Module):
 
 
 def _at(tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    return tensor.flatten(0, 1).index_select(0, positions)
+    return tensor.flatten(0, 1).index_select(0, positions.to(tensor.device))
+
+
+def _noisy(embedded: torch.Tensor, batch: MicroBatch, alpha: float) -> torch.Tensor:
+    """NEFTune, scaled by each row's own length, so that its neighbours in the batch do not matter."""
+    if embedded.shape[:-1] != batch.input_ids.shape:  # A model may look up its image token too.
+        return embedded
+    lengths = torch.tensor(batch.lengths)
+    lengths = lengths[:, None] if batch.boundaries is None else lengths.repeat_interleave(lengths)[None]
+    bound = (alpha / (lengths * embedded.shape[-1]).sqrt()).to(embedded)
+    return embedded + torch.empty_like(embedded).uniform_(-1, 1) * bound[..., None]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from swift.config.train import Part
+from swift.config.tuning import Part
 from swift.llm.model.source import is_multimodal
 
 _PROJECTOR = re.compile("merger|projector|connector")
@@ -15,6 +15,11 @@ _PROJECTOR = re.compile("merger|projector|connector")
 def base_of(model: Any) -> Any:
     """The transformers model, without PEFT's wrapper."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def is_spread(model: Any) -> bool:
+    """Its layers lie on several devices, between which accelerate's hooks move the tensors."""
+    return hasattr(base_of(model), "_hf_hook")
 
 
 def parts_of(model: Any) -> dict[torch.nn.Module | torch.Tensor, Part]:

@@ -2,12 +2,14 @@
 
 import json
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from swift.config.errors import UsageError
-from swift.config.train import Attention
+from swift.config.errors import UsageError, first_line
+from swift.config.model import Attention, Dtype, ModelFlags
+from swift.llm.hub import Repository
+from swift.llm.model.alterations import Alterations
 
 logger = logging.getLogger(__name__)
 
@@ -20,19 +22,31 @@ class ModelSource:
     name: str  # what checkpoints record: a hub id or an absolute path
     folder: Path
     trust_remote_code: bool = False
+    alterations: Alterations = field(default_factory=Alterations)
+    repository: Repository | None = None
 
     def here(self) -> "ModelSource":
         """The same model on this node, which fetches its own copy of a hub model unless it sees the driver's."""
         if not (missing := missing_file(self.folder)):
             return self
-        if Path(self.name).is_absolute():
+        if self.repository is None:
             raise UsageError(f"{self.folder} has no {missing}.")
-        return replace(self, folder=_download(self.name, revision=self.folder.name))
+        revision = self.repository.revision if self.repository.on_modelscope else self.folder.name
+        return replace(self, folder=_download(replace(self.repository, revision=revision), with_weights=True))
+
+    def with_weights_of(self, folder: Path) -> "ModelSource":
+        """A whole checkpoint. Its config has been stretched already, if it says so."""
+        config = json.loads((folder / "config.json").read_bytes())
+        stretched = "factor" in str(config.get("text_config", config).get("rope_parameters"))
+        return replace(
+            self, folder=folder, alterations=replace(self.alterations, rope=None) if stretched else self.alterations
+        )
 
     def config(self) -> Any:
         from transformers import AutoConfig
 
-        return self._read(AutoConfig, "config")
+        self.alterations.change_config(config := self._read(AutoConfig, "config"))
+        return config
 
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -41,6 +55,7 @@ class ModelSource:
         # Without tokenizer files, transformers builds an empty tokenizer from the model's type.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
             raise UsageError(f"{self.name} holds no tokenizer. Copy the base model's tokenizer files into it.")
+        self.alterations.change_tokenizer(tokenizer)
         return tokenizer
 
     def processor(self) -> Any:
@@ -52,9 +67,12 @@ class ModelSource:
             return None
         processor = self._read(AutoProcessor, "processor")
         processor.tokenizer.chat_template = processor.chat_template or processor.tokenizer.chat_template
+        self.alterations.change_tokenizer(processor.tokenizer)
+        processor.chat_template = self.alterations.chat_template or processor.chat_template
         return processor
 
     def _read(self, auto_class: Any, what: str) -> Any:
+        self.alterations.run_plugins()
         try:
             return auto_class.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
         except Exception as error:  # each format's parser has errors of its own
@@ -65,18 +83,23 @@ class ModelSource:
             raise UsageError(f"Cannot read the {what} of {self.name}: {first_line(error)}") from None
 
 
-def find_model(model: str, trust_remote_code: bool = False) -> ModelSource:
-    """A local folder, or else a Hugging Face model, which is downloaded unless the cache holds all of it."""
-    path = Path(model).expanduser()
+def find_model(flags: ModelFlags | str, with_weights: bool = True) -> ModelSource:
+    """A local folder, or else a hub's model, which is downloaded unless the cache holds all of it."""
+    flags = ModelFlags(model=flags) if isinstance(flags, str) else flags
+    model, path, alterations = flags.model, Path(flags.model).expanduser(), Alterations.of(flags)
     if path.is_dir():
-        source = ModelSource(str(path.absolute()), path.absolute(), trust_remote_code)
+        source = ModelSource(str(path.absolute()), path.absolute(), flags.trust_remote_code, alterations)
+        if flags.model_revision:
+            logger.warning("--model_revision has no effect on a local folder.")
     elif path.exists() or model.startswith(("/", ".", "~")) or model.endswith("/") or model.count("/") > 1:
         raise UsageError(f"--model {model}: there is no such folder.")
     else:
-        source = ModelSource(model, _download(model), trust_remote_code)
+        repository = Repository.named(model, "model", flags, flags.model_revision)
+        folder = _download(repository, with_weights)
+        source = ModelSource(repository.id, folder, flags.trust_remote_code, alterations, repository)
     if (source.folder / "adapter_config.json").exists():
         raise UsageError(f"--model {model} is a LoRA adapter. Give its base model, and --adapters {model}.")
-    if missing := missing_file(source.folder):
+    if (missing := missing_file(source.folder)) and (with_weights or missing == "config.json"):
         raise UsageError(f"--model {model} is not a whole transformers model: {missing} is missing.")
     return source
 
@@ -97,30 +120,14 @@ def missing_file(folder: Path) -> str | None:
     return _WEIGHTS[0]
 
 
-def _download(model: str, revision: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-
-    try:
-        for name in ("tokenizer_config.json", "tokenizer.json"):
-            cached = try_to_load_from_cache(model, name, revision=revision)
-            if isinstance(cached, str) and not missing_file(Path(cached).parent):
-                return Path(cached).parent
-        for weights in ("model*.safetensors", "pytorch_model*.bin"):
-            wanted = [*_SMALL_FILES, weights]
-            folder = Path(
-                snapshot_download(model, revision=revision, allow_patterns=wanted, ignore_patterns=["onnx/*"])
-            )
-            if not missing_file(folder):
-                break
-    except Exception as error:  # the hub's errors share no base class with its HTTP client's
-        raise UsageError(
-            f"--model {model} is not a local folder, and Hugging Face did not provide it: {first_line(error)}"
-        ) from None
-    return folder
-
-
-def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+def _download(repository: Repository, with_weights: bool) -> Path:
+    for name in ("tokenizer_config.json", "tokenizer.json"):
+        if (cached := repository.cached(name)) and not missing_file(cached):
+            return cached
+    if not with_weights:
+        return repository.download(_SMALL_FILES)
+    folder = repository.download([*_SMALL_FILES, "model*.safetensors"])
+    return repository.download([*_SMALL_FILES, "pytorch_model*.bin"]) if missing_file(folder) else folder
 
 
 def context_length(config: Any) -> int | None:
@@ -128,7 +135,8 @@ def context_length(config: Any) -> int | None:
     text = config.get_text_config(decoder=True)
     for name in ("max_position_embeddings", "max_seq_len", "seq_length"):
         if isinstance(limit := getattr(text, name, None), int) and limit > 0:
-            return limit
+            rope = getattr(text, "rope_parameters", None) or {}
+            return int(limit * rope["factor"]) if rope.get("rope_type") == "dynamic" else limit
     return None
 
 
@@ -141,14 +149,32 @@ def is_multimodal(config: Any) -> bool:
     return own_code or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
+def quantized_by(config: Any) -> str | None:
+    settings = getattr(config, "quantization_config", None)
+    return str(settings.get("quant_method", "bitsandbytes")) if settings else None
+
+
+def has_experts(config: Any) -> bool:
+    return any("expert" in name and value for name, value in config.get_text_config(decoder=True).to_dict().items())
+
+
 def check_trainable(source: ModelSource, config: Any) -> None:
     import transformers
 
-    if getattr(config, "quantization_config", None):
-        raise UsageError(f"{source.name} is quantized, which is not supported. Use the unquantized model.")
+    if (method := quantized_by(config)) not in (None, "bitsandbytes"):
+        raise UsageError(
+            f"{source.name} is quantized by {method}, which cannot be trained here. "
+            "Use the unquantized model, with --quant_method bnb."
+        )
     sees = is_multimodal(config) and not config.is_encoder_decoder
     if not sees and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
         raise UsageError(f"{source.name} ({config.model_type}) is not a causal language model.")
+
+
+def default_dtype(config: Any, on_gpu: bool) -> Dtype:
+    """Most CPUs emulate 16-bit arithmetic, many times slower."""
+    own: Any = str(config.dtype or config.get_text_config().dtype).removeprefix("torch.")
+    return own if on_gpu and own in ("bfloat16", "float16") else "float32"
 
 
 def usable_attention(wanted: Attention | None, on_gpu: bool) -> Attention | None:

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 
 from swift.config.errors import UsageError
-from swift.config.train import Part, TrainArguments
+from swift.config.train import TrainArguments
+from swift.config.tuning import Part
 from swift.llm.model import adapter_files
 from swift.llm.model.load import empty_model
 from swift.llm.model.lora import adapt, new_config
 from swift.llm.model.parts import parts_of
 from swift.llm.model.source import ModelSource, is_multimodal
+from swift.llm.model.targets import NOTHING_TO_TRAIN
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +52,7 @@ def tune(model: Any, args: TrainArguments, adapter: Path | None) -> Tuned:
             saved.add(name)
         parameter.requires_grad_(trainable)
     if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise UsageError("Nothing would be trained. Set --freeze_llm, --freeze_vit or --freeze_aligner to false.")
+        raise UsageError(NOTHING_TO_TRAIN)
     return Tuned(model, frozenset(saved), to_load)
 
 

@@ -38,6 +38,8 @@ class TrainerState:
     data_fingerprint: str = ""
     first_started: str = ""
     data_restart: int = 0  # the step after which the rows began anew
+    rows_left_out: int = 0  # of each epoch
+    saves_without_gain: int = 0
     skipped_in_a_row: int = 0
     loss_scale: dict[str, Any] | None = None
 

@@ -24,7 +24,7 @@ def should_compile(job: Job, work: Work, peak: float | None) -> bool:
         if wanted:
             logger.warning("--torch_compile has no effect under ZeRO-3, which gathers weights inside the layers.")
         return False
-    if wanted is not None or not job.on_gpu:
+    if wanted is not None or not job.on_gpu or job.spread or job.args.bits:
         return bool(wanted)
     rows, done = job.data.train, job.resume.state.global_step if job.resume else 0
     epochs = (job.schedule.steps - done) / job.schedule.steps_per_epoch

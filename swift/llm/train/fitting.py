@@ -15,6 +15,7 @@ from swift.llm.model.objective import Objective
 from swift.llm.train import memory
 from swift.llm.train.engines.base import Engine
 from swift.llm.train.job import Job
+from swift.llm.train.optimizer import state_bytes
 from swift.llm.train.sizing import Footprint, Sizing, Wishes, choose_sizing
 from swift.llm.train.world import World
 
@@ -22,7 +23,6 @@ _PROBE_TOKENS = 29  # A prime, so that no weight is taken for an activation.
 _USABLE = 0.85  # The rest is for the allocator's holes, and for gathered layers.
 _AFTER_FAILURE = 0.75
 _ENOUGH_AND_PLENTY = {"cpu": (256, 1024), "cuda": (4096, 16384)}
-_OPTIMIZER_BYTES = {"sgd": 0, "adamw_8bit": 2, "paged_adamw_8bit": 2}
 
 
 @dataclass
@@ -73,7 +73,9 @@ class Fitting:
         return sizing
 
     def _apply(self, sizing: Sizing) -> Sizing:
-        recompute_layers(self.objective.base, self.objective.layers, sizing.recomputed)
+        recompute_layers(
+            self.objective.base, self.objective.layers, sizing.recomputed, self.job.args.vit_gradient_checkpointing
+        )
         return sizing
 
     def _wishes(self) -> Wishes:
@@ -87,9 +89,8 @@ class Fitting:
 
     def _state_bytes(self, with_gradients: bool) -> int:
         """What the first step will add on this device."""
-        device = self.world.device.type
-        elements = sum(shard.length for shard in self.engine.shards() if shard.owner.device.type == device)
-        return elements * (_OPTIMIZER_BYTES.get(self.job.args.optim, 8) + 4 * with_gradients)
+        elements = sum(shard.length for shard in self.engine.shards() if shard.owner.device == self.world.device)
+        return elements * (state_bytes(self.job.args) + 4 * with_gradients)
 
     def _worst_batch_fits(self, sizing: Sizing) -> bool:
         batch = replace(self.loader, capacity=replace(self.loader.capacity, tokens=sizing.tokens)).worst()

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from transformers.trainer_pt_utils import get_parameter_names
 
+from swift.config.errors import first_line
 from swift.llm.model.counts import full_shape
 from swift.llm.model.parts import parts_of
-from swift.llm.model.source import first_line
 from swift.llm.train.optimizer_state import Shard, restore_whole
 
 logger = logging.getLogger(__name__)

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -10,14 +9,23 @@ from typing import Any
 
 from swift.config.errors import UsageError
 from swift.config.media import MediaLimits
-from swift.config.train import Dtype, TrainArguments
+from swift.config.text import without_secrets
+from swift.config.train import TrainArguments
 from swift.llm.data.cache import prepare_cached
+from swift.llm.data.inputs import read_system_prompt
 from swift.llm.data.packing import pack
 from swift.llm.data.plan import RowOrder, Shuffle
-from swift.llm.data.prepare import PreparedData, read_system_prompt
-from swift.llm.data.template import ensure_chat_template
-from swift.llm.data.vision import Vision
-from swift.llm.model.source import ModelSource, check_trainable, context_length, is_multimodal, usable_attention
+from swift.llm.data.prepare import Enough, PreparedData
+from swift.llm.model.reader import NO_LENGTH_LIMIT, Reader
+from swift.llm.model.source import (
+    ModelSource,
+    check_trainable,
+    default_dtype,
+    has_experts,
+    is_multimodal,
+    quantized_by,
+    usable_attention,
+)
 from swift.llm.train.checkpoint import Checkpoint, TrainerState
 from swift.llm.train.engines.deepspeed_config import adopt_settings, read_config, resolve_config, stage_of
 from swift.llm.train.resume import Start, keep_settings, warn_of_changes
@@ -26,7 +34,6 @@ from swift.llm.train.schedule import Schedule, learning_rates
 logger = logging.getLogger(__name__)
 
 _DEFAULT_ROWS_PER_STEP = 16
-_NO_LENGTH_LIMIT = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,8 @@ class Job:
     start: Start
     first_started: datetime
     media_limits: MediaLimits
+    spread: bool = False
+    """One process, with the layers shared out among its GPUs."""
 
     @property
     def resume(self) -> Checkpoint | None:
@@ -49,13 +58,14 @@ class Job:
 
     def recorded_args(self) -> dict[str, Any]:
         """What `args.json` holds."""
-        return asdict(self.args) | {"train_type": self.args.tuner_type}
+        return dict(without_secrets(asdict(self.args)), train_type=self.args.tuner_type)
 
     def initial_state(self) -> TrainerState:
         return replace(
             self.resume.state if self.resume else TrainerState(),
             max_steps=self.schedule.steps,
             rows_per_step=self.order.rows_per_step,
+            rows_left_out=self.order.left_out,
             ranks=self.ranks,
             data_fingerprint=self.data.train.fingerprint,
             first_started=self.first_started.isoformat(),
@@ -71,36 +81,42 @@ def plan_job(
     on_gpu: bool,
     scratch: Path,
     shared: bool = False,
+    gpus: int = 1,
 ) -> tuple[Job, Any]:
     """Reads the data into `scratch`, and settles what the flags left open. Returns the tokenizer or processor too.
 
-    `shared` says that other machines will read `scratch`.
+    `shared` says that other machines will read `scratch`, and `gpus` is how many a single process has.
     """
-    config, resume = source.config(), start.resume
-    check_trainable(source, config)
-    limits = MediaLimits.read(os.environ, args.max_pixels)
-    processor = source.processor() if is_multimodal(config) else None
-    tokenizer, vision = (processor.tokenizer, Vision(processor, limits)) if processor else (source.tokenizer(), None)
-    ensure_chat_template(tokenizer)
-    args = keep_settings(args, start)
+    check_trainable(source, source.config())
+    reader, resume = Reader.of(source, args, args.use_chat_template), start.resume
+    config, args = reader.config, keep_settings(args, start)
     if args.deepspeed:
         args = adopt_settings(args, read_config(args.deepspeed), ranks)
     earlier = resume.state if resume else TrainerState()
     first_started = datetime.fromisoformat(earlier.first_started) if earlier.first_started else datetime.now()
-    max_length = _max_length(args, config)
-    data = prepare_cached(args, tokenizer, max_length, scratch, first_started, vision, shared)
-    _check_fit_of_flags(args, is_multimodal(config), vision, data, on_gpu)
-
+    max_length = reader.max_length(args.max_length or args.max_model_len)
+    packing_length = (args.packing_length or max_length) if args.packing else None
+    if packing_length == NO_LENGTH_LIMIT:
+        raise UsageError("--packing needs --max_length or --packing_length, since the model states no limit.")
     rows_per_pass = args.per_device_train_batch_size * ranks
     accumulation = args.gradient_accumulation_steps or math.ceil(_DEFAULT_ROWS_PER_STEP / rows_per_pass)
     rows_per_step = _rows_per_step(rows_per_pass * accumulation, earlier.rows_per_step)
+
+    taken = args.max_steps * rows_per_step
+    enough = Enough(taken, taken * (packing_length or 0)) if args.streaming and taken > 0 else None
+    data = prepare_cached(args, reader.tokenizer, max_length, scratch, first_started, reader.vision, shared, enough)
+    _check_fit_of_flags(args, reader, data, on_gpu)
     order = RowOrder(len(data.train), rows_per_step, args.data_seed, _shuffle(args), earlier.data_restart)
-    packing_length = (args.packing_length or max_length) if args.packing else None
     if packing_length:
-        if packing_length == _NO_LENGTH_LIMIT:
-            raise UsageError("--packing needs --max_length or --packing_length, since the model states no limit.")
         packs = pack(data.train.tokens, packing_length, args.data_seed if args.dataset_shuffle else None)
         order = replace(order, rows=len(packs), packs=packs)
+    if args.dataloader_drop_last:
+        order = replace(order, left_out=earlier.rows_left_out if earlier.rows_per_step else order.rows % rows_per_pass)
+        if order.left_out >= order.rows:
+            raise UsageError(
+                f"--dataloader_drop_last leaves nothing: {order.rows} rows fill no batch of {rows_per_pass}."
+            )
+
     # Dropout's masks depend on these two, so the same layout keeps them.
     same_layout = resume is not None and earlier.ranks == ranks
     tokens = args.max_tokens_per_micro_batch or (earlier.max_tokens_per_micro_batch if same_layout else None)
@@ -108,8 +124,10 @@ def plan_job(
     args = replace(
         args,
         model=source.name,
+        use_hf=not source.repository.on_modelscope if source.repository else args.use_hf,
+        new_special_tokens=source.alterations.new_tokens,
         system=read_system_prompt(args.system),
-        torch_dtype=args.torch_dtype or _default_dtype(config, on_gpu),
+        torch_dtype=args.torch_dtype or default_dtype(config, on_gpu),
         attn_impl=usable_attention(args.attn_impl, on_gpu),
         learning_rate=args.peak_learning_rate,
         gradient_accumulation_steps=accumulation,
@@ -120,39 +138,61 @@ def plan_job(
     schedule = Schedule.of(args, order.steps_per_epoch, validates=data.validation is not None)
     learning_rates(args, schedule.steps)  # refuses bad options now, not after the weights have loaded
     deepspeed = _deepspeed(args, config, on_gpu, rows_per_pass * accumulation)
-    job = Job(args, source, data, ranks, on_gpu, order, schedule, deepspeed, start, first_started, limits)
+    _check_fit_of_engine(args, config, shards_weights=bool(args.fsdp or (deepspeed and stage_of(deepspeed) == 3)))
+    spread = gpus > 1 and not deepspeed and not args.fsdp
+    if gpus > 1:
+        how = (
+            f"The layers are spread over {gpus} GPUs, which take turns"
+            if spread
+            else f"Only one of {gpus} GPUs is used"
+        )
+        logger.warning("%s. Add --use_ray for a rank on each, which is faster.", how)
+    job = Job(
+        args, source, data, ranks, on_gpu, order, schedule, deepspeed, start, first_started, reader.limits, spread
+    )
     if resume:
         warn_of_changes(resume, job.initial_state(), job.recorded_args())
-    return job, processor or tokenizer
+    return job, reader.files
 
 
-def _check_fit_of_flags(
-    args: TrainArguments, multimodal: bool, vision: Vision | None, data: PreparedData, on_gpu: bool
-) -> None:
+def _check_fit_of_engine(args: TrainArguments, config: Any, shards_weights: bool) -> None:
+    if args.bits and has_experts(config):
+        logger.warning("bitsandbytes quantizes only linear layers, so fused experts keep their full size.")
+    if args.bits or quantized_by(config):
+        if args.tuner_type == "full" or args.init_changes_the_base:
+            raise UsageError(
+                "Quantized weights cannot change, as --tuner_type full, PiSSA and OLoRA need. Use plain LoRA."
+            )
+        if shards_weights:
+            raise UsageError(
+                "Quantized weights cannot be sharded by ZeRO-3 or FSDP2. Use --deepspeed zero2, or neither."
+            )
+
+
+def _check_fit_of_flags(args: TrainArguments, reader: Reader, data: PreparedData, on_gpu: bool) -> None:
     """Flags whose effect depends on the model, the data or the device."""
+    if args.use_dora and args.bits == 8 and not on_gpu:  # There PEFT loses the weights' scales after one pass.
+        raise UsageError("--use_dora on 8-bit weights needs a GPU. Use --quant_bits 4.")
     idle = dict.fromkeys(() if on_gpu else args.changed("torch_empty_cache_steps"), "on CPUs")
-    if not multimodal:
+    idle |= dict.fromkeys(() if has_experts(reader.config) else args.changed("experts_impl"), "without experts")
+    if quantized_by(reader.config):
+        idle |= dict.fromkeys(args.changed("quant_method", "quant_bits"), "on a model that is quantized already")
+    if not is_multimodal(reader.config):
         names = args.changed("freeze_llm", "freeze_vit", "freeze_aligner", "vit_lr", "aligner_lr", "max_pixels")
+        names += args.changed("vit_gradient_checkpointing", "model_kwargs")
         idle |= dict.fromkeys(names, "for a model without a vision tower")
     elif not data.train.kinds:
         if args.freeze_llm:
             raise UsageError("--freeze_llm leaves nothing to train, since no row has an image or a video.")
         idle |= dict.fromkeys(args.changed("vit_lr", "aligner_lr", "max_pixels"), "without images")
-    elif vision and not vision.counts_tokens_by_area and (vision.limits.image_tokens or vision.limits.frame_tokens):
+    elif (
+        reader.vision
+        and not reader.vision.counts_tokens_by_area
+        and (reader.limits.image_tokens or reader.limits.frame_tokens)
+    ):
         logger.warning("IMAGE_MAX_TOKEN_NUM and VIDEO_MAX_TOKEN_NUM have no effect: this processor cuts fixed tiles.")
     for name, reason in idle.items():
         logger.warning("--%s has no effect %s.", name, reason)
-
-
-def _max_length(args: TrainArguments, config: Any) -> int:
-    limit = context_length(config) or _NO_LENGTH_LIMIT
-    if not args.max_length or args.max_length <= limit:
-        return args.max_length or limit
-    if getattr(config.get_text_config(decoder=True), "rope_parameters", None):
-        logger.warning("--max_length %d is beyond the %d tokens that the model was built for.", args.max_length, limit)
-        return args.max_length
-    logger.warning("The model has only %d positions, which overrides --max_length %d.", limit, args.max_length)
-    return limit
 
 
 def _rows_per_step(by_flags: int, recorded: int) -> int:
@@ -165,12 +205,6 @@ def _rows_per_step(by_flags: int, recorded: int) -> int:
 
 def _shuffle(args: TrainArguments) -> Shuffle:
     return "each_epoch" if args.train_dataloader_shuffle else "once" if args.dataset_shuffle else "never"
-
-
-def _default_dtype(config: Any, on_gpu: bool) -> Dtype:
-    """Most CPUs emulate 16-bit arithmetic, many times slower."""
-    own: Any = str(config.dtype or config.get_text_config().dtype).removeprefix("torch.")
-    return own if on_gpu and own in ("bfloat16", "float16") else "float32"
 
 
 def _deepspeed(args: TrainArguments, model_config: Any, on_gpu: bool, rows_per_step: int) -> dict[str, Any] | None:

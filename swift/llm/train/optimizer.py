@@ -19,10 +19,10 @@ def build_optimizer(
     alike: dict[tuple[float, float], list[torch.Tensor]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            is_matrix = len(full_shape(parameter)) > 1 and "bias" not in name
+            decays = (len(full_shape(parameter)) > 1 or "lora_magnitude" in name) and "bias" not in name
             rate = rates[parts[parameter]]
             share = 1.0 if rate is None else rate and rate / peak
-            members = alike.setdefault((args.weight_decay if is_matrix else 0.0, share), [])
+            members = alike.setdefault((args.weight_decay if decays else 0.0, share), [])
             members += [parameter] if shards is None else [shards[name]] if name in shards else []
     groups: list[dict[str, Any]] = [
         {"params": members, "weight_decay": decay, "share_of_rate": share} for (decay, share), members in alike.items()
@@ -38,6 +38,11 @@ def build_optimizer(
         )
         return optimizer
     return torch.optim.AdamW(groups, **adam, fused=args.optim == "adamw_torch_fused")
+
+
+def state_bytes(args: TrainArguments) -> int:
+    """What the optimizer keeps for each trained number."""
+    return 0 if args.optim == "sgd" else 2 if args.optim.endswith("8bit") else 8
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:

@@ -25,13 +25,20 @@ from swift.llm.train.run_folder import output_folder
 logger = logging.getLogger(__name__)
 
 _ADAPTER_CONFIG = "adapter_config.json"
-_SET_BY_THE_ADAPTER = {"lora_rank": "r", "lora_alpha": "lora_alpha"}
+_SET_BY_THE_ADAPTER = {
+    "lora_rank": "r",
+    "lora_alpha": "lora_alpha",
+    **{name: name for name in ("use_dora", "use_rslora", "modules_to_save")},
+    "init_weights": "init_lora_weights",
+}
+_MAKE_THE_BASE = ("new_special_tokens", "rope_scaling", "max_model_len")
 _CHOOSE_WHAT_TRAINS = ("freeze_llm", "freeze_vit", "freeze_aligner")
 _SHAPE_THE_RUN = (
     *("model", "torch_dtype", "seed", "data_seed", "dataset_shuffle", "train_dataloader_shuffle", "lora_dropout"),
     *("learning_rate", "vit_lr", "aligner_lr", "lr_scheduler_type", "lr_scheduler_kwargs"),
     *("warmup_ratio", "warmup_steps", "router_aux_loss_coef", "packing", "packing_length"),
     *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
+    *("neftune_noise_alpha", "enable_dft_loss", "quant_method", "quant_bits", "rope_scaling", "dataloader_drop_last"),
 )
 _SHAPE_A_PASS = ("max_tokens_per_micro_batch", "padding_free", "attn_impl", "torch_compile")
 
@@ -112,6 +119,21 @@ def _can_keep_optimizer(checkpoint: Checkpoint, args: TrainArguments) -> bool:
     return True
 
 
+def inherit_base(args: TrainArguments, start: Start) -> TrainArguments:
+    """Weights fit only the template, the vocabulary and the positions that they were trained with."""
+    try:
+        recorded = json.loads((start.weights / "args.json").read_bytes()) if start.weights else {}
+    except (OSError, ValueError):
+        return args
+    if start.weights and recorded.get("chat_template") and (own := start.weights / "chat_template.jinja").is_file():
+        args = replace(args, chat_template=args.chat_template or str(own))
+    if (bits := recorded.get("quant_bits") or (recorded.get("quant_method") and 4)) and not args.bits:
+        logger.warning("%s was trained on %s-bit weights, and goes on without --quant_bits.", start.weights, bits)
+    return replace(
+        args, **{name: recorded[name] for name in _MAKE_THE_BASE if recorded.get(name) and not args.changed(name)}
+    )
+
+
 def keep_settings(args: TrainArguments, start: Start) -> TrainArguments:
     """An adapter keeps its shape, and an optimizer the parts that it trains."""
     kept: dict[str, Any] = {}
@@ -122,6 +144,10 @@ def keep_settings(args: TrainArguments, start: Start) -> TrainArguments:
         kept |= {name: config[key] for name, key in _SET_BY_THE_ADAPTER.items() if key in config}
         recorded = start.resume.args if start.resume else {}
         kept["target_modules"] = recorded.get("target_modules") or config.get("target_modules") or args.target_modules
+        if isinstance(pattern := config.get("target_modules"), str) and pattern != "all-linear":
+            kept |= {"target_regex": pattern, "target_modules": args.target_modules}
+        elif args.target_regex:
+            kept["target_regex"] = None
         if not args.changed("lora_dropout"):
             args = replace(args, lora_dropout=recorded.get("lora_dropout", config.get("lora_dropout", 0)))
     settled = replace(args, **kept)

@@ -26,6 +26,13 @@ def output_folder(args: TrainArguments) -> Path:
     return Path(args.output_dir or f"output/{model}").expanduser().resolve()
 
 
+def check_writable(folder: Path) -> None:
+    """Without making it."""
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UsageError(f"Cannot write to --output_dir {folder}: {nearest} is no writable folder.")
+
+
 @contextmanager
 def run_folder(parent: Path, add_version: bool) -> Iterator[Path]:
     """The folder stays locked meanwhile, so that two jobs never share one. The lock dies with its process."""

@@ -1,4 +1,4 @@
-"""The one place where metrics are written: `logging.jsonl`, TensorBoard and the loss plot."""
+"""The one place where metrics are written: `logging.jsonl`, the trackers and the loss plot."""
 
 import json
 import time
@@ -6,30 +6,29 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
-from swift.config.train import TrainArguments
 from swift.llm.train.checkpoint import TrainerState
 from swift.llm.train.metrics import EvalMetrics, StepMetrics, eval_line, step_line
 from swift.llm.train.run_folder import set_aside
 from swift.llm.train.schedule import Schedule
+from swift.llm.train.trackers import Trackers
 
 
 class RunLog:
     """`history` holds every line since step 1, across resumes, and `window` the steps that are in no line yet."""
 
     def __init__(
-        self, folder: Path, schedule: Schedule, state: TrainerState, args: TrainArguments, continues_here: bool
+        self, folder: Path, schedule: Schedule, state: TrainerState, trackers: Trackers, continues_here: bool
     ) -> None:
         self._folder, self._schedule, self._started = folder, schedule, time.monotonic()
         self._elsewhere = 0 if continues_here else len(state.log_history)  # Lines that are in the earlier run's file.
-        self._tensorboard = "tensorboard" in args.report_to
+        self._trackers = trackers
         self._file: TextIO | None = None
-        self._board: Any = None
         set_aside(folder / "logging.jsonl")
         self.rewind(state)
 
     def rewind(self, state: TrainerState) -> None:
         """Forgets the steps after `state`, which will be trained again."""
-        self.close()
+        self._close_file()
         self.step, self.history = state.global_step, list(state.log_history)
         self.window = [StepMetrics.from_json(saved) for saved in state.unlogged_steps]
         draft = self._folder / ".logging.jsonl.partial"
@@ -37,10 +36,7 @@ class RunLog:
         for line in self.history[self._elsewhere :]:
             self.write(line)
         draft.replace(self._folder / "logging.jsonl")
-        if self._tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self._board = SummaryWriter(str(self._folder / "runs"), flush_secs=10, purge_step=self.step + 1)
+        self._trackers.rewind(self.step)
 
     def add_step(self, metrics: StepMetrics) -> dict[str, Any] | None:
         """Returns the line that was written, if one was due."""
@@ -59,9 +55,13 @@ class RunLog:
         self._file.write(json.dumps(line, allow_nan=False) + "\n")
 
     def close(self) -> None:
-        for output in filter(None, (self._file, self._board)):
+        self._close_file()
+        self._trackers.close()
+
+    def _close_file(self) -> None:
+        if self._file is not None:
             with suppress(OSError):  # A full disk has been reported already.
-                output.close()
+                self._file.close()
 
     def plot(self) -> None:
         from matplotlib.figure import Figure
@@ -81,8 +81,5 @@ class RunLog:
     def _add(self, line: dict[str, Any]) -> dict[str, Any]:
         self.history.append(line)
         self.write(line)
-        for key, value in line.items() if self._board else ():
-            if isinstance(value, float):
-                tag = key.replace("eval_", "eval/") if key.startswith("eval_") else f"train/{key}"
-                self._board.add_scalar(tag, value, line["step"])
+        self._trackers.log(line)
         return line

@@ -14,6 +14,7 @@ from swift.llm.train.metrics import Choices, EvalMetrics
 from swift.llm.train.resume import Start, has_optimizer
 from swift.llm.train.run_log import RunLog
 from swift.llm.train.saving import Written
+from swift.llm.train.trackers import Trackers
 
 
 @dataclass
@@ -42,8 +43,9 @@ class RunRecord:
         earlier = [path for path in earlier if latest.began(path) == self._state.first_started]
         self._checkpoints = [path for path in earlier if checkpoint.step_of(path) <= self._state.global_step]
         self._inherited = set(self._checkpoints)
+        trackers = Trackers(job.args, folder, self._args())
         checkpoint.write_json(folder / "args.json", self._args())
-        self.log = RunLog(folder, job.schedule, self._state, job.args, continues_here)
+        self.log = RunLog(folder, job.schedule, self._state, trackers, continues_here)
 
     @property
     def first_step(self) -> int:
@@ -53,6 +55,15 @@ class RunRecord:
     def seconds_to_save(self) -> float:
         minutes = self.job.args.save_minutes
         return self._saved_at + 60 * minutes - time.monotonic() if minutes else math.inf
+
+    @property
+    def has_stopped_gaining(self) -> bool:
+        state = self._pending.state if self._pending else self._state
+        return state.saves_without_gain >= (self.job.args.early_stop_interval or math.inf)
+
+    @property
+    def best_checkpoint(self) -> Path | None:
+        return Path(self._state.best_model_checkpoint) if self._state.best_model_checkpoint else None
 
     def settle(self, choices: Choices) -> None:
         tokens = choices.tokens_per_micro_batch
@@ -94,7 +105,11 @@ class RunRecord:
             raise checkpoint.cannot_write(pending.staging, error) from None
         self._state, self.last_checkpoint, self._pending = state, target, None
         checkpoint.link("last-checkpoint", target)
-        best = Path(state.best_model_checkpoint) if state.best_model_checkpoint else None
+        best = self.best_checkpoint
+        if self.job.args.create_checkpoint_symlink:
+            checkpoint.link("last", target)
+            if best == target:
+                checkpoint.link("best", target)
         kept = [path for path in self._checkpoints if path != target]
         self._checkpoints = checkpoint.prune([*kept, target], self.job.args.save_total_limit, best)
         return target
@@ -146,7 +161,9 @@ class RunRecord:
             log_history=list(self.log.history),
             unlogged_steps=[metrics.to_json() for metrics in self.log.window],
         )
-        last = self._evaluation
-        if last and last.step == step and last.loss < (math.inf if state.best_metric is None else state.best_metric):
-            return replace(state, best_metric=last.loss, best_model_checkpoint=str(target))
-        return state
+        if self._evaluation is None or self._evaluation.step != step:
+            return state
+        metric = getattr(self._evaluation, self.job.args.metric_for_best_model)
+        if self.job.args.is_better(metric, state.best_metric):
+            return replace(state, best_metric=metric, best_model_checkpoint=str(target), saves_without_gain=0)
+        return replace(state, saves_without_gain=state.saves_without_gain + 1)

@@ -24,10 +24,12 @@ class Schedule:
     log_every: int
     evaluate_every: int | None
     save_every: int | None
+    evaluates_saves: bool = False
 
     @classmethod
     def of(cls, args: TrainArguments, steps_per_epoch: int, validates: bool) -> "Schedule":
         steps = args.max_steps if args.max_steps > 0 else _ceil(args.num_train_epochs * steps_per_epoch)
+        steps = min(steps, (args.max_epochs or steps) * steps_per_epoch)
 
         def in_steps(interval: float) -> int:
             return _ceil(interval * steps if interval < 1 else interval)
@@ -44,6 +46,7 @@ class Schedule:
             log_every=in_steps(args.logging_steps),
             evaluate_every=evaluate_every if validates else None,
             save_every=every(args.save_strategy, args.save_steps) or (steps if args.save_minutes else None),
+            evaluates_saves=bool(validates and evaluate_every and args.early_stop_interval),
         )
 
     def logs(self, step: int) -> bool:
@@ -52,7 +55,8 @@ class Schedule:
     def pause_after(self, step: int) -> Pause:
         intervals = filter(None, (self.evaluate_every, self.save_every, self.steps))
         step = min((step // every + 1) * every for every in intervals)
-        return Pause(step, self._is_due(step, self.evaluate_every), self._is_due(step, self.save_every))
+        save = self._is_due(step, self.save_every)
+        return Pause(step, self._is_due(step, self.evaluate_every) or (save and self.evaluates_saves), save)
 
     def _is_due(self, step: int, every: int | None) -> bool:
         return every is not None and (step % every == 0 or step == self.steps)

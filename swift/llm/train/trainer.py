@@ -16,8 +16,8 @@ from swift.llm.model.adapter_files import adapter_writer
 from swift.llm.model.attention import Kernel, best_kernel
 from swift.llm.model.fast_path import PathCheck
 from swift.llm.model.heap import reusing_freed_tensors
-from swift.llm.model.load import load_model, model_writer
-from swift.llm.model.objective import Objective
+from swift.llm.model.load import grow_vocabulary, load_model, loading_options, model_writer
+from swift.llm.model.objective import Extras, Objective
 from swift.llm.model.tuning import Tuned, tune
 from swift.llm.model.work import peak_operations, work_of
 from swift.llm.train import optimizer_state
@@ -54,8 +54,9 @@ class Trainer:
     def prepare(self) -> Choices:
         job, args, world = self.job, self.job.args, self.world
         self._saved_dtypes = {name: parameter.dtype for name, parameter in self.model.named_parameters()}
-        self.objective = Objective(self.model, self.engine.autocast, args.router_aux_loss_coef)
-        work, peak = work_of(self.model), peak_operations(world.device, self.dtype)
+        extras = Extras(args.router_aux_loss_coef, args.neftune_noise_alpha, args.enable_dft_loss)
+        self.objective = Objective(self.model, self.engine.autocast, extras)
+        work, peak = work_of(self.model), None if job.spread else peak_operations(world.device, self.dtype)
         self.engine.attach(self.objective)
 
         expand = Vision(job.source.processor(), job.media_limits).expand if job.data.blanks else unchanged
@@ -140,6 +141,8 @@ class Trainer:
         # The variable-length kernels have no dropout, and FlashAttention 3 would take it from sdpa too.
         if not heads or self.job.args.attn_impl == "eager" or getattr(config, "attention_dropout", None):
             return "sdpa"
+        if self.job.spread:  # They would need the rows' boundaries on each device.
+            return "sdpa"
         kernel = best_kernel(
             self.world.device, self.dtype, getattr(config, "head_dim", None) or config.hidden_size // heads
         )
@@ -158,9 +161,11 @@ class Trainer:
     def _build_model(self) -> Tuned:
         args, source, weights = self.job.args, self.job.source, self.job.start.weights
         if weights and args.tuner_type == "full":
-            source, weights = replace(source, folder=weights), None
+            source, weights = source.with_weights_of(weights), None
         set_seed(args.seed)
-        model = load_model(source, self.dtype, args.attn_impl)
+        options = loading_options(args, source.config(), self.world.device, self.job.spread)
+        model = load_model(source, self.dtype, args.attn_impl, **options)
+        grow_vocabulary(model, source, self.engine.writable)
         set_seed(args.seed)  # engines draw different amounts while loading, and the adapter must not depend on that
         tuned = tune(model, args, adapter=weights)
         places = tuned.model.state_dict(keep_vars=True)

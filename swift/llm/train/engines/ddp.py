@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from swift.config.train import TrainArguments
 from swift.llm.data.batches import MicroBatch
 from swift.llm.model.objective import Objective
+from swift.llm.model.parts import is_spread
 from swift.llm.train.engines.update import first_loss_scale, update
 from swift.llm.train.optimizer import build_optimizer
 from swift.llm.train.optimizer_state import Shard
@@ -27,7 +28,7 @@ class DdpEngine:
         return nullcontext()
 
     def attach(self, objective: Objective) -> None:
-        self._objective = objective.to(self._world.device)
+        self._objective = objective if is_spread(objective.model) else objective.to(self._world.device)
         self._trainable = {name: weight for name, weight in objective.model.named_parameters() if weight.requires_grad}
         for parameter in self._trainable.values():
             parameter.data = parameter.data.float()  # a small update is lost in 16 bits

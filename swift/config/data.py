@@ -1,0 +1,106 @@
+"""Flags that say how data files are read, and what is trained of their rows."""
+
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from swift.config.errors import UsageError
+from swift.config.flags import flag, needless
+from swift.config.model import HubFlags
+
+_SCOPES = ("default", "last_round", "all")
+_SKIP_EMPTY_THINK = "ignore_empty_think"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingFlags(HubFlags):
+    """Reading rows"""
+
+    columns: Mapping[str, Any] | None = flag(None, 'Renames columns, as in {"yours": "query"}.')
+    encoding: str | None = flag(None, "Encoding of the text files that are not Unicode, such as gbk or cp1252.")
+    strict: bool = flag(False, "Stop at the first unreadable row.")
+    system: str | None = flag(None, "System prompt, or a .txt file that holds it. A row's own wins.")
+    use_chat_template: bool = flag(True, "False joins the messages as raw text.")
+    agent_template: str | None = flag(
+        None, "Write tools as hermes or react_en does. Unset: as the chat template does.", aliases=("tools_prompt",)
+    )
+    data_seed: int = flag(42, "Seed of sampling, the validation split and the order of rows.", at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(isinstance(name, str) and name for name in (self.columns or {}).values()):
+            raise UsageError(f'--columns takes names, as in {{"yours": "query"}}, not {self.columns}.')
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(f"--encoding {self.encoding} is unknown. Some are gbk, big5, sjis and cp1252.") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataFlags(ReadingFlags):
+    """Data"""
+
+    dataset: tuple[str, ...] = flag((), "Files, folders, globs or hub ids. NAME#N draws N rows.")
+    val_dataset: tuple[str, ...] = flag((), "The same, for validation.")
+    cached_dataset: tuple[str, ...] = flag((), "Folders that ms-swift has exported, read as more of dataset.")
+    cached_val_dataset: tuple[str, ...] = flag((), "The same, for validation.")
+    split_dataset_ratio: float = flag(0.0, "Share of rows held out where there is no val_dataset.", at_least=0, below=1)
+    streaming: bool = flag(False, "Read, and download, only the first rows: as many as max_steps takes.")
+    max_length: int | None = flag(None, "Token limit of a row. Unset: the model's limit.", at_least=2)
+    truncation_strategy: Literal["delete", "left", "right", "split"] = flag(
+        "delete", "What happens to a row over max_length: it is dropped, cut on that side, or if raw text, split."
+    )
+    loss_scale: str = flag("default", "What is trained: default, last_round or all. Add +ignore_empty_think.")
+    model_name: tuple[str, ...] = flag((), "Fills {{NAME}} in the rows: one form, or a Chinese and an English one.")
+    model_author: tuple[str, ...] = flag((), "The same for {{AUTHOR}}.")
+    dataset_shuffle: bool = flag(True, "Shuffle the rows once, before training.")
+    train_dataloader_shuffle: bool = flag(True, "Shuffle the rows anew for each epoch.")
+    dataloader_drop_last: bool = flag(
+        False, "Leave out an epoch's last rows, if they do not fill a batch on each rank."
+    )
+    dataset_num_proc: int | None = flag(None, "Processes that tokenize. Unset: automatic.", at_least=1)
+    load_from_cache_file: bool = flag(
+        True, "Keep the tokenized rows in SWIFT_CACHE, and reuse them.", aliases=("enable_cache",)
+    )
+    dataloader_num_workers: int = flag(1, "Threads a rank that build batches ahead of their step.", at_least=0)
+    lazy_tokenize: bool | None = needless(
+        "text is tokenized first, to find bad rows, and images just before their step"
+    )
+    add_non_thinking_prefix: bool | None = needless("the model's chat template decides on an empty <think> block")
+    padding_side: Literal["left", "right"] | None = needless("the loss is the same wherever the padding is")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        words = self._loss_words()
+        if unknown := words - {*_SCOPES, _SKIP_EMPTY_THINK}:
+            raise UsageError(
+                f"--loss_scale {min(unknown)} is not supported: a token is trained or not, and has no weight. "
+                f"Use one of {', '.join(_SCOPES)}, with or without +{_SKIP_EMPTY_THINK}."
+            )
+        if len(words & {*_SCOPES}) > 1:
+            raise UsageError(f"--loss_scale {self.loss_scale} names two of {', '.join(_SCOPES)}. Keep one.")
+        if self.truncation_strategy == "split" and self.use_chat_template:
+            raise UsageError("--truncation_strategy split is for raw text. Use `swift pt`, or another strategy.")
+        for name in ("model_name", "model_author"):
+            if len(getattr(self, name)) > 2:
+                raise UsageError(f"--{name} takes one form or two. Put quotes around a name that holds spaces.")
+
+    @property
+    def train_specs(self) -> tuple[str, ...]:
+        return self.dataset + self.cached_dataset
+
+    @property
+    def validation_specs(self) -> tuple[str, ...]:
+        return self.val_dataset + self.cached_val_dataset
+
+    @property
+    def loss_scope(self) -> str:
+        return min(self._loss_words() & {*_SCOPES}, default="default")
+
+    @property
+    def skips_empty_think(self) -> bool:
+        return _SKIP_EMPTY_THINK in self._loss_words()
+
+    def _loss_words(self) -> set[str]:
+        return set(self.loss_scale.lower().replace("_with_", "+").split("+"))

@@ -1,0 +1,34 @@
+"""Makes text that came from outside fit to show or keep."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+HIDDEN = "<hidden>"
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNSAFE_IN_JSON = re.compile(f"{_CONTROLS.pattern}|[\u2028\u2029]")
+_SECRET_NAME = re.compile(r"(^|_)(token|key|secret|password)$", re.IGNORECASE)
+_URL = re.compile(r"(?P<scheme>\b\w+://)(?P<login>[^/\s]*@)?(?P<place>[^?\s]*)(?P<query>\?\S+)?")
+
+
+def printable(text: str) -> str:
+    """Spells out whatever a terminal would act on, but for line ends and tabs."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def json_line(value: Any) -> str:
+    """Other scripts stay legible, and nothing in it ends a line or acts on a terminal."""
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return _UNSAFE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"
+
+
+def without_secrets(value: Any, name: str = "") -> Any:
+    """Goes by the names of keys, and by the two parts of a URL that carry credentials."""
+    if isinstance(value, Mapping) and name != "columns":  # A column may well be called answer_key.
+        return {key: without_secrets(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_secrets(item, name) for item in value]
+    if not isinstance(value, str) or name == "system":  # A prompt is read back, and must stay as it was.
+        return value
+    return HIDDEN if _SECRET_NAME.search(name) else _URL.sub(r"\g<scheme>\g<place>", value)

@@ -1,0 +1,67 @@
+"""Files -> records. A file's content decides its format, and its name only breaks ties."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from swift.config.errors import UsageError
+from swift.llm.data.readers import delimited, json_rows
+from swift.llm.data.readers.text import Text
+from swift.llm.data.records import Reading, Record
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".xlsx", ".txt")
+_UNREADABLE = {
+    b"\xd0\xcf\x11\xe0": "an old Excel file, or one with a password. Save it as .xlsx or CSV",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
+    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
+    b"BZh91AY": "compressed with bzip2. Unpack it, or use gzip",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the file with `git lfs pull`",
+}
+
+
+def suffix_of(name: str | Path) -> str:
+    return Path(str(name).lower().removesuffix(".gz")).suffix
+
+
+def read_records(path: Path, reading: Reading | None = None) -> Iterator[Record]:
+    """The rows of a file, in order. Blank ones are skipped but keep their numbers."""
+    try:
+        with path.open("rb") as file:
+            content = cast(BinaryIO, gzip.GzipFile(fileobj=file)) if _start(file).startswith(b"\x1f\x8b") else file
+            yield from _read(content, path, reading or Reading())
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise UsageError(f"{path}: the gzip file is damaged or cut short ({error}). Copy it again.") from None
+    except OSError as error:
+        raise UsageError(f"{path}: cannot be read: {error.strerror or error}.") from None
+
+
+def _read(file: BinaryIO, path: Path, reading: Reading) -> Iterator[Record]:
+    start = _start(file)
+    if kind := next((kind for magic, kind in _UNREADABLE.items() if start.startswith(magic)), None):
+        raise UsageError(f"{path}: the file is {kind}.")
+    if start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+        from swift.llm.data.readers import columnar
+
+        return columnar.read(file, path, start)
+    if start.startswith(b"PK\x03\x04"):
+        from swift.llm.data.readers import sheets
+
+        return sheets.read(file, path, reading)
+    text, suffix = Text(file, path, reading.encoding), suffix_of(path)
+    if json_rows.claims(text.opening, suffix):
+        return json_rows.read(text)
+    if table := delimited.find_table(text.opening, suffix, reading):
+        return delimited.read(text, table)
+    if suffix in (".txt", ".text", ".md"):
+        return (
+            line.as_record({"text": line.text.rstrip("\n")}) for line in text.lines() if line.fault or line.text.strip()
+        )
+    return json_rows.read(text)
+
+
+def _start(file: BinaryIO) -> bytes:
+    start = file.read(32)
+    file.seek(0)
+    return start

@@ -1,0 +1,59 @@
+"""Parquet and Arrow."""
+
+import base64
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pyarrow
+from pyarrow import ipc, parquet
+
+from swift.config.errors import UsageError
+from swift.llm.data import columns
+from swift.llm.data.records import Record
+
+_ROWS_AT_ONCE = 64
+
+
+def read(file: BinaryIO, path: Path, start: bytes) -> Iterator[Record]:
+    try:
+        rows = (
+            row
+            for batch in _batches(file, start)
+            for first in range(0, len(batch), _ROWS_AT_ONCE)
+            for row in batch.slice(first, _ROWS_AT_ONCE).to_pylist(maps_as_pydicts="strict")
+        )
+        for number, row in enumerate(rows, start=1):
+            yield Record.of(f"{path}:{number}", {name: _plain(_as_text(value, name)) for name, value in row.items()})
+    except (pyarrow.ArrowException, KeyError, UnicodeError) as error:
+        raise UsageError(f"{path}: the file is damaged or cut short ({error}). Copy it again.") from None
+
+
+def _batches(file: BinaryIO, start: bytes) -> Iterator[Any]:
+    if start.startswith(b"PAR1"):
+        yield from parquet.ParquetFile(file).iter_batches(_ROWS_AT_ONCE, use_threads=False)
+    elif start.startswith(b"ARROW1"):
+        reader = ipc.open_file(file)
+        yield from map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        yield from ipc.open_stream(file)
+
+
+def _as_text(value: Any, column: str) -> Any:
+    """Some writers store text as plain bytes."""
+    is_text = isinstance(value, bytes) and columns.plain(column) in (
+        *columns.CHAT,
+        *columns.QUERY,
+        *columns.RESPONSE,
+        *columns.SYSTEM,
+    )
+    return value.decode(errors="surrogateescape") if is_text else value
+
+
+def _plain(value: Any) -> Any:
+    """A column has one schema, so each object has gained all the others' keys as nulls. They are dropped again."""
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return f"data:;base64,{base64.b64encode(value).decode()}" if isinstance(value, bytes) else value

@@ -1,0 +1,91 @@
+"""JSON: one object a line, or an array, or objects that span several lines."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from swift.config.errors import UsageError
+from swift.llm.data.readers.text import Text
+from swift.llm.data.records import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_LARGE, Record
+
+_DECODER = json.JSONDecoder()
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+_OPENS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+_CHUNK = 2**20
+
+
+def claims(opening: str, suffix: str) -> bool:
+    if _OPENS_JSON.match(opening):
+        return True
+    return suffix in (".json", ".jsonl", ".ndjson") and opening.lstrip().startswith(("{", "["))
+
+
+def read(text: Text) -> Iterator[Record]:
+    if _is_document(text.opening.lstrip()):
+        yield from _values(text)
+        return
+    for line in text.lines():
+        if (row := line.text.strip().removesuffix(",")) or line.fault:
+            yield Record(line.source, row, line.fault)
+
+
+def _is_document(opening: str) -> bool:
+    """A first line that is merely broken must not cost the others, which can be read one by one."""
+    first, _, rest = opening.partition("\n")
+    first, second = first.strip(), rest.lstrip()
+    # Inside a document, no object follows a whole line or an opening brace without a comma or a key.
+    if second.startswith("{") and (first == "{" or first.endswith("]")):
+        return False
+    if first.startswith("[") or first == "{":
+        return True
+    with suppress(ValueError, RecursionError):
+        return "\n" in opening[: _DECODER.raw_decode(opening)[1]]
+    return False
+
+
+def _values(text: Text) -> Iterator[Record]:
+    """Streams the document, and so takes no more memory than its longest row."""
+    buffer, at, line, in_array, count, earlier_line = "", 0, 1, False, 0, 0
+
+    def refill() -> bool:
+        nonlocal buffer, at
+        more = text.read(max(_CHUNK, len(buffer) - at))
+        buffer, at = buffer[at:] + more, 0
+        return bool(more)
+
+    while True:
+        gap = _BETWEEN_ROWS.match(buffer, at)
+        assert gap is not None
+        line, at = line + gap[0].count("\n"), gap.end()
+        if at == len(buffer):
+            if refill():
+                continue
+            if in_array:
+                raise UsageError(f"{text.path}:{line}: the array never ends, so the file is cut short. Copy it again.")
+            return
+        if buffer[at] == "[]"[in_array]:
+            in_array, at = not in_array, at + 1
+            continue
+        source = f"{text.path}:{line}"
+        try:
+            end = _DECODER.raw_decode(buffer, at)[1]
+        except json.JSONDecodeError as error:
+            where = f"{text.path}:{line + buffer.count(chr(10), at, error.pos)}"
+            text.fault_in(buffer[at : error.pos + 1], where)
+            may_be_partial = error.pos > len(buffer) - 16 or error.msg.startswith("Unterminated")
+            if may_be_partial and len(buffer) - at > MAX_ROW_CHARACTERS:
+                raise UsageError(f"{source}: {TOO_LARGE}") from None
+            if may_be_partial and refill():
+                continue
+            cause = error.msg.removesuffix(" at")
+            raise UsageError(f"{where}: invalid JSON ({cause}), in row {count + 1}. Mend it to read on.") from None
+        except ValueError:
+            raise UsageError(f"{source}: the row has a number of thousands of digits. Put it in quotes.") from None
+        except RecursionError:
+            raise UsageError(f"{source}: the row is nested more than {MAX_NESTING} levels deep.") from None
+        row, count = buffer[at:end], count + 1
+        fault = TOO_LARGE if len(row) > MAX_ROW_CHARACTERS else text.fault_in(row, source)
+        # No string holds a raw line end, so these are all between tokens.
+        yield Record(source, row.replace("\n", " "), fault, f"row {count}" if line == earlier_line else "")
+        earlier_line, line, at = line, line + row.count("\n"), end

@@ -1,0 +1,81 @@
+"""Excel workbooks. A cell is read as the text that it shows."""
+
+import datetime
+import logging
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from decimal import ROUND_HALF_UP, Decimal
+from itertools import islice
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import openpyxl
+from openpyxl.utils.escape import unescape
+
+from swift.config.errors import UsageError
+from swift.llm.data.readers.tables import HEADER_WITHIN, find_header
+from swift.llm.data.records import Reading, Record
+
+logger = logging.getLogger(__name__)
+
+MAX_UNPACKED_BYTES = 2**31
+_NUMBER_FORMAT = re.compile(
+    r'("?(?P<currency>[$€£¥])"?)?(?P<thousands>#,##)?(?P<whole>0+)(\.(?P<decimals>0+))?(?P<percent>%)?(_.)?(;.*)?'
+)
+
+
+def read(file: BinaryIO, path: Path, reading: Reading) -> Iterator[Record]:
+    try:
+        yield from _read(_open(file, path), path, reading)
+    except UsageError:
+        raise
+    except Exception as error:  # Zip, XML and openpyxl each have errors of their own.
+        raise UsageError(f"{path}: this is no readable .xlsx workbook ({error}). Unpack or save it again.") from None
+
+
+def _open(file: BinaryIO, path: Path) -> Any:
+    if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) > MAX_UNPACKED_BYTES:
+        raise UsageError(f"{path}: the workbook unpacks to over {MAX_UNPACKED_BYTES // 2**30} GiB. Save it as CSV.")
+    with warnings.catch_warnings(action="ignore"):  # About styles and extensions.
+        return openpyxl.load_workbook(file, read_only=True, data_only=True)
+
+
+def _read(book: Any, path: Path, reading: Reading) -> Iterator[Record]:
+    sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    found = [(sheet, find_header(list(islice(_rows(sheet), HEADER_WITHIN)), reading)) for sheet in sheets]
+    headed = [(sheet, header) for sheet, header in found if header]
+    if not headed:
+        return
+    sheet, header = max(headed, key=lambda pair: (pair[1].merit[0], min(pair[1].merit[1], 2)))
+    if others := [repr(other.title) for other, own in headed if other is not sheet and own.merit[0]]:
+        logger.warning("%s: only the sheet %r is read, and not %s.", path, sheet.title, ", ".join(others))
+    for number, cells in islice(enumerate(_rows(sheet), start=1), header.index + 1, None):
+        if record := header.record(f"{path}:{number}", cells[: header.width]):
+            yield record
+
+
+def _rows(sheet: Any) -> Iterator[list[str]]:
+    sheet.reset_dimensions()  # Some programs record a wrong size.
+    return ([_shown(cell.value, cell.number_format) for cell in row] for row in sheet.iter_rows())
+
+
+def _shown(value: object, number_format: str | None) -> str:
+    match value:
+        case None:
+            return ""
+        case bool():
+            return str(value).upper()
+        case int() | float() if form := _NUMBER_FORMAT.fullmatch(number_format or ""):
+            decimals, number = len(form["decimals"] or ""), Decimal(repr(value)) * (100 if form["percent"] else 1)
+            number = (number.scaleb(decimals).to_integral_value(ROUND_HALF_UP)).scaleb(-decimals)
+            width = len(form["whole"]) + (decimals + 1 if decimals else 0)
+            return (
+                form["currency"] or ""
+            ) + f"{number:0{width}{',' if form['thousands'] else ''}.{decimals}f}{form['percent'] or ''}"
+        case float():
+            return f"{value:.15g}"  # Excel's own precision.
+        case datetime.datetime() if value.time() == datetime.time():
+            return value.date().isoformat()
+    return str(unescape(str(value))).replace("\r\n", "\n")

@@ -1,0 +1,62 @@
+"""The memory that a rank will need, worked out from a model without weights."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from swift.llm.model.counts import count_parameters
+from swift.llm.model.load import empty_model
+from swift.llm.model.parts import base_of, language_layers
+from swift.llm.model.source import quantized_by
+from swift.llm.model.tuning import tune
+from swift.llm.train.engines.deepspeed_config import stage_of
+from swift.llm.train.job import Job
+from swift.llm.train.optimizer import state_bytes
+
+
+@dataclass(frozen=True)
+class Estimate:
+    parameters: str
+    weights: float
+    training_state: float
+    activations: float
+    """Of the longest row, with every layer recomputed unless the flags forbid it."""
+
+    @property
+    def total(self) -> float:
+        return self.weights + self.training_state + self.activations
+
+
+def estimate(job: Job) -> Estimate:
+    """This also finds the mistakes in the flags that name modules."""
+    args = job.args
+    with torch.device("meta"):  # The other ways to begin an adapter read the weights.
+        model = tune(empty_model(job.source), replace(args, init_weights="true"), adapter=None).model
+    counts, config, width = count_parameters(model), job.source.config(), getattr(torch, str(args.torch_dtype)).itemsize
+    layers = language_layers(base_of(model))
+    linear = [part for layer in layers for part in layer.modules() if isinstance(part, torch.nn.Linear)]
+    frozen = [part for part in linear if not part.weight.requires_grad]
+    bits = (8 if config.quantization_config.get("load_in_8bit") else 4) if quantized_by(config) else args.bits
+    saved = sum(part.weight.numel() for part in frozen) * (width - bits / 8) if bits else 0
+
+    stage, zero = stage_of(job.deepspeed or {}), (job.deepspeed or {}).get("zero_optimization", {})
+    stage = 3 if args.fsdp else stage
+
+    def share(from_stage: int, offload: str = "") -> float:
+        is_offloaded = job.on_gpu and zero.get(offload, {}).get("device") == "cpu"
+        return 0.0 if is_offloaded else 1 / job.ranks if stage >= from_stage else 1.0
+
+    masters = 4 * (width < 4 or bool(job.deepspeed))
+    state = (masters + state_bytes(args)) * share(1, "offload_optimizer") + 4 * share(2, "offload_optimizer")
+    hidden = base_of(model).get_input_embeddings().weight.shape[1]
+    # A layer keeps about the input and the output of each of its products.
+    of_a_layer = sum(part.in_features + part.out_features for part in linear) / max(1, len(layers))
+    at_once = len(layers) if args.gradient_checkpointing is False else 2
+    longest = max(int(store.tokens.max()) for store in (job.data.train, job.data.validation) if store)
+    return Estimate(
+        str(counts),
+        (counts.total * width - saved) * share(3, "offload_param"),
+        counts.trainable * state,
+        math.ceil(longest * width * (at_once * of_a_layer + len(layers) * hidden)),
+    )

@@ -1,0 +1,96 @@
+"""`swift preview`: rows as the model will see them."""
+
+import dataclasses
+import os
+import tempfile
+from array import array
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.text import Text
+
+from swift.config.data import DataFlags
+from swift.config.model import ModelFlags
+from swift.config.text import json_line, printable
+from swift.config.train import PreviewArguments
+from swift.llm.data.inputs import check_files
+from swift.llm.data.labels import marked_pieces
+from swift.llm.data.prepare import Enough, Preparation
+from swift.llm.data.rows import Row
+from swift.llm.model.reader import Reader
+from swift.llm.model.source import find_model
+from swift.pipelines.terminal import Terminal
+
+_STREAMED_ROWS = 1000
+_BINS, _BAR = 10, 40
+_OF_THE_MODEL = "model model_revision trust_remote_code external_plugins chat_template new_special_tokens rope_scaling"
+_OF_LENGTH = "max_model_len max_pixels model_kwargs json rows"
+_OF_THE_ORDER = (
+    "dataset_shuffle train_dataloader_shuffle dataloader_drop_last dataloader_num_workers load_from_cache_file"
+)
+
+
+def preview(args: PreviewArguments) -> None:
+    with Terminal() as terminal, tempfile.TemporaryDirectory() as scratch:
+        _report_unused(args, terminal)
+        check_files(args)
+        source = find_model(args, with_weights=False)
+        with terminal.divert(Path(os.devnull)):
+            reader = Reader.of(source, args, args.use_chat_template)
+            max_length = reader.max_length(args.max_length or args.max_model_len)
+            preparation = Preparation(args, reader.tokenizer, max_length, Path(scratch), vision=reader.vision)
+            if enough := Enough(_STREAMED_ROWS) if args.streaming and not args.json else None:
+                terminal.notice(f"With --streaming, at most the first {_STREAMED_ROWS:,} rows are looked at.")
+            lengths, trained = array("q"), 0
+            with closing(preparation.rows(enough=enough)) as rows:
+                for _, row in rows:
+                    if args.json:
+                        terminal.out.file.write(json_line(_as_json(row, reader.tokenizer)))
+                    elif len(lengths) < args.rows:
+                        terminal.out.print(_shown(row, reader.tokenizer))
+                    lengths.append(sum(map(len, row.sequences)))
+                    trained += sum(int(sequence.trained.sum()) for sequence in row.sequences)
+        terminal.out.file.flush()
+        dropped = "".join(f"; {count:,} dropped ({reason})" for reason, count in preparation.dropped.items())
+        summary = f"{len(lengths):,} usable rows, {sum(lengths):,} tokens, {trained:,} trained{dropped}"
+        (terminal.err if args.json else terminal.out).print("\n".join([*_histogram(np.array(lengths)), summary]))
+
+
+def _report_unused(args: PreviewArguments, terminal: Terminal) -> None:
+    for text in ModelFlags.idle_flags(args):
+        terminal.notice(text)
+    used = {field.name for field in dataclasses.fields(DataFlags)} - {*_OF_THE_ORDER.split()}
+    used |= {*_OF_THE_MODEL.split(), *_OF_LENGTH.split()} - ({"rows"} if args.json else set())
+    others = (field.name for field in dataclasses.fields(args) if field.metadata["state"] == "works")
+    if unused := args.changed(*(name for name in others if name not in used)):
+        terminal.notice(f"These have no effect on a preview: {' '.join(f'--{name}' for name in unused)}.")
+
+
+def _as_json(row: Row, tokenizer: Any) -> dict[str, Any]:
+    """Where the template rewrites the history, `text` is one sequence after the other."""
+    pieces = marked_pieces(row, tokenizer)
+    trained = [text for text, is_trained in pieces if is_trained]
+    return {"source": row.source, "text": "".join(text for text, _ in pieces), "trained": trained}
+
+
+def _shown(row: Row, tokenizer: Any) -> Text:
+    shown = Text()
+    for number, sequence in enumerate(row.sequences, start=1):
+        part = f", sequence {number} of {len(row.sequences)}" * (len(row.sequences) > 1)
+        counts = f"{len(sequence):,} tokens, {sequence.trained.sum():,} trained in [[ ]]"
+        shown.append(f"{printable(row.source)}{part}: {counts}\n", style="bold")
+        for text, trained in marked_pieces(Row((sequence,), row.source), tokenizer):
+            shown.append(f"[[{printable(text)}]]" if trained else printable(text), style="green" if trained else "dim")
+        shown.append("\n")
+    return shown
+
+
+def _histogram(lengths: Any) -> list[str]:
+    least, width = lengths.min(), (lengths.max() - lengths.min()) // _BINS + 1
+    counts = np.bincount((lengths - least) // width)
+    return [f"{'tokens':>17} {'rows':>9}"] + [
+        f"{f'{start:,}-{start + width - 1:,}':>17} {count:>9,} {'#' * -(-count * _BAR // counts.max())}".rstrip()
+        for start, count in zip(range(least, lengths.max() + 1, width), counts, strict=True)
+    ]

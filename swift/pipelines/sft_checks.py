@@ -1,0 +1,92 @@
+"""What `swift sft` finds out before it starts anything, and `--dry_run`, which ends there."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from swift.config.media import MediaLimits
+from swift.config.train import TrainArguments
+from swift.llm.data.inputs import check_files
+from swift.llm.model.source import ModelSource, find_model
+from swift.llm.train import trackers
+from swift.llm.train.engines.deepspeed_config import read_config
+from swift.llm.train.engines.fsdp_config import check_fsdp
+from swift.llm.train.job import Job, plan_job
+from swift.llm.train.resume import Start, find_start, inherit_base
+from swift.llm.train.run_folder import check_writable, output_folder
+from swift.pipelines.launch import Ranks, planned_ranks
+from swift.pipelines.sft_display import SftDisplay, size
+from swift.pipelines.terminal import Terminal
+
+
+def check_inputs(args: TrainArguments, terminal: Terminal) -> tuple[TrainArguments, ModelSource, Start]:
+    """The cheap checks come first, so that a mistake is answered at once."""
+    for text in args.idle_flags():
+        terminal.notice(text)
+    MediaLimits.read(os.environ, args.max_pixels, args.model_kwargs)
+    trackers.check_installed(args)
+    if args.deepspeed:
+        read_config(args.deepspeed)
+    if args.fsdp:
+        check_fsdp(args.fsdp)
+    check_files(args)
+    start = find_start(args)
+    args = inherit_base(args, start)
+    source = find_model(args, with_weights=not args.dry_run)
+    if start.weights and args.tuner_type != "full":
+        from swift.llm.model.tuning import check_adapter  # slow to import
+
+        with terminal.divert(Path(os.devnull)):
+            check_adapter(source, start.weights)
+    return args, source, start
+
+
+def dry_run(args: TrainArguments) -> dict[str, Any]:
+    with Terminal() as terminal, tempfile.TemporaryDirectory() as scratch:
+        args, source, start = check_inputs(args, terminal)
+        check_writable(output_folder(args))
+        ranks = planned_ranks(args)
+        with terminal.divert(Path(os.devnull)):
+            from swift.llm.train.estimate import estimate  # slow to import
+
+            job, files = plan_job(
+                args,
+                source,
+                start,
+                ranks=ranks.count,
+                on_gpu=ranks.on_gpu,
+                scratch=Path(scratch),
+                gpus=ranks.gpus_of_each,
+            )
+            need, room = estimate(job), _room(job, ranks)
+        display = SftDisplay(terminal, job)
+        display.plan(getattr(files, "tokenizer", files), output_folder(args))
+        display.line("parameters", need.parameters)
+        parts = f"weights {size(need.weights)}, training state {size(need.training_state)}"
+        here = f"; this machine has {size(room)} a rank" if room else ""
+        display.line(
+            "memory", f"about {size(need.total)} a rank ({parts}, the longest row {size(need.activations)}){here}"
+        )
+        if room and need.total > room:
+            terminal.notice(
+                "The job is unlikely to fit. Try more ranks with --deepspeed zero3, LoRA, or --quant_bits 4."
+            )
+        display.line("dry run", "no weights were loaded, and nothing was trained")
+        return {
+            "steps": job.schedule.steps,
+            "rows": len(job.data.train),
+            "ranks": job.ranks,
+            "bytes_a_rank": need.total,
+        }
+
+
+def _room(job: Job, ranks: Ranks) -> float | None:
+    import torch
+
+    if not job.on_gpu:
+        return psutil.virtual_memory().total / ranks.count if ranks.on_one_machine else None
+    gpus = range(ranks.gpus_of_each if job.spread else 1) if torch.cuda.is_available() else ()
+    return sum(torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus) or None

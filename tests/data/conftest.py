@@ -1,0 +1,29 @@
+import json
+from itertools import count
+
+import pytest
+from rows import TOKENIZER, arguments
+
+from swift.llm.data.prepare import prepare_data
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(rows, name="chat.jsonl"):
+        content = "".join(json.dumps(row) + "\n" for row in rows) if isinstance(rows, list) else rows
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return str(tmp_path / name)
+
+    return write
+
+
+@pytest.fixture
+def prepare(tmp_path_factory):
+    scratch, numbers = tmp_path_factory.mktemp("prepared"), count()
+
+    def prepare(*dataset, max_length=512, tokenizer=TOKENIZER, now=None, enough=None, **flags):
+        folder = scratch / str(next(numbers))
+        return prepare_data(arguments(*dataset, **flags), tokenizer, max_length, folder, now, enough=enough)
+
+    return prepare
