@@ -4,9 +4,35 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from swift.cli.api import PretrainArguments, SftArguments, TrainArguments, pretrain_main, pt_main, sft_main
+    from swift.cli.api import (
+        DeployArguments,
+        ExportArguments,
+        InferArguments,
+        PretrainArguments,
+        SftArguments,
+        TrainArguments,
+        deploy_main,
+        export_main,
+        infer_main,
+        pretrain_main,
+        pt_main,
+        sft_main,
+    )
 
-__all__ = ["PretrainArguments", "SftArguments", "TrainArguments", "pretrain_main", "pt_main", "sft_main"]
+__all__ = [
+    "DeployArguments",
+    "ExportArguments",
+    "InferArguments",
+    "PretrainArguments",
+    "SftArguments",
+    "TrainArguments",
+    "deploy_main",
+    "export_main",
+    "infer_main",
+    "pretrain_main",
+    "pt_main",
+    "sft_main",
+]
 
 
 def __getattr__(name: str) -> Any:

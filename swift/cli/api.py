@@ -2,13 +2,28 @@
 
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from swift.cli.parser import parse
 from swift.config.flags import Flags
+from swift.config.infer import DeployArguments, ExportArguments, InferArguments
 from swift.config.train import PretrainArguments, PreviewArguments, TrainArguments
 
-__all__ = ["PretrainArguments", "SftArguments", "TrainArguments", "pretrain_main", "pt_main", "sft_main"]
+__all__ = [
+    "DeployArguments",
+    "ExportArguments",
+    "InferArguments",
+    "PretrainArguments",
+    "SftArguments",
+    "TrainArguments",
+    "deploy_main",
+    "export_main",
+    "infer_main",
+    "pretrain_main",
+    "pt_main",
+    "sft_main",
+]
 
 F = TypeVar("F", bound=Flags)
 
@@ -35,6 +50,29 @@ def preview_main(argv: Sequence[str]) -> None:
     from swift.pipelines.preview import preview
 
     preview(args)
+
+
+def infer_main(args: InferArguments | Sequence[str] | None = None) -> dict[str, Any]:
+    """Runs `swift infer`, and returns `result_path`, `rows`, `failed` and any metric."""
+    args = _flags(InferArguments, args, "infer", "Answer the rows of a file, or chat in the terminal.")
+    from swift.pipelines.infer import infer
+
+    return infer(args)
+
+
+def deploy_main(args: DeployArguments | Sequence[str] | None = None) -> None:
+    args = _flags(DeployArguments, args, "deploy", "Serve a model over OpenAI's API.")
+    from swift.pipelines.deploy import deploy
+
+    deploy(args)
+
+
+def export_main(args: ExportArguments | Sequence[str] | None = None) -> Path:
+    """Runs `swift export`, and returns the merged folder."""
+    args = _flags(ExportArguments, args, "export", "Merge a LoRA adapter into its base model.")
+    from swift.pipelines.export import export
+
+    return export(args)
 
 
 def _flags(cls: type[F], given: F | Sequence[str] | None, command: str, about: str) -> F:

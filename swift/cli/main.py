@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
 
-from swift.cli.api import preview_main, pt_main, sft_main
+from swift.cli.api import deploy_main, export_main, infer_main, preview_main, pt_main, sft_main
 from swift.cli.run import run_main
 from swift.cli.status import status_main
 from swift.config.errors import SwiftError, Terminated, UsageError, outcome
@@ -17,6 +17,10 @@ COMMANDS: dict[str, tuple[Callable[[Sequence[str]], object], str]] = {
     "sft": (sft_main, "fine-tune a model on chats"),
     "pt": (pt_main, "go on pre-training a model on raw text"),
     "preview": (preview_main, "show rows as the model will see them, and what is trained"),
+    "infer": (infer_main, "answer the rows of a file, or chat in the terminal"),
+    "deploy": (deploy_main, "serve a model over OpenAI's API"),
+    "export": (export_main, "merge a LoRA adapter into its base model"),
+    "merge-lora": (lambda words: export_main([*words, "--merge_lora"]), "the same as export --merge_lora"),
     "run": (run_main, "run any script on several ranks, under the guard, in place of torchrun"),
     "status": (status_main, "show where each rank of a job is"),
 }
@@ -40,7 +44,7 @@ def _dispatch(words: Sequence[str]) -> None:
     if not words or words[0] in ("-h", "--help"):
         print("usage: swift COMMAND [flags]\n")
         for name, (_, about) in COMMANDS.items():
-            print(f"  {name:<9}{about}")
+            print(f"  {name:<12}{about}")
         print("\n`swift COMMAND --help` lists a command's flags.")
     elif words[0] == "--version":
         from importlib.metadata import version

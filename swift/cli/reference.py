@@ -6,6 +6,7 @@ from typing import Any
 
 from swift.cli.parser import describe, sections
 from swift.config.flags import Flags
+from swift.config.infer import DeployArguments, ExportArguments, InferArguments
 from swift.config.run import RunArguments
 from swift.config.train import PretrainArguments, PreviewArguments, TrainArguments
 
@@ -13,6 +14,9 @@ _COMMANDS: dict[str, type[Flags]] = {
     "sft": TrainArguments,
     "pt": PretrainArguments,
     "preview": PreviewArguments,
+    "infer": InferArguments,
+    "deploy": DeployArguments,
+    "export": ExportArguments,
     "run": RunArguments,
 }
 _OPENING = """# Flags

@@ -52,7 +52,7 @@ class UnsupportedFlags(Flags):
     lora_bias: str = unsupported("biases stay frozen; --modules_to_save trains whole modules", harmless="none")
     tuner_backend: str = unsupported("adapters are PEFT's", harmless="peft")
     predict_with_generate: bool = unsupported(
-        "validation computes a loss; score a checkpoint's answers after training", harmless=False
+        "validation computes a loss; score a checkpoint with `swift infer --metric rouge`", harmless=False
     )
     eval_metric: str = unsupported(
         "validation reports the loss and the token accuracy", harmless="acc", aliases=("metric",)

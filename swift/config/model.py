@@ -26,7 +26,11 @@ class HubFlags(Flags):
 class ModelFlags(HubFlags):
     """Model"""
 
-    model: str = flag("", "A local folder, or a hub id, which may begin hf:: or ms::.", aliases=("model_id_or_path",))
+    model: str = flag(
+        "",
+        "A local folder, or a hub id, which may begin hf:: or ms::.",
+        aliases=("model_id_or_path", "model_name_or_path"),
+    )
     model_revision: str | None = flag(None, "The hub model's branch, tag or commit.")
     torch_dtype: Dtype | None = flag(
         None,

@@ -8,7 +8,6 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
-from swift.config.text import printable
 from swift.llm.data.drops import LISTING
 from swift.llm.data.labels import marked_pieces
 from swift.llm.train.engines.deepspeed_config import stage_of
@@ -22,7 +21,7 @@ _PIECES = 6
 
 class SftDisplay:
     def __init__(self, terminal: Terminal, job: Job) -> None:
-        self._terminal, self._job = terminal, job
+        self._terminal, self._job, self.line = terminal, job, terminal.line
         columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(bar_width=20), TextColumn("{task.description}"))
         self._bar = Progress(*columns, console=terminal.out, redirect_stdout=False, redirect_stderr=False)
         self._seconds_per_step = 0.0
@@ -69,11 +68,6 @@ class SftDisplay:
         recomputed = f"{choices.recomputed_layers} of {choices.layers} layers recomputed"
         compiled = ", compiled" if choices.compiled else ""
         self.line("passes", f"up to {choices.tokens_per_micro_batch:,} tokens, {layout}; {recomputed}{compiled}")
-
-    def line(self, label: str, text: str | Text) -> None:
-        self._terminal.out.print(
-            Text.assemble((f"{label:<11}", "bold"), printable(text) if isinstance(text, str) else text)
-        )
 
     @contextmanager
     def progress(self, completed: int) -> Iterator[None]:

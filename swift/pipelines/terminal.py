@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from rich.console import Console
+from rich.text import Text
 
 from swift.config.errors import SwiftError
 from swift.config.text import printable
@@ -44,6 +45,9 @@ class Terminal(logging.Handler):
             (self.out if self.out.is_terminal and self.err.is_terminal else self.err).print(
                 f"note: {printable(text)}", style="yellow"
             )
+
+    def line(self, label: str, text: str | Text) -> None:
+        self.out.print(Text.assemble((f"{label:<11}", "bold"), printable(text) if isinstance(text, str) else text))
 
     @contextmanager
     def divert(self, log: Path) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 from swift.ray.alone import reported_alone
 from swift.ray.base import RayHelper, out_of_step
-from swift.ray.context import in_rank, interrupted, node_name, note, progress, send
+from swift.ray.context import in_rank, interrupted, node_ip, node_name, note, progress, send
 from swift.ray.errors import GroupError, LockstepError, PlacementError, WorkerError
 from swift.ray.protocol import Script
 from swift.ray.restarts import Restarts
@@ -19,6 +19,7 @@ __all__ = [
     "deferring_signals",
     "in_rank",
     "interrupted",
+    "node_ip",
     "node_name",
     "note",
     "out_of_step",

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from swift.ray.signals import StopRequest
 
 
-NODE_NAME = "SWIFT_NODE_NAME"
+NODE_NAME, NODE_IP = "SWIFT_NODE_NAME", "SWIFT_NODE_IP"
 
 
 @dataclass
@@ -39,6 +39,11 @@ def in_rank() -> bool:
 def node_name() -> str:
     """As reports name this machine."""
     return os.environ.get(NODE_NAME) or f"node {socket.gethostname()}"
+
+
+def node_ip() -> str:
+    """Where the job's other nodes reach this one."""
+    return os.environ.get(NODE_IP, "127.0.0.1")
 
 
 def send(message: object) -> None:

@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from swift.ray import timeouts
-from swift.ray.context import NODE_NAME
+from swift.ray.context import NODE_IP, NODE_NAME
 from swift.ray.protocol import Cluster, Script, Surroundings
 from swift.ray.topology import Position, Seat
 
@@ -148,6 +148,7 @@ def for_rank(position: Position, seat: Seat, forwarded: Mapping[str, str], priva
         "CUDA_VISIBLE_DEVICES": ",".join(position.gpus),
         "PYTHONHASHSEED": hash_seed(forwarded),
         NODE_NAME: seat.name,
+        NODE_IP: seat.ip,
     }
     if position.nodes == 1:
         # Otherwise they use the host name's address, which may be public, or unreachable from the host itself.

@@ -41,8 +41,9 @@ def text_config(tokenizer, **options):
 def qwen(config_class, processor_class, video_class, tower, rope, **text):
     tokenizer = tokenizer_with(**QWEN_TOKENS)
     ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in QWEN_TOKENS.items()}
-    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], **rope}
-    tower = TOWER | {"depth": 2, "num_heads": 2, "patch_size": 8, "out_hidden_size": 32, **tower}
+    sections = [share * SIZES["head_dim"] // 8 for share in (2, 1, 1)]
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": sections, **rope}
+    tower = TOWER | {"depth": 2, "num_heads": 2, "patch_size": 8, "out_hidden_size": SIZES["hidden_size"], **tower}
     config = config_class(text_config=text_config(tokenizer, rope_parameters=rope, **text), vision_config=tower, **ids)
     patches = {"patch_size": 8, "size": {"shortest_edge": 16**2, "longest_edge": 256**2}}
     shown = [f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")]

@@ -96,10 +96,12 @@ def _key(
 
 def _identities(args: TrainArguments) -> list[object]:
     inputs = Inputs.of(args)
-    return [[(str(path), _identity(path)) for path in source.paths()] for source in (*inputs.train, *inputs.validation)]
+    return [
+        [(str(path), file_identity(path)) for path in source.paths()] for source in (*inputs.train, *inputs.validation)
+    ]
 
 
-def _identity(path: Path) -> object:
+def file_identity(path: Path) -> object:
     """A large file goes by its times, of which `ctime` cannot be set back."""
     status = path.stat()
     if status.st_size > _HASHED_WHOLE:

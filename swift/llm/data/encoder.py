@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from swift.llm.data import drops
+from swift.llm.data.attaching import attach_media, check_media
 from swift.llm.data.conversation import Conversation, Message, Parsing, parse_conversation
 from swift.llm.data.drops import Dropped
 from swift.llm.data.faults import BAD_MEDIA, REFUSED_BY_TEMPLATE, BadRowError, counted_as
 from swift.llm.data.labels import spare_media, split, tokenize, truncate
 from swift.llm.data.marking import Marking
-from swift.llm.data.media import MARKS, TAG, Kind, Media
+from swift.llm.data.media import MARKS, Kind, Media
 from swift.llm.data.persona import Persona
 from swift.llm.data.records import Record
-from swift.llm.data.rows import Attachment, Row, Sequence
+from swift.llm.data.rows import Row, Sequence
 from swift.llm.data.sources import Pick
 from swift.llm.data.spans import Passage
 
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
     from swift.llm.data.vision import Vision
 
 # No tokenizer makes one token of more, so a longer text is over max_length, and need not take minutes to show it.
-_MOST_CHARACTERS_A_TOKEN = 256
+MOST_CHARACTERS_A_TOKEN = 256
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ class Encoder:
             encoded.notices.add("--system has no effect on rows without a question.")
         encoded.notices.update(self.marking.notices(conversation))
         longest = max((len(passage.text) for passage in passages), default=0)
-        if self.truncation_strategy == "delete" and longest > _MOST_CHARACTERS_A_TOKEN * self.max_length:
+        if self.truncation_strategy == "delete" and longest > MOST_CHARACTERS_A_TOKEN * self.max_length:
             return Dropped(record.source, drops.TOO_LONG)
         return _Rendered(passages, self.marking.template.control_token_in(conversation))
 
@@ -112,22 +111,10 @@ class Encoder:
     def _attach(self, sequence: Sequence, passage: Passage, source: str) -> Sequence:
         if self.vision is None or self.files is None:
             return sequence
-        places: list[int] = []
-        for kind, token in self.vision.placeholders.items():
-            found = np.flatnonzero(sequence.ids == self.tokenizer.convert_tokens_to_ids(token)).tolist()
-            if len(found) != (count := sum(item.kind == kind for item in passage.media)):
-                raise BadRowError(
-                    f"the chat has the model's token {token} {len(found)} times, for {count} of the row's {kind}s. "
-                    f"Remove that token from the text, and put each <{kind}> in a user message."
-                )
-            places += found
-        if not places:
-            return sequence
-        if self.marking.everything:
-            spare_media(sequence.trained, places)
-        media = tuple(self.files.localize(item, source.rpartition(":")[0]) for item in passage.media)
-        extra_tokens = self.vision.extra_tokens(media)
-        return replace(sequence, attachment=Attachment(passage.text, media, tuple(sorted(places)), extra_tokens))
+        sequence = attach_media(sequence, passage, self.vision, self.files, source)
+        if sequence.attachment and self.marking.everything:
+            spare_media(sequence.trained, sequence.attachment.places)
+        return sequence
 
     def _render(self, conversation: Conversation) -> list[Passage]:
         passages = self.marking.passages(conversation)
@@ -155,12 +142,3 @@ class Encoder:
         if not (kept := tuple(sequence for sequence in cut if sequence.trained.any())):
             return Dropped(source, drops.ANSWER_CUT_OFF, longest)
         return tuple(Row((piece,), source) for piece in kept) if strategy == "split" else (Row(kept, source),)
-
-
-def check_media(conversation: Conversation, vision: Vision | None) -> None:
-    taken = vision.placeholders if vision else {}
-    for message in conversation.messages:
-        if refused := [item.kind for item in message.media if item.kind not in taken]:
-            raise BadRowError(f"the row has a{'n' * (refused[0] == 'image')} {refused[0]}, and --model takes none.")
-        if message.role != "assistant" and (tag := TAG.search(message.content)) and tag[1] in taken:
-            raise BadRowError(f'the messages have a {tag[0]} tag, and the row has no "{tag[1]}s". Add or remove one.')

@@ -79,7 +79,7 @@ def split(sequence: Sequence, max_length: int) -> list[Sequence] | None:
     return pieces
 
 
-def spare_media(trained: NDArray[np.bool_], places: list[int]) -> None:
+def spare_media(trained: NDArray[np.bool_], places: tuple[int, ...]) -> None:
     """Where prompts are trained too, an image and its markers still are not."""
     for place in places:
         trained[max(0, place - _BESIDE_MEDIA) : place + _BESIDE_MEDIA + 1] = False

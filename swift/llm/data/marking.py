@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from swift.llm.data import agents
 from swift.llm.data.conversation import Conversation
-from swift.llm.data.spans import Passage, find_passages
+from swift.llm.data.spans import Passage, find_passages, render_prompt
 from swift.llm.data.template import ChatTemplate
 
 if TYPE_CHECKING:
@@ -41,6 +41,15 @@ class Marking:
         else:
             passages = find_passages(conversation, self.template, self.everything)
         return list(map(_without_empty_think, passages)) if self.skips_empty_think else passages
+
+    def prompt(self, conversation: Conversation) -> Passage:
+        """The text that an answer to the conversation would follow in training."""
+        if form := self.tool_format_for(conversation):
+            conversation = form.apply(conversation)
+        if self.raw:
+            return self._as_raw_text(conversation)[0]
+        media = tuple(item for message in conversation.messages for item in message.media)
+        return Passage(render_prompt(conversation, self.template), (), media)
 
     def tool_format_for(self, conversation: Conversation) -> agents.ToolFormat | None:
         if not agents.uses_tools(conversation):

@@ -29,6 +29,8 @@ class MediaFiles:
     root: str | None = None
     """ROOT_IMAGE_DIR."""
     timeout: float = 20.0
+    reads_files: bool = True
+    fetches_urls: bool = True
 
     def localize(self, media: Media, data_file: str) -> Media:
         kind: Kind = "image" if media.in_frames else media.kind
@@ -36,9 +38,15 @@ class MediaFiles:
 
     def _find(self, source: str, kind: Kind, data_file: str) -> Path:
         if source.lower().startswith(("http://", "https://")):
+            if not self.fetches_urls:
+                raise BadRowError(f"this server fetches no URLs (--allow_media_urls). Send the {kind} as a data: URL.")
             return self._keep(source, self._download(source, MAX_DOWNLOAD_BYTES[kind]))
         if source.startswith("data:"):
             return self._keep(source, _decode(source.partition(",")[2], kind))
+        if not self.reads_files:
+            if not _BASE64.fullmatch(source):
+                raise BadRowError(f"this server reads no local files. Send the {kind} as a data: URL.")
+            return self._keep(source, _decode(source, kind))
         name = unquote(urlsplit(source).path) if source.startswith("file://") else os.path.expanduser(source)
         folders = list(dict.fromkeys(map(os.path.abspath, filter(None, [self.root, os.path.dirname(data_file), "."]))))
         for path in (os.path.join(folder, spelt) for spelt in (name, name.replace("\\", "/")) for folder in folders):

@@ -47,6 +47,11 @@ def find_passages(conversation: Conversation, template: ChatTemplate, with_promp
     return passages
 
 
+def render_prompt(history: Conversation, template: ChatTemplate) -> str:
+    _check_prompt(history, prompt := template.render(history, prompt=True), template, start=0)
+    return prompt
+
+
 def _trained_parts(
     conversation: Conversation, index: int, answer: str, template: ChatTemplate
 ) -> list[tuple[int, int]]:

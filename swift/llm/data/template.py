@@ -123,6 +123,19 @@ class ChatTemplate:
         texts.append(str(conversation.tools))
         return next((found[0] for text in texts if (found := self._control_tokens.search(text))), None)
 
+    @property
+    def stop_token(self) -> str | None:
+        """What training ends each answer with."""
+        return max((token for token in self._added_tokens if self._stop.endswith(token)), key=len, default=None)
+
+    def usual_options(self) -> Json:
+        """Those under which an answer without reasoning was trained."""
+        choices: list[Json] = [{}, {"enable_thinking": False}]
+        for options in choices:
+            if self._probe(_QUESTION, _ANSWER, **options).startswith(self._probe(_QUESTION, prompt=True, **options)):
+                return options
+        return {}
+
     def without_stop(self, answer: str) -> str:
         return answer.removesuffix(self._stop or str(self._tokenizer.eos_token))
 

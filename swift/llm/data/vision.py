@@ -44,6 +44,16 @@ class Vision:
         kinds: list[Kind] = ["image", "video"] if hasattr(self.processor, "video_processor") else ["image"]
         return {kind: str(token) for kind in kinds if (token := getattr(self.processor, f"{kind}_token", None))}
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What another program's processor must be told, to cut images as this one does."""
+        own = self.processor.image_processor
+        if self.counts_tokens_by_area:
+            return {"min_pixels": own.size["shortest_edge"], "max_pixels": own.size["longest_edge"]}
+        if getattr(own, "max_image_size", None):
+            return {"size": {"longest_edge": own.size["longest_edge"]}}
+        return {"max_patches": own.max_patches} if getattr(own, "max_patches", None) else {}
+
     def spelling(self, kind: Kind) -> str:
         """What to write for a template that knows only text."""
         start, end = (getattr(self.processor, f"vision_{edge}_token", "") for edge in ("start", "end"))
@@ -70,7 +80,7 @@ class Vision:
         """Decodes the sequence's media, and gives it the tokens that the processor does."""
         if (attached := sequence.attachment) is None:
             return sequence
-        images = [self._image(media) for media in attached.media if media.kind == "image"]
+        images = [self.image(media) for media in attached.media if media.kind == "image"]
         clips = [self._video(media) for media in attached.media if media.kind == "video"]
         outputs = self._process(attached.text, images, clips)
         ids = outputs.pop("input_ids")[0].numpy().astype(np.int32)
@@ -154,9 +164,20 @@ class Vision:
         headers = [pixels.image_header(path) for path in media.sources]
         return pixels.Header(headers[0].size, len(headers), self.limits.fps)
 
-    def _image(self, media: Media) -> Image.Image:
+    def image(self, media: Media) -> Image.Image:
         image = pixels.read_image(media.sources[0]) if media.sources else _blank(self._header(media).size)
         return image.resize(self._image_size(image.size), Image.Resampling.BICUBIC)
+
+    def image_as_cut(self, media: Media) -> Image.Image:
+        """Also shrunk as the processor would shrink it, which then has nothing left to do to its pixels."""
+        from torchvision.transforms import v2
+
+        image, own = self.image(media), self.processor.image_processor
+        if not self.counts_tokens_by_area or image.width * image.height <= own.size["longest_edge"]:
+            return image
+        size = (own([image], return_tensors="pt")["image_grid_thw"][0, 1:] * own.patch_size).tolist()
+        shrunk = v2.functional.resize(v2.functional.pil_to_tensor(image), size, v2.InterpolationMode.BICUBIC)
+        return Image.fromarray(shrunk.permute(1, 2, 0).numpy())
 
     def _video(self, media: Media) -> _Clip:
         header = self._header(media)

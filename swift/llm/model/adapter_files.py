@@ -31,7 +31,7 @@ def read_config(folder: Path) -> Any:
     return config
 
 
-def read_weights(adapted: Any, folder: Path) -> dict[str, torch.Tensor]:
+def read_weights(adapted: Any, folder: Path, adapter: str = "default") -> dict[str, torch.Tensor]:
     """The adapter's tensors by the model's names for them. Each must find its place, and each place its tensor."""
     saved = _load(folder)
     if empty := [key for key, tensor in saved.items() if not tensor.numel()]:
@@ -40,10 +40,10 @@ def read_weights(adapted: Any, folder: Path) -> dict[str, torch.Tensor]:
             "ZeRO-3 without gathering the shards. Use another checkpoint."
         )
     own = adapted.state_dict(keep_vars=True)
-    needed = _file_keys(adapted, own)
+    needed = _file_keys(adapted, own, adapter)
     places = {name: name for name in own} | needed  # Whole weights, such as a tower's, go by their own names.
     if not saved.keys() <= places.keys():  # transformers has renamed some models' modules over the years.
-        config = adapted.peft_config["default"]
+        config = adapted.peft_config[adapter]
         saved = convert_peft_adapter_state_dict_for_transformers(adapted, config, saved)
         saved = {key if key in places else _renamed(adapted, key): tensor for key, tensor in saved.items()}
     for key in sorted(saved.keys() | needed.keys()):
@@ -79,10 +79,12 @@ def _renamed(adapted: Any, key: str) -> str:
     return "base_model.model." + rename_source_key(key.removeprefix("base_model.model."), rules, [])[0]
 
 
-def _file_keys(adapted: Any, tensors: dict[str, Any]) -> dict[str, str]:
+def _file_keys(adapted: Any, tensors: dict[str, Any], adapter: str = "default") -> dict[str, str]:
     """For each key that PEFT would write, the tensor's name in the model."""
     names = {id(tensor): name for name, tensor in tensors.items()}
-    written = peft.get_peft_model_state_dict(adapted, state_dict=tensors, save_embedding_layers=False)
+    written = peft.get_peft_model_state_dict(
+        adapted, state_dict=tensors, adapter_name=adapter, save_embedding_layers=False
+    )
     return {key: names[id(tensor)] for key, tensor in written.items()}
 
 

@@ -24,6 +24,7 @@ class ModelSource:
     trust_remote_code: bool = False
     alterations: Alterations = field(default_factory=Alterations)
     repository: Repository | None = None
+    tokenizer_folder: Path | None = None
 
     def here(self) -> "ModelSource":
         """The same model on this node, which fetches its own copy of a hub model unless it sees the driver's."""
@@ -73,8 +74,10 @@ class ModelSource:
 
     def _read(self, auto_class: Any, what: str) -> Any:
         self.alterations.run_plugins()
+        own = self.tokenizer_folder
+        has_it = own and (what == "tokenizer" or (what == "processor" and any(own.glob("*processor_config.json"))))
         try:
-            return auto_class.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+            return auto_class.from_pretrained(own if has_it else self.folder, trust_remote_code=self.trust_remote_code)
         except Exception as error:  # each format's parser has errors of its own
             if "trust_remote_code" in str(error):
                 raise UsageError(
@@ -138,6 +141,14 @@ def context_length(config: Any) -> int | None:
             rope = getattr(text, "rope_parameters", None) or {}
             return int(limit * rope["factor"]) if rope.get("rope_type") == "dynamic" else limit
     return None
+
+
+def cache_bytes_a_token(config: Any, width: int) -> int:
+    """Of keys and values, at `width` bytes a number."""
+    text = config.get_text_config(decoder=True)
+    hidden, heads = getattr(text, "hidden_size", 4096), getattr(text, "num_attention_heads", 1)
+    size = (getattr(text, "num_key_value_heads", None) or heads) * (getattr(text, "head_dim", None) or hidden // heads)
+    return int(2 * getattr(text, "num_hidden_layers", 32) * size * width)
 
 
 def is_multimodal(config: Any) -> bool:

@@ -114,7 +114,10 @@ class Trackers:
                     self._all[name] = _KINDS[name](args, folder, settings)
             except Exception as error:  # Each library has errors of its own.
                 self.close()
-                raise UsageError(f"--report_to {name} cannot start: {first_line(error)}") from None
+                cause = (
+                    f"it asks for a login. Run `{name} login`." if isinstance(error, EOFError) else first_line(error)
+                )
+                raise UsageError(f"--report_to {name} cannot start: {cause}") from None
 
     def rewind(self, step: int) -> None:
         self._each(lambda tracker: tracker.rewind(step))

@@ -1,0 +1,212 @@
+"""The flags of `swift infer`, `swift deploy` and `swift export`."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from swift.config.data import ReadingFlags
+from swift.config.errors import UsageError
+from swift.config.flags import Flags, flag, needless, unsupported
+from swift.config.launch import LaunchFlags
+from swift.config.model import ModelFlags
+
+_BACKENDS = "the backends are transformers and vllm"
+_SIZE = re.compile(r"(?P<number>\d+(\.\d+)?)\s*((?P<prefix>[KMG])(?P<binary>I)?)?B?")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainedFlags(ModelFlags):
+    """Trained weights"""
+
+    adapters: tuple[str, ...] = flag(
+        (),
+        "A LoRA adapter's folder; deploy also takes several NAME=FOLDER.",
+        aliases=("lora_modules", "adapter_name_or_path"),
+    )
+    ckpt_dir: str | None = flag(None, "A checkpoint of either kind: an adapter, or a whole model.")
+    load_args: bool = flag(True, "Take the base model, its precision and the prompt's settings from args.json.")
+    merge_lora: bool = flag(False, "Merge the adapter into its base model, in <adapter>-merged.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.model or self.adapters or self.ckpt_dir):
+            raise UsageError("Give --model, or --adapters with a checkpoint's folder.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingFlags(Flags):
+    """Answers"""
+
+    max_new_tokens: int | None = flag(None, "Token limit of an answer. Unset: the end of the context.", at_least=1)
+    temperature: float | None = flag(None, "0 is greedy. Unset: as in generation_config.json.", at_least=0)
+    top_k: int | None = flag(None, "Sample among this many tokens; 0 for all. Unset: likewise.", at_least=-1)
+    top_p: float | None = flag(None, "Sample within this much probability. Unset: likewise.", above=0)
+    repetition_penalty: float | None = flag(None, "1 is none. Unset: likewise.", above=0)
+    stop_words: tuple[str, ...] = flag((), "More texts that end an answer. `infer` leaves them in it.")
+    enable_thinking: bool | None = flag(None, "Passed to the chat template. Unset: as in training without reasoning.")
+    max_length: int | None = flag(None, "Token limit of a prompt. Unset: the model's limit.", at_least=1)
+    truncation_strategy: Literal["delete", "left", "right"] = flag(
+        "delete", "What happens to a prompt over max_length: it gets an error, or is cut on that side."
+    )
+    seed: int = flag(42, "Seed of sampling. In `infer` each row has its own, made of this and its number.", at_least=0)
+    num_beams: int = unsupported("there is no beam search", harmless=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.top_p or 0) > 1:
+            raise UsageError(f"--top_p takes a value of at most 1, not {self.top_p}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineFlags(Flags):
+    """Engines"""
+
+    infer_backend: Literal["transformers", "vllm"] = flag(
+        "transformers", "What generates.", spellings={"pt": "transformers", "huggingface": "transformers"}
+    )
+    max_batch_size: int = flag(64, "Most rows at once in a transformers engine, as memory allows.", at_least=1)
+    vllm_executable: str | None = flag(None, "The vllm command, which may be another environment's; also SWIFT_VLLM.")
+    vllm_tensor_parallel_size: int = flag(
+        1, "GPUs that share each layer.", aliases=("tensor_parallel_size",), at_least=1
+    )
+    vllm_pipeline_parallel_size: int = flag(1, "Stages of layers.", aliases=("pipeline_parallel_size",), at_least=1)
+    vllm_data_parallel_size: int | None = flag(None, "Replicas. Unset: as many as the devices hold.", at_least=1)
+    vllm_gpu_memory_utilization: float | None = flag(
+        None,
+        "Share of each GPU's memory. Unset: vLLM's own.",
+        aliases=("gpu_memory_utilization", "vllm_gpu_util"),
+        above=0,
+    )
+    vllm_max_model_len: int | None = flag(
+        None, "Context length. Unset: max_model_len, or the model's.", aliases=("vllm_maxlen",), at_least=2
+    )
+    vllm_max_num_seqs: int = flag(256, "Most rows at once in a vLLM engine.", aliases=("max_num_seqs",), at_least=1)
+    vllm_enforce_eager: bool = flag(False, "Neither compile nor use CUDA graphs.", aliases=("enforce_eager",))
+    vllm_limit_mm_per_prompt: Mapping[str, Any] | None = flag(
+        None, 'Most media in a prompt, as in {"image": 2}.', aliases=("limit_mm_per_prompt",)
+    )
+    vllm_enable_prefix_caching: bool | None = flag(None, "Unset: vLLM's own.", aliases=("enable_prefix_caching",))
+    vllm_disable_custom_all_reduce: bool = flag(False, "Use NCCL alone.", aliases=("disable_custom_all_reduce",))
+    vllm_engine_kwargs: Mapping[str, Any] | None = flag(None, 'More flags for `vllm serve`, as in {"block_size": 32}.')
+    max_restarts: int = flag(3, "Times that an engine is started again after it dies or stalls.", at_least=0)
+    output_dir: str | None = flag(None, "Folder for the engines' logs. Unset: a temporary one, kept after a fault.")
+    dry_run: bool = flag(False, "Check the flags and the split, and print the plan. It needs only config.json.")
+    vllm_max_lora_rank: int | None = needless("the limit is set from the adapter")
+    device_map: str | None = needless("each replica has its own GPUs, and a single one spreads the layers over all")
+    sglang_tp_size: int | None = unsupported(_BACKENDS)
+    sglang_context_length: int | None = unsupported(_BACKENDS)
+    lmdeploy_tp: int | None = unsupported(_BACKENDS, aliases=("tp",))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingFlags(LaunchFlags, EngineFlags, SamplingFlags, ReadingFlags, TrainedFlags):
+    """What `infer` and `deploy` share."""
+
+    stall_timeout: float = flag(
+        180.0, "Seconds with no token, or no work while starting, before an engine is ended.", above=0
+    )
+    ddp_timeout: float = flag(1800.0, "Seconds that an engine may take to start, even if it is working.", above=0)
+
+    @property
+    def on_vllm(self) -> bool:
+        return self.infer_backend == "vllm"
+
+    def idle_flags(self) -> list[str]:
+        of_vllm = [
+            name for name in self.__dataclass_fields__ if name.startswith("vllm_") and name != "vllm_max_lora_rank"
+        ]
+        return super().idle_flags() + self.without_effect(
+            (not self.on_vllm, "without --infer_backend vllm", " ".join(of_vllm)),
+            (self.on_vllm, "with vLLM, which chooses its own kernels", "attn_impl experts_impl"),
+            (self.on_vllm, "with vLLM; see --vllm_max_num_seqs", "max_batch_size"),
+            (
+                self.on_vllm,
+                "with vLLM, which quantizes in its own way",
+                "bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_compute_dtype bnb_4bit_quant_storage",
+            ),
+            (self.temperature == 0, "with --temperature 0", "top_k top_p seed"),
+            (not self.adapters and not self.ckpt_dir, "without an adapter", "merge_lora"),
+            (True, "in inference", "min_ranks"),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferArguments(ServingFlags):
+    """Rows and results"""
+
+    val_dataset: tuple[str, ...] = flag((), "The rows to answer. Unset: a chat in the terminal.")
+    val_dataset_sample: int | None = flag(None, "Answer only this many rows, drawn by data_seed.", at_least=1)
+    load_data_args: bool = flag(
+        False, "Answer the validation rows of the checkpoint's run.", aliases=("load_dataset_config",)
+    )
+    result_path: str | None = flag(
+        None, "A JSONL file. Unset: infer_result/<time>.jsonl, in the checkpoint or result/."
+    )
+    metric: Literal["acc", "rouge"] | None = flag(None, "Score the answers against the rows' own.")
+    logprobs: bool = flag(False, "Record each token's log-probability.")
+    top_logprobs: int = flag(0, "And those of this many likeliest tokens.", at_least=0, below=21)
+    stream: bool | None = flag(None, "Print answers as they come, one row at a time. Unset: only in a chat.")
+    write_batch_size: int | None = needless("each answer is written as it finishes")
+    remove_unused_columns: bool | None = needless("a row's other columns are always kept")
+
+    def idle_flags(self) -> list[str]:
+        of_rows = "val_dataset_sample result_path metric logprobs top_logprobs columns encoding strict data_seed"
+        return super().idle_flags() + self.without_effect(
+            (not self.val_dataset and not self.load_data_args, "in a chat", of_rows),
+            (not self.logprobs, "without --logprobs", "top_logprobs"),
+            (self.val_dataset, "beside --val_dataset", "load_data_args"),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeployArguments(ServingFlags):
+    """The server"""
+
+    host: str = flag("127.0.0.1", "The address to listen at; 0.0.0.0 for all.")
+    port: int | None = flag(None, "Also API_PORT. Unset: 8000.", at_least=0, below=65536)
+    served_model_name: str | None = flag(None, "The model's id in requests. Unset: the last part of its name.")
+    api_key: str | None = flag(None, "The bearer key of every route but /health; API_KEY is safer.", secret=True)
+    max_logprobs: int = flag(20, "Most alternatives that a request may ask for.", at_least=0, below=21)
+    max_queue: int = flag(1024, "Answers that may wait for a place in an engine. More get 429.", at_least=0)
+    max_request_mb: float = flag(32.0, "MiB in a request's body. More gets 413.", above=0)
+    allow_media_urls: bool = flag(False, "Let requests make this machine fetch images by URL.")
+    verbose: bool = flag(True, "Print a line for each request, without its text.")
+    log_interval: int | None = needless("/metrics has the statistics")
+
+    def idle_flags(self) -> list[str]:
+        return super().idle_flags() + self.without_effect(
+            (True, "on a server", "columns encoding strict data_seed seed")
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportArguments(TrainedFlags):
+    """The merged folder"""
+
+    output_dir: str | None = flag(None, "Where it goes. Unset: <adapter>-merged.")
+    exist_ok: bool = flag(False, "Replace the model in a folder that exists.")
+    max_shard_size: str = flag("5GB", "Size of each file of weights, and about the memory that merging takes.")
+    safe_serialization: bool = unsupported("weights are written only as safetensors", harmless=True)
+    push_to_hub: bool = unsupported("nothing is uploaded", harmless=False)
+    to_cached_dataset: bool = unsupported("training caches its prepared rows by itself", harmless=False)
+    to_ollama: bool = unsupported("the only export is --merge_lora", harmless=False)
+    device_map: str | None = needless("merging runs on the CPU, a shard at a time")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.bits:
+            raise UsageError("--quant_method and --quant_bits are not supported in an export, which only merges.")
+        if not self.merge_lora:
+            raise UsageError("The only export is --merge_lora true.")
+        if not self.shard_bytes:
+            raise UsageError(f"--max_shard_size takes a size such as 5GB or 500MB, not {self.max_shard_size!r}.")
+
+    @property
+    def shard_bytes(self) -> int:
+        if not (size := _SIZE.fullmatch(self.max_shard_size.upper())):
+            return 0
+        return int(float(size["number"]) * (1024 if size["binary"] else 1000) ** " KMG".index(size["prefix"] or " "))
+
+    def idle_flags(self) -> list[str]:
+        return super().idle_flags() + self.without_effect((True, "on merging", "attn_impl experts_impl"))

@@ -1,0 +1,53 @@
+"""How an engine fails, and what the user is told of it."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from swift.config.errors import SwiftError
+
+_PREFIX = re.compile(
+    r"^(\([^()]*pid=\d+\) ?)?((ERROR|WARNING|INFO|CRITICAL) [\d-]+ [\d:]+ \[[^]]*\] ?)?(\[rank\d+\]: ?)?"
+)
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_ERROR = re.compile(r"[\w.]*(Error|Exception)\b(:.*)?$")
+_MOST_ROWS, _MOST_LINES = 8, 12
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: Literal["engine_died", "stall"]
+    summary: str
+    evidence: tuple[str, ...] = ()
+    rows: tuple[str, ...] = ()
+    log: str = ""
+
+    def __str__(self) -> str:
+        more = f" and {len(self.rows) - _MOST_ROWS} more" * (len(self.rows) > _MOST_ROWS)
+        rows = [f"In flight: {', '.join(self.rows[:_MOST_ROWS])}{more}."] * bool(self.rows)
+        evidence = (f"  {line[:300]}" for line in self.evidence)
+        return "\n".join(
+            [f"{self.kind}: {self.summary}", *evidence, *rows, *[f"Its log is {self.log}"] * bool(self.log)]
+        )
+
+
+class EngineError(SwiftError):
+    def __init__(self, fault: Fault, verdict: str) -> None:
+        super().__init__(f"{fault}\n{verdict}")
+        self.fault, self.exit_code = fault, 3 if fault.kind == "stall" else 1
+
+
+def root_error(log: str) -> list[str]:
+    """The first traceback's end, since the later ones only tell that a worker has gone. Or else the last lines."""
+    lines = [
+        _PREFIX.sub("", line).rstrip() for line in _COLOURS.sub("", log).splitlines() if "WARNING" not in line[:60]
+    ]
+    lines = [line for line in lines if line.strip(" ^~")]
+    start = next((index for index, line in enumerate(lines) if line.startswith("Traceback (most")), None)
+    if start is not None:
+        for index in range(start, len(lines)):
+            if _ERROR.match(lines[index]):
+                # pydantic and CUDA explain on the lines after.
+                after = [line for line in lines[index + 1 : index + 3] if line.startswith(("  Value error", "CUDA"))]
+                return lines[max(start, index - 4) : index + 1] + after
+    return lines[-_MOST_LINES:]

@@ -1,0 +1,110 @@
+"""What goes to an engine and comes back, whichever backend it is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from swift.llm.data.media import Kind
+
+
+class RequestError(Exception):
+    """One request has failed, and the others go on. `status` is what HTTP calls it."""
+
+    def __init__(self, message: str, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
+@dataclass(frozen=True)
+class Shown:
+    """An image or a video, by value, since the engine may be on another machine."""
+
+    kind: Kind
+    files: tuple[str, ...]
+    """In base64."""
+    in_frames: bool = False
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: tuple[int, ...]
+    length: int
+    """With the placeholders of the media grown."""
+    text: str = ""
+    media: tuple[Shown, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    """How many alternatives to give with each token's own."""
+
+
+@dataclass(frozen=True)
+class Request:
+    label: str
+    """How reports name it."""
+    prompt: Prompt
+    sampling: Sampling
+    adapter: str | None = None
+    decode: Callable[[list[int]], str] | None = None
+
+
+@dataclass(frozen=True)
+class Token:
+    text: str
+    logprob: float
+    top: tuple[tuple[str, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Piece:
+    text: str = ""
+    tokens: tuple[Token, ...] = ()
+    finish_reason: str | None = None
+    generated: int | None = None
+    """The length of the whole answer, in tokens."""
+    ids: tuple[int, ...] = ()
+
+
+@dataclass
+class Answer:
+    texts: list[str] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
+    finish_reason: str | None = None
+    generated: int = 0
+    ids: list[int] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
+
+    def add(self, piece: Piece) -> None:
+        self.texts.append(piece.text)
+        self.tokens += piece.tokens
+        self.ids += piece.ids
+        self.finish_reason = piece.finish_reason or self.finish_reason
+        self.generated = piece.generated or self.generated
+
+
+def as_openai_logprobs(tokens: list[Token] | tuple[Token, ...]) -> dict[str, object]:
+    def entry(text: str, logprob: float) -> dict[str, object]:
+        return {"token": text, "logprob": logprob, "bytes": list(text.encode(errors="replace"))}
+
+    return {
+        "content": [
+            entry(one.text, one.logprob) | {"top_logprobs": [entry(*other) for other in one.top]} for one in tokens
+        ]
+    }

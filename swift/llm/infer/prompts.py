@@ -1,0 +1,152 @@
+"""Conversations -> requests, by the code that renders them for training."""
+
+import base64
+import io
+import os
+import tempfile
+import threading
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from swift.config.infer import ServingFlags
+from swift.llm.data.attaching import attach_media, check_media
+from swift.llm.data.conversation import Conversation, Message
+from swift.llm.data.encoder import MOST_CHARACTERS_A_TOKEN
+from swift.llm.data.faults import BadRowError
+from swift.llm.data.inputs import read_system_prompt
+from swift.llm.data.marking import Marking, chosen_tool_format
+from swift.llm.data.media import MARKS, Media
+from swift.llm.data.media_files import MediaFiles
+from swift.llm.data.rows import Sequence
+from swift.llm.data.template import ChatTemplate
+from swift.llm.infer.messages import Prompt, Request, RequestError, Sampling, Shown
+from swift.llm.infer.trained import Adapter, read_json
+from swift.llm.model.reader import NO_LENGTH_LIMIT, Reader
+from swift.llm.model.source import ModelSource, context_length
+
+_UNSTATED_CONTEXT = 4096
+
+
+class Prompter:
+    """For one model, or one adapter on it. Its methods may run in several threads."""
+
+    def __init__(self, flags: ServingFlags, source: ModelSource, adapter: Adapter | None) -> None:
+        self.flags, self.adapter = flags, adapter
+        self.reader = reader = Reader.of(source, flags, flags.use_chat_template)
+        self.system = read_system_prompt(flags.system)
+        template = ChatTemplate(reader.tokenizer, vision=reader.vision)
+        self._marking = Marking(template, not flags.use_chat_template, tool_format=chosen_tool_format(flags, template))
+        thinking = flags.enable_thinking
+        self._options = template.usual_options() if thinking is None else {"enable_thinking": thinking}
+        asked = (flags.on_vllm and flags.vllm_max_model_len) or flags.max_model_len
+        self.context = asked or context_length(reader.config) or max(_UNSTATED_CONTEXT, 2 * (flags.max_length or 0))
+        self._limit = min(flags.max_length or NO_LENGTH_LIMIT, self.context - 1)
+        self.sampling = _default_sampling(flags, source, reader, template, self.context)
+        self.media_files = MediaFiles(Path(), os.environ.get("ROOT_IMAGE_DIR"), reader.limits.url_timeout)
+        self._tokenizing = threading.Lock()
+
+    def request(self, label: str, prompt: Prompt, **settings: Any) -> Request:
+        """Settings that are None keep their defaults."""
+        sampling = replace(self.sampling, **{name: value for name, value in settings.items() if value is not None})
+        sampling = replace(sampling, max_tokens=min(sampling.max_tokens, self.context - prompt.length))
+        decode = partial(self.reader.tokenizer.decode, skip_special_tokens=sampling.skip_special_tokens)
+        return Request(label, prompt, sampling, self.adapter.key if self.adapter else None, decode)
+
+    def of_conversation(self, conversation: Conversation, source: str = "") -> Prompt:
+        """Relative paths of media start beside the file in `source`."""
+        vision, options = self.reader.vision, {**self._options, **conversation.template_options}
+        check_media(conversation, vision)
+        passage = self._marking.prompt(replace(conversation, template_options=options))
+        ids = self._encode(passage.text, add_special_tokens=False)
+        if vision is None:
+            return self.of_ids(ids)
+        with tempfile.TemporaryDirectory() as scratch:
+            files, plain = (
+                replace(self.media_files, downloads=Path(scratch)),
+                Sequence(np.array(ids), np.zeros(len(ids), bool)),
+            )
+            if (attached := (sequence := attach_media(plain, passage, vision, files, source)).attachment) is None:
+                return self.of_ids(ids)
+            if len(sequence) > self._limit:
+                raise self._too_long(f"{len(sequence):,}", "Lower --max_pixels")
+            return Prompt(tuple(ids), len(sequence), passage.text, tuple(map(self._by_value, attached.media)))
+
+    def of_text(self, text: str) -> Prompt:
+        return self.of_ids(self._encode(text, add_special_tokens=True))
+
+    def of_ids(self, ids: list[int]) -> Prompt:
+        if not ids or min(ids) < 0 or max(ids) >= len(self.reader.tokenizer):
+            raise RequestError("the prompt is empty, or has a token that the model lacks.")
+        if len(ids) > self._limit and self.flags.truncation_strategy == "delete":
+            raise self._too_long(f"{len(ids):,}", "Shorten it, or set --truncation_strategy to left or right")
+        kept = ids[-self._limit :] if self.flags.truncation_strategy == "left" else ids[: self._limit]
+        return Prompt(tuple(kept), len(kept))
+
+    def trial(self) -> Request:
+        """Two tokens, since the second takes another path through an engine than the first."""
+        limits = self.flags.vllm_limit_mm_per_prompt or {}
+        prompt = self.of_ids(self._encode("Hello", add_special_tokens=False)[:1])
+        if self.reader.vision and str(limits.get("image")) != "0":
+            question = Message("user", f"{MARKS['image']}What is this?", media=(Media("image"),))
+            with suppress(RequestError):  # Too long, so no image would be let in anyway.
+                prompt = self.of_conversation(Conversation((question,)))
+        return self.request("the start-up request", prompt, max_tokens=2, ignore_eos=True, temperature=0.0, stop=())
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) > (most := MOST_CHARACTERS_A_TOKEN * self._limit):
+            if self.flags.truncation_strategy == "delete":
+                raise self._too_long(f"over {self._limit:,}", "Shorten it")
+            text = text[-most:] if self.flags.truncation_strategy == "left" else text[:most]
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise BadRowError("the text has a lone surrogate, which is half of a character. Remove it.") from None
+        with self._tokenizing:
+            return list(self.reader.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def _by_value(self, media: Media) -> Shown:
+        """An image is decoded and sized here, so that every backend sees the pixels that training did."""
+        assert self.reader.vision is not None
+        if media.kind == "image":
+            self.reader.vision.image_as_cut(media).save(file := io.BytesIO(), "PNG", compress_level=1)
+            return Shown("image", (base64.b64encode(file.getvalue()).decode(),))
+        if self.flags.on_vllm:
+            raise BadRowError("videos need --infer_backend transformers.")
+        return Shown(
+            "video",
+            tuple(base64.b64encode(Path(path).read_bytes()).decode() for path in media.sources),
+            media.in_frames,
+        )
+
+    def _too_long(self, tokens: str, remedy: str) -> RequestError:
+        text = f"the prompt has {tokens} tokens, and max_length is {self._limit:,}. {remedy}."
+        return RequestError(text, code="context_length_exceeded")
+
+
+def _default_sampling(
+    flags: ServingFlags, source: ModelSource, reader: Reader, template: ChatTemplate, context: int
+) -> Sampling:
+    path, tokenizer = source.folder / "generation_config.json", reader.tokenizer
+    own = read_json(path) if path.is_file() else {}
+    ends = own.get("eos_token_id", getattr(reader.config.get_text_config(decoder=True), "eos_token_id", None))
+    of_training: Any = template.stop_token and tokenizer.convert_tokens_to_ids(template.stop_token)
+    ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id, of_training} - {None}
+
+    def setting(name: str, usual: float) -> Any:
+        return next(value for value in (getattr(flags, name), own.get(name), usual) if value is not None)
+
+    return Sampling(
+        max_tokens=flags.max_new_tokens or context,
+        temperature=setting("temperature", 1.0) if own.get("do_sample") else flags.temperature or 0.0,
+        top_k=max(0, setting("top_k", 0)),
+        top_p=setting("top_p", 1.0),
+        repetition_penalty=setting("repetition_penalty", 1.0),
+        stop=tuple(filter(None, flags.stop_words)),
+        stop_token_ids=tuple(sorted(ends)),
+        skip_special_tokens=not flags.new_special_tokens,  # A model that has learned them means to show them.
+    )

@@ -1,0 +1,132 @@
+"""Whether vLLM can split a model, from its config.json alone. Only what is certain to fail is refused."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from swift.config.errors import UsageError
+
+Config = Mapping[str, Any]
+
+_WITHOUT_STAGES = ("idefics3", "smolvlm")
+_TOWER_IS_ALWAYS_CUT = ("llava", "llava_next", "llava_onevision", "gemma3", "paligemma", *_WITHOUT_STAGES)
+
+
+@dataclass(frozen=True)
+class Layout:
+    tensor: int = 1
+    pipeline: int = 1
+    replicas: int = 1
+
+    @property
+    def of_a_replica(self) -> int:
+        return self.tensor * self.pipeline
+
+    @property
+    def devices(self) -> int:
+        return self.of_a_replica * self.replicas
+
+    def __str__(self) -> str:
+        replicas = f"{self.replicas} replica{'s' * (self.replicas > 1)}"
+        return f"{replicas} of tensor parallel {self.tensor} x pipeline parallel {self.pipeline}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    text: str
+    certain: bool = True
+    remedy: str = ""
+
+
+def check_split(config: Config, layout: Layout, with_tower: bool = True) -> list[str]:
+    """Returns the doubts, and raises if there is more than doubt."""
+    found = list(findings(config, layout, with_tower))
+    if not (faults := [finding for finding in found if finding.certain]):
+        return [f"vLLM may refuse this split: {finding.text}." for finding in found]
+    devices = f"{layout.devices} GPU{'s' * (layout.devices > 1)}"
+    lines = [
+        f"vLLM cannot run this model with tensor parallel {layout.tensor} and pipeline parallel {layout.pipeline}:"
+    ]
+    lines += [f"  {fault.text}." for fault in faults]
+    if others := working_layouts(config, layout.devices, with_tower):
+        lines += [f"These layouts do work on {devices}:", *(f"  {_as_flags(other)}" for other in others)]
+    else:
+        lines.append(f"No layout works on {devices}. Use --infer_backend transformers.")
+    raise UsageError("\n".join([*lines, *dict.fromkeys(fault.remedy for fault in faults if fault.remedy)]))
+
+
+def working_layouts(config: Config, devices: int, with_tower: bool = True) -> list[Layout]:
+    """Those with the fewest replicas first, since the model may need all the memory."""
+    divisors = [number for number in range(devices, 0, -1) if devices % number == 0]
+    layouts = (Layout(tp, size // tp, devices // size) for size in divisors for tp in divisors if size % tp == 0)
+    layers = _text(config).get("num_hidden_layers") or devices
+    return [
+        layout
+        for layout in layouts
+        if layout.pipeline <= layers and not any(finding.certain for finding in findings(config, layout, with_tower))
+    ]
+
+
+def findings(config: Config, layout: Layout, with_tower: bool = True) -> Iterator[Finding]:
+    text, parts = _text(config), layout.tensor
+    heads, shared = _first(text, "num_attention_heads", "n_head"), _first(text, "num_key_value_heads")
+    if heads % parts:
+        yield Finding(f"its {heads} attention heads cannot be shared by {parts}")
+    if shared and shared % parts and parts % shared and not text.get("kv_lora_rank"):
+        yield Finding(f"its {shared} key-value heads and {parts} do not divide each other")
+    # vLLM has kernels that pad or regroup experts, so their widths give only doubts.
+    dense = not any(_first(text, name) > 1 for name in ("num_experts", "num_local_experts", "n_routed_experts"))
+    width = _first(text, "intermediate_size") if dense else _first(text, "moe_intermediate_size", "intermediate_size")
+    if width % parts:
+        yield Finding(f"its MLP width {width:,} cannot be shared by {parts}", dense)
+    attention = heads * _first(text, "head_dim") or _first(text, "hidden_size")
+    sizes = {"MLP width": (width, dense), "attention width": (attention, True)}
+    yield from _of_quantizing(config.get("quantization_config") or text.get("quantization_config") or {}, sizes, parts)
+    if with_tower and tower_does_not_divide(config, parts) and config.get("model_type") in _TOWER_IS_ALWAYS_CUT:
+        tower = config["vision_config"]
+        if (count := _first(tower, "num_attention_heads")) % parts:
+            yield Finding(f"its vision tower's {count} heads cannot be shared by {parts}")
+    if layout.pipeline > 1 and config.get("model_type") in _WITHOUT_STAGES:
+        yield Finding(f"vLLM has no pipeline stages for {config['model_type']} models")
+
+
+def tower_does_not_divide(config: Config, parts: int) -> bool:
+    """Then each GPU gets a whole copy, where the model allows that."""
+    tower = config.get("vision_config") or {}
+    return any(_first(tower, name) % parts for name in ("num_heads", "num_attention_heads", "intermediate_size"))
+
+
+def _of_quantizing(settings: Config, sizes: Mapping[str, tuple[int, bool]], parts: int) -> Iterator[Finding]:
+    method = str(settings.get("quant_method")).lower()
+    group = _first(settings, "group_size", "q_group_size") if method in ("gptq", "awq") else 0
+    if group > 0 and method == "gptq" and settings.get("desc_act"):
+        yield Finding(
+            "it is quantized by GPTQ with desc_act and groups", remedy="Or quantize it again without desc_act."
+        )
+    blocks = settings.get("weight_block_size") if method == "fp8" else None
+    unit, name = (max(blocks), "FP8 blocks") if blocks else (group, f"{method.upper()} groups")
+    spared = str(settings.get("modules_to_not_convert") or settings.get("ignored_layers") or settings.get("dynamic"))
+    for what, (size, certain) in sizes.items() if unit > 0 and parts > 1 else ():
+        if size % parts == 0 and size // parts % unit:
+            padded = -(-size // (unit * parts)) * unit * parts
+            smaller = next((one for one in (64, 32) if size // parts % one == 0 and not blocks), None)
+            groups = f"with groups of {smaller}, or " if smaller else ""
+            yield Finding(
+                f"its {what} {size:,} / {parts} = {size // parts:,} is no multiple of its {name} of {unit}",
+                certain and not any(word in spared for word in ("down_proj", "o_proj", "'mlp'", "'self_attn'")),
+                f"Or quantize it again {groups}after padding the {what} to {padded:,}.",
+            )
+
+
+def _as_flags(layout: Layout) -> str:
+    flags = f"--vllm_tensor_parallel_size {layout.tensor} --vllm_pipeline_parallel_size {layout.pipeline}"
+    return flags + f" --vllm_data_parallel_size {layout.replicas}" * (layout.replicas > 1)
+
+
+def _text(config: Config) -> Config:
+    return {**config, **(config.get("text_config") or config.get("llm_config") or {})}
+
+
+def _first(config: Config, *names: str) -> int:
+    """0 where the file leaves it to a default, which passes every check."""
+    return next((value for name in names if isinstance(value := config.get(name), int)), 0)

@@ -1,0 +1,175 @@
+"""Merges an adapter into its base model's files, one tensor at a time. The model itself is never loaded."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from peft.tuners.lora.layer import LoraLayer, ParamWrapper
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
+
+from swift.config.errors import UsageError, first_line
+from swift.llm.model import adapter_files
+from swift.llm.model.load import empty_model
+from swift.llm.model.source import ModelSource
+
+_PEFT_PARTS = ("base_model.model.", ".base_layer", ".modules_to_save.default")
+
+
+class Merger:
+    """The arithmetic is PEFT's own, on a model that is given one weight at a time."""
+
+    def __init__(self, source: ModelSource, adapter: Path, dtype: torch.dtype | None) -> None:
+        self._source, self._dtype, self._plain = source, dtype, empty_model(source)
+        self._shapes, self._rules = self._plain.state_dict(), get_model_conversion_mapping(self._plain)
+        config = adapter_files.read_config(adapter)
+        self._init, config.init_lora_weights = str(config.init_lora_weights), True
+        with torch.device("meta"):
+            try:
+                adapted = peft.get_peft_model(empty_model(source), config)
+            except ValueError as error:
+                raise UsageError(f"The adapter in {adapter} does not fit --model: {first_line(error)}") from None
+        trained = {name: value.float() for name, value in adapter_files.read_weights(adapted, adapter).items()}
+        adapted.load_state_dict(trained, strict=False, assign=True)
+        self._whole = {_plain_name(name): value for name, value in trained.items() if _plain_name(name) in self._shapes}
+        self._layers: dict[str, Any] = {
+            f"{_plain_name(name)}.{layer.parameter_name if isinstance(layer, ParamWrapper) else 'weight'}": layer
+            for name, layer in adapted.named_modules()
+            if isinstance(layer, LoraLayer)
+        }
+        if config.lora_bias or config.trainable_token_indices or config.layer_replication:
+            raise UsageError(
+                f"The adapter in {adapter} has lora_bias, trainable tokens or repeated layers. Merge it with PEFT."
+            )
+        names = {module: f"{name}.weight" for name, module in self._plain.named_modules()}
+        self._ends = names[self._plain.get_input_embeddings()], names[self._plain.get_output_embeddings()]
+        is_tied = self._plain.get_input_embeddings().weight is self._plain.get_output_embeddings().weight
+        self._unties = is_tied and any(name in self._whole or name in self._layers for name in self._ends)
+        self._changes: dict[str, torch.Tensor] = {}
+        self._done: set[str] = set()
+
+    def write(self, folder: Path, shard_bytes: int) -> None:
+        places, total = dict[str, int](), 0
+        for number, shard in enumerate(self._shards(shard_bytes), start=1):
+            save_file(shard, folder / f"{number}", metadata={"format": "pt"})
+            places |= dict.fromkeys(shard, number)
+            total += sum(tensor.nbytes for tensor in shard.values())
+            shard.clear()
+        if left := sorted((self._layers.keys() | self._whole.keys()) - self._done):
+            raise UsageError(f"The files of {self._source.name} have no place for the adapter's {left[0]}.")
+        count = max(places.values())
+        names = {
+            n: f"model-{n:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
+            for n in range(1, count + 1)
+        }
+        for number, name in names.items():
+            (folder / f"{number}").rename(folder / name)
+        if count > 1:
+            index = {"metadata": {"total_size": total}, "weight_map": {key: names[n] for key, n in places.items()}}
+            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        config = self._plain.config
+        for part in (config, *(getattr(config, name) for name in config.sub_configs if getattr(config, name, None))):
+            part.dtype = self._dtype or self._source.config().dtype
+        if self._unties:
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        config.save_pretrained(folder)
+
+    def _shards(self, limit: int) -> Iterator[dict[str, torch.Tensor]]:
+        shard, size = dict[str, torch.Tensor](), 0
+        for tensors in _files(self._source.folder):
+            for key, tensor in (merged for pair in tensors for merged in self._merge(*pair)):
+                if shard and size + tensor.nbytes > limit:
+                    yield shard
+                    size = 0
+                shard[key], size = tensor, size + tensor.nbytes
+            if shard:  # So that no shard is larger than the base model's.
+                yield shard
+                size = 0
+
+    def _merge(self, key: str, stored: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+        if not stored.is_floating_point():
+            yield key, stored
+            return
+        name, is_converted = self._name_of(key)
+        dtype = self._dtype or stored.dtype
+        if is_converted and (name in self._layers or name in self._whole):
+            yield key, self._converted(key, name, stored).to(dtype).contiguous()
+        elif not (self._unties and name == self._ends[1]):
+            yield key, self._changed(name, stored).to(dtype).contiguous()
+        if self._unties and name == self._ends[0]:
+            head, _ = next(iter(revert_weight_conversion(self._plain, {self._ends[1]: stored}).items()))
+            yield head, self._changed(self._ends[1], stored).to(dtype, copy=True)
+
+    def _changed(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        self._done.add(name)
+        if name in self._ends and (more := len(self._shapes[name]) - len(weight)) > 0:  # As in training.
+            weight = torch.cat([weight, weight.mean(0, dtype=torch.float32).to(weight.dtype).expand(more, -1)])
+        weight = self._whole.get(name, weight)
+        if (layer := self._layers.get(name)) is None:
+            return weight
+        base, own = layer.get_base_layer(), name.rpartition(".")[2]
+        empty = getattr(base, own)
+        setattr(base, own, torch.nn.Parameter(weight.to(torch.float32, copy=True), requires_grad=False))
+        if self._init.startswith(("pissa", "olora")):  # They take the adapter's first value out of the base.
+            kept = [half["default"].weight.data for half in (layer.lora_A, layer.lora_B)]
+            layer.olora_init("default") if self._init == "olora" else layer.pissa_init("default", self._init)
+            layer.lora_A["default"].weight.data, layer.lora_B["default"].weight.data = kept
+        with torch.no_grad():
+            layer.merge()
+        merged: torch.Tensor = getattr(base, own).data
+        setattr(base, own, empty)
+        return merged
+
+    def _converted(self, key: str, name: str, stored: torch.Tensor) -> torch.Tensor:
+        """The files cut or turn this weight in their own way, as they do experts. So its change is cut in that way."""
+        if key not in self._changes:
+            change = self._changed(name, torch.zeros(self._shapes[name].shape))
+            self._changes |= revert_weight_conversion(self._plain, {name: change})
+        if key not in self._changes or self._changes[key].shape != stored.shape:
+            raise UsageError(f"{key} in the files of {self._source.name} is laid out in a way that cannot be merged.")
+        return self._changes.pop(key) + (0 if name in self._whole else stored)
+
+    def _name_of(self, key: str) -> tuple[str, bool]:
+        renamings = [rule for rule in self._rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
+        name, converter = rename_source_key(key, renamings, converters, self._plain.base_model_prefix, self._shapes)
+        return (name, converter is not None) if name in self._shapes else (key, False)
+
+
+def _plain_name(name: str) -> str:
+    for part in _PEFT_PARTS:
+        name = name.replace(part, "")
+    return name
+
+
+def _files(folder: Path) -> Iterator[Iterator[tuple[str, torch.Tensor]]]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).is_file():
+            return map(_tensors, [folder / name])
+        if (index := folder / f"{name}.index.json").is_file():
+            return map(
+                _tensors, sorted({folder / file for file in json.loads(index.read_bytes())["weight_map"].values()})
+            )
+    return iter(())
+
+
+def _tensors(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    try:
+        if path.suffix == ".bin":
+            yield from (
+                (key, value.clone()) for key, value in torch.load(path, "cpu", weights_only=True, mmap=True).items()
+            )
+            return
+        with safe_open(path, "pt") as file:
+            keys = list(file.keys())
+        for key in keys:
+            with safe_open(path, "pt") as file:  # Anew, or all that has been read would stay mapped.
+                tensor = file.get_tensor(key).clone()
+            yield key, tensor
+    except SafetensorError as error:
+        raise UsageError(f"{path} is damaged: {error}.") from None

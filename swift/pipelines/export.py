@@ -1,0 +1,121 @@
+"""`swift export --merge_lora`: an adapter and its base model as one folder, which is whole or absent."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from contextlib import suppress
+from dataclasses import fields
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from swift.config.errors import SwiftError, UsageError
+from swift.config.infer import ExportArguments, TrainedFlags
+from swift.config.text import without_secrets
+from swift.llm.infer.trained import Adapter, find_adapters, read_json, source_for, weights_identity, with_recorded
+from swift.llm.model.reader import Reader
+from swift.llm.model.source import quantized_by
+from swift.llm.train.checkpoint import sync, write_json
+from swift.llm.train.run_folder import check_writable
+from swift.pipelines.terminal import Terminal
+
+_OF_A_MODEL = ("*.safetensors", "*.index.json", "pytorch_model*.bin", "*_config.json", "tokenizer.*", "chat_template.*")
+
+
+def export(args: ExportArguments) -> Path:
+    with Terminal() as terminal:
+        for text in args.idle_flags():
+            terminal.notice(text)
+        args, adapters = find_adapters(args)
+        if len(adapters) != 1:
+            raise UsageError("--merge_lora needs one adapter. Give its folder with --adapters.")
+        return _merge(args, adapters[0], terminal)
+
+
+def merged_copy(flags: TrainedFlags, adapter: Adapter, terminal: Terminal) -> Path:
+    """An earlier one serves, if it was made of the same weights."""
+    names = [field.name for field in fields(TrainedFlags) if not field.name.startswith("quant_")]
+    args = ExportArguments(**{name: getattr(flags, name) for name in names})
+    with suppress(UsageError):
+        if read_json(_target(args, adapter) / "args.json").get("merged_from") == _origin(args, adapter):
+            return _target(args, adapter)
+    if _target(args, adapter).exists():
+        raise UsageError(
+            f"{_target(args, adapter)} was merged from other weights, or in another precision. Move it away."
+        )
+    return _merge(args, adapter, terminal)
+
+
+def _merge(given: ExportArguments, adapter: Adapter, terminal: Terminal) -> Path:
+    args, target = with_recorded(given, adapter, quantized=False), _target(given, adapter)
+    if target.exists() and not (target.is_dir() and (args.exist_ok or not any(target.iterdir()))):
+        raise UsageError(
+            f"{target} exists already. Move it away, or export with another --output_dir or --exist_ok true."
+        )
+    if target.is_mount():
+        raise UsageError(f"{target} is a mount point, which cannot be replaced in one go. Give a folder inside it.")
+    check_writable(target.parent)
+    source = source_for(args, adapter)
+    if any(folder.resolve().is_relative_to(target) for folder in (source.folder, adapter.folder)):
+        raise UsageError(f"{target} holds the adapter or its base model. Give another --output_dir.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    (draft := target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")).mkdir()
+    try:
+        with terminal.divert(Path(os.devnull)):
+            import torch
+
+            from swift.llm.model.merge import Merger  # slow to import
+
+            if quantized_by(source.config()):
+                raise UsageError(
+                    f"{source.name} is quantized, and cannot be merged into. Give the original as --model."
+                )
+            Merger(source, adapter.folder, args.torch_dtype and getattr(torch, args.torch_dtype)).write(
+                draft, args.shard_bytes
+            )
+            for path in [*source.folder.glob("*.py"), *source.folder.glob("generation_config.json")]:
+                shutil.copyfile(path, draft / path.name)
+            Reader.of(source, args, chats=False).files.save_pretrained(draft)
+        recorded = read_json(adapter.folder / "args.json") if (adapter.folder / "args.json").is_file() else {}
+        own = {"merged_from": _origin(given, adapter), "torch_dtype": args.torch_dtype}
+        write_json(draft / "args.json", without_secrets(recorded) | own)
+        for path in (*draft.iterdir(), draft):
+            sync(path)
+        _move_into_place(draft, target)
+    except (OSError, SafetensorError) as error:
+        raise SwiftError(f"Cannot write {target}: {getattr(error, 'strerror', None) or error}.") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    if not args.torch_dtype and read_json(target / "config.json").get("dtype") in ("bfloat16", "float16"):
+        terminal.notice("The merged weights are rounded to 16 bits, as the base's are. --torch_dtype float32 is exact.")
+    terminal.line("merged", str(target))
+    return target
+
+
+def _move_into_place(draft: Path, target: Path) -> None:
+    """An earlier model is replaced. Whatever else its folder holds is kept."""
+    earlier = target.rename(draft.with_suffix(".replaced")) if target.exists() else None
+    draft.rename(target)
+    sync(target.parent)
+    if earlier:
+        for path in list(earlier.iterdir()):
+            if not any(map(path.match, _OF_A_MODEL)) and not (target / path.name).exists():
+                path.rename(target / path.name)
+        shutil.rmtree(earlier)
+
+
+def _target(args: ExportArguments, adapter: Adapter) -> Path:
+    return Path(args.output_dir or f"{adapter.folder.resolve()}-merged").expanduser().resolve()
+
+
+def _origin(given: ExportArguments, adapter: Adapter) -> str:
+    args = with_recorded(given, adapter, quantized=False)
+    facts = [
+        weights_identity(source_for(args, None).folder),
+        weights_identity(adapter.folder),
+        args.torch_dtype,
+        args.rope_scaling,
+    ]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]

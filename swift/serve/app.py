@@ -1,0 +1,250 @@
+"""The routes, and the rules that every request meets."""
+
+import asyncio
+import hmac
+import json
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from aiohttp import web
+
+from swift.config.infer import DeployArguments
+from swift.llm.data.conversation import Parsing, parse_conversation
+from swift.llm.data.faults import BadRowError, quote
+from swift.llm.infer.messages import Answer, Piece, Prompt, Request, RequestError
+from swift.llm.infer.pool import SET_ASIDE, Pool
+from swift.llm.infer.prompts import Prompter
+from swift.serve.metrics import Metrics
+from swift.serve.protocol import Body, ChatBody, CompletionBody
+from swift.serve.replies import ChatReplies, Json, Replies, error_body
+
+logger = logging.getLogger(__name__)
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+_TO_SEND_A_BODY = 120.0
+
+
+def build_app(
+    pool: Pool, models: Mapping[str, Prompter], args: DeployArguments, log: Callable[[str], None]
+) -> web.Application:
+    routes = _Routes(pool, models, args, log)
+    app = web.Application(middlewares=[routes.guard], client_max_size=int(args.max_request_mb * 2**20))
+    app.add_routes(
+        [
+            web.get("/health", routes.health),
+            web.get("/metrics", routes.metrics.show),
+            web.get("/v1/models", routes.list_models),
+            web.get("/v1/models/{name:.+}", routes.show_model),
+            web.post("/v1/chat/completions", routes.chat),
+            web.post("/v1/completions", routes.complete),
+        ]
+    )
+    return app
+
+
+class _Routes:
+    def __init__(
+        self, pool: Pool, models: Mapping[str, Prompter], args: DeployArguments, log: Callable[[str], None]
+    ) -> None:
+        self._pool, self._models, self._args, self._log = pool, models, args, log
+        pool.forgives = True
+        self._started, self._under_way, self.metrics = int(time.time()), 0, Metrics(pool)
+        for prompter in models.values():
+            prompter.media_files = replace(prompter.media_files, reads_files=False, fetches_urls=args.allow_media_urls)
+
+    @web.middleware
+    async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        began, status = time.monotonic(), 499  # The client has left.
+        try:
+            try:
+                self._check_key(request)
+                response = await handler(request)
+            except Exception as error:
+                response = web.json_response(_as_error(error), status=_status_of(error))
+                if isinstance(error, RequestError) and error.code == SET_ASIDE:
+                    response.headers["x-should-retry"] = "false"  # OpenAI's clients heed this.
+            status = response.status
+            return response
+        finally:
+            if request.method == "POST":
+                self.metrics.count_request(status, seconds := time.monotonic() - began)
+                self._log(f"{request.remote} {request.path[:60]} {status} {seconds:.2f} s")
+
+    async def health(self, request: web.Request) -> web.Response:
+        ready, replicas = sum(replica.ready for replica in self._pool.replicas), len(self._pool.replicas)
+        if not ready:
+            raise RequestError("The engine has stalled or died, and is being started again.", 503)
+        return web.json_response({"ready": ready, "replicas": replicas})
+
+    async def list_models(self, request: web.Request) -> web.Response:
+        return web.json_response({"object": "list", "data": list(map(self._card, self._models))})
+
+    async def show_model(self, request: web.Request) -> web.Response:
+        return web.json_response(self._card(self._model(request.match_info["name"])[0]))
+
+    async def chat(self, request: web.Request) -> web.StreamResponse:
+        body = ChatBody.read(await _content(request))
+        name, prompter = self._model(body.model)
+        if body.top_logprobs and not body.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.")
+        tools = body.tools if body.tool_choice == "auto" else []
+        row = body.model_dump(include={"messages", "images", "videos", "chat_template_kwargs"}) | {"tools": tools}
+        conversation = parse_conversation(row, prompter.system, Parsing(needs_answer=False))
+        offered = {
+            str(function.get("name"))
+            for tool in conversation.tools
+            if isinstance(function := tool.get("function"), dict)
+        }
+        replies = ChatReplies(name, body.logprobs, offered, None if body.parallel_tool_calls else 1)
+        settings = {
+            "max_tokens": body.max_completion_tokens or body.max_tokens,
+            "logprobs": body.top_logprobs if body.logprobs else None,
+        }
+        settings |= {"skip_special_tokens": False} if tools else {}
+        return await self._reply(
+            request, body, replies, prompter, [partial(prompter.of_conversation, conversation)], settings
+        )
+
+    async def complete(self, request: web.Request) -> web.StreamResponse:
+        body = CompletionBody.read(await _content(request))
+        name, prompter = self._model(body.model)
+        makers = [
+            partial(prompter.of_text, one) if isinstance(one, str) else partial(prompter.of_ids, one)
+            for one in body.prompts
+        ]
+        settings = {"max_tokens": body.max_tokens, "logprobs": body.logprobs}
+        return await self._reply(request, body, Replies(name, body.logprobs is not None), prompter, makers, settings)
+
+    async def _reply(
+        self, request: web.Request, body: Body, replies: Replies, prompter: Prompter, makers: list[Any], settings: Json
+    ) -> web.StreamResponse:
+        count, most = body.n * len(makers), self._pool.capacity + self._args.max_queue
+        if (settings["logprobs"] or 0) > self._args.max_logprobs:
+            raise RequestError(f"At most {self._args.max_logprobs} alternatives are given for a token.")
+        if count > most:
+            raise RequestError(f"The request asks for {count} answers, and the server takes {most} at once.")
+        if self._under_way + count > most:
+            raise RequestError("The queue is full. Try again later.", 429, "rate_limit_exceeded")
+        self._under_way += count
+        try:
+            prompts = [await asyncio.to_thread(make) for make in makers]
+            asked = _requests(body, prompter, prompts, settings, replies.head["id"])
+            if body.stream:
+                return await self._stream(request, replies, asked, prompts, bool(body.stream_options.include_usage))
+            answers = await self._answers(asked)
+            return web.json_response(replies.whole(answers, self._usage(prompts, answers)))
+        finally:
+            self._under_way -= count
+
+    async def _answers(
+        self, asked: list[Request], on_piece: Callable[[int, Piece], None] | None = None
+    ) -> list[Answer]:
+        tasks = [
+            asyncio.ensure_future(self._pool.answer(one, on_piece and partial(on_piece, index)))
+            for index, one in enumerate(asked)
+        ]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _stream(
+        self, request: web.Request, replies: Replies, asked: list[Request], prompts: list[Prompt], with_usage: bool
+    ) -> web.StreamResponse:
+        """The status waits for the first token, so that an early failure gets its own."""
+        pieces = asyncio.Queue[tuple[int, Piece] | None]()
+        answering = asyncio.ensure_future(self._answers(asked, lambda *pair: pieces.put_nowait(pair)))
+        answering.add_done_callback(lambda _: pieces.put_nowait(None))
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+
+        async def send(event: object) -> None:
+            await response.prepare(request)
+            await response.write(f"data: {json.dumps(event) if event else '[DONE]'}\n\n".encode())
+
+        try:
+            with suppress(ConnectionError):
+                while pair := await pieces.get():
+                    if choice := replies.delta(*pair):
+                        await send(replies.chunk([choice]))
+                if (error := answering.exception()) and response.prepared:
+                    await send(_as_error(error))
+                    return response
+                usage = self._usage(prompts, answering.result())
+                if with_usage:
+                    await send(replies.chunk([], usage=usage))
+                await send(None)
+            return response
+        finally:
+            answering.cancel()
+
+    def _usage(self, prompts: list[Prompt], answers: list[Answer]) -> Json:
+        read, written = sum(prompt.length for prompt in prompts), sum(answer.generated for answer in answers)
+        self.metrics.count_tokens(read, written)
+        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+    def _check_key(self, request: web.Request) -> None:
+        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+        wanted = self._args.api_key
+        is_right = scheme.lower() == "bearer" and hmac.compare_digest(
+            key.encode(errors="replace"), (wanted or "").encode()
+        )
+        if wanted and request.path != "/health" and not is_right:
+            raise RequestError("The API key is missing or wrong.", 401, "invalid_api_key")
+
+    def _model(self, name: str | None) -> tuple[str, Prompter]:
+        if (name := name or next(iter(self._models))) not in self._models:
+            raise RequestError(
+                f"There is no model {quote(name)}. There are: {', '.join(self._models)}.", 404, "model_not_found"
+            )
+        return name, self._models[name]
+
+    def _card(self, name: str) -> Json:
+        return {"id": name, "object": "model", "created": self._started, "owned_by": "swift"}
+
+
+def _requests(body: Body, prompter: Prompter, prompts: list[Prompt], settings: Json, label: str) -> list[Request]:
+    settings |= body.model_dump(
+        include={"temperature", "repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos"}
+    )
+    settings["stop"] = (
+        *prompter.sampling.stop,
+        *filter(None, [body.stop] if isinstance(body.stop, str) else body.stop),
+    )
+    settings["top_k"] = body.top_k and min(max(0, body.top_k), len(prompter.reader.tokenizer))
+    settings["top_p"] = None if body.top_p is None else max(body.top_p, 1e-6)
+    seeds = [None if body.seed is None else (body.seed + index) % 2**63 for index in range(body.n)]
+    return [prompter.request(label, prompt, seed=seed, **settings) for prompt in prompts for seed in seeds]
+
+
+async def _content(request: web.Request) -> bytes:
+    if (request.content_length or 0) > request.client_max_size:
+        raise web.HTTPRequestEntityTooLarge(request.client_max_size, request.content_length or 0)
+    try:
+        return await asyncio.wait_for(request.read(), _TO_SEND_A_BODY)
+    except TimeoutError:
+        raise web.HTTPRequestTimeout from None
+
+
+def _status_of(error: BaseException) -> int:
+    return (
+        error.status
+        if isinstance(error, RequestError | web.HTTPException)
+        else 400
+        if isinstance(error, BadRowError)
+        else 500
+    )
+
+
+def _as_error(error: BaseException) -> Json:
+    if isinstance(error, RequestError | BadRowError | web.HTTPException):
+        text = error.text or error.reason if isinstance(error, web.HTTPException) else str(error)
+        return error_body(text, _status_of(error), error.code if isinstance(error, RequestError) else None)
+    logger.warning("A request failed in the server: %r", error)
+    return error_body("The server has failed on this request.", 500)
