@@ -10,6 +10,8 @@ from toy_models import chat
 
 from swift.cli.main import main
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def job(fake, tiny_model, tmp_path):
@@ -80,7 +82,6 @@ def test_an_engine_meets_on_loopback_with_no_launchers_variables_and_the_adapter
     assert not variables.keys() & {"TORCHELASTIC_USE_AGENT_STORE", "MASTER_ADDR"}
 
 
-@pytest.mark.slow
 def test_after_a_kill_the_same_command_loses_and_doubles_nothing(job, fake, tmp_path):
     texts, out = [str(number) * (1 + number * 7 % 20) for number in range(1100)], tmp_path / "out.jsonl"
     first = Command(*(words := job(texts, "--vllm_max_num_seqs=32")), cwd=tmp_path)
@@ -96,7 +97,7 @@ def test_after_a_kill_the_same_command_loses_and_doubles_nothing(job, fake, tmp_
     assert main([*words, "--max_new_tokens=5"]) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_replicas_on_ray_share_the_rows_and_outlive_a_death(job, fake, tmp_path):
     texts = [*map(str, range(40)), "die"]
     words = job(texts, "--tensor_parallel_size=2", "--vllm_max_num_seqs=4")
