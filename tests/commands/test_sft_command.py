@@ -19,6 +19,7 @@ CHATS = ROOT / "examples" / "data" / "chat.jsonl"
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.full
 def test_the_demo_learns_and_plain_peft_loads_the_result(tmp_path):
     flags = "--use_ray --nproc_per_node 2 --deepspeed zero3 --train_type lora --max_steps 10 --output_dir output"
     done = swift("sft", "--model", SMOL_LM, "--dataset", CHATS, *flags.split(), "--use_cpu", cwd=tmp_path, timeout=500)

@@ -153,6 +153,7 @@ def test_slow_work_on_one_rank_is_named_and_left_alone(run, monkeypatch, capsys,
     assert "for rank 1, slow but working" in caplog.text
 
 
+@pytest.mark.full
 def test_the_probe_survives_a_rank_that_collects_garbage(run, monkeypatch, capsys):
     monkeypatch.setenv("SCENARIO_SLOW", "3")
     run("healthy", "collects_garbage_slowly")

@@ -82,6 +82,7 @@ def test_an_engine_meets_on_loopback_with_no_launchers_variables_and_the_adapter
     assert not variables.keys() & {"TORCHELASTIC_USE_AGENT_STORE", "MASTER_ADDR"}
 
 
+@pytest.mark.full
 def test_after_a_kill_the_same_command_loses_and_doubles_nothing(job, fake, tmp_path):
     texts, out = [str(number) * (1 + number * 7 % 20) for number in range(1100)], tmp_path / "out.jsonl"
     first = Command(*(words := job(texts, "--vllm_max_num_seqs=32")), cwd=tmp_path)

@@ -190,6 +190,7 @@ def test_an_address_where_nothing_listens_is_refused():
         RayHelper.initialize(address=f"127.0.0.1:{PORT + 1}")
 
 
+@pytest.mark.full
 def test_groups_get_their_own_gpus_and_only_forwarded_variables(users_cluster, monkeypatch):
     for name in ("NCCL_DEBUG", "MINE", "UNRELATED"):
         monkeypatch.setenv(name, "WARN")

@@ -124,6 +124,7 @@ class TestTwoRanks:
         assert time.monotonic() - started < 10
 
 
+@pytest.mark.full
 class TestThreeRanks:
     @pytest.fixture(scope="class")
     @classmethod

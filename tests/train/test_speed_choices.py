@@ -47,6 +47,7 @@ def test_what_the_user_gives_wins(room, tokens, recompute):
     assert (sizing.tokens, sizing.recomputed) == (tokens, 10 * recompute)
 
 
+@pytest.mark.full
 def test_less_memory_means_smaller_passes_then_recomputing_then_a_refusal(one_process, trainer_runs, monkeypatch):
     monkeypatch.setattr(memory, "working_bytes", lambda *_: 0)
     seen = []

@@ -123,6 +123,7 @@ class UnprotectedWorker(SftWorker):
         *cells(["experts"], SHARDED, quick=[("experts", "zero3")]),
     ],
 )
+@pytest.mark.full
 def test_without_its_protection_a_job_ends_in_the_guards_report(
     case, mixture, tmp_path_factory, tmp_path, what, engine
 ):
