@@ -22,6 +22,7 @@ from swift.llm.model.source import find_model
 
 OURS = Path(sys.executable).with_name("swift")
 ROWS, NEW_TOKENS, CONTEXT = 96, 40, 256
+SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
 FORMS = (
     "Explain {} to a child.",
     "In one word, is {} useful?",
@@ -32,11 +33,11 @@ TOPICS = ("rain", "bread", "chess", "the moon", "taxes", "bees", "glass", "sleep
 BARE_VLLM = """
 import json, sys, time, vllm
 if __name__ == "__main__":
-    model, rows, results, options, tokens = sys.argv[1:]
+    model, rows, results, options, sampling = sys.argv[1:]
     engine, chats = vllm.LLM(model, **json.loads(options)), [json.loads(line)["messages"] for line in open(rows)]
     engine.chat(chats[0][:1], vllm.SamplingParams(max_tokens=2))
     began = time.monotonic()
-    outputs = engine.chat(chats, vllm.SamplingParams(temperature=0, max_tokens=int(tokens)))
+    outputs = engine.chat(chats, vllm.SamplingParams(**json.loads(sampling)))
     print(f"tokens in {time.monotonic() - began:.1f} s")
     with open(results, "w") as file:
         file.writelines(json.dumps({"response": one.outputs[0].text}) + "\\n" for one in outputs)
@@ -55,15 +56,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", type=Path, help="ms-swift's command.")
     parser.add_argument("--vllm", type=Path, help="vLLM's command.")
+    parser.add_argument("--sample", action="store_true", help="Sample as Qwen's models do, in place of greedy answers.")
+    parser.add_argument(
+        "--batches", type=int, nargs="+", default=(1, 32, ROWS), help="Of ms-swift, whose default is 1."
+    )
+    parser.add_argument("--repeats", type=int, default=1, help="Rounds of all runs, in turn.")
     options, source = parser.parse_args(), find_model(workload.SMOL_LM)
-    tokenizer = source.tokenizer()
+    tokenizer, sampling = source.tokenizer(), SAMPLING if options.sample else {"temperature": 0}
     with tempfile.TemporaryDirectory() as scratch:
         rows, results = write_rows(Path(scratch, "rows.jsonl")), Path(scratch, "results.jsonl")
-        both = f"infer --model {source.folder} --val_dataset {rows} --result_path {results} --temperature 0"
+        both = f"infer --model {source.folder} --val_dataset {rows} --result_path {results}"
         both += f" --max_new_tokens {NEW_TOKENS} --torch_dtype float32"
+        both += "".join(f" --{name} {value}" for name, value in sampling.items())
         runs = {"swift-lockstep, transformers": [OURS, *both.split()]} if options.peer or not options.vllm else {}
-        for batch in (1, 32, ROWS) if options.peer else ():
-            theirs = f"--model_type llama --template chatml --check_model false --max_batch_size {batch}"
+        for batch in options.batches if options.peer else ():
+            theirs = f"--model_type llama --template chatml --max_batch_size {batch}"
             runs[f"ms-swift, --max_batch_size {batch}"] = [options.peer, *both.split(), *theirs.split()]
         if options.vllm:
             settings = {
@@ -75,7 +82,8 @@ def main() -> None:
             ours = ["--infer_backend=vllm", f"--vllm_executable={options.vllm}", f"--max_model_len={CONTEXT}"]
             runs["swift-lockstep, vLLM"] = [OURS, *both.split(), *ours, f"--vllm_engine_kwargs={json.dumps(settings)}"]
             (script := Path(scratch, "bare.py")).write_text(BARE_VLLM)
-            arguments = [source.folder, rows, results, json.dumps(settings | {"dtype": "float32"}), NEW_TOKENS]
+            asked = settings | {"dtype": "float32"}, sampling | {"max_tokens": NEW_TOKENS}
+            arguments = [source.folder, rows, results, *map(json.dumps, asked)]
             runs["vLLM's own LLM.chat"] = [options.vllm.with_name("python"), script, *arguments]
 
         variables = os.environ | {
@@ -84,7 +92,7 @@ def main() -> None:
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         }
         print("| Run | Tokens | Tokens a second | Whole command |\n|---|---|---|---|")
-        for name, words in runs.items():
+        for name, words in [*runs.items()] * options.repeats:
             began = time.monotonic()
             done = subprocess.run(
                 list(map(str, words)), cwd=scratch, env=variables, capture_output=True, text=True, timeout=3600

@@ -10,6 +10,7 @@ from transformers.cache_utils import Cache, DynamicLayer
 
 from swift.llm.data.rows import Expanded
 from swift.llm.infer.local.generation import Generation
+from swift.llm.infer.local.sampling import choose
 from swift.llm.model.parts import base_of
 
 _GROWTH = 64
@@ -90,10 +91,8 @@ class Cohort:
         # One that rides along could pass the last position that the model has.
         is_going = torch.tensor([not member.over for member in self.members], device=self._run.device)
         positions, self._next = (self._next * is_going)[:, None], self._next + 1
-        mask = (
-            self._mask if self._run.can_join or "position_ids" in self._run.accepts else None
-        )  # Or it has no attention.
-        self._forward(input_ids=ids, position_ids=positions, attention_mask=mask)
+        has_attention = self._run.can_join or "position_ids" in self._run.accepts
+        self._forward(input_ids=ids, position_ids=positions, attention_mask=self._mask if has_attention else None)
 
     def shed(self) -> None:
         """That copies the cache, so the finished ride along until they are an eighth."""
@@ -151,10 +150,6 @@ class Cohort:
         outputs = self._run(**inputs, **{self._run.cache_name: self._cache})
         self._cache = next(value for value in outputs.values() if isinstance(value, Cache))
         logits = outputs.logits[:, -1].float()
-        tokens = logits.argmax(-1)
-        for index, member in enumerate(self.members):
-            if not member.over and not member.takes_the_likeliest:
-                tokens[index] = member.choose(logits[index])
-        for member, token, own in zip(self.members, tokens.tolist(), logits, strict=True):
+        for member, token, own in zip(self.members, choose(logits, self.members).tolist(), logits, strict=True):
             if not member.over:
                 member.add(token, own)

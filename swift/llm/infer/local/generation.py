@@ -1,12 +1,11 @@
-"""One answer in the making: it chooses each token, turns it into text, and knows when it is done."""
+"""One answer in the making: it turns each token into text, and knows when it is done."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from swift.llm.data.rows import Sequence
 from swift.llm.infer.messages import Piece, Sampling, Token
@@ -36,29 +35,15 @@ class Generation:
     def length(self) -> int:
         return len(self.prompt) + len(self.ids)
 
-    @property
-    def takes_the_likeliest(self) -> bool:
-        how = self.sampling
-        return not (how.temperature or how.presence_penalty or how.frequency_penalty) and how.repetition_penalty == 1
+    @cached_property
+    def prompt_tokens(self) -> set[int]:
+        return set(self.prompt.ids.tolist())
 
-    def choose(self, logits: torch.Tensor) -> torch.Tensor:
-        how, scores = self.sampling, logits.clone()
-        if how.repetition_penalty != 1:
-            seen = torch.tensor([*{*self.prompt.ids.tolist(), *self.ids}], device=scores.device)
-            scores[seen] = torch.where(
-                scores[seen] < 0, scores[seen] * how.repetition_penalty, scores[seen] / how.repetition_penalty
-            )
-        if self.ids and (how.presence_penalty or how.frequency_penalty):
-            said, counts = torch.tensor([*Counter(self.ids).items()], device=scores.device).T
-            scores[said] -= how.presence_penalty + how.frequency_penalty * counts
-        if how.temperature < 1e-5:
-            return scores.argmax()
-        cut: Any = scores[None] / how.temperature
-        cut = TopKLogitsWarper(how.top_k)(cut, cut) if how.top_k else cut
-        cut = TopPLogitsWarper(how.top_p)(cut, cut) if how.top_p < 1 else cut
-        if self._generator is None and how.seed is not None:  # Its own, so that its neighbours do not matter.
-            self._generator = torch.Generator(scores.device).manual_seed(how.seed)
-        return torch.argmax(cut[0].softmax(-1) / torch.empty_like(scores).exponential_(generator=self._generator))
+    def generator(self, device: torch.device) -> torch.Generator | None:
+        """With a seed it has its own, so that its neighbours do not matter."""
+        if self._generator is None and self.sampling.seed is not None:
+            self._generator = torch.Generator(device).manual_seed(self.sampling.seed)
+        return self._generator
 
     def add(self, token: int, logits: torch.Tensor) -> None:
         how = self.sampling

@@ -12,6 +12,17 @@ from swift.llm.model.source import cache_bytes_a_token, usable_attention
 from swift.llm.train.memory import free_bytes
 
 _SHARE_FOR_THE_CACHE = 0.3  # Joining and shedding copy parts of it, and prompts need room to be read.
+_FEW_ROWS = range(2, 129)
+
+
+class _WeightFirstLinear(torch.nn.Linear):
+    """With the few rows of a decoding step, MKL multiplies up to twice as fast when the weight is on the left."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if input.shape[:-1].numel() not in _FEW_ROWS:
+            return super().forward(input)
+        output = (self.weight @ input.reshape(-1, input.shape[-1]).T).T.contiguous()
+        return (output if self.bias is None else output.add_(self.bias)).view(*input.shape[:-1], -1)
 
 
 def load(weights: Weights, share: float) -> tuple[Any, int]:
@@ -31,4 +42,7 @@ def load(weights: Weights, share: float) -> tuple[Any, int]:
         else:
             model = peft.get_peft_model(model, config, adapter.key)
         model.load_state_dict(adapter_files.read_weights(model, adapter.folder, adapter.key), strict=False)
+    for module in model.modules() if not weights.on_gpu and dtype == torch.float32 else ():
+        if type(module) is torch.nn.Linear:
+            module.__class__ = _WeightFirstLinear
     return model.eval().requires_grad_(False), int(room)
