@@ -4,20 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from swift.cli.api import (
-        DeployArguments,
-        ExportArguments,
-        InferArguments,
-        PretrainArguments,
-        SftArguments,
-        TrainArguments,
-        deploy_main,
-        export_main,
-        infer_main,
-        pretrain_main,
-        pt_main,
-        sft_main,
-    )
+    from swift.cli.api import SftArguments, deploy_main, export_main, infer_main, pretrain_main, pt_main, sft_main
+    from swift.config.infer import DeployArguments, ExportArguments, InferArguments
+    from swift.config.train import PretrainArguments, TrainArguments
 
 __all__ = [
     "DeployArguments",

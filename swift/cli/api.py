@@ -10,21 +10,6 @@ from swift.config.flags import Flags
 from swift.config.infer import DeployArguments, ExportArguments, InferArguments
 from swift.config.train import PretrainArguments, PreviewArguments, TrainArguments
 
-__all__ = [
-    "DeployArguments",
-    "ExportArguments",
-    "InferArguments",
-    "PretrainArguments",
-    "SftArguments",
-    "TrainArguments",
-    "deploy_main",
-    "export_main",
-    "infer_main",
-    "pretrain_main",
-    "pt_main",
-    "sft_main",
-]
-
 F = TypeVar("F", bound=Flags)
 
 SftArguments = TrainArguments

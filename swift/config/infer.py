@@ -27,6 +27,13 @@ class TrainedFlags(ModelFlags):
     ckpt_dir: str | None = flag(None, "A checkpoint of either kind: an adapter, or a whole model.")
     load_args: bool = flag(True, "Take the base model, its precision and the prompt's settings from args.json.")
     merge_lora: bool = flag(False, "Merge the adapter into its base model, in <adapter>-merged.")
+    # These have no default here, so that a flag can overrule args.json whichever value it has.
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] | None = flag(  # type: ignore[assignment]
+        None, "The 4-bit number format. Unset: as in training, or else nf4."
+    )
+    bnb_4bit_use_double_quant: bool | None = flag(  # type: ignore[assignment]
+        None, "Quantize the scales too. Unset: as in training, or else true."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,7 +72,7 @@ class EngineFlags(Flags):
     infer_backend: Literal["transformers", "vllm"] = flag(
         "transformers", "What generates.", spellings={"pt": "transformers", "huggingface": "transformers"}
     )
-    max_batch_size: int = flag(64, "Most rows at once in a transformers engine, as memory allows.", at_least=1)
+    max_batch_size: int = flag(128, "Most rows at once in a transformers engine, as memory allows.", at_least=1)
     vllm_executable: str | None = flag(None, "The vllm command, which may be another environment's; also SWIFT_VLLM.")
     vllm_tensor_parallel_size: int = flag(
         1, "GPUs that share each layer.", aliases=("tensor_parallel_size",), at_least=1
@@ -107,10 +114,17 @@ class ServingFlags(LaunchFlags, EngineFlags, SamplingFlags, ReadingFlags, Traine
         180.0, "Seconds with no token, or no work while starting, before an engine is ended.", above=0
     )
     ddp_timeout: float = flag(1800.0, "Seconds that an engine may take to start, even if it is working.", above=0)
+    use_chat_template: bool | None = flag(  # type: ignore[assignment]
+        None, "False joins the messages as raw text. Unset: as in training, or else true."
+    )
 
     @property
     def on_vllm(self) -> bool:
         return self.infer_backend == "vllm"
+
+    @property
+    def admits_images(self) -> bool:
+        return not self.on_vllm or str((self.vllm_limit_mm_per_prompt or {}).get("image")) != "0"
 
     def idle_flags(self) -> list[str]:
         of_vllm = [

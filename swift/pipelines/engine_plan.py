@@ -9,12 +9,12 @@ from typing import Generic, TypeVar
 from swift.config.errors import UsageError
 from swift.config.infer import ServingFlags
 from swift.config.media import MediaLimits
-from swift.config.nodes import NodePlan, number_in, under_torchrun
+from swift.config.nodes import NodePlan, under_torchrun
 from swift.llm.infer.backends import find_vllm
 from swift.llm.infer.splits import Layout, check_split
 from swift.llm.infer.trained import Adapter, find_adapters, read_json, source_for, with_recorded
 from swift.pipelines.export import merged_copy
-from swift.pipelines.launch import ROLE, Part, planned_ranks
+from swift.pipelines.launch import ROLE, Part, given_ranks, planned_ranks
 from swift.pipelines.terminal import Terminal
 from swift.ray import discovery
 
@@ -32,6 +32,8 @@ class Plan(Generic[F]):
     layout: Layout
     on_ray: bool
     name: str
+    vllm: str = ""
+    """Its command."""
 
     @property
     def checkpoint(self) -> Path | None:
@@ -63,14 +65,14 @@ def make_plan(given: F, terminal: Terminal) -> Plan[F]:
     layout, on_ray = _layout(flags)
     config = read_json(source_for(flags, None, with_weights=False).folder / "config.json")
     if flags.on_vllm:
-        with_tower = str((flags.vllm_limit_mm_per_prompt or {}).get("image")) != "0"
-        for doubt in check_split(config, layout, with_tower):
+        for doubt in check_split(config, layout, flags.admits_images):
             terminal.notice(doubt)
     _check_adapters(flags, adapters)
     if flags.on_vllm:
         _check_for_vllm(flags)
+    vllm = find_vllm(flags) if flags.on_vllm and not flags.dry_run else ""
     name = os.path.basename(os.path.abspath(flags.model)).removeprefix("hf::").removeprefix("ms::")
-    return Plan(given, flags, tuple(adapters), layout, on_ray, name)
+    return Plan(given, flags, tuple(adapters), layout, on_ray, name, vllm)
 
 
 def after_merging(plan: Plan[F], terminal: Terminal) -> Plan[F]:
@@ -94,10 +96,8 @@ def _layout(flags: ServingFlags) -> tuple[Layout, bool]:
         layout = Layout(
             flags.vllm_tensor_parallel_size, flags.vllm_pipeline_parallel_size, flags.vllm_data_parallel_size or 1
         )
-    if not flags.use_ray and (given := flags.changed("device_groups", "ray_address")):
-        raise UsageError(f"--{given[0]} needs --use_ray.")
+    count = given_ranks(flags)
     nodes, gpus = NodePlan.read(flags, os.environ), 0 if flags.use_cpu else len(discovery.local_gpus())
-    count = flags.nproc_per_node or number_in(os.environ, "NPROC_PER_NODE")
     if flags.device_groups or (not count and (nodes or (flags.use_ray and layout.devices == 1))):
         devices = planned_ranks(flags).count
     else:
@@ -120,7 +120,7 @@ def _layout(flags: ServingFlags) -> tuple[Layout, bool]:
 def with_rank_count(plan: Plan[F], part: Part) -> F:
     """The launch flags that give the plan its devices. The guard watches only the hosts, whose steps are short."""
     flags = replace(plan.flags, stall_timeout=max(plan.flags.stall_timeout, 180), min_ranks=None)
-    counted = flags.device_groups or flags.nproc_per_node or os.environ.get("NPROC_PER_NODE") or part.head
+    counted = flags.device_groups or given_ranks(flags) or part.head
     if counted or (flags.use_ray and plan.layout.of_a_replica == 1 and not flags.vllm_data_parallel_size):
         return flags
     if flags.use_ray and planned_ranks(flags).on_gpu:  # They may lie on several nodes.
@@ -137,8 +137,6 @@ def _check_for_vllm(flags: ServingFlags) -> None:
         if flags.bits == 8:
             raise UsageError("vLLM cannot quantize to 8 bits as it loads. Add --merge_lora true, or use transformers.")
         logger.warning("4-bit weights need vllm-bnb-plugin beside a recent vLLM. --merge_lora true does without them.")
-    if not flags.dry_run:
-        find_vllm(flags)
 
 
 def _check_adapters(flags: ServingFlags, adapters: list[Adapter]) -> None:

@@ -1,10 +1,7 @@
 """From a plan to running engines: what `swift infer` and `swift deploy` share."""
 
 import asyncio
-import errno
-import json
 import logging
-import os
 import shutil
 import tempfile
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -13,7 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from swift.config.errors import SwiftError, UsageError
+from swift.config.errors import SwiftError, UsageError, is_out_of_room
 from swift.llm.infer import backends
 from swift.llm.infer.faults import EngineError, Fault
 from swift.llm.infer.pool import Pool, running
@@ -24,10 +21,11 @@ from swift.llm.model.source import cache_bytes_a_token, default_dtype
 from swift.llm.train.run_folder import run_folder
 from swift.pipelines.engine_host import EngineHosts
 from swift.pipelines.engine_plan import Plan, with_rank_count
-from swift.pipelines.launch import Part, cluster, taking_part
+from swift.pipelines.launch import Part, cluster, given_ranks, report_idle, taking_part
 from swift.pipelines.run import DEFAULT_PARENT
 from swift.pipelines.terminal import Terminal
 from swift.ray import RayHelper, deferring_signals, discovery
+from swift.ray.lockstep.report import write_json
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +44,7 @@ class Logs:
     def record(self, fault: Fault, name: str) -> None:
         self.faults += 1
         with suppress(OSError):
-            (self.folder / name).parent.mkdir(exist_ok=True)
-            (self.folder / name).write_text(json.dumps(asdict(fault), indent=2) + "\n")
+            write_json(asdict(fault), self.folder / name)
 
     def restarting(self, fault: Fault) -> None:
         self.record(fault, f"incidents/failure-{self.faults + 1}.json")
@@ -61,7 +58,6 @@ def joining(plan: Plan[Any]) -> AbstractContextManager[Part]:
 
 def with_engines(plan: Plan[Any], part: Part, terminal: Terminal, work: Callable[[Pool, Prompters], Awaitable[T]]) -> T:
     """Runs `work` once every engine has answered. No engine outlives this call."""
-    executable = backends.find_vllm(plan.flags) if plan.flags.on_vllm else ""
     with ExitStack() as stack:
         logs = stack.enter_context(_logs(plan.flags.output_dir))
         on_gpu = bool(discovery.local_gpus()) and not plan.flags.use_cpu
@@ -72,13 +68,13 @@ def with_engines(plan: Plan[Any], part: Part, terminal: Terminal, work: Callable
             if ranks.count % size:
                 raise UsageError(f"The nodes have {ranks.count} devices in all, and each replica takes {size}.")
             plan = replace(plan, layout=replace(plan.layout, replicas=ranks.count // size))
-        for name in () if plan.on_ray else plan.flags.changed(*_NEED_RAY):
-            logger.warning("--%s has no effect with one replica on this machine.", name)
+        else:
+            report_idle(plan.flags, _NEED_RAY, "with one replica on this machine")
         plan.show(terminal)
-        counted = plan.layout.devices if plan.flags.nproc_per_node or os.environ.get("NPROC_PER_NODE") else None
+        counted = plan.layout.devices if given_ranks(plan.flags) else None
         with terminal.divert(logs.folder / "logs" / "driver.log"):
             prompters = _prompters(plan)
-            backend = _backend(plan, prompters[None], on_gpu, executable)
+            backend = _backend(plan, prompters[None], on_gpu)
             trials = [prompter.trial() for prompter in prompters.values()]
         hosts = stack.enter_context(
             closing(EngineHosts(backend, plan.layout, plan.on_ray, on_gpu, logs.folder / "logs", counted))
@@ -108,7 +104,7 @@ def _prompters(plan: Plan[Any]) -> Prompters:
     return prompters
 
 
-def _backend(plan: Plan[Any], prompter: Prompter, on_gpu: bool, executable: str) -> backends.Backend:
+def _backend(plan: Plan[Any], prompter: Prompter, on_gpu: bool) -> backends.Backend:
     reader = prompter.reader
     flags = replace(plan.flags, torch_dtype=plan.flags.torch_dtype or default_dtype(reader.config, on_gpu))
     source = source_for(flags, next(iter(plan.adapters), None))
@@ -124,7 +120,7 @@ def _backend(plan: Plan[Any], prompter: Prompter, on_gpu: bool, executable: str)
     if tower_does_not_divide(read_json(source.folder / "config.json"), plan.layout.tensor):
         options["mm_encoder_tp_mode"] = "data"
     return backends.Vllm(
-        weights, plan.layout, executable, prompter.context, options, cache_bytes_a_token(reader.config, 4)
+        weights, plan.layout, plan.vllm, prompter.context, options, cache_bytes_a_token(reader.config, 4)
     )
 
 
@@ -140,9 +136,9 @@ def _logs(given: str | None) -> Iterator[Logs]:
             logs.record(error.fault, "failure.json")
             raise
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if not is_out_of_room(error):
                 raise
-            raise SwiftError(f"Cannot write: {os.strerror(error.errno)}. Make room, and repeat the command.") from None
+            raise SwiftError(f"Cannot write: {error.strerror}. Make room, and repeat the command.") from None
         finally:
             if not given and not logs.faults:
                 shutil.rmtree(folder, ignore_errors=True)

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import shutil
-import uuid
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
@@ -16,9 +15,9 @@ from swift.config.infer import ExportArguments, TrainedFlags
 from swift.config.text import without_secrets
 from swift.llm.infer.trained import Adapter, find_adapters, read_json, source_for, weights_identity, with_recorded
 from swift.llm.model.reader import Reader
-from swift.llm.model.source import quantized_by
+from swift.llm.model.source import ModelSource, quantized_by
 from swift.llm.train.checkpoint import sync, write_json
-from swift.llm.train.run_folder import check_writable
+from swift.llm.train.run_folder import check_writable, draft_of
 from swift.pipelines.terminal import Terminal
 
 _OF_A_MODEL = ("*.safetensors", "*.index.json", "pytorch_model*.bin", "*_config.json", "tokenizer.*", "chat_template.*")
@@ -60,38 +59,36 @@ def _merge(given: ExportArguments, adapter: Adapter, terminal: Terminal) -> Path
     source = source_for(args, adapter)
     if any(folder.resolve().is_relative_to(target) for folder in (source.folder, adapter.folder)):
         raise UsageError(f"{target} holds the adapter or its base model. Give another --output_dir.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    (draft := target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")).mkdir()
+    recorded = read_json(adapter.folder / "args.json") if (adapter.folder / "args.json").is_file() else {}
+    own = {"merged_from": _origin(given, adapter), "torch_dtype": args.torch_dtype}
     try:
-        with terminal.divert(Path(os.devnull)):
-            import torch
-
-            from swift.llm.model.merge import Merger  # slow to import
-
-            if quantized_by(source.config()):
-                raise UsageError(
-                    f"{source.name} is quantized, and cannot be merged into. Give the original as --model."
-                )
-            Merger(source, adapter.folder, args.torch_dtype and getattr(torch, args.torch_dtype)).write(
-                draft, args.shard_bytes
-            )
-            for path in [*source.folder.glob("*.py"), *source.folder.glob("generation_config.json")]:
-                shutil.copyfile(path, draft / path.name)
-            Reader.of(source, args, chats=False).files.save_pretrained(draft)
-        recorded = read_json(adapter.folder / "args.json") if (adapter.folder / "args.json").is_file() else {}
-        own = {"merged_from": _origin(given, adapter), "torch_dtype": args.torch_dtype}
-        write_json(draft / "args.json", without_secrets(recorded) | own)
-        for path in (*draft.iterdir(), draft):
-            sync(path)
-        _move_into_place(draft, target)
+        with draft_of(target) as draft:
+            with terminal.divert(Path(os.devnull)):
+                _write_model(args, source, adapter, draft)
+            write_json(draft / "args.json", without_secrets(recorded) | own)
+            for path in (*draft.iterdir(), draft):
+                sync(path)
+            _move_into_place(draft, target)
     except (OSError, SafetensorError) as error:
         raise SwiftError(f"Cannot write {target}: {getattr(error, 'strerror', None) or error}.") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
     if not args.torch_dtype and read_json(target / "config.json").get("dtype") in ("bfloat16", "float16"):
         terminal.notice("The merged weights are rounded to 16 bits, as the base's are. --torch_dtype float32 is exact.")
     terminal.line("merged", str(target))
     return target
+
+
+def _write_model(args: ExportArguments, source: ModelSource, adapter: Adapter, folder: Path) -> None:
+    import torch
+
+    from swift.llm.model.merge import Merger  # slow to import
+
+    if quantized_by(source.config()):
+        raise UsageError(f"{source.name} is quantized, and cannot be merged into. Give the original as --model.")
+    dtype = getattr(torch, args.torch_dtype) if args.torch_dtype else None
+    Merger(source, adapter.folder, dtype).write(folder, args.shard_bytes)
+    for path in [*source.folder.glob("*.py"), *source.folder.glob("generation_config.json")]:
+        shutil.copyfile(path, folder / path.name)
+    Reader.of(source, args, chats=False).files.save_pretrained(folder)
 
 
 def _move_into_place(draft: Path, target: Path) -> None:

@@ -69,16 +69,16 @@ def launch(flags: LaunchFlags, part: Part | None = None) -> Iterator[Ranks]:
             "up to %g s (--ddp_timeout), and nothing is restarted. Use NPROC_PER_NODE and NNODES in its place.",
             flags.ddp_timeout,
         )
-        _report_idle(flags, (*_NEED_RAY, *_OF_EACH_NODE, "use_ray", "device_groups", "ray_address"), "under torchrun")
+        report_idle(flags, (*_NEED_RAY, *_OF_EACH_NODE, "use_ray", "device_groups", "ray_address"), "under torchrun")
         RayHelper.lead(part.leader)
         try:
             yield Ranks(part.leader.size, _gpu_count(flags) > 0, on_ray=False, on_one_machine=False)
         finally:
             RayHelper.lead(None)
     elif part.head is None and _rank_count(flags) == 1 and not flags.use_ray:
-        _report_idle(flags, (*_NEED_RAY, "ddp_timeout", "master_addr", "master_port"), "in one process")
-        gpus, counted = _gpu_count(flags), flags.nproc_per_node or os.environ.get("NPROC_PER_NODE")
-        yield Ranks(1, gpus > 0, on_ray=False, gpus_of_each=1 if counted else max(1, gpus))
+        report_idle(flags, (*_NEED_RAY, "ddp_timeout", "master_addr", "master_port"), "in one process")
+        gpus = _gpu_count(flags)
+        yield Ranks(1, gpus > 0, on_ray=False, gpus_of_each=1 if given_ranks(flags) else max(1, gpus))
     else:
         with cluster(flags, part) as ranks:
             yield ranks
@@ -151,9 +151,8 @@ def _take_part(
 def _offer(flags: LaunchFlags) -> "Offer":
     from swift.ray.nodes.meeting import Offer
 
-    _rank_count(flags)
     gpus = [] if flags.use_cpu else discovery.local_gpus()
-    ranks = flags.nproc_per_node or number_in(os.environ, "NPROC_PER_NODE") or len(gpus) or 1
+    ranks = given_ranks(flags) or len(gpus) or 1
     if 0 < len(gpus) < ranks:
         raise UsageError(f"NPROC_PER_NODE is {ranks}, and this node has {len(gpus)} GPUs.")
     if not gpus and not flags.use_cpu:
@@ -169,7 +168,7 @@ def _placement(flags: LaunchFlags, head: "Head | None", for_scripts: bool) -> di
         return {"device_groups": flags.device_groups or offered, "address": address}
     count, plan = _rank_count(flags), NodePlan.read(flags, os.environ)
     if plan is None:
-        _report_idle(flags, ("master_addr",) if for_scripts else ("master_addr", "master_port"), "on a single node")
+        report_idle(flags, ("master_addr",) if for_scripts else ("master_addr", "master_port"), "on a single node")
     return {
         "device_groups": flags.device_groups,
         "nproc_per_node": flags.nproc_per_node if flags.device_groups else count,
@@ -179,11 +178,16 @@ def _placement(flags: LaunchFlags, head: "Head | None", for_scripts: bool) -> di
     }
 
 
-def _rank_count(flags: LaunchFlags) -> int | None:
-    """None leaves it to the cluster."""
+def given_ranks(flags: LaunchFlags) -> int | None:
+    """Of each node, where the user has counted them."""
     if not flags.use_ray and (given := flags.changed("device_groups", "ray_address")):
         raise UsageError(f"--{given[0]} needs --use_ray.")
-    return flags.nproc_per_node or number_in(os.environ, "NPROC_PER_NODE") or (None if flags.use_ray else 1)
+    return flags.nproc_per_node or number_in(os.environ, "NPROC_PER_NODE")
+
+
+def _rank_count(flags: LaunchFlags) -> int | None:
+    """None leaves it to the cluster."""
+    return given_ranks(flags) or (None if flags.use_ray else 1)
 
 
 def _gpu_count(flags: LaunchFlags) -> int:
@@ -192,6 +196,6 @@ def _gpu_count(flags: LaunchFlags) -> int:
     return 0 if flags.use_cpu else torch.cuda.device_count()
 
 
-def _report_idle(flags: LaunchFlags, names: tuple[str, ...], where: str) -> None:
+def report_idle(flags: LaunchFlags, names: tuple[str, ...], where: str) -> None:
     for name in flags.changed(*names):
         logger.warning("--%s has no effect %s.", name, where)

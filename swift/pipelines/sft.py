@@ -1,12 +1,11 @@
 """`swift sft`, from flags to checkpoint."""
 
-import errno
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from swift.config.errors import SwiftError
+from swift.config.errors import SwiftError, is_out_of_room
 from swift.config.train import TrainArguments
 from swift.llm.data.drops import LISTING
 from swift.llm.data.prepare import HELD_OUT
@@ -30,7 +29,7 @@ def sft(args: TrainArguments) -> dict[str, Any]:
         try:
             return _drive(args, part, terminal) if part.drives else {}
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if not is_out_of_room(error):
                 raise
             raise SwiftError(f"Cannot write to {output_folder(args)}: {error.strerror}.") from None
 

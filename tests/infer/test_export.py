@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 from swift import export_main
 from swift.cli.main import main
 from swift.llm.model import merge
+from swift.llm.train.run_folder import draft_of
 
 IDS = torch.arange(20, 60)[None]
 VARIANTS = {
@@ -67,3 +68,12 @@ def test_a_target_is_whole_or_as_it_was(adapter, tmp_path, monkeypatch):
     assert main([*words, "--exist_ok"]) == 0
     assert (target / "notes.txt").read_text() == "old"
     assert [path.name for path in target.glob("*.safetensors")] == ["model.safetensors"]
+
+
+def test_the_draft_of_a_killed_export_is_removed_and_that_of_a_running_one_is_not(adapter, tmp_path):
+    target = tmp_path / "merged[1]"
+    with draft_of(target) as running:
+        (killed := tmp_path / ".merged[1].0123abcd.partial").mkdir()
+        (killed / "1").write_text("half a shard")
+        export_main([f"--adapters={adapter}", "--merge_lora", f"--output_dir={target}"])
+        assert {*tmp_path.iterdir()} == {target, running}

@@ -37,7 +37,7 @@ class Prompter:
 
     def __init__(self, flags: ServingFlags, source: ModelSource, adapter: Adapter | None) -> None:
         self.flags, self.adapter = flags, adapter
-        self.reader = reader = Reader.of(source, flags, flags.use_chat_template)
+        self.reader = reader = Reader.of(source, flags, bool(flags.use_chat_template))
         self.system = read_system_prompt(flags.system)
         template = ChatTemplate(reader.tokenizer, vision=reader.vision)
         self._marking = Marking(template, not flags.use_chat_template, tool_format=chosen_tool_format(flags, template))
@@ -89,9 +89,8 @@ class Prompter:
 
     def trial(self) -> Request:
         """Two tokens, since the second takes another path through an engine than the first."""
-        limits = self.flags.vllm_limit_mm_per_prompt or {}
         prompt = self.of_ids(self._encode("Hello", add_special_tokens=False)[:1])
-        if self.reader.vision and str(limits.get("image")) != "0":
+        if self.reader.vision and self.flags.admits_images:
             question = Message("user", f"{MARKS['image']}What is this?", media=(Media("image"),))
             with suppress(RequestError):  # Too long, so no image would be let in anyway.
                 prompt = self.of_conversation(Conversation((question,)))

@@ -3,7 +3,6 @@
 A hidden file beside it opens with the facts of its job. Its other lines are answers that wait for an earlier row.
 """
 
-import fcntl
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -13,6 +12,7 @@ from typing import Any, BinaryIO
 
 from swift.config.errors import UsageError
 from swift.config.text import json_line
+from swift.llm.train.run_folder import take_lock
 
 FORMAT_VERSION = 1
 _OPENING = b'{"response": '
@@ -32,7 +32,8 @@ class Results:
         except OSError as error:
             raise UsageError(f"Cannot write --result_path {path}: {error.strerror}.") from None
         try:
-            self._lock()
+            if not take_lock(self._file.fileno()):
+                raise UsageError(f"Another job is writing to {path}. Give this one its own --result_path.")
             self._read_side()
             self.written = self._drop_a_torn_line()
         except UsageError:
@@ -81,15 +82,6 @@ class Results:
             self._file.write(self.early.pop(self.written).encode())
             self.written += 1
         self._file.flush()
-
-    def _lock(self) -> None:
-        with suppress(OSError):  # Some network file systems have no locks.
-            try:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UsageError(
-                    f"Another job is writing to {self.path}. Give this one its own --result_path."
-                ) from None
 
     def _read_side(self) -> None:
         header, *spooled = (

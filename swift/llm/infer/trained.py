@@ -21,6 +21,7 @@ F = TypeVar("F", bound=TrainedFlags)
 _OF_THE_PROMPT = ("system", "use_chat_template", "agent_template", "max_pixels", "model_kwargs", "torch_dtype")
 _OF_THE_BASE = ("model", "model_revision", "use_hf", "new_special_tokens", "rope_scaling", "max_model_len")
 _OF_QUANTIZING = ("quant_method", "quant_bits", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
+_USUAL: dict[str, Any] = {"use_chat_template": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 _OF_A_TOWER = re.compile(r"visual|vision|projector|connector|merger")
 _VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -111,10 +112,8 @@ def with_recorded(flags: F, adapter: Adapter | None, quantized: bool = True) -> 
             raise UsageError(f"The adapter's base model {recorded['model']} is not there. Give its place with --model.")
         if "swift_version" in recorded:  # For ms-swift this is the default, and no choice.
             recorded["use_hf"] = recorded.get("use_hf") or None
-    given = {
-        name: recorded[name] for name in names if hasattr(flags, name) and recorded.get(name) not in (None, [], {})
-    }
-    return replace(flags, **{name: value for name, value in given.items() if not flags.changed(name)})
+    values = _USUAL | {name: recorded[name] for name in names if recorded.get(name) not in (None, [], {})}
+    return replace(flags, **{name: values[name] for name in values if hasattr(flags, name) and not flags.changed(name)})
 
 
 def source_for(flags: TrainedFlags, adapter: Adapter | None, with_weights: bool = True) -> ModelSource:

@@ -49,9 +49,9 @@ def of_this_job(folder: Path, args: TrainArguments) -> list[Path]:
     return [path for path in found if began(path) not in going]
 
 
-def find_in(folder: Path, found: list[Path] | None = None) -> Path | None:
-    """None where there has never been a checkpoint."""
-    if not (found := candidates(folder) if found is None else found):
+def find_in(folder: Path, job: TrainArguments | None = None) -> Path | None:
+    """Of that job, or of any. None where there has never been a checkpoint."""
+    if not (found := of_this_job(folder, job) if job else candidates(folder)):
         return None
     if (whole := newest_whole(found)) is None:
         raise UsageError(f"No checkpoint in {folder} is whole. Leave out --resume_from_checkpoint to start afresh.")

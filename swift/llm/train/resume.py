@@ -81,7 +81,7 @@ def find_start(args: TrainArguments) -> Start:
 def _locate(given: str, args: TrainArguments) -> Path | None:
     folder = Path(given).expanduser().resolve()
     if given.lower() in ("latest", "true") and args.resume_from_checkpoint and not folder.exists():
-        return latest.find_in(output_folder(args), latest.of_this_job(output_folder(args), args))
+        return latest.find_in(output_folder(args), args)
     is_checkpoint = (folder / MANIFEST).exists() or (folder / "trainer_state.json").exists()
     if not is_checkpoint and (inside := latest.find_in(folder)):
         return inside

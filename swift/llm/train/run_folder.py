@@ -1,10 +1,12 @@
 """Makes and holds the folder that one run writes into."""
 
 import fcntl
+import glob
 import itertools
 import logging
 import os
 import re
+import secrets
 import shutil
 import time
 from collections.abc import Iterator
@@ -56,6 +58,20 @@ def run_folder(parent: Path, add_version: bool) -> Iterator[Path]:
             raise
 
 
+@contextmanager
+def draft_of(target: Path) -> Iterator[Path]:
+    """A hidden folder beside `target`, removed afterwards unless it was renamed. So are those of killed jobs."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    for leftover in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.partial"):
+        if not is_locked(leftover):
+            shutil.rmtree(leftover, ignore_errors=True)
+    (draft := target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")).mkdir()
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, draft, ignore_errors=True)
+        _lock(draft, os.O_RDONLY, draft, stack)
+        yield draft
+
+
 def is_locked(folder: Path) -> bool:
     """A job holds a lock on its folder, which dies with it."""
     with suppress(OSError):
@@ -69,14 +85,21 @@ def is_locked(folder: Path) -> bool:
     return False
 
 
-def _lock(path: Path, mode: int, folder: Path, stack: ExitStack) -> None:
-    descriptor = os.open(path, mode, 0o666)
-    stack.callback(os.close, descriptor)
+def take_lock(descriptor: int) -> bool:
+    """False if another process holds it."""
     with suppress(OSError):  # some network file systems have no locks
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise UsageError(f"Another job is writing to {folder}. Give this one its own --output_dir.") from None
+            return False
+    return True
+
+
+def _lock(path: Path, mode: int, folder: Path, stack: ExitStack) -> None:
+    descriptor = os.open(path, mode, 0o666)
+    stack.callback(os.close, descriptor)
+    if not take_lock(descriptor):
+        raise UsageError(f"Another job is writing to {folder}. Give this one its own --output_dir.")
 
 
 def _next_version(parent: Path) -> Path:
