@@ -57,10 +57,10 @@ class Plan(Generic[F]):
 def make_plan(given: F, terminal: Terminal) -> Plan[F]:
     if under_torchrun(os.environ):
         raise UsageError("This command starts its own processes. Run it without torchrun, with NPROC_PER_NODE.")
-    for text in given.idle_flags():
-        terminal.notice(text)
     given, adapters = find_adapters(given)
     flags = with_recorded(given, next(iter(adapters), None))
+    for text in replace(given, quant_method=flags.quant_method, quant_bits=flags.quant_bits).idle_flags():
+        terminal.notice(text)
     MediaLimits.read(os.environ, flags.max_pixels, flags.model_kwargs)
     layout, on_ray = _layout(flags)
     config = read_json(source_for(flags, None, with_weights=False).folder / "config.json")

@@ -101,6 +101,12 @@ def _prompters(plan: Plan[Any]) -> Prompters:
         if adapter and flags.new_special_tokens != plan.flags.new_special_tokens:
             raise UsageError(f"The adapter in {adapter.folder} has other added tokens than the first. Serve it alone.")
         prompters[name] = Prompter(flags, source_for(flags, adapter), adapter)
+    limits = [one.reader.vision.settings for one in prompters.values() if one.reader.vision]
+    if any(own != limits[0] for own in limits):
+        logger.warning(
+            "The model and its adapters differ in their image limits, and an engine has one set. "
+            "For the answers of its training, serve an adapter alone and unnamed."
+        )
     return prompters
 
 

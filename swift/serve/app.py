@@ -233,13 +233,9 @@ async def _content(request: web.Request) -> bytes:
 
 
 def _status_of(error: BaseException) -> int:
-    return (
-        error.status
-        if isinstance(error, RequestError | web.HTTPException)
-        else 400
-        if isinstance(error, BadRowError)
-        else 500
-    )
+    if isinstance(error, RequestError | web.HTTPException):
+        return error.status
+    return 400 if isinstance(error, BadRowError) else 500
 
 
 def _as_error(error: BaseException) -> Json:

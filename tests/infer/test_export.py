@@ -75,5 +75,6 @@ def test_the_draft_of_a_killed_export_is_removed_and_that_of_a_running_one_is_no
     with draft_of(target) as running:
         (killed := tmp_path / ".merged[1].0123abcd.partial").mkdir()
         (killed / "1").write_text("half a shard")
+        killed.with_suffix(".lock").touch()
         export_main([f"--adapters={adapter}", "--merge_lora", f"--output_dir={target}"])
-        assert {*tmp_path.iterdir()} == {target, running}
+        assert {*tmp_path.iterdir()} == {target, running, running.with_suffix(".lock")}

@@ -9,9 +9,10 @@ from peft import PeftModel
 from tiny import write_rows
 from tiny_vision import FAMILIES, noise, save_tiny_vlm
 from toy_models import chat
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from swift import infer_main
+from swift.config.errors import UsageError
 from swift.config.text import printable
 
 pytestmark = pytest.mark.slow
@@ -57,6 +58,31 @@ def test_rows_with_and_without_images_share_a_batch(tmp_path, family):
         f"--model {folder} --val_dataset {data} --result_path {tmp_path}/out --max_new_tokens 8 --use_cpu".split()
     )
     assert responses(tmp_path / "out") == [*greedy_about_images(folder, rows), None]
+
+
+@pytest.mark.full
+def test_a_qlora_adapter_runs_on_the_quantized_base_of_its_training(tiny_model, train, tmp_path, capfd):
+    adapter = train(quant_method="bnb", quant_bits=4, bnb_4bit_quant_type="fp4")
+    data, fp4 = (
+        write_rows(tmp_path / "rows.jsonl", [chat("Hello")]),
+        {"load_in_4bit": True, "bnb_4bit_use_double_quant": True},
+    )
+    words = (
+        f"--adapters {adapter} --val_dataset {data} --result_path {tmp_path}/out --max_new_tokens 1 --use_cpu".split()
+    )
+    infer_main([*words, "--logprobs"])
+
+    base = AutoModelForCausalLM.from_pretrained(
+        tiny_model, quantization_config=BitsAndBytesConfig(**fp4), device_map="cpu"
+    )
+    inputs = AutoTokenizer.from_pretrained(tiny_model).apply_chat_template(
+        chat("Hello")["messages"], add_generation_prompt=True, return_tensors="pt"
+    )
+    best = PeftModel.from_pretrained(base, adapter)(**inputs).logits[0, -1].log_softmax(-1).max().item()
+    assert read_lines(tmp_path / "out")[0]["logprobs"]["content"][0]["logprob"] == pytest.approx(best, abs=1e-4)
+    with pytest.raises(UsageError, match="differs in: --bnb_4bit_quant_type"):
+        infer_main([*words, "--logprobs", "--bnb_4bit_quant_type=nf4"])
+    assert "no effect" not in capfd.readouterr().err
 
 
 @pytest.mark.full

@@ -41,6 +41,16 @@ def test_samples_follow_the_distribution_that_transformers_would_draw_from(tempe
     assert (tokens.bincount(minlength=600) / DRAWS - expected).cumsum(0).abs().max() < 1.95 / DRAWS**0.5
 
 
+def test_rounding_that_reorders_the_likeliest_tokens_seldom_changes_a_sample():
+    noise = torch.randn(2, 200, 50, generator=torch.Generator().manual_seed(0)) * 1e-6
+    logits = torch.tensor([-9.0] * 25 + [1.0] * 5 + [-9.0] * 20)
+    first, second = (
+        choose(logits + one, [answer(temperature=1, top_k=9, seed=n) for n in range(200)]) for one in noise
+    )
+    assert first.tolist() == second.tolist()
+    assert {*first.tolist()} == {*range(25, 30)}
+
+
 def test_each_row_gets_what_it_would_get_alone():
     kinds = [{}, {"temperature": 1.0}, {"temperature": 1.0, "top_p": 0.6}, {"temperature": 2.0, "top_k": 5}]
     settings = [{"seed": row, "repetition_penalty": 1 + row % 3, **kinds[row % 4]} for row in range(40)]

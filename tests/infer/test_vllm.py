@@ -1,16 +1,19 @@
 """Against real vLLM, which SWIFT_TEST_VLLM names."""
 
+import json
 import os
 
 import pytest
 import tiny
 import tiny_vision
-from answers import deployed, greedy, greedy_about_images, responses
+import torch
+from answers import deployed, greedy, greedy_about_images, read_lines, responses
 from commands import swift
 from network import machines, needs_root
 from peft import PeftModel
+from safetensors.torch import save_file
 from tiny import save_tiny_model, tiny_causal_lm, write_rows
-from toy_models import chat
+from toy_models import chat, toy_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 VLLM = os.environ.get("SWIFT_TEST_VLLM")
@@ -59,6 +62,55 @@ def test_an_adapter_answers_as_in_peft(train, tmp_path):
     assert [len(token.top_logprobs) for token in tuned.choices[0].logprobs.content] == [
         2
     ] * tuned.usage.completion_tokens
+
+
+def test_an_int8_model_scores_as_its_arithmetic_does_in_torch(tmp_path):
+    def rounded(values, steps):
+        scale = values.abs().amax(-1, keepdim=True) / steps
+        return (values / scale).round(), scale
+
+    model, tokenizer, hello = tiny_causal_lm().requires_grad_(False), toy_tokenizer("chatml"), chat("Hello")
+    weights = {name: value.clone() for name, value in model.state_dict().items()}
+    for name, layer in model.named_modules():
+        if name.endswith("_proj"):
+            whole, scale = rounded(layer.weight, 63)  # Without VNNI, sums of larger products saturate.
+            weights |= {f"{name}.weight": whole.to(torch.int8), f"{name}.weight_scale": scale}
+            layer.weight.copy_(whole * scale)
+            layer.register_forward_pre_hook(lambda _, inputs: torch.mul(*rounded(inputs[0], 127)))
+    int8 = {"num_bits": 8, "type": "int", "symmetric": True}
+    group = {
+        "weights": int8 | {"strategy": "channel"},
+        "input_activations": int8 | {"strategy": "token", "dynamic": True},
+    }
+    config = json.loads((save_tiny_model(folder := tmp_path / "model", model) / "config.json").read_text())
+    config["quantization_config"] = {
+        "quant_method": "compressed-tensors",
+        "format": "int-quantized",
+        "config_groups": {"all": group | {"targets": ["Linear"]}},
+        "ignore": ["lm_head"],
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(weights, folder / "model.safetensors")
+
+    data = write_rows(tmp_path / "rows.jsonl", [hello])
+    swift(
+        "infer",
+        "--model",
+        folder,
+        "--val_dataset",
+        data,
+        "--result_path=out",
+        "--logprobs",
+        *FLAGS,
+        cwd=tmp_path,
+        timeout=600,
+    )
+
+    (line,) = read_lines(tmp_path / "out")
+    inputs = tokenizer.apply_chat_template(hello["messages"], add_generation_prompt=True, return_tensors="pt")
+    best = model(**inputs).logits[0, -1].log_softmax(-1).max().item()
+    assert line["response"] == greedy(model, tokenizer, hello["messages"], 4)
+    assert line["logprobs"]["content"][0]["logprob"] == pytest.approx(best, abs=1e-3)
 
 
 def test_tensor_parallel_on_ranks_counted_by_nproc_per_node(tmp_path):

@@ -62,13 +62,17 @@ def run_folder(parent: Path, add_version: bool) -> Iterator[Path]:
 def draft_of(target: Path) -> Iterator[Path]:
     """A hidden folder beside `target`, removed afterwards unless it was renamed. So are those of killed jobs."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    for leftover in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.partial"):
-        if not is_locked(leftover):
-            shutil.rmtree(leftover, ignore_errors=True)
-    (draft := target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")).mkdir()
+    for lock in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}{_LOCK}"):
+        with suppress(OSError), lock.open("r+b") as file:
+            if take_lock(file.fileno()):
+                shutil.rmtree(lock.with_suffix(".partial"), ignore_errors=True)
+                lock.unlink()
+    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
     with ExitStack() as stack:
+        _lock(draft.with_suffix(_LOCK), os.O_RDWR | os.O_CREAT, draft, stack)
+        stack.callback(draft.with_suffix(_LOCK).unlink, missing_ok=True)
         stack.callback(shutil.rmtree, draft, ignore_errors=True)
-        _lock(draft, os.O_RDONLY, draft, stack)
+        draft.mkdir()
         yield draft
 
 

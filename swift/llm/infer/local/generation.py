@@ -1,5 +1,6 @@
 """One answer in the making: it turns each token into text, and knows when it is done."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -29,7 +30,7 @@ class Generation:
         self._window: list[int] = self.prompt.ids[-_CONTEXT:].tolist()
         self._read = len(self._window)
         self._held = ""
-        self._generator: torch.Generator | None = None
+        self.dice = random.Random(self.sampling.seed)  # Its own, so that its neighbours do not matter.
 
     @property
     def length(self) -> int:
@@ -38,12 +39,6 @@ class Generation:
     @cached_property
     def prompt_tokens(self) -> set[int]:
         return set(self.prompt.ids.tolist())
-
-    def generator(self, device: torch.device) -> torch.Generator | None:
-        """With a seed it has its own, so that its neighbours do not matter."""
-        if self._generator is None and self.sampling.seed is not None:
-            self._generator = torch.Generator(device).manual_seed(self.sampling.seed)
-        return self._generator
 
     def add(self, token: int, logits: torch.Tensor) -> None:
         how = self.sampling

@@ -10,6 +10,7 @@ from swift.llm.infer.local.generation import Generation
 _COLDEST = 1e-5
 _SHORTLIST = 256  # Mostly holds the whole nucleus, which spares sorting the vocabulary.
 _AT_ONCE = 32  # Rows. A sort needs several times the room of its input.
+_STRIDE, _MIXING = 0x9E3779B97F4A7C15 - 2**64, ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
 def choose(logits: torch.Tensor, members: Sequence[Generation]) -> torch.Tensor:
@@ -50,15 +51,22 @@ def _draw(
     scores: torch.Tensor, members: list[Generation], temperature: float, top_k: int, top_p: float
 ) -> torch.Tensor:
     """By a race of exponential clocks, whose winner a rounding error in the scores hardly ever changes."""
-    scores, ids = scores.topk(top_k) if 0 < top_k < scores.shape[1] else (scores, None)
+    every_id = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
+    scores, ids = scores.topk(top_k) if 0 < top_k < scores.shape[1] else (scores, every_id)
     chances = (scores / temperature).softmax(-1)
     if top_p < 1:
         chances.masked_fill_(chances < _least_in_nucleus(chances, top_p), 0)
-    clocks = torch.empty_like(chances)
-    for own, member in zip(clocks, members, strict=True):
-        own.exponential_(generator=member.generator(own.device))
-    winners = (chances / clocks.clamp_(min=torch.finfo(clocks.dtype).tiny)).argmax(-1, keepdim=True)
-    return (winners if ids is None else ids.gather(1, winners))[:, 0]
+    winners = (chances / _clocks(members, ids)).argmax(-1, keepdim=True)
+    return ids.gather(1, winners)[:, 0]
+
+
+def _clocks(members: list[Generation], ids: torch.Tensor) -> torch.Tensor:
+    """A hash (SplitMix64) of each token's id, so that it keeps its clock whichever others are in the race."""
+    bits = ids * _STRIDE + ids.new_tensor([[member.dice.getrandbits(63)] for member in members])
+    for shift, factor in _MIXING:
+        bits.bitwise_xor_((bits >> shift).bitwise_and_(2 ** (64 - shift) - 1)).mul_(factor)
+    uniform = bits.bitwise_and_(2**63 - 1).float().mul_(2**-63 * (1 - 2**-23))  # Rounding may not reach 1.
+    return uniform.neg_().log1p_().neg_()
 
 
 def _least_in_nucleus(chances: torch.Tensor, top_p: float) -> torch.Tensor:
