@@ -19,6 +19,8 @@ from swift.llm.train import checkpoint, optimizer_state
 from swift.llm.train.run_folder import run_folder
 from swift.llm.train.run_log import RunLog
 
+pytestmark = pytest.mark.slow
+
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "checkpoint-v1"
 
 

@@ -19,6 +19,8 @@ from swift.llm.model.work import work_of
 from swift.llm.train import fitting, memory
 from swift.llm.train.sizing import Footprint, Wishes, choose_sizing
 
+pytestmark = pytest.mark.slow
+
 FOOTPRINT = Footprint(layers=10, layer=100, layer_pairs=0, layer_input=5, rest=20)
 
 

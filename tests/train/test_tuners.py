@@ -25,6 +25,8 @@ from swift.llm.data.batches import collate
 from swift.llm.data.rows import Sequence
 from swift.llm.model.objective import Extras, ForwardPath, Objective
 
+pytestmark = pytest.mark.slow
+
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
 WHOLE = ["embed_tokens", "lm_head"]

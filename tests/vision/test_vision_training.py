@@ -14,6 +14,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from swift.config.errors import UsageError
 
+pytestmark = pytest.mark.slow
+
 
 def loss_of(model, folder, data, rows=slice(None)):
     batch = vision_collator(AutoProcessor.from_pretrained(folder))(
