@@ -12,7 +12,7 @@ from runs import assert_same_run, failure, flags_for, losses, rank_pid, reached
 from swift import sft_main
 from swift.ray import timeouts
 from swift.ray.lockstep.absences import Absence, blame_nodes
-from swift.ray.lockstep.snapshot import Diagnosis, Raised, RankState, Scene
+from swift.ray.lockstep.snapshot import Death, Diagnosis, Raised, RankState, Scene
 from swift.ray.restarts import Fault, is_mishap, why_not_again
 
 slow, full = pytest.mark.slow, pytest.mark.full
@@ -56,6 +56,19 @@ def test_a_silent_node_is_blamed_only_when_nothing_else_works():
     assert verdict(None, 60, 60).suspects == (2, 3)
     assert verdict(Diagnosis("rank_error", "", (0,), (), cause=RESET), 3, 3).suspects == (2, 3)
     assert verdict(Diagnosis("rank_died", "", (0,), ()), 3, 3).suspects == (0,)
+
+
+def test_a_rank_that_only_ray_has_lost_waits_for_word_from_its_node():
+    def verdict(hearsay, silent_for):
+        ranks = (RankState(0), RankState(1, death=Death("", 0, hearsay=hearsay)))
+        nodes = [Absence("node a", (0,), 0), Absence("node b", (1,), silent_for)]
+        scene = Scene("train", ranks, since_trouble=max(timeouts.SETTLE, silent_for))
+        found = blame_nodes(Diagnosis("rank_died", "Rank 1 died", (1,), ranks), scene, nodes, timeouts.Deadlines())
+        return found and found.summary
+
+    assert verdict(True, 0.5) is None
+    assert verdict(True, 2.2) == "Node b, with rank 1, went away in train."
+    assert verdict(True, 0) == verdict(False, 0.5) == "Rank 1 died"
 
 
 @slow

@@ -44,18 +44,26 @@ def judge_nodes(reports: Sequence[NodeReport], needs: Needs) -> None:
     """Raises with one line for each node that fails."""
     lines, drivers = [], _packages()
     for report in reports:
-        # A driver may well have the CPU build of the nodes' torch.
-        differing = [
-            f"has {package} {version}, and {whose} has {other[package]}"
-            for package, version in report.packages.items()
-            for whose, other, cut in (("the driver", drivers, "+"), (reports[0].name, reports[0].packages, "\0"))
-            if version.partition(cut)[0] != other[package].partition(cut)[0]
-        ]
+        differing = _differences(report, drivers, reports)
         problem = report.problem or (None if (needs.scratch / report.mark).exists() else _not_shared(needs))
         if faults := [*filter(None, [problem]), *(f"{text}. Install the same versions" for text in differing[:1])]:
             lines += [f"{report.name[0].upper()}{report.name[1:]} {fault}." for fault in faults]
     if lines:
         raise UsageError("\n".join(lines[:8]) + f"\n... and {len(lines) - 8} more." * (len(lines) > 8))
+
+
+def _differences(report: NodeReport, drivers: dict[str, str], reports: Sequence[NodeReport]) -> list[str]:
+    """A driver may well have the CPU build of the nodes' torch. Builds are compared among the nodes that match it."""
+    found = []
+    for package, version in report.packages.items():
+        release = drivers[package].partition("+")[0]
+        if version.partition("+")[0] != release:
+            found.append(f"has {package} {version}, and the driver has {drivers[package]}")
+            continue
+        first = next(other for other in reports if other.packages[package].partition("+")[0] == release)
+        if version != first.packages[package]:
+            found.append(f"has {package} {version}, and {first.name} has {first.packages[package]}")
+    return found
 
 
 def _packages() -> dict[str, str]:

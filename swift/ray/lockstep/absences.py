@@ -37,7 +37,12 @@ def blame_nodes(
         if node.lost or node.silent_for >= 0.8 * timeouts.FIND_CAUSE
         if echo or (found.kind == "rank_died" and {*node.ranks} & {*found.suspects})
     ]
-    return _verdict("rank_died", gone, f"went away in {scene.step}.", scene) if gone else found
+    if gone:
+        return _verdict("rank_died", gone, f"went away in {scene.step}.", scene)
+    # Ray may lose a rank before it loses the rest of that node.
+    unconfirmed = {rank for rank in found.suspects if (death := scene.ranks[rank].death) and death.hearsay}
+    in_doubt = any(node.silent_for and unconfirmed & {*node.ranks} for node in nodes)
+    return None if in_doubt and scene.since_trouble < timeouts.FIND_CAUSE else found
 
 
 def _verdict(kind: Kind, nodes: list[Absence], what: str, scene: Scene) -> Diagnosis:

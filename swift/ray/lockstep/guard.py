@@ -66,7 +66,8 @@ class Guard:
         """Ray has lost a rank. Its monitor, if it is still there, will tell more."""
         if self._ranks[rank].death is None:
             cause = "Ray stopped it, as its node ran out of memory" if "low on memory" in reason else _gist(reason)
-            self._ranks[rank] = replace(self._ranks[rank], death=Death(cause, time.time()), finished=False)
+            death = Death(cause, time.time(), hearsay=True)
+            self._ranks[rank] = replace(self._ranks[rank], death=death, finished=False)
         self._gone.add(rank)
         self._note_trouble(now)
 

@@ -77,6 +77,7 @@ class Death:
     stack: tuple[Frame, ...] = ()
     oversized: bool = False  # gloo aborted because it was sent more than it expected.
     timed_out: bool = False  # NCCL's watchdog aborted it, at torch's timeout.
+    hearsay: bool = False  # Ray has told of it, and the node's monitor has not.
 
 
 @dataclass(frozen=True)
