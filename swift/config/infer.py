@@ -9,7 +9,7 @@ from swift.config.data import ReadingFlags
 from swift.config.errors import UsageError
 from swift.config.flags import Flags, flag, needless, unsupported
 from swift.config.launch import LaunchFlags
-from swift.config.model import ModelFlags
+from swift.config.model import OF_4_BITS, ModelFlags
 
 _BACKENDS = "the backends are transformers and vllm"
 _SIZE = re.compile(r"(?P<number>\d+(\.\d+)?)\s*((?P<prefix>[KMG])(?P<binary>I)?)?B?")
@@ -134,11 +134,7 @@ class ServingFlags(LaunchFlags, EngineFlags, SamplingFlags, ReadingFlags, Traine
             (not self.on_vllm, "without --infer_backend vllm", " ".join(of_vllm)),
             (self.on_vllm, "with vLLM, which chooses its own kernels", "attn_impl experts_impl"),
             (self.on_vllm, "with vLLM; see --vllm_max_num_seqs", "max_batch_size"),
-            (
-                self.on_vllm,
-                "with vLLM, which quantizes in its own way",
-                "bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_compute_dtype bnb_4bit_quant_storage",
-            ),
+            (self.on_vllm, "with vLLM, which quantizes in its own way", OF_4_BITS),
             (self.temperature == 0, "with --temperature 0", "top_k top_p seed"),
             (not self.adapters and not self.ckpt_dir, "without an adapter", "merge_lora"),
             (True, "in inference", "min_ranks"),

@@ -11,7 +11,7 @@ Dtype = Literal["bfloat16", "float16", "float32"]
 Attention = Literal["sdpa", "eager", "flash_attention_2", "flash_attention_3", "flash_attention_4"]
 
 DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "auto": "none"}
-_OF_4_BITS = "bnb_4bit_compute_dtype bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_quant_storage"
+OF_4_BITS = "bnb_4bit_compute_dtype bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_quant_storage"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,4 +81,4 @@ class ModelFlags(HubFlags):
         return self.quant_bits or (4 if self.quant_method else None)
 
     def idle_flags(self) -> list[str]:
-        return super().idle_flags() + self.without_effect((self.bits != 4, "without --quant_bits 4", _OF_4_BITS))
+        return super().idle_flags() + self.without_effect((self.bits != 4, "without --quant_bits 4", OF_4_BITS))

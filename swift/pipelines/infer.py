@@ -32,7 +32,7 @@ _SHAPE_THE_ANSWERS = (
     *("columns", "encoding", "val_dataset_sample", "data_seed", "bits", "rope_scaling"),
     *("torch_dtype", "max_model_len", "vllm_max_model_len", "new_special_tokens"),
 )
-_OF_4_BITS = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "bnb_4bit_compute_dtype")
+_AND_IN_4_BITS = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "bnb_4bit_compute_dtype")
 
 
 def infer(args: InferArguments) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def _facts(plan: Plan[InferArguments], questions: Questions) -> dict[str, str]:
     """All that decides the answers. The backend and the devices do not, so a job may go on with others."""
     flags = plan.flags
     source = source_for(flags, None)
-    facts = {f"--{name}": getattr(flags, name) for name in _SHAPE_THE_ANSWERS + _OF_4_BITS * (flags.bits == 4)} | {
+    facts = {f"--{name}": getattr(flags, name) for name in _SHAPE_THE_ANSWERS + _AND_IN_4_BITS * (flags.bits == 4)} | {
         "the model": weights_identity(source.folder),
         "the adapter": [weights_identity(adapter.folder) for adapter in plan.adapters],
         "the data": [[one.sample, *map(file_identity, one.paths())] for one in questions.sources],

@@ -9,8 +9,10 @@ from typing import Any, TypeVar
 
 from safetensors import SafetensorError, safe_open
 
+from swift.config.data import ReadingFlags
 from swift.config.errors import UsageError
 from swift.config.infer import TrainedFlags
+from swift.config.model import ModelFlags
 from swift.llm.model.source import ModelSource, find_model
 from swift.llm.train import latest
 from swift.llm.train.integrity import FileFacts
@@ -21,7 +23,11 @@ F = TypeVar("F", bound=TrainedFlags)
 _OF_THE_PROMPT = ("system", "use_chat_template", "agent_template", "max_pixels", "model_kwargs", "torch_dtype")
 _OF_THE_BASE = ("model", "model_revision", "use_hf", "new_special_tokens", "rope_scaling", "max_model_len")
 _OF_QUANTIZING = ("quant_method", "quant_bits", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
-_USUAL: dict[str, Any] = {"use_chat_template": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+_USUAL: dict[str, Any] = {
+    "use_chat_template": ReadingFlags.use_chat_template,
+    "bnb_4bit_quant_type": ModelFlags.bnb_4bit_quant_type,
+    "bnb_4bit_use_double_quant": ModelFlags.bnb_4bit_use_double_quant,
+}
 _OF_A_TOWER = re.compile(r"visual|vision|projector|connector|merger")
 _VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
