@@ -12,7 +12,7 @@ setup: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	DS_BUILD_OPS=0 $(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/python -c 'from swift.llm.model.source import find_model; find_model("$(MODEL)")'
+	$(BIN)/python -c 'from swift.llm.model.loading.source import find_model; find_model("$(MODEL)")'
 	touch $@
 
 demo: setup

@@ -8,8 +8,8 @@ import torch
 import workload
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from swift.llm.data.plan import Capacity, RowOrder, deal
-from swift.llm.model.work import work_of
+from swift.llm.data.batching.step_plan import Capacity, RowOrder, deal
+from swift.llm.model.flops import work_of
 
 RANKS, STEPS = 8, 200
 

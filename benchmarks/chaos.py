@@ -21,7 +21,7 @@ from commands import Command
 from runs import assert_same_run, flags_for, losses, rank_pid
 from tiny import save_tiny_model, write_uneven_chats
 
-from swift.ray import processes
+from swift.system import processes
 
 FAULTS_A_JOB, STEPS, STALL_TIMEOUT = 10, 400, 5
 KINDS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "kill during a save": signal.SIGKILL}

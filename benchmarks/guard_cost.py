@@ -27,7 +27,7 @@ def cpu_seconds() -> Counter[str]:
     probes = [thread.ident for thread in threading.enumerate() if thread.name == "swift-probe"]
     spent = Counter({"probe": sum(time.clock_gettime(time.pthread_getcpuclockid(ident)) for ident in probes)})
     for parent in psutil.Process().parents():
-        if "swift.ray.controller" in " ".join(parent.cmdline()):
+        if "swift.ray.controller.main" in " ".join(parent.cmdline()):
             spent["controller"] = sum(parent.cpu_times()[:2])
             for process in parent.children(recursive=True):
                 if __file__ not in (words := process.cmdline()):

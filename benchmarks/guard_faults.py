@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from swift.ray import processes
+from swift.system import processes
 
 SUITE = Path(__file__).parents[1] / "tests/faults"
 BIN = Path(sys.executable).parent

@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from swift.ray.lockstep import report
 from swift.ray.lockstep.guard import Guard
-from swift.ray.lockstep.monitor import Reading
+from swift.ray.lockstep.observe.monitor import Reading
+from swift.ray.lockstep.report import failure_report
 from swift.ray.lockstep.snapshot import Collective, Death, Entries, Frame, GroupId, Snapshot
 from swift.ray.timeouts import Deadlines
 
@@ -69,7 +69,7 @@ def measure(wire: list[bytes], seconds: float) -> tuple[float, float, str]:
         for reading in pickle.loads(message):
             guard.observe(reading, 0.0)
     polled = time.process_time()
-    text = report.render(diagnosis) if (diagnosis := guard.verdict(seconds)) else "none"
+    text = failure_report.render(diagnosis) if (diagnosis := guard.verdict(seconds)) else "none"
     return polled - began, time.process_time() - polled, text
 
 

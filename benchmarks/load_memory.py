@@ -17,11 +17,11 @@ import torch
 import transformers
 
 from swift import TrainArguments
-from swift.llm.model.load import load_model
-from swift.llm.model.source import ModelSource
-from swift.llm.train.engines.deepspeed import DeepSpeedEngine
-from swift.llm.train.engines.deepspeed_config import read_config, resolve_config
-from swift.llm.train.world import World
+from swift.llm.model.loading.load import load_model
+from swift.llm.model.loading.source import ModelSource
+from swift.llm.parallel.context import World
+from swift.llm.parallel.engines.deepspeed import DeepSpeedEngine
+from swift.llm.train.planning.deepspeed_config import read_config, resolve_config
 from swift.ray import RayHelper
 
 HIDDEN = 1024

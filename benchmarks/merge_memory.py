@@ -20,7 +20,7 @@ def save(folder: Path, width: int) -> None:
     import transformers
     import workload
 
-    from swift.llm.model.source import find_model
+    from swift.llm.model.loading.source import find_model
 
     tokenizer = find_model(workload.SMOL_LM).tokenizer()
     sizes = {"hidden_size": width, "intermediate_size": 4 * width, "head_dim": width // 8, "num_hidden_layers": 28}

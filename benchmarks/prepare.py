@@ -15,8 +15,8 @@ from pathlib import Path
 import workload
 
 from swift import TrainArguments
-from swift.llm.data.cache import prepare_cached
-from swift.llm.model.source import find_model
+from swift.llm.data.store.cache import prepare_cached
+from swift.llm.model.loading.source import find_model
 
 SCALE = 0.05
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import workload
 from speed import OURS, step_times
 
-from swift.llm.model.source import find_model
+from swift.llm.model.loading.source import find_model
 
 STEPS = 9
 
@@ -21,8 +21,8 @@ STEPS = 9
 def bare() -> None:
     from swift.cli.parser import parse
     from swift.config.train import TrainArguments
-    from swift.llm.train.job import plan_job
-    from swift.llm.train.resume import Start
+    from swift.llm.train.planning.plan import plan_job
+    from swift.llm.train.planning.resume import Start
     from swift.llm.train.trainer import Trainer
 
     args, rank = parse(TrainArguments, sys.argv[1:], command="sft", about=""), os.environ["RANK"]

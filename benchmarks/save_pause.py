@@ -12,7 +12,7 @@ from unittest.mock import patch
 import workload
 
 from swift import TrainArguments, sft_main
-from swift.pipelines.sft_attempt import Attempt
+from swift.pipelines.train.attempt import Attempt
 
 
 def pauses(blocking: bool) -> list[float]:

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import workload
 
-from swift.llm.model.source import find_model
+from swift.llm.model.loading.source import find_model
 
 OURS = Path(sys.executable).with_name("swift")
 LIMIT = 3600

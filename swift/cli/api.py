@@ -18,7 +18,7 @@ SftArguments = TrainArguments
 def sft_main(args: TrainArguments | Sequence[str] | None = None) -> dict[str, Any]:
     """Runs `swift sft`, and returns the last line of `logging.jsonl` with the `log_history` added."""
     args = _flags(TrainArguments, args, "sft", "Fine-tune a language model on chats, in one process or on Ray actors.")
-    from swift.pipelines.sft import sft
+    from swift.pipelines.train.driver import sft
 
     return sft(args)
 
@@ -40,14 +40,14 @@ def preview_main(argv: Sequence[str]) -> None:
 def infer_main(args: InferArguments | Sequence[str] | None = None) -> dict[str, Any]:
     """Runs `swift infer`, and returns `result_path`, `rows`, `failed` and any metric."""
     args = _flags(InferArguments, args, "infer", "Answer the rows of a file, or chat in the terminal.")
-    from swift.pipelines.infer import infer
+    from swift.pipelines.infer.command import infer
 
     return infer(args)
 
 
 def deploy_main(args: DeployArguments | Sequence[str] | None = None) -> None:
     args = _flags(DeployArguments, args, "deploy", "Serve a model over OpenAI's API.")
-    from swift.pipelines.deploy import deploy
+    from swift.pipelines.infer.deploy import deploy
 
     deploy(args)
 

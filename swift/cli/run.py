@@ -86,7 +86,7 @@ def _count(value: str) -> str:
     """Torchrun also takes words for the number of ranks."""
     if value not in ("auto", "gpu", "cpu"):
         return value
-    from swift.ray.discovery import local_gpus
+    from swift.ray.driver.discovery import local_gpus
 
     gpus = 0 if value == "cpu" else len(local_gpus())
     if value == "gpu" and not gpus:

@@ -12,8 +12,8 @@ from typing import Any
 
 from swift.cli.parser import Parser
 from swift.config.errors import UsageError
-from swift.llm.train.run_folder import is_locked
-from swift.ray.lockstep import board
+from swift.llm.checkpoint.run_folder import is_locked
+from swift.ray.lockstep.report import status_file
 from swift.ray.lockstep.wording import name_ranks
 
 _MOST_ROWS = 32
@@ -45,7 +45,10 @@ def find(given: str | None) -> dict[str, Any]:
         return status
     places = ("", "*/", "*/*/", "output/*/*/")
     folders = {
-        file.parent for place in places for name in (board.FILE, "logging.jsonl") for file in root.glob(place + name)
+        file.parent
+        for place in places
+        for name in (status_file.FILE, "logging.jsonl")
+        for file in root.glob(place + name)
     }
     folders |= set() if given else _running_folders()
     found = sorted(
@@ -93,7 +96,7 @@ def _table(ranks: list[dict[str, Any]]) -> list[str]:
 
 
 def _status_of(folder: Path) -> dict[str, Any] | None:
-    status = board.read(folder)
+    status = status_file.read(folder)
     if (status is None or status["state"] != "running") and is_locked(folder):
         summary = "It has no ranks to show: they are starting or ending, or it runs in one process."
         status = {"state": "running", "summary": summary, "updated": time.time(), "ranks": []}
@@ -109,7 +112,7 @@ def _status_of(folder: Path) -> dict[str, Any] | None:
 def _running_folders() -> set[Path]:
     folders = set()
     for root in {os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "/tmp"}:
-        for pointer in Path(root).glob(f"swift-*/{board.POINTER}"):
+        for pointer in Path(root).glob(f"swift-*/{status_file.POINTER}"):
             with suppress(OSError):
                 if pointer.stat().st_uid == os.getuid():
                     folders.add(Path(pointer.read_text()))

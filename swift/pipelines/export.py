@@ -15,9 +15,11 @@ from swift.config.data import ReadingFlags
 from swift.config.errors import SwiftError, UsageError
 from swift.config.infer import ExportArguments, TrainedFlags
 from swift.config.text import without_secrets
-from swift.llm.data.inputs import read_system_prompt
-from swift.llm.data.marking import Marking, chosen_tool_format
-from swift.llm.data.template import ChatTemplate
+from swift.llm.checkpoint.format import sync, write_json
+from swift.llm.checkpoint.run_folder import check_writable, draft_of
+from swift.llm.data.chat.renderer import Marking, chosen_tool_format
+from swift.llm.data.chat.template import ChatTemplate
+from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.infer.standalone import Defaults
 from swift.llm.infer.trained import (
     Adapter,
@@ -27,11 +29,9 @@ from swift.llm.infer.trained import (
     weights_identity,
     with_recorded,
 )
-from swift.llm.model import stop_tokens
-from swift.llm.model.reader import Reader
-from swift.llm.model.source import ModelSource, quantized_by, read_json
-from swift.llm.train.checkpoint import sync, write_json
-from swift.llm.train.run_folder import check_writable, draft_of
+from swift.llm.model.loading import stop_tokens
+from swift.llm.model.loading.preprocessor import Reader
+from swift.llm.model.loading.source import ModelSource, quantized_by, read_json
 from swift.pipelines.terminal import Terminal
 
 _OF_A_MODEL = ("*.safetensors", "*.index.json", "pytorch_model*.bin", "*_config.json", "tokenizer.*", "chat_template.*")
@@ -99,7 +99,7 @@ def _merge(given: ExportArguments, adapter: Adapter, terminal: Terminal) -> Path
 def _write_model(args: ExportArguments, source: ModelSource, adapter: Adapter, folder: Path) -> None:
     import torch
 
-    from swift.llm.model.merge import Merger  # slow to import
+    from swift.llm.model.adapters.merge import Merger  # slow to import
 
     if quantized_by(source.config()):
         raise UsageError(f"{source.name} is quantized, and cannot be merged into. Give the original as --model.")

@@ -14,12 +14,13 @@ from swift.config.devices import parse_device_groups
 from swift.config.errors import UsageError, outcome
 from swift.config.launch import LaunchFlags
 from swift.config.nodes import NodePlan, number_in, under_torchrun
-from swift.ray import RayHelper, discovery, topology
+from swift.ray import RayHelper, topology
+from swift.ray.driver import discovery
 
 if TYPE_CHECKING:
-    from swift.ray.nodes.head import Head
-    from swift.ray.nodes.meeting import Offer
-    from swift.ray.torchrun import Leader
+    from swift.ray.launch.handshake import Offer
+    from swift.ray.launch.head import Head
+    from swift.ray.launch.torchrun import Leader
 
 logger = logging.getLogger(__name__)
 
@@ -128,7 +129,7 @@ def _take_part(
     flags: LaunchFlags, shared_folder: Path, divert: Callable[[Path], AbstractContextManager[object]]
 ) -> Part:
     if under_torchrun(os.environ):
-        from swift.ray.torchrun import Follower, Leader
+        from swift.ray.launch.torchrun import Follower, Leader
 
         if number_in(os.environ, "RANK", least=0) == 0:
             return Part(leader=Leader(flags.ddp_timeout))
@@ -140,7 +141,7 @@ def _take_part(
         if plan.rank:
             raise UsageError(f"A job on the Ray cluster at {address} is started once. Run it on node 0 alone.")
         return Part()
-    from swift.ray.nodes import head, member
+    from swift.ray.launch import head, member
 
     if plan.rank == 0:
         return Part(head=head.Head(plan, _offer(flags), shared_folder, flags.placement_timeout))
@@ -149,7 +150,7 @@ def _take_part(
 
 
 def _offer(flags: LaunchFlags) -> "Offer":
-    from swift.ray.nodes.meeting import Offer
+    from swift.ray.launch.handshake import Offer
 
     gpus = [] if flags.use_cpu else discovery.local_gpus()
     ranks = given_ranks(flags) or len(gpus) or 1

@@ -15,12 +15,12 @@ from swift.config.data import DataFlags
 from swift.config.model import ModelFlags
 from swift.config.text import json_line, printable
 from swift.config.train import PreviewArguments
-from swift.llm.data.inputs import check_files
-from swift.llm.data.labels import marked_pieces
-from swift.llm.data.prepare import Enough, Preparation
+from swift.llm.data.chat.labels import marked_pieces
 from swift.llm.data.rows import Row
-from swift.llm.model.reader import Reader
-from swift.llm.model.source import find_model
+from swift.llm.data.store.inputs import check_files
+from swift.llm.data.store.prepare import Enough, Preparation
+from swift.llm.model.loading.preprocessor import Reader
+from swift.llm.model.loading.source import find_model
 from swift.pipelines.terminal import Terminal
 
 _STREAMED_ROWS = 1000

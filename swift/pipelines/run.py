@@ -11,7 +11,7 @@ from pathlib import Path
 from swift.config.errors import UsageError
 from swift.config.nodes import under_torchrun
 from swift.config.run import RunArguments
-from swift.llm.train.run_folder import run_folder
+from swift.llm.checkpoint.run_folder import run_folder
 from swift.pipelines.launch import Part, cluster, taking_part
 from swift.ray import GroupError, RayHelper, Restarts, Script
 

@@ -10,13 +10,13 @@ from swift.config.errors import UsageError
 from swift.ray import binding, context, timeouts
 from swift.ray.dispatch import Collect, Dispatch, Execute, Policy
 from swift.ray.errors import LockstepError
-from swift.ray.lockstep.report import write_failure
+from swift.ray.lockstep.report.failure_report import write_failure
 from swift.ray.lockstep.snapshot import Diagnosis
 from swift.ray.protocol import Cluster, Script
 
 if TYPE_CHECKING:
-    from swift.ray.session import Session
-    from swift.ray.torchrun import Leader
+    from swift.ray.driver.session import Session
+    from swift.ray.launch.torchrun import Leader
 
 Class = TypeVar("Class", bound=type)
 Parameters = ParamSpec("Parameters")
@@ -69,7 +69,7 @@ class RayHelper:
         """Join a cluster, or start a private one in the background. `docs/ray.md` describes the arguments."""
         if context.in_rank():
             return  # A rank imports the worker's module, which may call this at its top level.
-        from swift.ray.session import Options, Session
+        from swift.ray.driver.session import Options, Session
 
         if device_groups is not None and not isinstance(device_groups, DeviceGroups):
             device_groups = parse_device_groups(device_groups)

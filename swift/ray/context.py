@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from swift.ray.lockstep.probe import Probe
+    from swift.ray.lockstep.observe.probe import Probe
     from swift.ray.signals import StopRequest
 
 

@@ -1,7 +1,7 @@
 """How a group fails. The text of a `GroupError` is the whole failure report."""
 
 from swift.config.errors import SwiftError, UsageError
-from swift.ray.lockstep.report import render
+from swift.ray.lockstep.report.failure_report import render
 from swift.ray.lockstep.snapshot import Diagnosis
 
 

@@ -14,11 +14,11 @@ from typing import Any
 from aiohttp import web
 
 from swift.config.infer import DeployArguments
-from swift.llm.data.conversation import Parsing, parse_conversation
-from swift.llm.data.faults import BadRowError, quote
+from swift.llm.data.bad_rows import BadRowError, quote
+from swift.llm.data.chat.conversation import Parsing, parse_conversation
 from swift.llm.infer.messages import Answer, Piece, Prompt, Request, RequestError
-from swift.llm.infer.pool import SET_ASIDE, Pool
 from swift.llm.infer.prompts import Prompter
+from swift.llm.infer.supervision.pool import SET_ASIDE, Pool
 from swift.serve.deadlines import Handler, read_body
 from swift.serve.metrics import Metrics
 from swift.serve.protocol import Body, ChatBody, CompletionBody

@@ -5,7 +5,7 @@ from functools import partial
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from swift.llm.infer.pool import Pool
+from swift.llm.infer.supervision.pool import Pool
 
 
 class Metrics:

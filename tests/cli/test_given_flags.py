@@ -11,7 +11,7 @@ from swift import TrainArguments
 from swift.cli.main import main
 from swift.cli.parser import parse
 from swift.config.errors import UsageError
-from swift.llm.train.engines.deepspeed_config import adopt_settings, check_schedule
+from swift.llm.train.planning.deepspeed_config import adopt_settings, check_schedule
 
 REQUIRED = {"model": "m", "dataset": "d.jsonl"}
 

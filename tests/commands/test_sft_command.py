@@ -11,7 +11,7 @@ from oracle import mean_loss
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from swift.llm.model.source import find_model
+from swift.llm.model.loading.source import find_model
 
 pytestmark = pytest.mark.slow
 

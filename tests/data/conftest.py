@@ -4,7 +4,7 @@ from itertools import count
 import pytest
 from rows import TOKENIZER, arguments
 
-from swift.llm.data.prepare import prepare_data
+from swift.llm.data.store.prepare import prepare_data
 
 
 @pytest.fixture

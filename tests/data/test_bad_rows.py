@@ -6,9 +6,9 @@ from rows import GOOD, arguments, lines, numbered
 from toy_models import chat, toy_tokenizer
 
 from swift.config.errors import UsageError
-from swift.llm.data import sandbox
-from swift.llm.data.inputs import check_files
+from swift.llm.data.chat import sandbox
 from swift.llm.data.records import MAX_ROW_CHARACTERS
+from swift.llm.data.store.inputs import check_files
 
 BAD_LINES = {
     "invalid JSON": GOOD[:-3],

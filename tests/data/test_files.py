@@ -16,9 +16,9 @@ from rows import arguments, lines, text, trained
 from toy_models import chat, toy_tokenizer
 
 from swift.config.errors import UsageError
-from swift.llm.data.conversation import parse_conversation
-from swift.llm.data.inputs import check_files
+from swift.llm.data.chat.conversation import parse_conversation
 from swift.llm.data.readers import read_records
+from swift.llm.data.store.inputs import check_files
 
 PAIRS = [
     ("Agent?", "007"),

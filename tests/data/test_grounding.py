@@ -8,9 +8,9 @@ from test_files import as_table
 from toy_models import chat
 
 from swift.config.errors import UsageError
-from swift.llm.data.conversation import Parsing, parse_conversation
-from swift.llm.data.faults import BadRowError
-from swift.llm.data.inputs import check_files
+from swift.llm.data.bad_rows import BadRowError
+from swift.llm.data.chat.conversation import Parsing, parse_conversation
+from swift.llm.data.store.inputs import check_files
 
 OBJECTS = {"ref": ["cat"], "bbox": [[1, 2, 3, 4]]}
 NAMED = '<ref-object> and <bbox> .* "objects" column. Write each name and box'

@@ -8,7 +8,7 @@ from pyarrow import ipc, parquet
 from test_files import as_columns, as_lines, as_table, as_workbook
 
 from swift.config.errors import UsageError
-from swift.llm.data.conversation import parse_conversation
+from swift.llm.data.chat.conversation import parse_conversation
 from swift.llm.data.readers import read_records
 
 BOM = "\ufeff"

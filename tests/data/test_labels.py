@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 from toy_models import STOPS, TEMPLATES, chat, toy_tokenizer
 from transformers import ByT5Tokenizer
 
-from swift.llm.data.conversation import parse_conversation
-from swift.llm.data.faults import BadRowError
-from swift.llm.data.labels import marked_pieces, tokenize
+from swift.llm.data.bad_rows import BadRowError
+from swift.llm.data.chat.conversation import parse_conversation
+from swift.llm.data.chat.labels import marked_pieces, tokenize
+from swift.llm.data.chat.spans import find_passages
+from swift.llm.data.chat.template import ChatTemplate, ensure_chat_template
 from swift.llm.data.rows import Row
-from swift.llm.data.spans import find_passages
-from swift.llm.data.template import ChatTemplate, ensure_chat_template
 
 shared_tokenizer = cache(toy_tokenizer)
 texts = st.lists(st.sampled_from(["Hello", " there", "\n", " ", "é", "好", "🙂", "\u2028", "."]), max_size=5).map(

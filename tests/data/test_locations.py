@@ -13,8 +13,8 @@ import pytest
 from rows import GOOD, arguments
 
 from swift.config.errors import UsageError
-from swift.llm.data.locations import locate
-from swift.llm.model.source import find_model
+from swift.llm.data.readers.locations import locate
+from swift.llm.model.loading.source import find_model
 
 CARD = """---
 configs:
@@ -99,7 +99,7 @@ class Hub(BaseHTTPRequestHandler):
 
 def test_only_the_hub_files_that_are_read_are_downloaded(tmp_path):
     script = (
-        "from swift.config.data import DataFlags; from swift.llm.data.sources import Source;"
+        "from swift.config.data import DataFlags; from swift.llm.data.readers.sources import Source;"
         "print(next(Source.parse('some/set:en', DataFlags()).records()).text)"
     )
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from swift.llm.data.plan import Capacity, RowOrder, deal
+from swift.llm.data.batching.step_plan import Capacity, RowOrder, deal
 
 LENGTHS = st.lists(st.integers(2, 500), min_size=1, max_size=40)
 CAPACITIES = st.builds(Capacity, st.integers(1, 1000), st.booleans(), st.none() | st.integers(1, 5))

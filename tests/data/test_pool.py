@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from swift.config.errors import SwiftError
-from swift.llm.data.pool import parallel_map
+from swift.system.parallel_map import parallel_map
 
 
 def test_results_come_in_order():
@@ -34,7 +34,7 @@ def test_an_unguarded_script_runs_once_and_its_workers_end_when_it_is_killed(tmp
     script = tmp_path / "job.py"
     script.write_text(
         "import os\n"
-        "from swift.llm.data.pool import parallel_map\n"
+        "from swift.system.parallel_map import parallel_map\n"
         "print('started', flush=True)\n"
         "results = parallel_map(str, range(9), 2)\n"
         "next(results)\n"

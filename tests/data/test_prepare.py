@@ -13,9 +13,9 @@ from rows import GOOD, lines, numbered, text
 from toy_models import chat, toy_tokenizer
 
 from swift.config.errors import UsageError
-from swift.llm.data.prepare import BATCH_ROWS, Enough
-from swift.llm.data.sources import draw
-from swift.llm.data.store import RowStore
+from swift.llm.data.readers.sources import draw
+from swift.llm.data.store.prepare import BATCH_ROWS, Enough
+from swift.llm.data.store.row_store import RowStore
 
 
 def test_rows_of_several_files_keep_their_order_and_sources(write, prepare):
@@ -77,7 +77,8 @@ def test_unicode_line_separators_do_not_end_a_line(write, prepare):
 def test_the_quick_check_passes_the_example_without_torch_or_transformers():
     example = Path(__file__).parents[2] / "examples/data/chat.jsonl"
     script = (
-        "import sys; from swift.config.train import TrainArguments; from swift.llm.data.inputs import check_files;"
+        "import sys; from swift.config.train import TrainArguments;"
+        "from swift.llm.data.store.inputs import check_files;"
         "check_files(TrainArguments(model='toy', dataset=(sys.argv[1],)));"
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )

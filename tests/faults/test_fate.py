@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from swift.ray.lockstep import fate, waits
+from swift.ray.lockstep.observe import async_waits, exception_escape
 
 INNER = {
     "finally": "try: fail()\nfinally:\n    pause()",
@@ -58,10 +58,10 @@ def inner():
 def test_an_exception_is_called_fatal_exactly_when_it_ends_the_script(tmp_path, monkeypatch, inner, outer):
     script, foreseen = tmp_path / "script.py", []
     script.write_text(PROGRAM.format(inner=textwrap.indent(INNER[inner], "    "), outer=OUTER[outer]))
-    monkeypatch.setattr(fate, "is_machinery", lambda file: file != str(script))
+    monkeypatch.setattr(exception_escape, "is_machinery", lambda file: file != str(script))
 
     def pause():
-        foreseen.append(fate.escapes(sys.exception(), sys._getframe(1)))
+        foreseen.append(exception_escape.escapes(sys.exception(), sys._getframe(1)))
 
     try:
         runpy.run_path(str(script), {"pause": pause, "sys": sys, "contextlib": contextlib})
@@ -76,7 +76,7 @@ def test_only_a_wait_or_a_bare_polling_loop_counts_as_waiting_on_a_handle():
 
     class Work:
         def look(self, *_):
-            seen.append(waits.on_handle(sys._getframe(1)))
+            seen.append(async_waits.on_handle(sys._getframe(1)))
             return len(seen) % 2
 
         wait = is_completed = compute = look

@@ -9,9 +9,9 @@ from tiny import tiny_causal_lm
 from toy_models import toy_tokenizer
 
 from swift.llm.data.rows import Sequence
-from swift.llm.infer.local import scheduler
-from swift.llm.infer.local.cohort import Cohort
-from swift.llm.infer.local.generation import Generation
+from swift.llm.infer.engines.local import scheduler
+from swift.llm.infer.engines.local.decode_batch import Cohort
+from swift.llm.infer.engines.local.generation import Generation
 from swift.llm.infer.messages import Answer, Sampling
 
 TOKENIZER = toy_tokenizer("chatml")

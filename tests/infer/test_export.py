@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from swift import export_main
 from swift.cli.main import main
-from swift.llm.model import merge
-from swift.llm.train.run_folder import draft_of
+from swift.llm.checkpoint.run_folder import draft_of
+from swift.llm.model.adapters import merge
 
 IDS = torch.arange(20, 60)[None]
 VARIANTS = {

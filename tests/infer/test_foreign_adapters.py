@@ -16,8 +16,8 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextT
 
 from swift import deploy_main, export_main, infer_main
 from swift.config.errors import UsageError
-from swift.llm.model.source import find_model
-from swift.llm.model.tuning import check_adapter
+from swift.llm.model.adapters.tuning import check_adapter
+from swift.llm.model.loading.source import find_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

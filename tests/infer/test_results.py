@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from swift.config.errors import UsageError
-from swift.llm.infer.results import Results
-from swift.llm.infer.scores import rouge, score
+from swift.llm.infer.batch.results import Results
+from swift.llm.infer.batch.scores import rouge, score
 
 JOB = {"the model": "a"}
 

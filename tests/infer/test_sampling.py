@@ -6,8 +6,8 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from swift.llm.data.rows import Sequence
-from swift.llm.infer.local.generation import Generation
-from swift.llm.infer.local.sampling import choose
+from swift.llm.infer.engines.local.generation import Generation
+from swift.llm.infer.engines.local.sampling import choose
 from swift.llm.infer.messages import Sampling
 
 PROMPT = Sequence(np.array([0, 1, 1], np.int32), np.zeros(3, bool))

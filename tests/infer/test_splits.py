@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from swift.cli.main import main
 from swift.config.errors import UsageError
-from swift.llm.infer.splits import Layout, check_split, working_layouts
+from swift.llm.infer.engines.splits import Layout, check_split, working_layouts
 
 QWEN_72B = {"hidden_size": 8192, "num_attention_heads": 64, "num_key_value_heads": 8, "intermediate_size": 29568}
 GPTQ = {"quant_method": "gptq", "group_size": 128, "desc_act": False}

@@ -7,10 +7,10 @@ import pytest
 import torch
 from tiny import SIZES, tiny_causal_lm
 
-from swift.llm.data.batches import collate
+from swift.llm.data.batching.loader import collate
 from swift.llm.data.rows import Sequence
-from swift.llm.model import attention, head
 from swift.llm.model.fast_path import PathCheck
+from swift.llm.model.kernels import attention, head
 from swift.llm.model.objective import ForwardPath, Objective
 
 FUSED, OWN_LOGITS, PADDED = ForwardPath(False, "fused"), ForwardPath(False, "trained"), ForwardPath(True, "fused")

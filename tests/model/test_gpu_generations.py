@@ -9,9 +9,9 @@ from transformers import Qwen3Config
 from swift.config.errors import UsageError
 from swift.config.model import ModelFlags
 from swift.llm.model.gpu import has_kernels
-from swift.llm.model.load import loading_options
-from swift.llm.model.source import default_dtype
-from swift.llm.train.world import World
+from swift.llm.model.loading.load import loading_options
+from swift.llm.model.loading.source import default_dtype
+from swift.llm.parallel.context import World
 
 BUILT_FOR = ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "compute_120"]
 GPUS = {"Tesla V100": (7, 0), "Tesla T4": (7, 5), "A100": (8, 0)}

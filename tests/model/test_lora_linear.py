@@ -4,8 +4,8 @@ import peft
 import pytest
 import torch
 
-from swift.llm.model import lora_linear
-from swift.llm.model.lora import adapt
+from swift.llm.model.adapters import lora_linear
+from swift.llm.model.adapters.lora import adapt
 
 
 @pytest.mark.parametrize("bias", [True, False])

@@ -5,8 +5,8 @@ from itertools import permutations
 import pytest
 
 from swift.config.errors import UsageError
+from swift.llm.parallel.replicas import installed
 from swift.llm.train.node_check import Needs, NodeReport, judge_nodes
-from swift.llm.train.replicas import installed
 
 RELEASE = installed("torch").partition("+")[0]
 

@@ -20,8 +20,8 @@ import psutil
 import pytest
 
 from swift.ray.lockstep import stacks
-from swift.ray.lockstep.awaited import Search
-from swift.ray.lockstep.monitor import Monitor
+from swift.ray.lockstep.observe.awaited import Search
+from swift.ray.lockstep.observe.monitor import Monitor
 from swift.ray.lockstep.snapshot import Awaited, Snapshot
 
 

@@ -15,7 +15,9 @@ import psutil
 import pytest
 
 from swift.config.errors import UsageError
-from swift.ray import PlacementError, RayHelper, discovery, processes
+from swift.ray import PlacementError, RayHelper
+from swift.ray.driver import discovery
+from swift.system import processes
 
 pytestmark = pytest.mark.slow
 full = pytest.mark.full

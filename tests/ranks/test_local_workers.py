@@ -7,7 +7,8 @@ import pytest
 
 import swift.ray
 from swift.config.errors import UsageError
-from swift.ray import PlacementError, RayHelper, discovery
+from swift.ray import PlacementError, RayHelper
+from swift.ray.driver import discovery
 
 
 @RayHelper.worker(group="default")

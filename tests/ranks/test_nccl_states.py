@@ -13,11 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from nccl_states import Process
 
-from swift.ray.lockstep import report
 from swift.ray.lockstep.guard import Guard
-from swift.ray.lockstep.monitor import Reading
-from swift.ray.lockstep.probe import Probe
-from swift.ray.lockstep.usage import Activity
+from swift.ray.lockstep.observe.monitor import Reading
+from swift.ray.lockstep.observe.probe import Probe
+from swift.ray.lockstep.observe.usage import Activity
+from swift.ray.lockstep.report import failure_report
 from swift.ray.timeouts import Deadlines
 
 STALL, BUSY = Deadlines().stall, Deadlines().busy
@@ -68,7 +68,7 @@ def look_at(process, place):
         probe.begin_step(1, "train.py")
         began = time.monotonic()
         for seconds in (0, 1):
-            with mock.patch("swift.ray.lockstep.probe.time.monotonic", return_value=began + seconds):
+            with mock.patch("swift.ray.lockstep.observe.probe.time.monotonic", return_value=began + seconds):
                 snapshot = probe.publish() if place else probe.stop() or probe.publish(with_entries=True)
     return snapshot
 
@@ -158,8 +158,8 @@ def test_a_rank_that_spins_in_a_later_line_is_waiting_whatever_it_writes():
     waiter.world.collective(done=False, line=41)
     found, at = outcome((waiter, "item", replace(SPINNING, moving_bytes=True)), (sleeper, "sleep", Activity()))
     assert (found.kind, found.suspects, at) == ("stall", (1,), STALL)
-    assert "train.py:99 in main\n      test_nccl_states.py" in report.render(found)
-    assert "issued at train.py:41 in main" in report.render(found)
+    assert "train.py:99 in main\n      test_nccl_states.py" in failure_report.render(found)
+    assert "issued at train.py:41 in main" in failure_report.render(found)
 
 
 def test_a_rank_that_blocks_in_destroying_its_groups_has_left():
@@ -188,7 +188,7 @@ def test_crossed_groups_are_a_deadlock_at_the_lines_that_issued_them(how):
     found, at = outcome(*((process, "barrier" if how == "connecting" else "item", SPINNING) for process in processes))
     assert (found.kind, found.suspects) == ("deadlock", (1,))
     assert at < 10
-    assert ("train.py:99" if how == "connecting" else "issued at train.py:41") in report.render(found)
+    assert ("train.py:99" if how == "connecting" else "issued at train.py:41") in failure_report.render(found)
 
 
 def test_a_first_collective_on_one_rank_is_seen_before_it_is_recorded():
@@ -197,7 +197,7 @@ def test_a_first_collective_on_one_rank_is_seen_before_it_is_recorded():
     found, at = outcome((processes[0], "barrier", SPINNING), *map(ended, processes[1:]))
     assert (found.kind, found.suspects) == ("absent_rank", (0,))
     assert at < 5
-    assert "in barrier" in report.render(found)
+    assert "in barrier" in failure_report.render(found)
     assert outcome((processes[0], "barrier", SPINNING), *map(at_work, processes[1:]), until=STALL + 20) == (None, None)
 
 
@@ -215,7 +215,7 @@ def test_ranks_that_cannot_connect_are_spinning_and_told_of_the_interface(place)
         process.world.connect()
     found, at = outcome(*((process, place, SPINNING) for process in processes))
     assert (found.kind, found.suspects, at) == ("stall", (), STALL)
-    assert "NCCL_SOCKET_IFNAME" in report.render(found)
+    assert "NCCL_SOCKET_IFNAME" in failure_report.render(found)
 
 
 @pytest.mark.parametrize("warm", [1, 100])
@@ -227,7 +227,7 @@ def test_an_unmatched_receive_is_unfinished_after_any_number_of_collectives(warm
     found, at = outcome(ended(processes[0]), in_item(processes[1]), ended(processes[2]))
     assert (found.kind, found.suspects) == ("absent_rank", (1,))
     assert at < 5
-    assert "waiting in recv(float32[4]) from rank 0" in report.render(found)
+    assert "waiting in recv(float32[4]) from rank 0" in failure_report.render(found)
 
 
 def test_the_rank_that_never_sends_is_the_suspect_by_its_rank_in_the_job():

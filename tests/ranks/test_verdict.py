@@ -3,12 +3,12 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swift.ray.lockstep import report
 from swift.ray.lockstep.guard import Guard
-from swift.ray.lockstep.monitor import Reading
+from swift.ray.lockstep.judge.verdict import judge
+from swift.ray.lockstep.observe.monitor import Reading
+from swift.ray.lockstep.observe.usage import Activity
+from swift.ray.lockstep.report import failure_report
 from swift.ray.lockstep.snapshot import Collective, Death, Entries, Frame, GroupId, Raised, RankState, Scene, Snapshot
-from swift.ray.lockstep.usage import Activity
-from swift.ray.lockstep.verdict import judge
 from swift.ray.timeouts import Deadlines
 
 WORLD, OTHER = GroupId(1, "0", "gloo"), GroupId(1, "1", "gloo")
@@ -100,7 +100,7 @@ def test_when_all_agree_and_nothing_moves_nobody_is_blamed():
 def test_the_report_on_thousands_of_ranks_fits_one_screen():
     found = verdict(rank_at(rank, 4096, 7, stuck=True, numel=5 if rank == 77 else 4) for rank in range(4096))
     assert found.suspects == (77,)
-    assert len(report.render(found).splitlines()) <= 30
+    assert len(failure_report.render(found).splitlines()) <= 30
 
 
 def test_every_kind_of_work_has_a_bound_but_for_a_job_in_which_nobody_waits():

@@ -10,7 +10,7 @@ from tiny import save_tiny_model, tiny_causal_lm, write_uneven_chats
 
 from swift import sft_main
 from swift.config.errors import UsageError
-from swift.pipelines import sft
+from swift.pipelines.train import driver
 
 pytestmark = pytest.mark.slow
 
@@ -161,13 +161,13 @@ def test_each_job_of_a_sweep_trains_its_own_and_resumes_its_own(jobs, tmp_path, 
 
 
 def test_a_job_that_ends_while_another_chooses_its_folder_is_left_alone(jobs, finished, tmp_path, monkeypatch):
-    lock = sft.run_folder
+    lock = driver.run_folder
 
     def after_the_other_job(folder, add_version):
         shutil.copytree(finished / "checkpoint-2", folder / "checkpoint-2")
         return lock(folder, add_version)
 
-    monkeypatch.setattr(sft, "run_folder", after_the_other_job)
+    monkeypatch.setattr(driver, "run_folder", after_the_other_job)
     with pytest.raises(UsageError, match="has just written"):
         jobs.run(output_dir=tmp_path, seed=1)
 

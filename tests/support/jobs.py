@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 
 from swift import TrainArguments, sft_main
 from swift.config.launch import LaunchFlags
-from swift.pipelines import sft
 from swift.pipelines.launch import launch
-from swift.pipelines.sft_worker import SftWorker
+from swift.pipelines.train import driver
+from swift.pipelines.train.worker import SftWorker
 
 ROWS_PER_STEP, STEPS, LEARNING_RATE = 6, 5, 2e-3
 
@@ -74,7 +74,10 @@ def shared_ranks(count, model, data, scratch, worker_class=SftWorker, stall_time
     """Starting ranks costs more than a tiny job, so all jobs in this block get the same ones."""
     with launch(LaunchFlags(nproc_per_node=count, use_cpu=True, stall_timeout=stall_timeout)) as ranks:
         worker = worker_class()
-        with patch.object(sft, "launch", lambda *_: nullcontext(ranks)), patch.object(sft, "SftWorker", lambda: worker):
+        with (
+            patch.object(driver, "launch", lambda *_: nullcontext(ranks)),
+            patch.object(driver, "SftWorker", lambda: worker),
+        ):
             yield Jobs(model, data, scratch, count, worker)
 
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from commands import SWIFT, Command
 
-from swift.ray import processes
+from swift.system import processes
 
 TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a-token-for-tests"}
 RAY_PORT = 6379

@@ -5,7 +5,7 @@ import json
 from toy_models import chat, toy_tokenizer
 
 from swift.config.train import TrainArguments
-from swift.llm.data.labels import marked_pieces
+from swift.llm.data.chat.labels import marked_pieces
 
 TOKENIZER = toy_tokenizer("chatml")
 GOOD = json.dumps(chat("Q", "A")).encode()

@@ -9,9 +9,9 @@ from families import call, family_tokenizer, tool
 from toy_models import TEMPLATES, chat, toy_tokenizer
 
 from swift.config.train import TrainArguments
-from swift.llm.data import spans
-from swift.llm.data.prepare import Preparation
-from swift.llm.data.template import ChatTemplate
+from swift.llm.data.chat import spans
+from swift.llm.data.chat.template import ChatTemplate
+from swift.llm.data.store.prepare import Preparation
 
 NUMBERED = "{% for m in messages %}{{ loop.index }}. {{ m.role }}:{{ m.content }}<|eot|>{% endfor %}"
 NUMBERED += "{% if add_generation_prompt %}{{ messages | length + 1 }}. assistant:{% endif %}"

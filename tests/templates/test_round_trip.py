@@ -8,11 +8,11 @@ from functools import cache
 import pytest
 from families import NAMES, call, family_tokenizer, source_of, tool
 
-from swift.llm.data.conversation import parse_conversation
-from swift.llm.data.faults import BadRowError
-from swift.llm.data.labels import tokenize
-from swift.llm.data.marking import Marking
-from swift.llm.data.template import ChatTemplate
+from swift.llm.data.bad_rows import BadRowError
+from swift.llm.data.chat.conversation import parse_conversation
+from swift.llm.data.chat.labels import tokenize
+from swift.llm.data.chat.renderer import Marking
+from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.infer.parsing.calls import Call
 from swift.llm.infer.parsing.parsers import Parsers
 from swift.llm.infer.parsing.reply import Reply

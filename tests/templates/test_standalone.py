@@ -6,12 +6,12 @@ from jinja2 import meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from toy_models import TEMPLATES, toy_tokenizer
 
-from swift.llm.data import agents
-from swift.llm.data.conversation import Parsing, parse_conversation
-from swift.llm.data.marking import Marking
-from swift.llm.data.template import ChatTemplate
+from swift.llm.data.chat import tool_formats
+from swift.llm.data.chat.conversation import Parsing, parse_conversation
+from swift.llm.data.chat.renderer import Marking
+from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.infer.standalone import Defaults
-from swift.llm.model.reader import Reader
+from swift.llm.model.loading.preprocessor import Reader
 
 SYSTEM = "Say \"{{ 1 + 1 }}\" {% raw %} \\n é 🙂\r\n{# CONTENT(x) SYSTEM #} strftime_now('%Y') {% generation %} it's"
 ASK = {"role": "user", "content": "Where?"}
@@ -58,7 +58,7 @@ def test_defaults_and_tools_need_no_flags_and_a_callers_own_win(name):
 
 @pytest.mark.parametrize("name", sorted(TEMPLATES.keys() - {"mistral"}))
 def test_react_is_written_by_the_template_too(name):
-    check(lambda: toy_tokenizer(name), agents.REACT)
+    check(lambda: toy_tokenizer(name), tool_formats.REACT)
 
 
 def test_vllm_still_sees_which_variables_a_caller_may_set():

@@ -3,17 +3,17 @@ import json
 import pytest
 
 from swift.config.errors import UsageError
-from swift.llm.train import checkpoint
-from swift.llm.train.checkpoint import TrainerState, prune, read_checkpoint, write_records
-from swift.llm.train.run_folder import run_folder
+from swift.llm.checkpoint import format
+from swift.llm.checkpoint.format import TrainerState, prune, read_checkpoint, write_records
+from swift.llm.checkpoint.run_folder import run_folder
 
 
 def commit(folder, step):
-    staging = checkpoint.stage(target := folder / f"checkpoint-{step}")
+    staging = format.stage(target := folder / f"checkpoint-{step}")
     (own := staging / ".own").mkdir()
     (own / "weights").write_bytes(b"12345678")
     write_records(own, TrainerState(global_step=step), {})
-    checkpoint.commit(staging, target, checkpoint.hand_in(own, staging))
+    format.commit(staging, target, format.hand_in(own, staging))
     return target
 
 

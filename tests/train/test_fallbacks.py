@@ -13,13 +13,14 @@ from jobs import ENGINES, assert_same_curves, shared_ranks
 from tiny import tiny_causal_lm
 
 from swift.config.errors import SwiftError, UsageError
-from swift.llm.data.batches import collate
+from swift.llm.data.batching.loader import collate
 from swift.llm.data.rows import Sequence
-from swift.llm.model import attention, head
 from swift.llm.model.fast_path import PathCheck
+from swift.llm.model.kernels import attention, head
 from swift.llm.model.objective import Objective
-from swift.llm.train import memory, trainer
-from swift.pipelines.sft_worker import SftWorker
+from swift.llm.train import trainer
+from swift.llm.train.memory import probe
+from swift.pipelines.train.worker import SftWorker
 from swift.ray import RayHelper
 
 pytestmark = pytest.mark.slow
@@ -129,7 +130,7 @@ def test_memory_that_cannot_be_pinned_is_used_as_it_is(one_process, trainer_runs
 
 
 def test_a_sizing_probe_that_fails_leaves_the_most_careful_choice(one_process, trainer_runs, monkeypatch, caplog):
-    monkeypatch.setattr(memory, "measure", failing_after(0, None))
+    monkeypatch.setattr(probe, "measure", failing_after(0, None))
     run = one_process.run(max_tokens_per_micro_batch=None)
     assert_same_curves(run, trainer_runs["lora"][1])
     assert json.loads((run.folder / "args.json").read_text())["gradient_checkpointing"]

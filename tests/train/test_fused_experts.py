@@ -22,7 +22,7 @@ from transformers import (
 
 from swift import TrainArguments, export_main, infer_main
 from swift.config.errors import UsageError
-from swift.llm.model.tuning import tune
+from swift.llm.model.adapters.tuning import tune
 
 MLP = ["gate_proj", "up_proj", "down_proj"]
 FUSED = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}

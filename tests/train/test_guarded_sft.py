@@ -10,9 +10,9 @@ import torch
 from jobs import shared_ranks
 from tiny import tiny_causal_lm
 
-from swift.llm.data.store import RowStore
-from swift.llm.train.replicas import describe, first_difference
-from swift.pipelines.sft_worker import SftWorker
+from swift.llm.data.store.row_store import RowStore
+from swift.llm.parallel.replicas import describe, first_difference
+from swift.pipelines.train.worker import SftWorker
 from swift.ray import LockstepError, RayHelper
 
 

@@ -12,13 +12,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from toy_models import chat
 
 from swift.config.train import TrainArguments
-from swift.llm.data.batches import collate
+from swift.llm.data.batching.loader import collate
 from swift.llm.data.rows import Sequence
+from swift.llm.model.adapters.tuning import tune
 from swift.llm.model.objective import ForwardPath, Objective
-from swift.llm.model.tuning import tune
-from swift.llm.train import fitting, memory
-from swift.llm.train.sizing import Footprint, Wishes, choose_sizing
-from swift.pipelines.sft_worker import SftWorker
+from swift.llm.train.memory import planner, probe
+from swift.llm.train.memory.sizing import Footprint, Wishes, choose_sizing
+from swift.pipelines.train.worker import SftWorker
 from swift.ray import RayHelper
 
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 2048}
@@ -59,7 +59,7 @@ def test_the_footprint_holds_the_copies_of_fused_experts_that_lora_makes(tuner):
     objective = Objective(model.model, autocast=None)
     objective.take(ForwardPath(False, "fused"))
     rehearse = lambda batch: (objective(batch)[0] * 0).backward()  # noqa: E731
-    footprint = memory.measure(objective, batch_of(29), rehearse, torch.device("cpu"))
+    footprint = probe.measure(objective, batch_of(29), rehearse, torch.device("cpu"))
     assert not any(weight.grad.any() for weight in objective.parameters() if weight.grad is not None)
     for tokens in (11, 149):
         _, held = held_by_layers(objective, lambda tokens=tokens: objective(batch_of(tokens)))
@@ -82,8 +82,8 @@ class MeasuredWorker(SftWorker):
     def unload(self):
         trainer = self.trainer
         engine, objective = trainer.engine, trainer.objective
-        fit = fitting.Fitting(trainer.job, objective, engine, trainer.world, trainer._loader)
-        footprint = memory.measure(objective, batch_of(29), fit.rehearse, trainer.world.device)
+        fit = planner.Fitting(trainer.job, objective, engine, trainer.world, trainer._loader)
+        footprint = probe.measure(objective, batch_of(29), fit.rehearse, trainer.world.device)
         gradients = sum(weight.grad.nbytes for weight in objective.parameters() if weight.grad is not None)
         shards = 4 * sum(shard.length for shard in engine.shards())
         _, held = held_by_layers(objective, lambda: engine.forward(batch_of(53)))
@@ -126,9 +126,9 @@ def test_a_job_fills_the_gpu_memory_that_it_is_given_and_no_more(one_process, tm
     data = write_rows(tmp_path / "rows.jsonl", [chat("a" * 100, "b" * (300 + 29 * row)) for row in range(64)])
     gc.collect()
     torch.cuda.empty_cache()
-    before, tried, fits = torch.cuda.memory_allocated(device), [], fitting.Fitting._worst_batch_fits
-    monkeypatch.setattr(memory, "free_bytes", lambda _: room + before - torch.cuda.memory_allocated(device))
-    monkeypatch.setattr(fitting.Fitting, "_worst_batch_fits", lambda *args: tried.append(fits(*args)) or tried[-1])
+    before, tried, fits = torch.cuda.memory_allocated(device), [], planner.Fitting._worst_batch_fits
+    monkeypatch.setattr(probe, "free_bytes", lambda _: room + before - torch.cuda.memory_allocated(device))
+    monkeypatch.setattr(planner.Fitting, "_worst_batch_fits", lambda *args: tried.append(fits(*args)) or tried[-1])
     flags = {"max_tokens_per_micro_batch": None, "gradient_accumulation_steps": 32, "max_steps": 3, "use_cpu": False}
     dtype = "bfloat16" if torch.cuda.get_device_capability()[0] >= 8 else "float16"
     folder = save_tiny_model(tmp_path / "model", model)

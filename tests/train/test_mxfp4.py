@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, Mxfp4Config
 
 from swift import ExportArguments, export_main
 from swift.config.errors import UsageError
-from swift.llm.model.load import load_model
-from swift.llm.model.source import find_model
+from swift.llm.model.loading.load import load_model
+from swift.llm.model.loading.source import find_model
 
 FLAGS = {"max_steps": 2}
 

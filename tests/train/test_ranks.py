@@ -13,7 +13,7 @@ from tiny import save_tiny_model, tiny_causal_lm, write_rows, write_uneven_chats
 from toy_models import chat, toy_tokenizer
 
 from swift.llm.train.loop import DivergedError
-from swift.pipelines.sft_worker import SftWorker
+from swift.pipelines.train.worker import SftWorker
 from swift.ray import LockstepError, RayHelper
 
 pytestmark = pytest.mark.slow

@@ -14,10 +14,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from toy_models import chat
 
 from swift.config.errors import UsageError
-from swift.llm.data.packing import pack
-from swift.llm.model.work import work_of
-from swift.llm.train import fitting, memory
-from swift.llm.train.sizing import Footprint, Wishes, choose_sizing
+from swift.llm.data.batching.packing import pack
+from swift.llm.model.flops import work_of
+from swift.llm.train.memory import planner, probe
+from swift.llm.train.memory.sizing import Footprint, Wishes, choose_sizing
 
 pytestmark = pytest.mark.slow
 
@@ -51,10 +51,10 @@ def test_what_the_user_gives_wins(room, tokens, recompute):
 
 @pytest.mark.full
 def test_less_memory_means_smaller_passes_then_recomputing_then_a_refusal(one_process, trainer_runs, monkeypatch):
-    monkeypatch.setattr(memory, "working_bytes", lambda *_: 0)
+    monkeypatch.setattr(probe, "working_bytes", lambda *_: 0)
     seen = []
     for free in np.geomspace(5e7, 1e5, 40):
-        monkeypatch.setattr(memory, "free_bytes", lambda _, free=free: free)
+        monkeypatch.setattr(probe, "free_bytes", lambda _, free=free: free)
         try:
             run = one_process.run(max_tokens_per_micro_batch=None, max_steps=1, save_strategy="no")
         except UsageError as error:
@@ -69,15 +69,15 @@ def test_less_memory_means_smaller_passes_then_recomputing_then_a_refusal(one_pr
 
 
 def test_a_worst_batch_that_runs_out_of_memory_is_made_smaller(one_process, trainer_runs, monkeypatch):
-    rehearse = fitting.Fitting.rehearse
+    rehearse = planner.Fitting.rehearse
 
     def within_limit(self, batch):
         if batch.input_ids.numel() > 500:
             raise torch.OutOfMemoryError
         rehearse(self, batch)
 
-    monkeypatch.setattr(fitting.Fitting, "rehearse", within_limit)
-    monkeypatch.setattr(memory, "free_bytes", lambda _: 4e7)
+    monkeypatch.setattr(planner.Fitting, "rehearse", within_limit)
+    monkeypatch.setattr(probe, "free_bytes", lambda _: 4e7)
     run = one_process.run(max_tokens_per_micro_batch=None)
     assert 250 < chosen(run)[0] <= 520
     assert_same_curves(run, trainer_runs["lora"][1])
@@ -92,14 +92,14 @@ def test_a_worst_batch_that_runs_out_of_memory_is_made_smaller(one_process, trai
 def test_compiled_layers_give_the_same_losses_and_compile_nothing_after_the_start(
     one_process, trainer_runs, monkeypatch, use_cpu
 ):
-    fit = fitting.Fitting.fit
+    fit = planner.Fitting.fit
 
     def then_forbid_compiling(self, once_sized):
         sizing = fit(self, once_sized)
         monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
         return sizing
 
-    monkeypatch.setattr(fitting.Fitting, "fit", then_forbid_compiling)
+    monkeypatch.setattr(planner.Fitting, "fit", then_forbid_compiling)
     run = one_process.run(torch_compile=True, use_cpu=use_cpu, torch_dtype="float32")
     assert json.loads((run.folder / "args.json").read_text())["torch_compile"]
     assert_same_curves(run, trainer_runs["lora"][1])

@@ -21,7 +21,7 @@ from toy_models import chat
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, DataCollatorForSeq2Seq
 
 from swift.config.errors import UsageError
-from swift.llm.data.batches import collate
+from swift.llm.data.batching.loader import collate
 from swift.llm.data.rows import Sequence
 from swift.llm.model.objective import Extras, ForwardPath, Objective
 

@@ -10,14 +10,14 @@ from PIL import Image, ImageOps
 from tiny_vision import FAMILIES, noise
 
 from swift.config.media import MediaLimits
-from swift.llm.data import pixels, vision
-from swift.llm.data.faults import BadRowError
-from swift.llm.data.media import Media
+from swift.llm.data.bad_rows import BadRowError
+from swift.llm.data.media import pixels, processor
+from swift.llm.data.media.references import Media
 from swift.llm.data.rows import Attachment, Sequence
 
 
 def vision_of(family):
-    return vision.Vision(FAMILIES[family]()[1], MediaLimits())
+    return processor.Vision(FAMILIES[family]()[1], MediaLimits())
 
 
 def expand(own, *media):
@@ -95,7 +95,7 @@ def test_many_images_in_a_row_are_cut_early_or_refused(tmp_path, monkeypatch):
     own, media = vision_of("qwen3_vl"), [Media("image", (str(tmp_path / "a.png"),))] * 3
     whole = expand(own, *media)["pixel_values"]
     monkeypatch.setattr(pixels, "FULL_SIZE_PIXELS", 300_000)
-    monkeypatch.setattr(vision, "_MAX_ROW_PIXELS", 300_000)
+    monkeypatch.setattr(processor, "_MAX_ROW_PIXELS", 300_000)
     assert expand(own, *media)["pixel_values"].equal(whole)
     with pytest.raises(BadRowError, match="its images have 615,000 pixels"):
         expand(vision_of("llava"), *media)
@@ -104,9 +104,9 @@ def test_many_images_in_a_row_are_cut_early_or_refused(tmp_path, monkeypatch):
 def test_huge_frames_are_shrunk_or_refused(tmp_path, monkeypatch):
     own, media = vision_of("qwen3_vl"), Media("video", (write_video(tmp_path / "a.mkv", 256),))
     monkeypatch.setattr(pixels, "FULL_SIZE_FRAME_PIXELS", 200**2)
-    monkeypatch.setattr(vision, "_HUGE_FRAME_PIXELS", 64**2)
+    monkeypatch.setattr(processor, "_HUGE_FRAME_PIXELS", 64**2)
     assert expand(own, media)["video_grid_thw"].tolist() == [[2, 8, 8]]
-    monkeypatch.setattr(vision, "_VIDEO_PIXELS", 4 * 48**2)
+    monkeypatch.setattr(processor, "_VIDEO_PIXELS", 4 * 48**2)
     assert expand(own, media)["video_grid_thw"].tolist() == [[2, 6, 6]]
     monkeypatch.setattr(pixels, "MAX_FRAME_PIXELS", 200**2)
     with pytest.raises(BadRowError, match="256 x 256 pixels, and the limit is 40,000"):

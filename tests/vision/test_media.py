@@ -18,9 +18,9 @@ from toy_models import chat, toy_tokenizer
 from swift import TrainArguments
 from swift.config.errors import UsageError
 from swift.config.media import MediaLimits
-from swift.llm.data import media_files, pixels
-from swift.llm.data.prepare import prepare_data
-from swift.llm.data.vision import Vision
+from swift.llm.data.media import files, pixels
+from swift.llm.data.media.processor import Vision
+from swift.llm.data.store.prepare import prepare_data
 
 
 @pytest.fixture
@@ -134,7 +134,7 @@ def test_exif_rotation_is_applied(tmp_path, name):
 )
 def test_a_bad_row_is_named_before_training(prepare, server, tmp_path, monkeypatch, row, cause):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setitem(media_files.MAX_DOWNLOAD_BYTES, "image", 100)
+    monkeypatch.setitem(files.MAX_DOWNLOAD_BYTES, "image", 100)
     (tmp_path / "text.png").write_text("not an image")
     os.mkfifo(tmp_path / "pipe.png")
     noise(900, 2).save(tmp_path / "thin.png")

@@ -12,7 +12,7 @@ from tiny import save_separate_experts, save_tiny_model, tiny_causal_lm, write_r
 from toy_models import chat, toy_tokenizer
 from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq
 
-from swift.pipelines.sft_worker import SftWorker
+from swift.pipelines.train.worker import SftWorker
 from swift.ray import LockstepError, RayHelper
 
 SHARDED = ["zero2", "zero3", "fsdp"]

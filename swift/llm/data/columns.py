@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Set
 
-from swift.llm.data.faults import UNKNOWN_COLUMNS, BadRowError, quote
+from swift.llm.data.bad_rows import UNKNOWN_COLUMNS, BadRowError, quote
 
 CHAT = ("messages", "conversations", "conversation")
 SYSTEM = ("system", "system_prompt")

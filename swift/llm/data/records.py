@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from swift.llm.data.faults import INVALID_SYNTAX, BadRowError
+from swift.llm.data.bad_rows import INVALID_SYNTAX, BadRowError
 
 MAX_ROW_CHARACTERS = 32_000_000
 MAX_NESTING = 64

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from swift.llm.data.faults import BadRowError
+from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.records import Written, decode_json
 
 Json = Mapping[str, Any]

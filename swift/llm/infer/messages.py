@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from swift.llm.data.media import Kind
+from swift.llm.data.media.references import Kind
 
 
 class RequestError(Exception):

@@ -14,23 +14,23 @@ from typing import Any
 import numpy as np
 
 from swift.config.infer import ServingFlags
-from swift.llm.data.attaching import attach_media, check_media
-from swift.llm.data.conversation import Conversation, Message
-from swift.llm.data.encoder import MOST_CHARACTERS_A_TOKEN
-from swift.llm.data.faults import BadRowError
-from swift.llm.data.inputs import read_system_prompt
-from swift.llm.data.marking import Marking, chosen_tool_format
-from swift.llm.data.media import MARKS, Media
-from swift.llm.data.media_files import MediaFiles
+from swift.llm.data.bad_rows import BadRowError
+from swift.llm.data.chat.conversation import Conversation, Message
+from swift.llm.data.chat.placeholders import attach_media, check_media
+from swift.llm.data.chat.renderer import Marking, chosen_tool_format
+from swift.llm.data.chat.template import ChatTemplate
+from swift.llm.data.media.files import MediaFiles
+from swift.llm.data.media.references import MARKS, Media
 from swift.llm.data.rows import Sequence
-from swift.llm.data.template import ChatTemplate
+from swift.llm.data.store.encoder import MOST_CHARACTERS_A_TOKEN
+from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.infer.messages import Prompt, Request, RequestError, Sampling, Shown
 from swift.llm.infer.parsing.parsers import Parsers
 from swift.llm.infer.parsing.reply import ReplyParser
 from swift.llm.infer.trained import Adapter, template_variables
-from swift.llm.model.reader import NO_LENGTH_LIMIT, Reader
-from swift.llm.model.source import ModelSource, context_length
-from swift.llm.model.stop_tokens import generation_config
+from swift.llm.model.loading.preprocessor import NO_LENGTH_LIMIT, Reader
+from swift.llm.model.loading.source import ModelSource, context_length
+from swift.llm.model.loading.stop_tokens import generation_config
 
 _UNSTATED_CONTEXT = 4096
 

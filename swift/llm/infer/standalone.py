@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from swift.llm.data.agents import ToolFormat
-from swift.llm.data.conversation import Conversation, Json, Parsing, parse_conversation
-from swift.llm.data.faults import BadRowError
-from swift.llm.data.marking import Marking
-from swift.llm.model.reader import Reader
+from swift.llm.data.bad_rows import BadRowError
+from swift.llm.data.chat.conversation import Conversation, Json, Parsing, parse_conversation
+from swift.llm.data.chat.renderer import Marking
+from swift.llm.data.chat.tool_formats import ToolFormat
+from swift.llm.model.loading.preprocessor import Reader
 
 # A message's content is text, or a list of parts. These keep a list a list, since it may hold images.
 _HELPERS = """\

@@ -13,12 +13,12 @@ from swift.config.errors import UsageError
 from swift.config.flags import TEMPLATE_VARIABLES
 from swift.config.infer import TrainedFlags
 from swift.config.model import ModelFlags
-from swift.llm.model.source import ModelSource, find_model, read_json
-from swift.llm.train import latest
-from swift.llm.train.integrity import FileFacts
+from swift.llm.checkpoint import latest
+from swift.llm.checkpoint.integrity import FileFacts
+from swift.llm.model.loading.source import ModelSource, find_model, read_json
 
 if TYPE_CHECKING:
-    from swift.llm.data.template import ChatTemplate
+    from swift.llm.data.chat.template import ChatTemplate
 
 F = TypeVar("F", bound=TrainedFlags)
 

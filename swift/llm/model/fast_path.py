@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from swift.config.errors import UsageError, first_line
-from swift.llm.data.batches import collate, opening
+from swift.llm.data.batching.loader import collate, opening
 from swift.llm.data.rows import Sequence
-from swift.llm.model.attention import Kernel, UnsupportedAttention
-from swift.llm.model.failures import is_out_of_memory
-from swift.llm.model.head import LossHead
-from swift.llm.model.length_loops import looping_modules
+from swift.llm.model.kernels.attention import Kernel, UnsupportedAttention
+from swift.llm.model.kernels.failures import is_out_of_memory
+from swift.llm.model.kernels.head import LossHead
+from swift.llm.model.kernels.length_loops import looping_modules
 from swift.llm.model.objective import ForwardPath, HeadMode, Objective
 
 logger = logging.getLogger(__name__)

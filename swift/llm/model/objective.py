@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import torch
 
-from swift.llm.data.batches import MicroBatch
-from swift.llm.model.attention import END_TO_END, Kernel, Layout
-from swift.llm.model.compiled import Compiled, Compiler
-from swift.llm.model.failures import Failures
-from swift.llm.model.head import LossHead, score, score_with_gradient
-from swift.llm.model.parts import base_of, is_spread, language_layers
-from swift.llm.model.source import is_multimodal
+from swift.llm.data.batching.loader import MicroBatch
+from swift.llm.model.kernels.attention import END_TO_END, Kernel, Layout
+from swift.llm.model.kernels.compiled import Compiled, Compiler
+from swift.llm.model.kernels.failures import Failures
+from swift.llm.model.kernels.head import LossHead, score, score_with_gradient
+from swift.llm.model.loading.source import is_multimodal
+from swift.llm.model.structure import base_of, is_spread, language_layers
 
 logger = logging.getLogger(__name__)
 

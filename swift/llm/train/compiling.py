@@ -6,9 +6,9 @@ import os
 import torch
 
 from swift.config.folders import cache_folder
-from swift.llm.data.plan import Work
-from swift.llm.train.engines.deepspeed_config import stage_of
-from swift.llm.train.job import Job
+from swift.llm.data.batching.step_plan import Work
+from swift.llm.train.planning.deepspeed_config import stage_of
+from swift.llm.train.planning.plan import Job
 
 logger = logging.getLogger(__name__)
 

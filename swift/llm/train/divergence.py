@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from swift.config.errors import SwiftError
-from swift.llm.train.checkpoint import Checkpoint, step_of
+from swift.llm.checkpoint.format import Checkpoint, step_of
 
 ADVICE = "Lower --learning_rate, use bfloat16 or float32 in place of float16, or check the model's weights."
 FINITE_STEPS_TO_RECOVER = 3

@@ -8,7 +8,7 @@ import torch
 from swift.config.errors import UsageError, first_line
 from swift.config.train import TrainArguments
 from swift.llm.model.objective import Objective
-from swift.llm.train.world import World
+from swift.llm.parallel.context import World
 
 logger = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from swift.llm.data.batches import BatchLoader, StepBatches
+from swift.llm.data.batching.loader import BatchLoader, StepBatches
 from swift.llm.model.objective import Objective
+from swift.llm.parallel.context import World
+from swift.llm.parallel.engines.base import Engine
 from swift.llm.train.divergence import ADVICE, DivergedError
-from swift.llm.train.engines.base import Engine
-from swift.llm.train.memory import peak_bytes
+from swift.llm.train.memory.probe import peak_bytes
 from swift.llm.train.metrics import EvalMetrics, StepMetrics
-from swift.llm.train.world import World
 
 MAX_SKIPPED_IN_A_ROW = 3
 _MAX_RESCALES = 40  # enough to halve any float16 loss scale down to 1

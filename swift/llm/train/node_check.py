@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from swift.config.errors import UsageError
-from swift.llm.data.store import RowStore
-from swift.llm.model.source import ModelSource
-from swift.llm.train.replicas import installed
+from swift.llm.data.store.row_store import RowStore
+from swift.llm.model.loading.source import ModelSource
+from swift.llm.parallel.replicas import installed
 
 _PACKAGES = (
     *("swift-lockstep", "torch", "transformers", "tokenizers", "peft", "deepspeed", "accelerate", "safetensors"),

@@ -7,36 +7,36 @@ from dataclasses import asdict, replace
 import torch
 from transformers import set_seed
 
-from swift.llm.data.batches import BatchLoader, MicroBatch, unchanged
-from swift.llm.data.media import Kind
-from swift.llm.data.plan import Capacity, RowOrder, Work
+from swift.llm.checkpoint import optimizer_state
+from swift.llm.checkpoint.background_writer import RankCopy
+from swift.llm.checkpoint.foreign_optimizer import load_foreign_state
+from swift.llm.checkpoint.format import FOREIGN_OPTIMIZER, OPTIMIZER
+from swift.llm.data.batching.loader import BatchLoader, MicroBatch, unchanged
+from swift.llm.data.batching.step_plan import Capacity, RowOrder, Work
+from swift.llm.data.media.processor import Vision
+from swift.llm.data.media.references import Kind
 from swift.llm.data.rows import Sequence
-from swift.llm.data.vision import Vision
-from swift.llm.model.adapter_files import adapter_writer
-from swift.llm.model.attention import Kernel, best_kernel
+from swift.llm.model.adapters.files import adapter_writer
+from swift.llm.model.adapters.tuning import Tuned, prepare_for, tune
 from swift.llm.model.fast_path import PathCheck
-from swift.llm.model.heap import reusing_freed_tensors
-from swift.llm.model.load import grow_vocabulary, load_model, loading_options, model_writer
+from swift.llm.model.flops import peak_operations, work_of
+from swift.llm.model.kernels.attention import Kernel, best_kernel
+from swift.llm.model.loading.load import grow_vocabulary, load_model, loading_options, model_writer
 from swift.llm.model.objective import Extras, Objective
-from swift.llm.model.tuning import Tuned, prepare_for, tune
-from swift.llm.model.work import peak_operations, work_of
-from swift.llm.train import optimizer_state
-from swift.llm.train.checkpoint import FOREIGN_OPTIMIZER, OPTIMIZER
+from swift.llm.parallel.context import World
+from swift.llm.parallel.engines.base import Engine, LossScale
+from swift.llm.parallel.engines.ddp import DdpEngine
+from swift.llm.parallel.engines.deepspeed import DeepSpeedEngine
+from swift.llm.parallel.engines.fsdp import FsdpEngine
 from swift.llm.train.compiling import must_compile, set_up_compiler, should_compile
-from swift.llm.train.engines.base import Engine, LossScale
-from swift.llm.train.engines.ddp import DdpEngine
-from swift.llm.train.engines.deepspeed import DeepSpeedEngine
-from swift.llm.train.engines.fsdp import FsdpEngine
 from swift.llm.train.fallback import leave_failed_paths, with_working_optimizer
-from swift.llm.train.fitting import Fitting
-from swift.llm.train.foreign_optimizer import load_foreign_state
-from swift.llm.train.job import Job
 from swift.llm.train.loop import Loop, Vote, never
+from swift.llm.train.memory.planner import Fitting
+from swift.llm.train.memory.sizing import Sizing
 from swift.llm.train.metrics import Choices, EvalMetrics, StepMetrics
-from swift.llm.train.saving import RankCopy
+from swift.llm.train.planning.plan import Job
 from swift.llm.train.schedule import learning_rates
-from swift.llm.train.sizing import Sizing
-from swift.llm.train.world import World
+from swift.system.malloc_tuning import reusing_freed_tensors
 
 
 class Trainer:

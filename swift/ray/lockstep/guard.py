@@ -4,10 +4,11 @@ import time
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
-from swift.ray.lockstep import compare, report, verdict
-from swift.ray.lockstep.monitor import Reading
+from swift.ray.lockstep.judge import compare, verdict
+from swift.ray.lockstep.observe.monitor import Reading
+from swift.ray.lockstep.observe.usage import Activity
+from swift.ray.lockstep.report import failure_report
 from swift.ray.lockstep.snapshot import Death, Diagnosis, GroupId, RankState, Scene, Snapshot
-from swift.ray.lockstep.usage import Activity
 from swift.ray.timeouts import Deadlines
 
 
@@ -163,7 +164,7 @@ class Guard:
         # Ranks that all work, with nobody waiting for them, are just a long step.
         if all(state.working or state.finished for state in ranks) and scene.since_work < self._deadlines.warn / 2:
             return None
-        return report.warning(replace(scene, ranks=ranks), self._deadlines)
+        return failure_report.warning(replace(scene, ranks=ranks), self._deadlines)
 
     def scene(self, now: float) -> Scene:
         since_trouble = 0.0 if self._trouble is None else now - self._trouble
@@ -185,7 +186,7 @@ class Guard:
             return None
         self._next_notice = waited * 4
         ranks = tuple(replace(state, working=state.rank in slow) for state in scene.ranks)
-        return report.warning(replace(scene, ranks=ranks, since_move=waited), self._deadlines)
+        return failure_report.warning(replace(scene, ranks=ranks, since_move=waited), self._deadlines)
 
     def _move(self, now: float) -> None:
         self._moved = self._worked = now

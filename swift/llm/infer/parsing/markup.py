@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from swift.llm.data.conversation import Conversation, Message
-from swift.llm.data.faults import BadRowError
-from swift.llm.data.template import THINK_CLOSE, THINK_OPEN, ChatTemplate
-from swift.llm.data.turns import Turn, render_turn
+from swift.llm.data.bad_rows import BadRowError
+from swift.llm.data.chat.conversation import Conversation, Message
+from swift.llm.data.chat.template import THINK_CLOSE, THINK_OPEN, ChatTemplate
+from swift.llm.data.chat.turns import Turn, render_turn
 from swift.llm.infer.parsing.calls import ANY, Call, Continuations, JsonObjects, KeysAndValues, NamedJson, Syntax
 from swift.llm.infer.parsing.values import read_json
 

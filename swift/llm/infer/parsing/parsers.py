@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from swift.config.errors import UsageError, first_line
-from swift.llm.data.conversation import Json
-from swift.llm.data.template import THINK_CLOSE, ChatTemplate
+from swift.llm.data.chat.conversation import Json
+from swift.llm.data.chat.template import THINK_CLOSE, ChatTemplate
 from swift.llm.infer.parsing.by_markup import Body, BodyParser, ReasoningParser
 from swift.llm.infer.parsing.by_schema import REASONING_FIELDS, SchemaParser
 from swift.llm.infer.parsing.calls import USUAL

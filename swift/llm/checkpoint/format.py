@@ -1,0 +1,223 @@
+"""A checkpoint folder: how one is committed, recognised as whole, and pruned."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from swift.config.errors import SwiftError, UsageError
+from swift.llm.checkpoint.integrity import FileFacts, is_cut_short
+from swift.llm.checkpoint.run_folder import set_aside
+
+FORMAT_VERSION = 1
+JOB_FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+JOB = "job.json"
+OPTIMIZER = "optimizer"
+FOREIGN_OPTIMIZER = "optimizer.pt"
+_UNREADABLE = (ValueError, KeyError, TypeError, AttributeError, OSError)
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """`trainer_state.json`. The first fields are named as transformers' Trainer names them."""
+
+    global_step: int = 0
+    max_steps: int = 0
+    epoch: float = 0.0
+    best_metric: float | None = None
+    best_model_checkpoint: str | None = None
+    log_history: list[dict[str, Any]] = field(default_factory=list)
+    unlogged_steps: list[dict[str, Any]] = field(default_factory=list)
+    rows_per_step: int = 0
+    max_tokens_per_micro_batch: int = 0
+    compiled: bool = False
+    ranks: int = 0
+    data_fingerprint: str = ""
+    first_started: str = ""
+    data_restart: int = 0  # the step after which the rows began anew
+    rows_left_out: int = 0  # of each epoch
+    saves_without_gain: int = 0
+    skipped_in_a_row: int = 0
+    loss_scale: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    """`job.json`. It is empty for a checkpoint that has no such file."""
+
+    identity: dict[str, Any] = field(default_factory=dict)
+    non_finite_steps: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    state: TrainerState
+    args: dict[str, Any]
+    job: JobRecord = field(default_factory=JobRecord)
+
+
+class DamagedError(UsageError):
+    def __init__(self, folder: Path, fault: str) -> None:
+        super().__init__(f"{folder} is damaged: {fault}. Give its run folder, to resume from the newest whole one.")
+        self.fault = fault
+
+
+def read_checkpoint(folder: Path, weights_only: bool = False) -> Checkpoint:
+    """Raises unless the folder is a whole checkpoint in a format that this release knows."""
+    if not folder.is_dir():
+        raise UsageError(f"There is no checkpoint folder {folder}.")
+    if not (folder / MANIFEST).is_file():
+        raise DamagedError(folder, f"it has no {MANIFEST}, so it is unfinished or holds no weights")
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise UsageError(f"{folder} has format {manifest['format_version']}. Upgrade swift-lockstep to read it.")
+        for name, size in manifest["files"].items():
+            if weights_only and (name.startswith(OPTIMIZER) or not name.endswith(".safetensors")):
+                continue
+            if fault := FileFacts(size, manifest.get("samples", {}).get(name)).fault_of(folder / name):
+                raise DamagedError(folder, f"{name} {fault}")
+    except UsageError:
+        raise
+    except _UNREADABLE as error:
+        raise DamagedError(folder, f"its records cannot be read ({error!r})") from None
+    return read_records(folder)
+
+
+def read_records(folder: Path) -> Checkpoint:
+    """Does not look at the weights, which may be damaged."""
+    try:
+        job = JobRecord()
+        if (folder / JOB).exists():
+            saved = json.loads((folder / JOB).read_bytes())
+            if (version := saved["format_version"]) > JOB_FORMAT_VERSION:
+                raise UsageError(f"{folder / JOB} has format {version}. Upgrade swift-lockstep to read it.")
+            job = JobRecord(dict(saved["identity"]), list(saved["non_finite_steps"]))
+        state = TrainerState(**json.loads((folder / "trainer_state.json").read_bytes()))
+        return Checkpoint(folder, state, dict(json.loads((folder / "args.json").read_bytes())), job)
+    except UsageError:
+        raise
+    except _UNREADABLE as error:
+        raise DamagedError(folder, f"its records cannot be read ({error!r})") from None
+
+
+def is_foreign(folder: Path) -> bool:
+    """Whether ms-swift, transformers' Trainer or PEFT wrote these weights."""
+    has_weights = (folder / "adapter_config.json").is_file() or (folder / "config.json").is_file()
+    return has_weights and not (folder / MANIFEST).exists() and not any(folder.glob("optimizer/*.safetensors"))
+
+
+def read_foreign(folder: Path) -> Checkpoint | None:
+    """None where it records no step."""
+    if not (path := folder / "trainer_state.json").is_file():
+        return None
+    if not (weights := [*folder.glob("*model*.safetensors"), *folder.glob("*_model*.bin")]):
+        raise DamagedError(folder, "it holds no weights")
+    if cut := next(filter(is_cut_short, [*weights, *folder.glob(FOREIGN_OPTIMIZER)]), None):
+        raise DamagedError(folder, f"{cut.name} is cut short")
+    try:
+        state = json.loads(path.read_bytes())
+        return Checkpoint(folder, TrainerState(int(state["global_step"]), int(state.get("max_steps") or 0)), {})
+    except (ValueError, KeyError, TypeError, OSError) as error:
+        raise DamagedError(folder, f"{path.name} gives no global_step ({error!r})") from None
+
+
+def committed(run: Path) -> list[Path]:
+    found = [path.parent for path in run.glob(f"checkpoint-*/{MANIFEST}")]
+    return sorted((folder for folder in found if has_numbered_name(folder)), key=step_of)
+
+
+def has_numbered_name(folder: Path) -> bool:
+    return folder.name.removeprefix("checkpoint-").isdecimal()
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("checkpoint-"))
+
+
+def stage(checkpoint: Path) -> Path:
+    """A hidden folder to fill. Its name is new each time, since a rank that was cut off may still be writing."""
+    staging = checkpoint.with_name(f".{checkpoint.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        staging.mkdir()
+    except OSError as error:
+        raise cannot_write(staging, error) from None
+    return staging
+
+
+def hand_in(own: Path, staging: Path) -> dict[str, FileFacts]:
+    """Syncs one writer's files, on the node that wrote them, and moves them to their places."""
+    files = {}
+    for path in [path for path in own.rglob("*") if path.is_file()]:
+        sync(path)
+        name = str(path.relative_to(own))
+        files[name] = FileFacts.of(path)
+        (staging / name).parent.mkdir(parents=True, exist_ok=True)
+        path.replace(staging / name)
+    shutil.rmtree(own)
+    return files
+
+
+def commit(staging: Path, checkpoint: Path, files: Mapping[str, FileFacts]) -> None:
+    """Gives the folder its manifest and then its name, so that a checkpoint is whole or absent."""
+    sizes = {name: facts.size for name, facts in sorted(files.items())}
+    samples = {name: facts.sample for name, facts in sorted(files.items()) if facts.sample is not None}
+    write_json(staging / MANIFEST, {"format_version": FORMAT_VERSION, "files": sizes, "samples": samples})
+    for path in (staging / MANIFEST, *{(staging / name).parent for name in files}, staging):
+        sync(path)
+    set_aside(checkpoint)
+    staging.rename(checkpoint)
+    sync(checkpoint.parent)
+
+
+def cannot_write(staging: Path, error: Exception) -> SwiftError:
+    target = staging.with_name(staging.name.split(".")[1])
+    return SwiftError(
+        f"Cannot write {target}: {getattr(error, 'strerror', None) or error}. Earlier checkpoints are untouched."
+    )
+
+
+def write_records(folder: Path, state: TrainerState, args: dict[str, Any], job: JobRecord | None = None) -> None:
+    if job is not None:
+        write_json(folder / JOB, {"format_version": JOB_FORMAT_VERSION, **asdict(job)})
+    write_json(folder / "trainer_state.json", asdict(state))
+    write_json(folder / "args.json", args)
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n", encoding="utf-8")
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def link(name: str, checkpoint: Path) -> None:
+    """Points a link beside the checkpoint at it, where the file system has links."""
+    pending = checkpoint.with_name(f".{name}.partial")
+    with suppress(OSError):
+        pending.unlink(missing_ok=True)
+        pending.symlink_to(checkpoint.name)
+        pending.replace(checkpoint.with_name(name))
+
+
+def prune(checkpoints: list[Path], limit: int | None, best: Path | None, spared: Collection[Path] = ()) -> list[Path]:
+    """Removes the oldest until `limit` are left, but never the newest, the best or a spared one. Returns those kept."""
+    excess = max(0, len(checkpoints) - limit) if limit and limit > 0 else 0
+    doomed = [folder for folder in checkpoints[:-1] if folder != best and folder not in spared][:excess]
+    for folder in doomed:
+        if folder.exists():
+            hidden = folder.rename(folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.pruned"))
+            shutil.rmtree(hidden, ignore_errors=True)  # never half there under its name
+    return [folder for folder in checkpoints if folder not in doomed]

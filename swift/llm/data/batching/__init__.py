@@ -1,0 +1,1 @@
+"""Assigns stored rows to steps, ranks and micro-batches, and collates them into tensors."""

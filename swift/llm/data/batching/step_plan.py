@@ -1,0 +1,123 @@
+"""Which rows a step takes, and how they are dealt to ranks and micro-batches. Every rank computes the same plan."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swift.llm.data.batching.packing import Packs
+
+Shuffle = Literal["never", "once", "each_epoch"]
+
+
+@dataclass(frozen=True)
+class RowOrder:
+    """One seeded order of the rows, cut into steps. It does not depend on the number of ranks."""
+
+    rows: int
+    rows_per_step: int
+    seed: int = 0
+    shuffle: Shuffle = "never"
+    restart: int = 0  # the step after which the order begins
+    packs: Packs | None = None  # with these, `rows` and `rows_per_step` count packs
+    left_out: int = 0  # at the end of each epoch
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil((self.rows - self.left_out) / self.rows_per_step)
+
+    def rows_of(self, step: int) -> NDArray[np.int64]:
+        """The rows of a step, counted from 1. An epoch's last step may be short."""
+        epoch, position = divmod(step - 1 - self.restart, self.steps_per_epoch)
+        start = position * self.rows_per_step
+        stop = min(start + self.rows_per_step, self.rows - self.left_out)
+        if self.shuffle == "never":
+            taken = np.arange(start, stop)
+        else:
+            taken = _permutation(self.rows, self.seed, epoch if self.shuffle == "each_epoch" else 0)[start:stop]
+        return self.packs.rows_of(taken) if self.packs else taken
+
+
+@lru_cache(maxsize=2)
+def _permutation(rows: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    # RandomState's stream is frozen across NumPy releases; a Generator's is not, and a resume depends on it.
+    return np.random.RandomState([seed % 2**32, epoch]).permutation(rows)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What one forward pass may hold. A row that exceeds it runs alone."""
+
+    tokens: int
+    padded: bool = False
+    rows: int | None = None
+
+    def admits(self, lengths: Sequence[int]) -> bool:
+        cost = len(lengths) * max(lengths) if self.padded else sum(lengths)
+        return cost <= self.tokens and len(lengths) <= (self.rows or len(lengths))
+
+
+@dataclass(frozen=True)
+class Work:
+    """A row's arithmetic: for each token, each target, and each pair of tokens."""
+
+    per_token: float = 1.0
+    per_target: float = 0.0
+    per_pair: float = 0.0
+
+    def of(self, tokens: NDArray[np.int64], targets: NDArray[np.int64]) -> NDArray[np.float64]:
+        return np.asarray(tokens * (self.per_token + self.per_pair * tokens) + self.per_target * targets, np.float64)
+
+
+def deal(
+    lengths: Sequence[int], ranks: int, capacity: Capacity, costs: Sequence[float] | None = None
+) -> list[list[list[int]]]:
+    """For each rank its micro-batches, as indices into `lengths`.
+
+    All ranks get the same number of micro-batches, since a sharded forward pass is a collective.
+    An empty one stands for a filler.
+    """
+    dealt = [_fill(share, lengths, capacity) for share in _share_evenly(costs or lengths, ranks)]
+    passes = max(len(batches) for batches in dealt)
+    return [_spread(batches, passes) for batches in dealt]
+
+
+def _share_evenly(costs: Sequence[float], ranks: int) -> list[list[int]]:
+    """Costliest row first, each to the rank with the least work so far."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [(0.0, rank) for rank in range(ranks)]
+    for row in sorted(range(len(costs)), key=lambda row: -costs[row]):
+        load, rank = loads[0]
+        shares[rank].append(row)
+        heapq.heapreplace(loads, (load + costs[row], rank))
+    return shares
+
+
+def _fill(share: list[int], lengths: Sequence[int], capacity: Capacity) -> list[list[int]]:
+    """As few batches as first fit needs, made even where that takes no more: a small one would idle the device."""
+    batches: list[list[int]] = []
+    for row in sorted(share, key=lambda row: -lengths[row]):
+        for batch in batches:
+            if capacity.admits([lengths[member] for member in (*batch, row)]):
+                batch.append(row)
+                break
+        else:
+            batches.append([row])
+    if len(batches) < 2 or capacity.padded:  # Padded batches are better off with rows of like length.
+        return batches
+    even = [[share[i] for i in part] for part in _share_evenly([lengths[row] for row in share], len(batches))]
+    return even if all(len(part) == 1 or capacity.admits([lengths[row] for row in part]) for part in even) else batches
+
+
+def _spread(batches: list[list[int]], passes: int) -> list[list[int]]:
+    """Splits batches until there are `passes` of them: a filler is wasted work, so it comes last."""
+    while len(batches) < passes:
+        fullest = max(batches, key=len, default=[])
+        batches.append(fullest[1::2])
+        del fullest[1::2]
+    return batches

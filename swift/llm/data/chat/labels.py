@@ -1,0 +1,154 @@
+"""Marked text -> tokens and labels, and back again for display."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Set
+from dataclasses import replace
+from itertools import groupby, pairwise
+from operator import itemgetter
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swift.llm.data.bad_rows import BadRowError
+from swift.llm.data.chat.probes import shared_length
+from swift.llm.data.chat.spans import Passage
+from swift.llm.data.rows import Row, Sequence
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# Tokens this near a placeholder may merge with what it grows into, or belong to it.
+_BESIDE_MEDIA = 2
+_SEPARATOR = "\ue000"
+
+
+def tokenize(passages: list[Passage], tokenizer: PreTrainedTokenizerBase) -> list[Sequence]:
+    """Tokenizes each passage whole, but for the answer after a cut.
+
+    The template has already written every special token, so the tokenizer adds none.
+    """
+    if not passages:
+        return []
+    texts = [passage.text[: passage.cut] for passage in passages]
+    batch = tokenizer(
+        texts,
+        add_special_tokens=False,
+        return_attention_mask=False,
+        return_offsets_mapping=tokenizer.is_fast,
+        verbose=False,
+    )
+    greedy = {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.rstrip}
+    sequences = []
+    for index, (passage, ids) in enumerate(zip(passages, batch["input_ids"], strict=True)):
+        trained = np.zeros(len(ids), np.bool_)
+        for span in ((start, min(stop, len(texts[index]))) for start, stop in passage.spans):
+            if span[0] >= span[1]:
+                continue
+            if tokenizer.is_fast:
+                trained[_by_offsets(span, ids, batch["offset_mapping"][index], greedy)] = True
+            else:
+                trained[_by_prefixes(span, ids, passage.text, tokenizer)] = True
+        if passage.cut is not None:
+            answer_ids, answer_trained = _after_cut(passage, passage.cut, tokenizer)
+            ids, trained = ids + answer_ids, np.concatenate([trained, answer_trained])
+        trained[:1] = False
+        sequences.append(Sequence(np.array(ids, np.int32), trained))
+    return sequences
+
+
+def truncate(sequence: Sequence, max_length: int, side: str) -> Sequence | None:
+    """Cuts tokens from the `left` or the `right` until `max_length` remain. None if that would reach an image."""
+    excess, size = max(0, len(sequence) - max_length), len(sequence.ids)
+    start, stop = (excess, size) if side == "left" else (0, size - excess)
+    trained = sequence.trained & (np.arange(size) > start) & (np.arange(size) < stop)
+    if (attached := sequence.attachment) is None:
+        return Sequence(sequence.ids[start:stop], trained[start:stop])
+    # The tokens on each side of a placeholder may be the image's own markers.
+    if (start and start >= attached.places[0]) or (stop < size and stop <= attached.places[-1] + 1):
+        return None
+    return Sequence(sequence.ids, trained, replace(attached, cut=(start, size - stop)))
+
+
+def split(sequence: Sequence, max_length: int) -> list[Sequence] | None:
+    """Pieces of at most `max_length`. None if the sequence has images."""
+    if sequence.attachment:
+        return None
+    starts = range(0, len(sequence), max_length)
+    pieces = [
+        Sequence(sequence.ids[at : at + max_length], sequence.trained[at : at + max_length].copy()) for at in starts
+    ]
+    for piece in pieces:
+        piece.trained[0] = False
+    return pieces
+
+
+def spare_media(trained: NDArray[np.bool_], places: tuple[int, ...]) -> None:
+    """Where prompts are trained too, an image and its markers still are not."""
+    for place in places:
+        trained[max(0, place - _BESIDE_MEDIA) : place + _BESIDE_MEDIA + 1] = False
+
+
+def align(sequence: Sequence, expanded: NDArray[np.int32]) -> NDArray[np.bool_]:
+    """The sequence's labels for its tokens after the placeholders have grown, by finding the text between them."""
+    assert sequence.attachment is not None
+    trained, haystack, cursor = np.zeros(len(expanded), np.bool_), expanded.astype("<i4").tobytes(), 0
+    for before, after in pairwise((-1, *sequence.attachment.places, len(sequence.ids))):
+        targets = np.flatnonzero(sequence.trained[before + 1 : after]) + before + 1
+        start, stop = min([before + 1 + _BESIDE_MEDIA, *targets[:1]]), max([after - _BESIDE_MEDIA, *targets[-1:] + 1])
+        needle = sequence.ids[start : max(start, stop)].astype("<i4").tobytes()
+        found = haystack.find(needle, 4 * cursor)
+        while found > 0 and found % 4:
+            found = haystack.find(needle, found + 1)
+        if found < 0:
+            raise BadRowError("the model's processor rewrites the text between media, so its answers cannot be found.")
+        cursor = (found + len(needle)) // 4
+        trained[targets - start + found // 4] = True
+    return trained
+
+
+def marked_pieces(row: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str, bool]]:
+    """The row's text in pieces, each with whether it is trained. Sequences follow one another."""
+
+    def decode(ids: list[int]) -> str:
+        return str(tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    pieces = []
+    for sequence in row.sequences:
+        ids, stop, shown = sequence.ids.tolist(), 0, 0
+        whole = decode(ids)
+        for trained, run in groupby(sequence.trained.tolist()):
+            stop += len(list(run))
+            # Decoded from the start, because SentencePiece drops the space that opens a piece, and a token may end
+            # in the middle of a character.
+            end = len(whole) if stop == len(ids) else max(shown, shared_length(decode(ids[:stop]), whole))
+            pieces.append((whole[shown:end], trained))
+            shown = end
+    return pieces
+
+
+def _after_cut(passage: Passage, cut: int, tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], NDArray[np.bool_]]:
+    """SentencePiece puts a space before a text, so the answer is tokenized behind a character that merges with none."""
+    shift = len(_SEPARATOR) - cut
+    spans = tuple((max(start, cut) + shift, stop + shift) for start, stop in passage.spans if stop > cut)
+    (answer,) = tokenize([Passage(_SEPARATOR + passage.text[cut:], spans)], tokenizer)
+    start = shared_length(tokenizer.encode(_SEPARATOR, add_special_tokens=False), answer.ids.tolist())
+    return answer.ids[start:].tolist(), answer.trained[start:]
+
+
+def _by_offsets(span: tuple[int, int], ids: list[int], offsets: list[tuple[int, int]], greedy: Set[int]) -> slice:
+    """The tokens that hold any character of the span."""
+    start, stop = span
+    first = bisect_right(offsets, start, key=itemgetter(1))
+    # A marker that swallows the white space after it, as Phi's do, is still part of the prompt.
+    if first < len(ids) and offsets[first][0] < start and ids[first] in greedy:
+        first += 1
+    return slice(first, bisect_left(offsets, stop, key=itemgetter(0)))
+
+
+def _by_prefixes(span: tuple[int, int], ids: list[int], text: str, tokenizer: PreTrainedTokenizerBase) -> slice:
+    """The same for tokenizers written in Python, which give no offsets."""
+    before, through = (tokenizer.encode(text[:edge], add_special_tokens=False, verbose=False) for edge in span)
+    return slice(shared_length(before, ids), len(through))

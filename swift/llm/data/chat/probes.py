@@ -1,0 +1,27 @@
+"""Small chats, from whose renderings a template's habits are learned."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from swift.llm.data.chat.conversation import Json, Message
+
+SYSTEM = Message("system", "ProbeSystem")
+QUESTION = Message("user", "ProbeQuestion")
+ANSWER = Message("assistant", "ProbeAnswer")
+REASONING = "ProbeReasoning"
+_FUNCTION = {"name": "probe_tool", "description": "Probes.", "parameters": {"type": "object", "properties": {}}}
+TOOLS = ({"type": "function", "function": _FUNCTION},)
+CALL = {"type": "function", "id": "probe1234", "function": {"name": "probe_call", "arguments": {}}}
+CALLING = replace(ANSWER, content="", tool_calls=(CALL,))
+RESULT = Message("tool", "ProbeResult", extras={"name": "probe_call", "tool_call_id": CALL["id"]})
+
+
+class Probe(Protocol):
+    def __call__(self, *messages: Message, prompt: bool = False, tools: Sequence[Json] = (), **options: object) -> str:
+        """A rendering, or nothing where the template refuses."""
+
+
+def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
+    """How far two renderings agree, in characters or in tokens."""
+    return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -1,0 +1,109 @@
+"""How a conversation is written out, and what is trained of it, by the flags."""
+
+from __future__ import annotations
+
+import logging
+import re
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from swift.llm.data.chat import tool_formats
+from swift.llm.data.chat.conversation import Conversation
+from swift.llm.data.chat.spans import Limit, Passage, find_passages
+from swift.llm.data.chat.template import ChatTemplate
+from swift.llm.data.chat.turns import render_prompt
+
+if TYPE_CHECKING:
+    from swift.config.data import DataFlags, ReadingFlags
+
+logger = logging.getLogger(__name__)
+
+_EMPTY_THINK = re.compile(r"\s*(<think>)?\s*</think>\s*")
+
+
+@dataclass(frozen=True)
+class Marking:
+    template: ChatTemplate
+    raw: bool = False
+    everything: bool = False
+    skips_empty_think: bool = False
+    tool_format: tool_formats.ToolFormat | None = None
+
+    @classmethod
+    def of(cls, args: DataFlags, template: ChatTemplate) -> Marking:
+        everything, tools = args.loss_scope == "all", chosen_tool_format(args, template)
+        return cls(template, not args.use_chat_template, everything, args.skips_empty_think, tools)
+
+    def passages(self, conversation: Conversation, limit: Limit | None = None) -> list[Passage]:
+        if form := self.tool_format_for(conversation):
+            conversation = form.apply(conversation)
+        if self.raw or conversation.is_plain_text:
+            passages = self._as_raw_text(conversation)
+        else:
+            passages = find_passages(conversation, self.template, self.everything, limit)
+        return list(map(_without_empty_think, passages)) if self.skips_empty_think else passages
+
+    def prompt(self, conversation: Conversation) -> Passage:
+        """The text that an answer to the conversation would follow in training."""
+        if form := self.tool_format_for(conversation):
+            conversation = form.apply(conversation)
+        if self.raw:
+            return self._as_raw_text(conversation)[0]
+        media = tuple(item for message in conversation.messages for item in message.media)
+        return Passage(render_prompt(conversation, self.template), (), media)
+
+    def tool_format_for(self, conversation: Conversation) -> tool_formats.ToolFormat | None:
+        if not tool_formats.uses_tools(conversation):
+            return None
+        # The prompt for a first call has no call in it yet, and must be the same as in training.
+        calls = conversation.tools or any(message.tool_calls for message in conversation.messages)
+        lacks = (conversation.tools and not self.template.prints_tools) or (calls and not self.template.prints_calls)
+        return self.tool_format or (tool_formats.HERMES if lacks or self.raw else None)
+
+    def notices(self, conversation: Conversation) -> list[str]:
+        notices = [
+            f'The column "{name}" is not read, since another one gives the question.'
+            for name in conversation.unused_columns
+        ]
+        if self.raw:
+            return notices
+        if conversation.is_plain_text:
+            return ["Rows without a question are trained as raw text, as by `swift pt`."]
+        if self.template.system_place == "first" and conversation.messages[0].role == "system":
+            notices.append("The chat template has no system role: system prompts open the first user message.")
+        if not self.template.reasoning_key and any(message.reasoning for message in conversation.messages):
+            notices.append("The chat template has no place for reasoning: it opens the answer, in <think> tags.")
+        beside_calls = (one.tool_calls and one.content and not one.reasoning for one in conversation.messages)
+        if self.template.writes_text_as_reasoning and not self.tool_format_for(conversation) and any(beside_calls):
+            notices.append("The chat template writes the text beside a tool call as reasoning, and so it is trained.")
+        if not self.tool_format and self.tool_format_for(conversation):
+            notices.append("The chat template has no place for tools: they are written into the text, in Hermes' form.")
+        return notices
+
+    def _as_raw_text(self, conversation: Conversation) -> list[Passage]:
+        text, spans = self.template.text_start, []
+        for message in conversation.messages:
+            start, is_answer = len(text), message.role == "assistant"
+            text += self.template.as_raw_text(message)
+            if message.trained or (self.everything and not is_answer):
+                spans.append((start, len(text)))
+        return [Passage(text, tuple(spans), tuple(item for one in conversation.messages for item in one.media))]
+
+
+def chosen_tool_format(args: ReadingFlags, template: ChatTemplate) -> tool_formats.ToolFormat | None:
+    name = (args.agent_template or "").lower()
+    if name.startswith("react"):
+        return tool_formats.REACT
+    if name == "hermes" and not template.calls_as_hermes:
+        return tool_formats.HERMES
+    if name and name != "hermes":
+        logger.warning("--agent_template %s is not needed: the model's chat template writes the tools.", name)
+    return None
+
+
+def _without_empty_think(passage: Passage) -> Passage:
+    spans: list[tuple[int, int]] = []
+    for start, stop in passage.spans:
+        block = _EMPTY_THINK.match(passage.text, start, stop)
+        spans.append((block.end() if block else start, stop))
+    return replace(passage, spans=tuple(spans))

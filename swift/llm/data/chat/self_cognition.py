@@ -1,0 +1,28 @@
+"""Fills in the model's name and author where rows leave room for them, as ms-swift's self-cognition data does."""
+
+import re
+from dataclasses import dataclass, replace
+
+from swift.llm.data.chat.conversation import Conversation
+
+_PLACEHOLDERS = {"{{NAME}}": "model_name", "{{AUTHOR}}": "model_author"}
+_CHINESE = re.compile("[\u4e00-\u9fff]")
+
+
+@dataclass(frozen=True)
+class Persona:
+    """Each has its Chinese form first and its English form last."""
+
+    model_name: tuple[str, ...] = ()
+    model_author: tuple[str, ...] = ()
+
+    def fill(self, conversation: Conversation) -> tuple[Conversation, set[str]]:
+        """Also returns the flags that the row has a placeholder for."""
+        texts = "".join(message.content for message in conversation.messages)
+        wanted = {mark: flag for mark, flag in _PLACEHOLDERS.items() if mark in texts}
+        for mark, flag in wanted.items():
+            if forms := getattr(self, flag):
+                form = forms[0 if _CHINESE.search(texts) else -1]
+                filled = (replace(one, content=one.content.replace(mark, form)) for one in conversation.messages)
+                conversation = replace(conversation, messages=tuple(filled))
+        return conversation, set(wanted.values())

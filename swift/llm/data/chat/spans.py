@@ -1,0 +1,204 @@
+"""Conversations -> text, with the characters to train marked.
+
+Each answer is left in exactly the context that it will have at inference.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from swift.llm.data.chat.conversation import Conversation, Json, Message
+from swift.llm.data.chat.probes import shared_length
+from swift.llm.data.chat.template import ChatTemplate
+from swift.llm.data.chat.turns import Turn, check_answer, check_prompt, render_turn, trained_parts
+from swift.llm.data.media.references import Media
+
+_SHORT_HISTORY = 16  # Up to this many messages, rendering all of them again for each answer is cheap.
+_LEAST_GROWTH, _MOST_GROWTH = 1.1, 1.5  # Tokens are counted again only when the text has grown by such a factor.
+
+
+@dataclass(frozen=True)
+class Passage:
+    """The text of one sequence, and its trained parts as ranges of characters."""
+
+    text: str
+    spans: tuple[tuple[int, int], ...]
+    media: tuple[Media, ...] = ()
+    cut: int | None = None
+    """Where the last prompt ends, if a token would reach across that place. Each side is then tokenized alone."""
+    variables: tuple[Json, ...] = ()
+    """The template variables of each of its answers."""
+
+
+@dataclass(frozen=True)
+class Limit:
+    """What will become of tokens past --max_length. Text that is sure to be lost is not rendered."""
+
+    tokens: int
+    strategy: str
+    count: Callable[[str], int]
+
+
+class TooLongError(Exception):
+    """The row is to be dropped, and has not been rendered to its end."""
+
+
+@dataclass
+class _Draft:
+    """The passage that answers are being added to."""
+
+    turn: Turn
+    index: int
+    is_stitched: bool
+    cut: int | None = None
+    spans: list[tuple[int, int]] = field(default_factory=list)
+    variables: list[Json] = field(default_factory=list)
+
+
+class _StitchError(Exception):
+    """The template writes a turn in a way that depends on turns long before it."""
+
+
+def find_passages(
+    conversation: Conversation, template: ChatTemplate, with_prompts: bool = False, limit: Limit | None = None
+) -> list[Passage]:
+    """Answers share a passage until the template rewrites the history, as Qwen3's does to drop old reasoning."""
+    try:
+        return _Walk(conversation, template, with_prompts, limit, stitches=True).passages()
+    except _StitchError:
+        return _Walk(conversation, template, with_prompts, limit, stitches=False).passages()
+
+
+class _Walk:
+    """Goes through a conversation's answers in order.
+
+    Rendering the whole history for each answer takes quadratic time. So in a long conversation an answer is rendered
+    behind the previous one alone, and stitched to the text so far. One whole rendering then checks each passage.
+    """
+
+    def __init__(
+        self,
+        conversation: Conversation,
+        template: ChatTemplate,
+        with_prompts: bool,
+        limit: Limit | None,
+        stitches: bool,
+    ) -> None:
+        self._conversation, self._template, self._with_prompts = conversation, template, with_prompts
+        self._limit, self._stitches = limit, stitches
+        messages = conversation.messages
+        self._head = next((index for index, message in enumerate(messages) if message.role != "system"), 0)
+        self._first = self._head  # Messages between the head and this one lie before a cut on the left.
+        self._questions = [self._head]  # For each message, the last user message before it.
+        for index, message in enumerate(messages):
+            self._questions.append(index if message.role == "user" else self._questions[-1])
+        self._next_count = limit.tokens if limit else 0
+        self._has_media = any(message.media for message in messages)
+
+    def passages(self) -> list[Passage]:
+        messages, passages = self._conversation.messages, list[Passage]()
+        answers = [index for index, message in enumerate(messages) if self._is_answer(message)]
+        draft: _Draft | None = None
+        for index in answers:
+            stitched = self._stitched(draft, index) if draft and self._stitches and index > _SHORT_HISTORY else None
+            turn, parts = stitched or self._checked(*self._whole(index), draft.index - index if draft else None)
+            start = len(turn.prompt)
+            if self._with_prompts:
+                start = _new_from(turn.prompt, draft.turn.text, messages[draft.index], self._template) if draft else 0
+            if draft and draft.cut is None and (stitched or turn.prompt.startswith(draft.turn.text)):
+                draft = replace(draft, turn=turn, index=index, is_stitched=bool(stitched))
+            else:
+                passages += [self._finish(draft)] if draft else []
+                if self._forgets_oldest_rounds(turn, index):
+                    turn, stitched = render_turn(*self._whole(index), self._template), None
+                draft = _Draft(turn, index, bool(stitched))
+            draft.spans += [(start, len(turn.prompt))] if self._with_prompts else []
+            draft.spans += [(len(turn.prompt) + begin, len(turn.prompt) + end) for begin, end in parts]
+            draft.variables.append(turn.variables)
+            draft.cut = len(turn.prompt) if self._template.merges_across(turn.prompt, turn.answer) else None
+            if index != answers[-1] and self._rest_is_lost(turn, index):
+                break
+        return [*passages, self._finish(draft)] if draft else passages
+
+    def _is_answer(self, message: Message) -> bool:
+        return message.trained or (self._with_prompts and message.role == "assistant")
+
+    def _whole(self, index: int) -> tuple[Conversation, int]:
+        return self._with(self._conversation.messages[self._first : index + 1])
+
+    def _with(self, messages: tuple[Message, ...]) -> tuple[Conversation, int]:
+        """The system prompt and these messages, with the index of the last."""
+        messages = (*self._conversation.messages[: self._head], *messages)
+        return replace(self._conversation, messages=messages), len(messages) - 1
+
+    def _checked(self, part: Conversation, last: int, previous: int | None) -> tuple[Turn, list[tuple[int, int]]]:
+        """A turn and its trained parts. `previous` is the place of the answer before it, counted from this one."""
+        turn = render_turn(part, last, self._template)
+        history = Conversation(part.messages[:last], part.tools, turn.variables)
+        check_prompt(history, turn.prompt, self._template, start=0 if previous is None else max(0, last + previous))
+        check_answer(part.messages[last], turn.answer, self._template)
+        return turn, trained_parts(part, last, turn.answer, self._template)
+
+    def _stitched(self, draft: _Draft, index: int) -> tuple[Turn, list[tuple[int, int]]] | None:
+        """None where the template rewrites the previous answer."""
+        messages, question = self._conversation.messages, self._questions[draft.index]
+        opening = messages[question : question + 1] if question < draft.index else ()
+        part, last = self._with((*opening, *messages[draft.index : index + 1]))
+        before = render_turn(part, last - (index - draft.index), self._template)
+        if before.answer != draft.turn.answer:
+            return None
+        turn, parts = self._checked(part, last, draft.index - index)
+        if not turn.prompt.startswith(before.text):
+            return None
+        return replace(turn, prompt=draft.turn.text + turn.prompt[len(before.text) :]), parts
+
+    def _finish(self, draft: _Draft) -> Passage:
+        if draft.is_stitched and render_turn(*self._whole(draft.index), self._template) != draft.turn:
+            raise _StitchError
+        media = tuple(item for message in self._conversation.messages[: draft.index] for item in message.media)
+        return Passage(draft.turn.text, tuple(draft.spans), media, draft.cut, tuple(draft.variables))
+
+    def _rest_is_lost(self, turn: Turn, index: int) -> bool:
+        """Whether all later answers lie past a cut on the right. Raises if the row is to be dropped."""
+        limit = self._limit
+        if limit is None or limit.strategy == "left" or len(turn.prompt) < self._next_count:
+            return False
+        # Within a round the history may shrink again, when the template drops that round's reasoning.
+        if limit.strategy == "right" and self._questions[index] != index - 1:
+            return False
+        if (tokens := limit.count(turn.prompt)) <= limit.tokens:
+            self._next_count = int(
+                len(turn.prompt) * min(_MOST_GROWTH, max(_LEAST_GROWTH, limit.tokens / max(1, tokens)))
+            )
+            return False
+        if limit.strategy == "delete":
+            raise TooLongError
+        return True
+
+    def _forgets_oldest_rounds(self, turn: Turn, index: int) -> bool:
+        """From this answer on they are not rendered, if they lie before a cut on the left."""
+        limit, messages, length = self._limit, self._conversation.messages, len(turn.prompt)
+        if limit is None or limit.strategy != "left" or self._with_prompts or self._has_media:
+            return False
+        if index - self._first < _SHORT_HISTORY or length < self._next_count:
+            return False
+        # Both prompts begin a round, so no reasoning that the template will drop is counted.
+        first, question = self._questions[self._first + (index - self._first) // 4], self._questions[index]
+        kept, opening = (
+            limit.count(self._template.render(self._with(messages[first : last + 1])[0], prompt=True))
+            for last in (question, first)
+        )
+        if kept - opening <= limit.tokens:
+            self._next_count = int(_LEAST_GROWTH * length)
+            return False
+        self._first = first
+        return True
+
+
+def _new_from(prompt: str, before: str, last_answer: Message, template: ChatTemplate) -> int:
+    """Where a prompt goes beyond the text so far, even if that has been rewritten."""
+    if prompt.startswith(before):
+        return len(before)
+    shared = shared_length(before, prompt)
+    ending = last_answer.content.rpartition("</think>")[2].strip() + before[len(template.stops.without(before)) :]
+    found = prompt.find(ending, max(0, shared - len(ending)))
+    return shared if found < 0 else found + len(ending)

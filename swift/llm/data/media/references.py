@@ -1,0 +1,99 @@
+"""The images and videos that a row names, and the places in its text where they belong."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from swift.llm.data.bad_rows import BadRowError, quote
+from swift.llm.data.values import is_blank, unquoted
+
+Kind = Literal["image", "video"]
+KINDS: tuple[Kind, ...] = ("image", "video")
+# Unicode reserves these two for use inside programs, so unlike a tag they never stand for themselves.
+MARKS: dict[Kind, str] = {"image": "\ufdd0", "video": "\ufdd1"}
+KIND_OF_MARK = {mark: kind for kind, mark in MARKS.items()}
+TAG = re.compile("<(image|video)>")
+
+_PLACE = re.compile(f"{TAG.pattern}|[{''.join(KIND_OF_MARK)}]")
+_PART_TYPES: dict[str, Kind] = {name: kind for kind in KINDS for name in (kind, f"{kind}_url", f"input_{kind}")}
+
+
+@dataclass(frozen=True)
+class Media:
+    kind: Kind
+    sources: tuple[str, ...] = ()
+    """Paths, URLs or base64: one, or each of a video's frames."""
+    in_frames: bool = False
+
+
+def from_part(part: Mapping[str, Any], where: str) -> Media | None:
+    """What a content part shows, if it is not text. Without a source, it stands for the column's next item."""
+    kind = _PART_TYPES.get(str(part.get("type")))
+    if kind is None:
+        return None
+    value = next(filter(None, map(part.get, (kind, f"{kind}_url", "url", "path", "base64"))), None)
+    return _item(kind, value, f"a part of {where}") if value else Media(kind)
+
+
+def from_columns(row: Mapping[str, Any]) -> dict[Kind, list[Media]]:
+    found: dict[Kind, list[Media]] = {kind: [] for kind in KINDS}
+    for key, cell in row.items():
+        if (name := key.strip().lower().removesuffix("s")) not in (*KINDS, "audio"):
+            continue
+        value = _cell_value(cell, f'"{key}"')
+        if value and name == "audio":
+            raise BadRowError(f'the row has "{key}", and audio is not supported. Remove it.')
+        for kind in KINDS:
+            if value and name == kind:
+                items = value if isinstance(value, list) else [value]
+                found[kind] += [_item(kind, item, f'"{key}"') for item in items]
+    return found
+
+
+def _cell_value(cell: object, what: str) -> object:
+    """A table holds a list as text, and pandas writes a missing one as NaN."""
+    if isinstance(cell, str) and (cell := cell.strip())[:1] + cell[-1:] in ("[]", "{}"):
+        return unquoted(cell, what)
+    return None if is_blank(cell) else cell
+
+
+def place(
+    texts: Sequence[tuple[str, tuple[Media, ...]]], columns: Mapping[Kind, list[Media]]
+) -> list[tuple[str, tuple[Media, ...]]]:
+    """Turns the tags of each text into marks, and lists beside it the media of all its marks."""
+    for kind, items in columns.items():
+        places = sum(text.count(f"<{kind}>") + own.count(Media(kind)) for text, own in texts)
+        if places != len(items):
+            raise BadRowError(
+                f'the messages have {places} <{kind}> {"tag" if places == 1 else "tags"}, and "{kind}s" has '
+                f"{len(items)}. Give each {kind} one tag, in a message that is not an answer."
+            )
+    waiting = {kind: iter(items) for kind, items in columns.items()}
+    return [_place_in(text, iter(own), waiting) for text, own in texts]
+
+
+def _place_in(
+    text: str, own: Iterator[Media], waiting: Mapping[Kind, Iterator[Media]]
+) -> tuple[str, tuple[Media, ...]]:
+    placed = []
+    for match in _PLACE.finditer(text):
+        kind: Any = match[1]
+        item = Media(kind) if kind else next(own, None)
+        if item is None:
+            raise BadRowError(f"the text holds the noncharacter U+{ord(match[0]):04X}. Remove it.")
+        placed.append(item if item.sources else next(waiting[item.kind]))
+    return TAG.sub(lambda match: MARKS[match[1]], text), tuple(placed)  # type: ignore[index]
+
+
+def _item(kind: Kind, value: object, where: str) -> Media:
+    if kind == "video" and isinstance(value, list) and value:
+        return Media(kind, tuple(_source(frame, where) for frame in value), in_frames=True)
+    return Media(kind, (_source(value, where),))
+
+
+def _source(value: object, where: str) -> str:
+    source = next(filter(None, map(value.get, ("bytes", "url", "path"))), None) if isinstance(value, dict) else value
+    if not isinstance(source, str) or not source.strip():
+        raise BadRowError(f"{where} holds {quote(value)}. Give a path, a URL or base64.")
+    return source.strip()

@@ -1,0 +1,1 @@
+"""Tokenizes whole data sets into stores on disk, and caches them."""

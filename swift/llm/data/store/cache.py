@@ -1,0 +1,168 @@
+"""Keeps prepared rows between runs, under a key made of everything that could change their tokens."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import os
+import pickle
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime
+from importlib.metadata import version
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from swift.config.folders import cache_folder
+from swift.llm.data.chat.template import stop_clock
+from swift.llm.data.store.inputs import Inputs, read_system_prompt
+from swift.llm.data.store.prepare import Enough, PreparedData, prepare_data
+from swift.llm.data.store.row_store import RowStore
+
+if TYPE_CHECKING:
+    from swift.config.train import TrainArguments
+    from swift.llm.data.media.processor import Vision
+
+logger = logging.getLogger(__name__)
+
+KEPT_DAYS = 14
+KEPT_BYTES = 50 * 2**30
+
+_SUMMARY = "summary.json"
+_HASHED_WHOLE = 256 * 2**20
+_FLAGS = (
+    *("train_specs", "validation_specs", "split_dataset_ratio", "data_seed", "truncation_strategy", "columns"),
+    *("encoding", "strict", "use_chat_template", "agent_template", "loss_scale", "model_name", "model_author"),
+)
+
+
+def prepare_cached(
+    args: TrainArguments,
+    tokenizer: Any,
+    max_length: int,
+    folder: Path,
+    now: datetime,
+    vision: Vision | None = None,
+    shared: bool = False,
+    enough: Enough | None = None,
+) -> PreparedData:
+    """As `prepare_data`. Rows with images are not kept, since their files have to be checked anew. Nor are streams."""
+    if enough or not args.load_from_cache_file:
+        return prepare_data(args, tokenizer, max_length, folder, now, vision, enough)
+    files = _identities(args)
+    entry = cache_folder("rows") / _key(args, files, tokenizer, max_length, now, vision)
+    # Ranks on other machines could not follow a link into this one's cache.
+    if cached := _fetch(entry, folder, shutil.copyfile if shared else os.symlink):
+        return cached
+    notices = BufferingHandler(capacity=2**30)
+    logging.getLogger("swift.llm.data").addHandler(notices)
+    try:
+        data = prepare_data(args, tokenizer, max_length, folder, now, vision)
+    finally:
+        logging.getLogger("swift.llm.data").removeHandler(notices)
+    may_have_media = data.blanks or (vision and data.dropped)
+    if not may_have_media and files == _identities(args):  # No file changed meanwhile.
+        try:
+            summary = {"dropped": data.dropped, "template_variables": data.template_variables}
+            _keep(folder, entry, summary | {"notices": [note.getMessage() for note in notices.buffer]})
+        except OSError as error:
+            logger.warning("The prepared rows are not cached in %s: %s. Set SWIFT_CACHE.", entry.parent, error.strerror)
+    return data
+
+
+def _key(
+    args: TrainArguments, files: list[object], tokenizer: Any, max_length: int, now: datetime, vision: Vision | None
+) -> str:
+    templates = tokenizer.chat_template
+    templates = [
+        stop_clock(text or "", now) for text in (templates.values() if isinstance(templates, dict) else [templates])
+    ]
+    facts = [
+        [getattr(args, name) for name in _FLAGS],
+        files,
+        [max_length, read_system_prompt(args.system), vision and vision.placeholders],
+        [templates, time.time() if "strftime_now" in "".join(templates) else None],
+        [type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens],
+        tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else pickle.dumps(tokenizer),
+        [version(name) for name in ("transformers", "tokenizers", "jinja2")],
+        [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))],
+    ]
+    return hashlib.sha256(repr(facts).encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def _identities(args: TrainArguments) -> list[object]:
+    inputs = Inputs.of(args)
+    return [
+        [(str(path), file_identity(path)) for path in source.paths()] for source in (*inputs.train, *inputs.validation)
+    ]
+
+
+def file_identity(path: Path) -> object:
+    """A large file goes by its times, of which `ctime` cannot be set back."""
+    status = path.stat()
+    if status.st_size > _HASHED_WHOLE:
+        return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _fetch(entry: Path, folder: Path, instead_of_linking: Callable[[Path, Path], object]) -> PreparedData | None:
+    try:
+        summary = json.loads((entry / _SUMMARY).read_bytes())
+        if _files(entry) != summary["files"]:
+            raise ValueError("it is damaged")
+        _link(summary["files"], entry, folder, instead_of_linking)
+        train = RowStore(folder / "train")
+        validation = RowStore(folder / "validation") if (folder / "validation").exists() else None
+    except (OSError, ValueError, KeyError):
+        for damaged in (entry, folder / "train", folder / "validation"):
+            shutil.rmtree(damaged, ignore_errors=True)
+        return None
+    with suppress(OSError):
+        os.utime(entry)
+    for notice in summary["notices"]:
+        logger.warning("%s", notice)
+    return PreparedData(train, validation, summary["dropped"], {}, True, summary["template_variables"])
+
+
+def _keep(folder: Path, entry: Path, summary: dict[str, Any]) -> None:
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".") as scratch:
+        draft = Path(scratch, "entry")
+        _link(_files(folder), folder, draft, shutil.copyfile)
+        (draft / _SUMMARY).write_text(json.dumps(summary | {"files": _files(draft)}))
+        with suppress(OSError):  # Another job was faster.
+            draft.rename(entry)
+    _evict(entry.parent)
+
+
+def _evict(root: Path) -> None:
+    total = 0
+    with suppress(OSError):  # Another job is at it too.
+        for age, entry in enumerate(sorted(root.iterdir(), key=os.path.getmtime, reverse=True)):
+            total += sum(_files(entry).values())
+            is_old = time.time() - entry.stat().st_mtime > KEPT_DAYS * 86_400
+            if is_old or (age and total > KEPT_BYTES and not entry.name.startswith(".")):
+                shutil.rmtree(entry)
+
+
+def _files(folder: Path) -> dict[str, int]:
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != _SUMMARY)
+    return {str(path.relative_to(folder)): path.stat().st_size for path in paths}
+
+
+def _link(names: dict[str, int], source: Path, target: Path, instead: Callable[[Path, Path], object]) -> None:
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        if "/" not in name:  # The held-out rows go to the user, who may edit them.
+            shutil.copyfile(source / name, target / name)
+            continue
+        try:
+            os.link(source / name, target / name)
+        except OSError:
+            instead(source / name, target / name)

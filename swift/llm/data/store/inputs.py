@@ -1,0 +1,104 @@
+"""The data that the flags name, and a first look at it. Importing this loads neither torch nor transformers."""
+
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from pathlib import Path
+from typing import Self
+
+from swift.config.data import DataFlags
+from swift.config.errors import UsageError
+from swift.llm.data.bad_rows import BadRowError
+from swift.llm.data.chat.conversation import Parsing, parse_conversation
+from swift.llm.data.readers.sources import Pick, Source
+from swift.llm.data.store.dropped_rows import DropLog, Dropped
+
+logger = logging.getLogger(__name__)
+
+QUICK_CHECK_CHARACTERS = 2_000_000
+QUICK_CHECK_ROWS = 10_000
+
+
+@dataclass(frozen=True)
+class Inputs:
+    train: tuple[Source, ...]
+    validation: tuple[Source, ...]
+    system: str | None
+    parsing: Parsing
+    held_out_ratio: float
+    seed: int
+
+    @classmethod
+    def of(cls, args: DataFlags) -> Self:
+        train, validation = (
+            tuple(Source.parse(spec, args) for spec in specs) for specs in (args.train_specs, args.validation_specs)
+        )
+        if validation and args.split_dataset_ratio:
+            logger.warning("--split_dataset_ratio is not used, since --val_dataset is given.")
+        parsing = Parsing(args.columns or {}, args.loss_scope == "last_round", args.use_chat_template)
+        ratio = 0.0 if validation else args.split_dataset_ratio
+        return cls(train, validation, read_system_prompt(args.system), parsing, ratio, args.data_seed)
+
+    def training_picks(self, streaming: bool = False) -> Iterator[Pick]:
+        """Streams take turns, since a run may end before the first of them does."""
+        if streaming:
+            turns = zip_longest(*(source.stream(self.held_out_ratio) for source in self.train))
+            return (pick for turn in turns for pick in turn if pick)
+        return (pick for source in self.train for pick in source.picks(self.held_out_ratio, self.seed))
+
+    def validation_picks(self) -> Iterator[Pick]:
+        return (replace(pick, held_out=True) for source in self.validation for pick in source.picks(0.0, self.seed))
+
+
+def check_files(args: DataFlags) -> None:
+    """Finds missing files, and bad rows near the start of each source, before anything slow is loaded."""
+    inputs = Inputs.of(args)
+    for sources, label in (inputs.train, ""), (inputs.validation, "Validation: "):
+        drops = DropLog(0, args.strict)
+        whole = all([_look_through(source, inputs.parsing, drops) for source in sources])  # noqa: C419 (each is looked at)
+        drops.require_readable(whole)
+        if whole and not any(source.sample for source in sources):  # Or the counts would change later.
+            for line in drops.explain():
+                logger.warning("%s%s", label, line)
+
+
+def _look_through(source: Source, parsing: Parsing, drops: DropLog) -> bool:
+    """Returns whether it got to the end."""
+    rows = characters = 0
+    unseen = {name.strip().lower() for name in parsing.columns}
+    for rows, record in enumerate(source.records(), start=1):
+        drops.look_at(record)
+        try:
+            row = record.decode()
+            unseen -= {name.strip().lower() for name in row} if unseen and isinstance(row, dict) else set()
+            parse_conversation(row, how=parsing)
+            drops.keep(record.source)
+        except BadRowError as error:
+            drops.add(Dropped.unreadable(record, error))
+        characters += len(record.text)
+        if characters >= QUICK_CHECK_CHARACTERS or rows >= QUICK_CHECK_ROWS:
+            return False
+    if not rows:
+        raise UsageError(f"{source.name}: there are no rows in it.")
+    if unseen:
+        logger.warning("--columns renames %r, which %s does not have.", min(unseen), source.name)
+    return True
+
+
+def read_system_prompt(system: str | None) -> str | None:
+    """`--system` is the prompt itself, or the path of a .txt file that holds it."""
+    if not system or not system.lower().endswith(".txt"):
+        return system
+    path = os.path.expanduser(system)
+    if not os.path.isfile(path):
+        if len(system.split()) > 1 and not os.path.isdir(os.path.dirname(path)):  # A sentence that ends in a name.
+            return system
+        raise UsageError(f"--system {system}: no such file. Give the prompt itself, or the path of a .txt file.")
+    try:
+        return Path(path).read_text(encoding="utf-8-sig").strip()
+    except UnicodeDecodeError:
+        raise UsageError(f"--system {system}: the file is not UTF-8. Save it as UTF-8.") from None
+    except OSError as error:
+        raise UsageError(f"--system {system}: cannot be read: {error.strerror}.") from None

@@ -1,0 +1,223 @@
+"""From the data flags to row stores. Importing this loads neither torch nor transformers."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+import psutil
+
+from swift.config.errors import UsageError
+from swift.llm.data.chat.conversation import Json
+from swift.llm.data.chat.renderer import Marking
+from swift.llm.data.chat.self_cognition import Persona
+from swift.llm.data.chat.template import ChatTemplate
+from swift.llm.data.chat.variables import VariableCounts
+from swift.llm.data.media.files import MediaFiles
+from swift.llm.data.media.references import Kind
+from swift.llm.data.readers.sources import Pick
+from swift.llm.data.rows import Row, Sequence
+from swift.llm.data.store.dropped_rows import LISTING, DropLog, Dropped
+from swift.llm.data.store.encoder import Encoder, Kept
+from swift.llm.data.store.inputs import Inputs
+from swift.llm.data.store.row_store import RowStore, RowWriter
+from swift.system.parallel_map import parallel_map
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from swift.config.data import DataFlags
+    from swift.llm.data.media.processor import Vision
+
+logger = logging.getLogger(__name__)
+
+HELD_OUT = "val_dataset.jsonl"
+BATCH_ROWS = 256
+BATCH_CHARACTERS = 1_000_000
+# A worker spends seconds and hundreds of megabytes on its imports, so it needs this much data to pay for itself.
+BYTES_PER_WORKER = 5_000_000
+BYTES_OF_A_WORKER = 2**29
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    train: RowStore
+    validation: RowStore | None
+    dropped: Mapping[str, int]
+    """The number of rows left out, by reason."""
+    blanks: Mapping[Kind, Sequence] = field(default_factory=dict)
+    """A short chat for each kind of media in the rows."""
+    cached: bool = False
+    template_variables: Json = field(default_factory=dict)
+    """Those under which most answers are trained."""
+
+
+@dataclass(frozen=True)
+class Enough:
+    """What a run takes of a stream."""
+
+    rows: int
+    tokens: int = 0
+
+
+class Preparation:
+    """`now` is the time shown to templates that print the date. A resumed run passes the original's."""
+
+    def __init__(
+        self,
+        args: DataFlags,
+        tokenizer: PreTrainedTokenizerBase,
+        max_length: int,
+        folder: Path,
+        now: datetime | None = None,
+        vision: Vision | None = None,
+    ) -> None:
+        self.inputs, self._args = Inputs.of(args), args
+        self.dropped: dict[str, int] = {}
+        self.variables = VariableCounts()
+        self.encoder = Encoder(
+            tokenizer,
+            Marking.of(args, ChatTemplate(tokenizer, now, vision)),
+            self.inputs.system,
+            self.inputs.parsing,
+            Persona(args.model_name, args.model_author),
+            max_length,
+            args.truncation_strategy,
+            vision,
+            MediaFiles(folder / "media", os.environ.get("ROOT_IMAGE_DIR"), vision.limits.url_timeout)
+            if vision
+            else None,
+        )
+        self._said: set[str] = set()
+        self._placeholders: set[str] = set()
+
+    def rows(
+        self, listing: TextIO | None = None, enough: Enough | None = None
+    ) -> Generator[tuple[Pick, Row], None, None]:
+        """The usable rows, in file order. The others are reported at the end of the training and validation files."""
+        yield from self._usable(self.inputs.training_picks(bool(enough)), self._args.train_specs, "", listing, enough)
+        if self.inputs.validation:
+            yield from self._usable(
+                self.inputs.validation_picks(), self._args.validation_specs, "Validation: ", listing
+            )
+        if notice := self.variables.notice():
+            logger.warning("%s", notice)
+        for flag in ("model_name", "model_author"):
+            if getattr(self._args, flag) and flag not in self._placeholders:
+                logger.warning("--%s has no effect: no row has the placeholder {{%s}}.", flag, flag[6:].upper())
+            elif flag in self._placeholders and not getattr(self._args, flag):
+                logger.warning(
+                    "Rows have the placeholder {{%s}}, which stays as it is without --%s.", flag[6:].upper(), flag
+                )
+
+    def _usable(
+        self,
+        picks: Iterable[Pick],
+        specs: tuple[str, ...],
+        label: str,
+        listing: TextIO | None,
+        enough: Enough | None = None,
+    ) -> Iterator[tuple[Pick, Row]]:
+        drops, rows, tokens = DropLog(self.encoder.max_length, self._args.strict, listing), 0, 0
+        with closing(self._encode(picks, self._processes(enough))) as outcomes:
+            for pick, outcome in outcomes:
+                drops.look_at(pick.record)
+                if isinstance(outcome, Dropped):
+                    drops.add(outcome, pick.copies)
+                    continue
+                drops.keep(pick.record.source, outcome.control_token)
+                if not label and not pick.held_out:
+                    self.variables.add(outcome.variables, pick.copies)
+                for row in outcome.rows:
+                    if label or not pick.held_out:
+                        rows, tokens = rows + 1, tokens + sum(map(len, row.sequences))
+                    yield pick, row
+                if enough and rows >= enough.rows and tokens >= enough.tokens:
+                    break
+        drops.require_readable()
+        if not rows:
+            raise UsageError("\n".join([f"No usable row in {', '.join(specs)}.", *drops.explain()]))
+        for line in drops.explain():
+            logger.warning("%s%s", label, line)
+        for reason, count in drops.counts.items():
+            self.dropped[reason] = self.dropped.get(reason, 0) + count
+
+    def _encode(self, picks: Iterable[Pick], processes: int) -> Generator[tuple[Pick, Kept | Dropped], None, None]:
+        """Each pick with what became of it, in order. Each notice is logged once."""
+        with closing(parallel_map(self.encoder, _batches(picks), processes)) as results:
+            for batch, encoded in results:
+                for notice in sorted(encoded.notices - self._said):
+                    logger.warning("%s", notice)
+                self._said |= encoded.notices
+                self._placeholders |= encoded.placeholders
+                yield from zip(batch, encoded.outcomes, strict=True)
+
+    def _processes(self, enough: Enough | None) -> int:
+        if self._args.dataset_num_proc:
+            return self._args.dataset_num_proc
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        if enough:
+            size = max(1000 * enough.rows, 4 * enough.tokens)
+        else:
+            size = sum(
+                path.stat().st_size for one in (*self.inputs.train, *self.inputs.validation) for path in one.paths()
+            )
+        return max(1, min(size // BYTES_PER_WORKER, cores, psutil.virtual_memory().available // 2 // BYTES_OF_A_WORKER))
+
+
+def prepare_data(
+    args: DataFlags,
+    tokenizer: PreTrainedTokenizerBase,
+    max_length: int,
+    folder: Path,
+    now: datetime | None = None,
+    vision: Vision | None = None,
+    enough: Enough | None = None,
+) -> PreparedData:
+    """Fills `folder` with the stores `train` and `validation`, the rows that were split off, and a list of bad ones."""
+    preparation = Preparation(args, tokenizer, max_length, folder, now, vision)
+    splits, last = preparation.inputs.held_out_ratio, None
+    with ExitStack() as stack:
+        train_writer, validation_writer = (
+            stack.enter_context(RowWriter(folder / name)) for name in ("train", "validation")
+        )
+        split, listing = (
+            stack.enter_context((folder / name).open("w", encoding="utf-8", errors="backslashreplace"))
+            for name in (HELD_OUT, LISTING)
+        )
+        for pick, row in stack.enter_context(closing(preparation.rows(listing, enough))):
+            for _ in range(pick.copies):
+                (validation_writer if pick.held_out else train_writer).append(row)
+            if splits and pick.held_out and pick is not last:
+                split.write((last := pick).record.text + "\n")
+
+    for name in (HELD_OUT, LISTING):
+        if not (folder / name).stat().st_size:
+            (folder / name).unlink()
+    train, validation = RowStore(folder / "train"), RowStore(folder / "validation")
+    blanks = {kind: preparation.encoder.blank(kind) for kind in sorted(train.kinds | validation.kinds)}
+    if not validation:
+        shutil.rmtree(validation.path)
+        if splits:
+            logger.warning("--split_dataset_ratio left no usable row for validation, so there will be none.")
+    return PreparedData(train, validation or None, preparation.dropped, blanks, False, preparation.variables.defaults())
+
+
+def _batches(picks: Iterable[Pick]) -> Iterator[list[Pick]]:
+    batch: list[Pick] = []
+    characters = 0
+    for pick in picks:
+        batch.append(pick)
+        characters += len(pick.record.text)
+        if len(batch) == BATCH_ROWS or characters >= BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,148 @@
+"""Tokenized rows on disk: written as a stream, read through memory maps.
+
+A store is a folder of flat arrays that names no path of its own, so it can be moved.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swift.llm.data.media.references import Kind, Media
+from swift.llm.data.rows import Attachment, Row, Sequence
+
+_HEADER = "store.json"
+_ARRAYS: dict[str, np.dtype[Any]] = {
+    "ids": np.dtype("<i4"),
+    "trained": np.dtype("?"),
+    "attachments": np.dtype("u1"),  # JSON
+    # Ranges of tokens, and of the attachments' bytes.
+    "sequences": np.dtype([(field, "<i8") for field in ("start", "stop", "first_byte", "end_byte")]),
+    # Ranges of sequences, with the totals that planning needs without touching a token.
+    "rows": np.dtype([(field, "<i8") for field in ("start", "stop", "tokens", "trained", "file", "line")]),
+}
+
+
+class RowStore:
+    """A read-only list of rows. It pickles as its path, so handing it to a rank copies nothing."""
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path).absolute()
+        header = json.loads((self.path / _HEADER).read_text(encoding="utf-8"))
+        self._files: list[str] = header["files"]
+        self._ids = self._map("ids")
+        self._trained = self._map("trained")
+        self._sequences = self._map("sequences")
+        self._attachments = self._map("attachments")
+        self._rows = self._map("rows")
+
+        self.fingerprint: str = header["fingerprint"]
+        """A hash of the tokens and labels in order, whatever files they came from."""
+        self.kinds: frozenset[Kind] = frozenset(header["kinds"])
+        """The kinds of media that any row has."""
+        self.tokens: NDArray[np.int64] = self._rows["tokens"]
+        """The number of tokens in each row."""
+        self.trained: NDArray[np.int64] = self._rows["trained"]
+        """The number of targets in each row."""
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Row:
+        row = self._rows[index]
+        # Copies, because torch warns about read-only memory.
+        sequences = tuple(
+            Sequence(self._ids[start:stop].copy(), self._trained[start:stop].copy(), self._attachment(first, end))
+            for start, stop, first, end in self._sequences[row["start"] : row["stop"]].tolist()
+        )
+        return Row(sequences, self.source(index))
+
+    def __iter__(self) -> Iterator[Row]:
+        return (self[index] for index in range(len(self)))
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Path]]:
+        return type(self), (self.path,)
+
+    def source(self, index: int) -> str:
+        row = self._rows[index]
+        return f"{self._files[row['file']]}:{row['line']}"
+
+    def _attachment(self, start: int, stop: int) -> Attachment | None:
+        if start == stop:
+            return None
+        saved = json.loads(self._attachments[start:stop].tobytes())
+        media = tuple(Media(item["kind"], tuple(item["sources"]), item["in_frames"]) for item in saved["media"])
+        places, cut = tuple(saved["places"]), tuple(saved["cut"])
+        return Attachment(saved["text"], media, places, saved["extra_tokens"], cut, saved["tail"])
+
+    def _map(self, name: str) -> NDArray[Any]:
+        file = self.path / f"{name}.bin"
+        if file.stat().st_size == 0:  # An empty file cannot be mapped.
+            return np.empty(0, _ARRAYS[name])
+        return np.asarray(np.memmap(file, _ARRAYS[name], mode="r"))
+
+
+class RowWriter:
+    """Appends rows to a new store. The header is written last, so a store that was cut short cannot be opened."""
+
+    def __init__(self, path: Path) -> None:
+        path.mkdir(parents=True)
+        self._path = path
+        with ExitStack() as stack:
+            self._arrays = {name: stack.enter_context((path / f"{name}.bin").open("wb")) for name in _ARRAYS}
+            self._open_files = stack.pop_all()
+        self._files: dict[str, int] = {}
+        self._hash = hashlib.sha256()
+        self._kinds: set[Kind] = set()
+        self._tokens = 0
+        self._sequences = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._open_files.close()
+        if error is None:
+            header = {"files": list(self._files), "fingerprint": self._hash.hexdigest(), "kinds": sorted(self._kinds)}
+            (self._path / _HEADER).write_text(json.dumps(header), encoding="utf-8")
+
+    def append(self, row: Row) -> None:
+        first_sequence = self._sequences
+        for sequence in row.sequences:
+            tokens = self._tokens, self._tokens + len(sequence.ids)
+            self._hash.update(self._write("sequences", (*tokens, *self._attach(sequence.attachment)))[:16])
+            self._hash.update(self._write("ids", sequence.ids))
+            self._hash.update(self._write("trained", sequence.trained))
+            self._tokens += len(sequence.ids)
+            self._sequences += 1
+        self._hash.update(self._sequences.to_bytes(8, "little"))
+
+        file, _, line = row.source.rpartition(":")
+        file_index = self._files.setdefault(file, len(self._files))
+        trained = sum(np.count_nonzero(sequence.trained) for sequence in row.sequences)
+        length = sum(map(len, row.sequences))
+        self._write("rows", (first_sequence, self._sequences, length, trained, file_index, int(line)))
+
+    def _attach(self, attached: Attachment | None) -> tuple[int, int]:
+        if attached is None:
+            return 0, 0
+        self._kinds.update(item.kind for item in attached.media)
+        # By name alone, so that data which has moved is still the same data.
+        names = [Path(source).name for item in attached.media for source in item.sources]
+        self._hash.update(json.dumps([names, attached.extra_tokens, attached.cut]).encode())
+        start = self._arrays["attachments"].tell()
+        return start, start + self._arrays["attachments"].write(json.dumps(asdict(attached)).encode())
+
+    def _write(self, name: str, values: object) -> bytes:
+        data = np.asarray(values, _ARRAYS[name]).tobytes()
+        self._arrays[name].write(data)
+        return data

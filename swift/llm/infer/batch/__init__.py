@@ -1,0 +1,1 @@
+"""Batch inference: rows as questions, the result file, and metrics."""

@@ -1,0 +1,136 @@
+"""Rows as questions, and the lines that their answers make. Importing this loads neither torch nor transformers."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any, Self
+
+from swift.config.errors import UsageError
+from swift.config.infer import InferArguments
+from swift.llm.data import columns
+from swift.llm.data.bad_rows import BadRowError
+from swift.llm.data.chat import layouts
+from swift.llm.data.chat.conversation import Conversation, Json, Message, Parsing, parse_conversation
+from swift.llm.data.readers.sources import Source, draw
+from swift.llm.data.records import Record
+from swift.llm.infer.messages import Answer, as_openai_logprobs
+from swift.llm.infer.parsing.calls import USUAL, find_calls
+from swift.llm.infer.parsing.reply import Reply
+
+_OURS = ("response", "labels", "logprobs", "messages", "error")
+_LOOKED_AT = 1000
+
+
+@dataclass(frozen=True)
+class Question:
+    source: str
+    kept: dict[str, Any]
+    """All of its line that does not depend on the answer."""
+    conversation: Conversation | None = None
+    fault: str = ""
+
+    @classmethod
+    def of(cls, record: Record, parsing: Parsing, system: str | None) -> Self:
+        row: Any = {}
+        try:
+            row = record.decode()
+            conversation = parse_conversation(row, system, parsing)
+            renamed = columns.rename(row, parsing.columns)
+            items, asked, label = layouts.messages_of(renamed, needs_answer=False), conversation.messages, None
+            if asked[-1].role == "assistant":
+                label, asked, items = _as_label(asked[-1]), asked[:-1], _before_the_answer(items)
+            if all(message.role == "system" for message in asked):
+                raise BadRowError("the row has no question.")
+        except BadRowError as error:
+            return cls(
+                record.source,
+                _other_columns(row, None) | {"labels": None, "messages": _as_given(row)},
+                fault=str(error),
+            )
+        if (own := layouts.first_of(renamed, columns.SYSTEM)) and items[0]["role"] != "system":
+            items.insert(0, {"role": "system", "content": renamed[own]})
+        kept = _other_columns(row, label) | {"labels": label, "messages": items}
+        return cls(record.source, kept, replace(conversation, messages=asked))
+
+    def line(self, outcome: Answer | str, logprobs: bool = False, reply: Reply | None = None) -> dict[str, Any]:
+        """`reply` is the answer in its parts."""
+        if isinstance(outcome, str):
+            return {"response": None, **self.kept, "logprobs": None, "error": f"{self.source}: {outcome}"}
+        reply = Reply(outcome.text) if reply is None else reply
+        message = reply.as_openai()
+        parts = {name: value for name, value in message.items() if name not in ("role", "content")}
+        # Calls that the answer has in a usual form stay in its text. Others get the labels' form, to be compared.
+        if reply.calls and not reply.reasoning and _has_usual_calls(outcome.text, reply):
+            response, message = outcome.text, {"role": "assistant", "content": outcome.text}
+        else:
+            response = _with_calls(reply.content, [call._asdict() for call in reply.calls])
+        scored = as_openai_logprobs(outcome.tokens) if logprobs else None
+        messages = [*self.kept["messages"], message]
+        return {"response": response, **parts, **self.kept, "logprobs": scored, "messages": messages}
+
+    def is_answered_by(self, line: Any) -> bool:
+        if not isinstance(line, dict) or not isinstance(line.get("messages"), list):
+            return False
+        theirs = {name: line.get(name) for name in self.kept} | {
+            "messages": line["messages"][: len(self.kept["messages"])]
+        }
+        return json.dumps(theirs) == json.dumps(self.kept)  # As text, since NaN equals nothing.
+
+
+class Questions:
+    def __init__(self, args: InferArguments) -> None:
+        self.sources, self._args = [Source.parse(spec, args) for spec in args.val_dataset], args
+        self.parsing = Parsing(args.columns or {}, needs_answer=False)
+        first = [Question.of(record, self.parsing, None) for record in islice(self._all(), _LOOKED_AT)]
+        if not first:
+            raise UsageError(f"{', '.join(args.val_dataset)}: there are no rows in it.")
+        if (bad := next((one for one in first if one.fault), None)) and (
+            args.strict or all(one.fault for one in first)
+        ):
+            raise UsageError(f"{bad.source}: {bad.fault}")
+        self._size = sum(1 for _ in self._all())
+        self.count = min(self._size, args.val_dataset_sample or self._size)
+
+    def records(self) -> Iterator[Record]:
+        if self.count == self._size:
+            return self._all()
+        taken, _ = draw(self._size, self.count, 0.0, self._args.data_seed)
+        return (record for record, copies in zip(self._all(), taken, strict=False) if copies)
+
+    def _all(self) -> Iterator[Record]:
+        picks = chain.from_iterable(source.picks(0.0, self._args.data_seed) for source in self.sources)
+        return (pick.record for pick in picks for _ in range(pick.copies))
+
+
+def _other_columns(row: object, label: str | None) -> dict[str, Any]:
+    """A column that has one of our names makes way, unless its value has become the label."""
+    items = row.items() if isinstance(row, dict) else ()
+    kept = ((name, value) for name, value in items if name != "messages" and (name, value) != ("response", label))
+    return {f"input_{name}" if name in _OURS else name: value for name, value in kept}
+
+
+def _before_the_answer(items: list[Json]) -> list[Json]:
+    """In ms-swift's form an answer's tool calls are messages of their own."""
+    while items and items[-1]["role"] == "tool_call":
+        items = items[:-1]
+    return items[:-1] if items and items[-1]["role"] == "assistant" else items
+
+
+def _as_given(row: object) -> list[Any]:
+    messages = row.get("messages") if isinstance(row, dict) else None
+    return messages if isinstance(messages, list) else []
+
+
+def _as_label(answer: Message) -> str:
+    return _with_calls(answer.content, [call["function"] for call in answer.tool_calls])
+
+
+def _with_calls(text: str, functions: list[Json]) -> str:
+    calls = (f"<tool_call>\n{json.dumps(function, ensure_ascii=False)}\n</tool_call>" for function in functions)
+    return "\n".join(filter(None, [text, *calls]))
+
+
+def _has_usual_calls(text: str, reply: Reply) -> bool:
+    offered = dict.fromkeys(call.name for call in reply.calls)
+    return any(find_calls(text, syntax, offered, is_start=True) for syntax in USUAL)

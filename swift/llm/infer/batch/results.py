@@ -1,0 +1,142 @@
+"""The result file: one line for each row, in order, whatever order the answers come in and however often it is killed.
+
+A hidden file beside it opens with the facts of its job. Its other lines are answers that wait for an earlier row.
+"""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from swift.config.errors import UsageError
+from swift.config.text import json_line
+from swift.llm.checkpoint.run_folder import take_lock
+
+FORMAT_VERSION = 1
+_OPENING = b'{"response": '
+_SLACK = 1024  # Lines of the hidden file that are no longer needed, before it is written anew.
+
+
+class Results:
+    def __init__(self, path: Path, job: Mapping[str, Any]) -> None:
+        self.path, self._job, self._side = path, dict(job), _side_of(path)
+        self.early: dict[int, str] = {}
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.exists() and not path.is_file():
+                raise OSError(0, "it is no ordinary file")
+            self._is_new = not path.exists()
+            self._file = path.open("a+b")
+        except OSError as error:
+            raise UsageError(f"Cannot write --result_path {path}: {error.strerror}.") from None
+        try:
+            if not take_lock(self._file.fileno()):
+                raise UsageError(f"Another job is writing to {path}. Give this one its own --result_path.")
+            self._read_side()
+            self.written = self._drop_a_torn_line()
+        except UsageError:
+            self._file.close()
+            raise
+        self.early = {index: line for index, line in self.early.items() if index >= self.written}
+        self._spool: BinaryIO | None = None
+        self._spooled = 0
+        self._rewrite_side(finished=False)
+        self._write_what_is_due()
+
+    def has(self, index: int) -> bool:
+        return index < self.written or index in self.early
+
+    def lines(self) -> Iterator[Any]:
+        """None for one that is no JSON."""
+        with self.path.open("rb") as file:
+            yield from map(_parsed, file)
+
+    def add(self, index: int, line: Mapping[str, Any]) -> None:
+        self.early[index] = text = json_line(line)
+        if index != self.written and self._spool:
+            self._spool.write(json_line([index, text]).encode())
+            self._spool.flush()
+            self._spooled += 1
+        self._write_what_is_due()
+        if self._spooled > 2 * len(self.early) + _SLACK:
+            self._rewrite_side(finished=False)
+
+    def finish(self) -> None:
+        self._rewrite_side(finished=True)
+
+    def discard(self) -> None:
+        self.written, self.early = 0, {}
+
+    def close(self) -> None:
+        if not self.written and not self.early:
+            self.path.unlink(missing_ok=True)
+            self._side.unlink(missing_ok=True)
+        for file in filter(None, (self._spool, self._file)):
+            with suppress(OSError):  # A full disk has been reported already.
+                file.close()
+
+    def _write_what_is_due(self) -> None:
+        while self.written in self.early:
+            self._file.write(self.early.pop(self.written).encode())
+            self.written += 1
+        self._file.flush()
+
+    def _read_side(self) -> None:
+        header, *spooled = (
+            [*map(_parsed, self._side.read_bytes().splitlines()), None] if self._side.is_file() else [None]
+        )
+        theirs = header.get("job") if isinstance(header, dict) else None
+        if theirs == self._job:
+            self.early = {entry[0]: entry[1] for entry in spooled if isinstance(entry, list)}
+        elif self.path.stat().st_size or (any(spooled) and not self._is_new):
+            other = [name for name, value in self._job.items() if theirs and theirs.get(name) != value]
+            why = f", which differs in: {', '.join(other)}" if other else ""
+            raise UsageError(
+                f"{self.path} holds the results of another job{why}. "
+                "It is left as it is. Give another --result_path, or move it away."
+            )
+
+    def _drop_a_torn_line(self) -> int:
+        self._file.seek(0)
+        count = size = 0
+        for line in self._file:
+            if line.endswith(b"\n"):
+                count, size = count + 1, size + len(line)
+            elif not _OPENING.startswith(line[: len(_OPENING)]):
+                raise UsageError(f"The end of {self.path} is not this job's. Give another --result_path.")
+        self._file.truncate(size)
+        return count
+
+    def _rewrite_side(self, finished: bool) -> None:
+        os.fsync(self._file.fileno())  # The lines that it forgets must be safe.
+        draft = self._side.with_suffix(".partial")
+        spool = draft.open("wb")
+        header = {"format_version": FORMAT_VERSION, "job": self._job, "finished": finished}
+        spool.writelines(json_line(line).encode() for line in (header, *self.early.items()))
+        spool.flush()
+        os.fsync(spool.fileno())
+        draft.replace(self._side)
+        if self._spool:
+            self._spool.close()
+        self._spool, self._spooled = spool, len(self.early)
+
+
+def unfinished_in(folder: Path, job: Mapping[str, Any]) -> Path | None:
+    for path in sorted(folder.glob("*.jsonl"), reverse=True):
+        with suppress(OSError), _side_of(path).open("rb") as file:
+            if _parsed(file.readline()) == {"format_version": FORMAT_VERSION, "job": job, "finished": False}:
+                return path
+    return None
+
+
+def _side_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.job")
+
+
+def _parsed(line: bytes) -> Any:
+    try:
+        return json.loads(line)
+    except ValueError:
+        return None

@@ -1,0 +1,1 @@
+"""The backends that generate text: our own server over transformers, and vLLM."""

@@ -1,0 +1,246 @@
+"""The two kinds of engine. Each is a server in a child process: how it is started, asked and understood."""
+
+import json
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import psutil
+
+from swift.config.errors import UsageError
+from swift.config.infer import ServingFlags
+from swift.config.media import MediaLimits
+from swift.llm.infer.engines.splits import Layout
+from swift.llm.infer.messages import Piece, Request, RequestError, Token
+from swift.llm.infer.trained import Adapter
+from swift.llm.model.loading.source import ModelSource
+
+KEY = "VLLM_API_KEY"
+_BASE = "base"
+# The prompt is rendered already, with its placeholders.
+_VERBATIM = "{% for part in messages[0].content %}{% if part.type == 'text' %}{{ part.text }}{% endif %}{% endfor %}"
+
+
+@dataclass(frozen=True)
+class Place:
+    """One node's part in a replica."""
+
+    host: str
+    port: int
+    node: int = 0
+    nodes: int = 1
+    master: tuple[str, int] = ("127.0.0.1", 0)
+    share: float = 1.0
+    """Of the node's memory, for each of its CPU ranks."""
+
+
+class Backend(Protocol):
+    @property
+    def capacity(self) -> int:
+        """Requests that one engine takes at once."""
+
+    def command(self, place: Place) -> tuple[list[str], dict[str, str]]:
+        """The words and variables that start it. This runs on the engine's node."""
+
+    def ask(self, request: Request, streaming: bool) -> tuple[str, dict[str, Any]]:
+        """The route and the body."""
+
+    def read(self, event: Mapping[str, Any]) -> Piece: ...
+
+
+@dataclass(frozen=True)
+class Weights:
+    flags: ServingFlags
+    source: ModelSource
+    adapters: tuple[Adapter, ...]
+    limits: MediaLimits
+    on_gpu: bool
+
+
+@dataclass(frozen=True)
+class Transformers:
+    weights: Weights
+
+    @property
+    def capacity(self) -> int:
+        return self.weights.flags.max_batch_size
+
+    def command(self, place: Place) -> tuple[list[str], dict[str, str]]:
+        with tempfile.NamedTemporaryFile(prefix="swift-engine-", delete=False) as file:  # The engine removes it.
+            pickle.dump((replace(self.weights, source=self.weights.source.here()), place), file)
+        words = [sys.executable, "-P", "-m", "swift.llm.infer.engines.local.server", file.name]
+        return words, {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+    def ask(self, request: Request, streaming: bool) -> tuple[str, dict[str, Any]]:
+        prompt = vars(request.prompt) | {"media": list(map(asdict, request.prompt.media))}
+        return "/generate", {"prompt": prompt, "sampling": vars(request.sampling), "adapter": request.adapter}
+
+    def read(self, event: Mapping[str, Any]) -> Piece:
+        tokens = tuple(Token(text, logprob, tuple(map(tuple, top))) for text, logprob, top in event["tokens"])
+        return Piece(event["text"], tokens, event["finish_reason"], event["generated"])
+
+
+@dataclass(frozen=True)
+class Vllm:
+    weights: Weights
+    layout: Layout
+    executable: str
+    context: int
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The flags that follow from the model."""
+    bytes_a_token: int = 0
+
+    @property
+    def capacity(self) -> int:
+        return self.weights.flags.vllm_max_num_seqs
+
+    def command(self, place: Place) -> tuple[list[str], dict[str, str]]:
+        flags, adapters = self.weights.flags, self.weights.adapters
+        options: dict[str, Any] = {
+            "served_model_name": _BASE,
+            "host": place.host,
+            "port": place.port,
+            "dtype": flags.torch_dtype,
+            "tensor_parallel_size": self.layout.tensor,
+            "pipeline_parallel_size": self.layout.pipeline,
+            "max_model_len": self.context,
+            "max_num_seqs": self.capacity,
+            "gpu_memory_utilization": flags.vllm_gpu_memory_utilization,
+            "enable_prefix_caching": flags.vllm_enable_prefix_caching,
+            "limit_mm_per_prompt": _with_numbers(flags.vllm_limit_mm_per_prompt),
+            "enforce_eager": flags.vllm_enforce_eager or None,
+            "disable_custom_all_reduce": flags.vllm_disable_custom_all_reduce or None,
+            "trust_remote_code": flags.trust_remote_code or None,
+            "generation_config": "vllm",  # Each request carries its own.
+            **self.options,
+        }
+        if adapters:
+            options |= {"enable_lora": True, "max_lora_rank": max(adapter.rank_limit or 0 for adapter in adapters)}
+            options |= {"max_loras": min(len(adapters), 8), "lora_modules": [f"{a.key}={a.folder}" for a in adapters]}
+        if place.nodes > 1:
+            options |= {"nnodes": place.nodes, "node_rank": place.node, "distributed_executor_backend": "mp"}
+            options |= {
+                "master_addr": place.master[0],
+                "master_port": place.master[1],
+                "headless": place.node > 0 or None,
+            }
+        variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
+        if not self.weights.on_gpu:
+            options |= self._for_cpus(place)
+            variables["VLLM_CPU_OMP_THREADS_BIND"] = os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        options |= {name.replace("-", "_"): value for name, value in (flags.vllm_engine_kwargs or {}).items()}
+        # Its compilers and helpers lie beside it.
+        variables["PATH"] = os.pathsep.join([os.path.dirname(self.executable), os.environ.get("PATH", os.defpath)])
+        words = [word for name, value in options.items() for word in _as_words(name, value)]
+        return [self.executable, "serve", str(self.weights.source.here().folder), *words], variables
+
+    def _for_cpus(self, place: Place) -> dict[str, Any]:
+        """Left alone, each rank would claim nine tenths of the host's memory, and try the largest image for minutes."""
+        options: dict[str, Any] = {"skip_mm_profiling": "mm_processor_kwargs" in self.options or None}
+        if "VLLM_CPU_KVCACHE_SPACE" not in os.environ and not self.weights.flags.vllm_gpu_memory_utilization:
+            needed = max(2**27, self.bytes_a_token * self.context * self.capacity)
+            options["kv_cache_memory_bytes"] = int(min(needed, psutil.virtual_memory().available * place.share / 4))
+        return options
+
+    def ask(self, request: Request, streaming: bool) -> tuple[str, dict[str, Any]]:
+        prompt, sampling = request.prompt, request.sampling
+        body = vars(sampling) | {
+            "model": request.adapter or _BASE,
+            "stream": True,
+            "spaces_between_special_tokens": False,
+        }
+        body |= {"stream_options": {"include_usage": True}, "add_special_tokens": False, "return_token_ids": True}
+        body |= {"stop_token_ids": ()} if sampling.ignore_eos else {}
+        body |= {"seed": None} if not sampling.temperature else {}
+        if not streaming and self.weights.flags.stall_timeout >= 60:  # Only the watch reads these, and each costs time.
+            body["stream_interval"] = 16
+        if not prompt.media:
+            return "/v1/completions", body | {"prompt": prompt.ids}
+        images = [
+            {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{one.files[0]}"}} for one in prompt.media
+        ]
+        body |= {"messages": [{"role": "user", "content": [*images, {"type": "text", "text": prompt.text}]}]}
+        return "/v1/chat/completions", body | {
+            "logprobs": sampling.logprobs is not None,
+            "top_logprobs": sampling.logprobs,
+        }
+
+    def read(self, event: Mapping[str, Any]) -> Piece:
+        choice: Mapping[str, Any] = next(iter(event.get("choices") or ()), {})
+        if choice.get("finish_reason") in ("abort", "error"):
+            raise RequestError("vLLM gave the request up.", 500)
+        text = choice.get("text") or (choice.get("delta") or {}).get("content") or ""
+        generated = (event.get("usage") or {}).get("completion_tokens")
+        return Piece(
+            text,
+            _tokens(choice.get("logprobs") or {}),
+            choice.get("finish_reason"),
+            generated,
+            (*(choice.get("token_ids") or ()),),
+        )
+
+
+def vllm_options(flags: ServingFlags, source: ModelSource, image_settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if flags.bits:
+        options["quantization"] = "bitsandbytes"
+    if flags.rope_scaling:
+        config = source.config()
+        text = config.get_text_config(decoder=True)
+        stretched = {"rope_parameters": text.rope_parameters, "max_position_embeddings": text.max_position_embeddings}
+        options["hf_overrides"] = stretched if text is config else {"text_config": stretched}
+    if image_settings is not None:
+        options |= {
+            "chat_template": _VERBATIM,
+            "chat_template_content_format": "openai",
+            "mm_processor_kwargs": image_settings,
+        }
+    return options
+
+
+def find_vllm(flags: ServingFlags) -> str:
+    given = flags.vllm_executable or os.environ.get("SWIFT_VLLM")
+    places = [os.path.expanduser(given)] if given else [str(Path(sys.executable).with_name("vllm")), "vllm"]
+    if found := next(filter(None, map(shutil.which, places)), None):
+        return os.path.abspath(found)
+    raise UsageError(
+        f"{f'There is no program {given}' if given else 'vLLM is not installed'}. Install vLLM, best in an environment "
+        "of its own, and give its bin/vllm with --vllm_executable. Or use --infer_backend transformers."
+    )
+
+
+def _tokens(logprobs: Mapping[str, Any]) -> tuple[Token, ...]:
+    if "content" in logprobs:
+        return tuple(
+            Token(one["token"], one["logprob"], tuple((top["token"], top["logprob"]) for top in one["top_logprobs"]))
+            for one in logprobs["content"] or ()
+        )
+    columns = zip(*(logprobs.get(name) or () for name in ("tokens", "token_logprobs", "top_logprobs")), strict=True)
+    return tuple(
+        Token(text, own, tuple(sorted((top or {}).items(), key=lambda pair: -pair[1]))) for text, own, top in columns
+    )
+
+
+def _with_numbers(limits: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """YAML files give numbers as text."""
+    return {name: int(value) if str(value).isdecimal() else value for name, value in limits.items()} if limits else None
+
+
+def _as_words(name: str, value: Any) -> list[str]:
+    flag = name.replace("_", "-")
+    match value:
+        case None:
+            return []
+        case True | "true":
+            return [f"--{flag}"]
+        case False | "false":
+            return [f"--no-{flag}"]
+        case list():
+            return [f"--{flag}", *map(str, value)]
+    return [f"--{flag}", json.dumps(value) if isinstance(value, Mapping) else str(value)]

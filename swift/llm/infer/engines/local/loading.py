@@ -1,0 +1,80 @@
+"""The model with its adapters, ready to generate."""
+
+from typing import Any
+
+import peft
+import torch
+from peft.tuners.lora.layer import ParamWrapper
+
+from swift.config.errors import UsageError, first_line
+from swift.llm.infer.engines.backends import Weights
+from swift.llm.model.adapters.files import read_weights
+from swift.llm.model.adapters.tuning import prepare_for
+from swift.llm.model.loading.load import grow_vocabulary, load_model, loading_options, vocabulary_rows
+from swift.llm.model.loading.source import cache_bytes_a_token, usable_attention
+from swift.llm.train.memory.probe import free_bytes
+
+_SHARE_FOR_THE_CACHE = 0.3  # Joining and shedding copy parts of it, and prompts need room to be read.
+_FEW_ROWS = range(2, 129)
+
+
+class _WeightFirstLinear(torch.nn.Linear):
+    """With the few rows of a decoding step, MKL multiplies up to twice as fast when the weight is on the left."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if input.shape[:-1].numel() not in _FEW_ROWS:
+            return super().forward(input)
+        output = (self.weight @ input.reshape(-1, input.shape[-1]).T).T.contiguous()
+        return (output if self.bias is None else output.add_(self.bias)).view(*input.shape[:-1], -1)
+
+
+def load(weights: Weights, share: float) -> tuple[Any, int]:
+    """Also returns how many tokens its cache may hold."""
+    flags, source = weights.flags, weights.source
+    device, dtype = torch.device("cuda:0" if weights.on_gpu else "cpu"), getattr(torch, str(flags.torch_dtype))
+    options = loading_options(flags, source.config(), device, spread=weights.on_gpu and torch.cuda.device_count() > 1)
+    options |= {"device_map": {"": device}} if weights.on_gpu and "device_map" not in options else {}
+    # An adapter is added to the experts' weights, so MXFP4 is dequantized for it as it is in training.
+    options["to_train"] = any(adapter.config.get("target_parameters") for adapter in weights.adapters)
+    model = load_model(source, dtype, usable_attention(flags.attn_impl, weights.on_gpu), **options)
+    grow_vocabulary(model, source)
+    room = _SHARE_FOR_THE_CACHE * free_bytes(device) * (1 if weights.on_gpu else share)
+    room //= cache_bytes_a_token(model.config, dtype.itemsize)
+    model = _with_adapters(model, weights)
+    for module in model.modules() if not weights.on_gpu and dtype == torch.float32 else ():
+        if type(module) is torch.nn.Linear:
+            module.__class__ = _WeightFirstLinear
+    return model.eval().requires_grad_(False), int(room)
+
+
+def _with_adapters(model: Any, weights: Weights) -> Any:
+    is_alone, rows = [adapter.name for adapter in weights.adapters] == [None], vocabulary_rows(model)
+    saved = {}
+    for adapter in weights.adapters:
+        saved[adapter.key] = prepare_for(model, weights.source, adapter.folder)
+        if vocabulary_rows(model) != rows and not is_alone:
+            raise UsageError(
+                f"The adapter in {adapter.folder} has a vocabulary of another size, so it cannot share a model. "
+                "Serve it alone, unnamed."
+            )
+    for key, own in saved.items():
+        try:
+            if isinstance(model, peft.PeftModel):
+                model.add_adapter(key, own.config)
+            else:
+                model = peft.get_peft_model(model, own.config, key)
+        except ValueError as error:
+            raise UsageError(f"PEFT cannot add the adapter in {own.folder}: {first_line(error)}") from None
+        model.load_state_dict(read_weights(model, own, key), strict=False)
+    if is_alone:
+        _merge_into_experts(model)
+    return model
+
+
+def _merge_into_experts(module: torch.nn.Module) -> None:
+    """PEFT would add the adapter to every expert's weights again for each token."""
+    for name, child in list(module.named_children()):
+        if isinstance(child, ParamWrapper):
+            setattr(module, name, child.unload_and_optionally_merge_module(True, False, None))
+        else:
+            _merge_into_experts(child)

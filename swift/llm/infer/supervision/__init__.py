@@ -1,0 +1,1 @@
+"""Spreads requests over engines, watches each engine, and restarts one that fails."""

@@ -1,0 +1,1 @@
+"""LoRA adapters: creating, reading, writing and merging them."""

@@ -1,0 +1,74 @@
+"""LoRA through PEFT's own layers."""
+
+import logging
+from collections.abc import Set
+from typing import Any
+
+import peft
+import torch
+from peft.tuners.lora.layer import LoraLayer, ParamWrapper
+
+from swift.config.errors import UsageError, first_line
+from swift.config.train import TrainArguments
+from swift.config.tuning import Part
+from swift.llm.model.adapters.expert_targets import GATE_UP, fused_weights, parameters_of
+from swift.llm.model.adapters.lora_linear import LoraLinear
+from swift.llm.model.adapters.targets import find_regex_targets, find_targets, find_whole_modules
+
+logger = logging.getLogger(__name__)
+
+
+def new_config(model: Any, args: TrainArguments, untouched: Set[Part]) -> Any:
+    alpha: Any = int(args.lora_alpha) if args.lora_alpha.is_integer() else args.lora_alpha
+    init: Any = {"true": True, "false": False}.get(args.init_weights, args.init_weights)
+    whole = find_whole_modules(model, args.modules_to_save, has_new_tokens=bool(args.new_special_tokens))
+    if args.target_regex:
+        targets = find_regex_targets(model, args.target_regex, untouched)
+    else:
+        targets = find_targets(model, args.target_modules, untouched)
+    doubled = [rf".*\.{GATE_UP}"] if targets.doubles_rank else []
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=args.lora_rank,
+        lora_alpha=alpha,
+        target_modules=targets.modules,
+        target_parameters=targets.parameters or None,
+        rank_pattern=dict.fromkeys(doubled, 2 * args.lora_rank),
+        alpha_pattern=dict.fromkeys(doubled, 2 * alpha),
+        modules_to_save=whole or None,
+        use_dora=args.use_dora,
+        use_rslora=args.use_rslora,
+        init_lora_weights=init,
+    )
+    needs_a_module = args.use_dora or init not in (True, False, "gaussian")
+    if needs_a_module and parameters_of(config, model):
+        flag = "--use_dora" if args.use_dora else f"--init_weights {init}"
+        raise UsageError(
+            f"{flag} does not work on fused experts. Leave it out, or give --target_modules that name no expert's "
+            "weight, such as q_proj k_proj v_proj o_proj."
+        )
+    return config
+
+
+def adapt(model: Any, config: Any, dropout: float) -> Any:
+    config.lora_dropout = 0.0  # PEFT refuses any other once it adapts fused experts, so dropout is added afterwards
+    if not getattr(model, "is_quantized", False):  # bitsandbytes' layers are linear too, and PEFT has its own for them.
+        config._register_custom_module({torch.nn.Linear: LoraLinear})
+    has_paths = not isinstance(config.target_modules, str) and any("." in name for name in config.target_modules or ())
+    keeps_paths = has_paths and fused_weights(dict(model.named_modules()))
+    try:
+        adapted: Any = peft.get_peft_model(model, config)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"PEFT cannot make this adapter: {first_line(error)}") from error
+    if keeps_paths:  # PEFT shortens them to endings, which it would read as the experts' when it loads the adapter.
+        config.target_modules = set(adapted.base_model.targeted_module_names)
+    layers: list[Any] = [module for module in adapted.modules() if isinstance(module, LoraLayer)]
+    for layer in layers:
+        layer.cast_input_dtype_enabled = False  # autocast does that without a float32 copy of every input
+        if dropout and not isinstance(layer, ParamWrapper):
+            layer.lora_dropout["default"] = torch.nn.Dropout(dropout)
+    if not any(isinstance(layer, ParamWrapper) for layer in layers):
+        config.lora_dropout = dropout
+    elif dropout:
+        logger.warning("--lora_dropout does not apply to fused experts, whose adapter is added to their weights.")
+    return adapted

@@ -1,0 +1,197 @@
+"""A transformers model from its files, and back."""
+
+import copy
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers.core_model_loading import Transpose
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+
+from swift.config.errors import UsageError, first_line
+from swift.config.model import ModelFlags
+from swift.llm.model.gpu import require_kernels, warn_of_emulation
+from swift.llm.model.loading.source import ModelSource, has_experts, is_multimodal, is_mxfp4, quantized_by
+from swift.llm.model.loading.weight_files import read_files
+from swift.llm.model.parameters import full_shape
+from swift.llm.model.structure import language_layers, layers_of
+from swift.system.malloc_tuning import returning_freed_tensors
+
+logger = logging.getLogger(__name__)
+
+Writable = Callable[[torch.Tensor], AbstractContextManager[Any]]
+
+
+@contextmanager
+def _transposing_by_whole_shapes() -> Iterator[None]:
+    """transformers transposes fused experts whose shape is not the model's, which under ZeRO-3 is always empty."""
+    convert = Transpose.convert
+
+    def by_whole_shape(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.check_dims:
+            shape = full_shape(kwargs["model"].get_parameter(kwargs["full_layer_name"]))
+            kwargs["model"] = SimpleNamespace(get_parameter=lambda _: SimpleNamespace(shape=shape))
+        return convert(self, *args, **kwargs)
+
+    Transpose.convert = by_whole_shape  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        Transpose.convert = convert  # type: ignore[method-assign]
+
+
+@_transposing_by_whole_shapes()
+@returning_freed_tensors()
+def load_model(
+    source: ModelSource, dtype: torch.dtype, attention: str | None, *, to_train: bool = False, **options: Any
+) -> Any:
+    """`options` are for transformers' `from_pretrained`."""
+    config = source.config()
+    if attention is None and getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
+        attention = "eager"  # torch's kernel has no soft cap
+    try:
+        model_class = _auto_class(config)
+        folder: Path | None = source.folder
+        if is_mxfp4(config) and (to_train or "quantization_config" in options):
+            del config.quantization_config
+            model_class = model_class._model_mapping[type(config)]  # An auto class would look for files.
+            folder, options = None, options | _dequantized(source, dtype)
+        model, report = model_class.from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            attn_implementation=attention,
+            trust_remote_code=source.trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+    except (OSError, SafetensorError, ValueError, ImportError) as error:
+        raise UsageError(f"Cannot load {source.name}: {first_line(error)}") from error
+    for module in model.modules():
+        # On such CPUs bitsandbytes would repack the weights for a kernel that cannot train, and fails on narrow layers.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    if missing := sorted(report["missing_keys"]):
+        logger.warning("%s lacks %d weights, such as %s. They start random.", source.name, len(missing), missing[0])
+    return model
+
+
+def _dequantized(source: ModelSource, dtype: torch.dtype) -> dict[str, Any]:
+    """With transformers' own `Mxfp4Config(dequantize=True)`, every ZeRO-3 rank would load the whole model."""
+    shapes_only = is_deepspeed_zero3_enabled() and torch.distributed.get_rank() > 0
+    options: dict[str, Any] = {
+        "state_dict": {key: tensor for file in read_files(source.folder, dtype, shapes_only) for key, tensor in file}
+    }
+    if (source.folder / "generation_config.json").is_file():
+        options["generation_config"] = transformers.GenerationConfig.from_pretrained(source.folder)
+    return options
+
+
+def loading_options(flags: ModelFlags, config: Any, device: torch.device, spread: bool = False) -> dict[str, Any]:
+    """With `spread`, the layers are shared out among all GPUs."""
+    require_kernels(device)
+    warn_of_emulation(device, flags.torch_dtype)
+    options: dict[str, Any] = {}
+    if flags.experts_impl and has_experts(config):
+        options["experts_implementation"] = flags.experts_impl
+    if flags.bits and not quantized_by(config):
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=flags.bits == 4,
+            load_in_8bit=flags.bits == 8,
+            llm_int8_skip_modules=_outside_the_language_layers(config),
+            bnb_4bit_compute_dtype=flags.bnb_4bit_compute_dtype or flags.torch_dtype,
+            bnb_4bit_quant_type=flags.bnb_4bit_quant_type,
+            bnb_4bit_use_double_quant=flags.bnb_4bit_use_double_quant,
+            bnb_4bit_quant_storage=flags.bnb_4bit_quant_storage,
+        )
+    if spread or flags.bits or quantized_by(config):  # Weights are quantized on the device that keeps them.
+        options["device_map"] = "balanced" if spread else {"": device}
+    return options
+
+
+def _outside_the_language_layers(config: Any) -> list[str] | None:
+    """A tower is small, suffers from quantizing, and may be trained in full. None leaves out the head alone."""
+    if not is_multimodal(config):
+        return None
+    with torch.device("meta"):
+        model = _auto_class(config).from_config(copy.deepcopy(config))
+    inside = {module for layer in language_layers(model) for module in layer.modules()}
+    return [
+        name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear) and module not in inside
+    ]
+
+
+def grow_vocabulary(model: Any, source: ModelSource, writable: Writable = nullcontext) -> None:
+    """Adds rows for the tokens of `--new_special_tokens`."""
+    if source.alterations.new_tokens:
+        resize_vocabulary(model, max(len(source.tokenizer()), vocabulary_rows(model)), writable)
+
+
+def vocabulary_rows(model: Any) -> int:
+    return full_shape(model.get_input_embeddings().weight)[0]
+
+
+def resize_vocabulary(model: Any, size: int, writable: Writable = nullcontext) -> None:
+    """New tokens start as the mean of the others, which is the same under every engine."""
+    if size == (before := vocabulary_rows(model)):
+        return
+    model.resize_token_embeddings(size, mean_resizing=False)
+    weights = [model.get_input_embeddings().weight, model.get_output_embeddings().weight] if size > before else []
+    for weight in dict.fromkeys(weights):
+        with writable(weight):
+            weight.data[before:] = weight.data[:before].mean(0, dtype=torch.float32)
+
+
+def empty_model(source: ModelSource) -> Any:
+    """The model's structure, without memory for its weights."""
+    config = source.config()
+    if is_mxfp4(config):
+        del config.quantization_config
+    with torch.device("meta"):
+        model = _auto_class(config).from_config(config, trust_remote_code=source.trust_remote_code)
+        grow_vocabulary(model, source)
+    return model
+
+
+def _auto_class(config: Any) -> Any:
+    return transformers.AutoModelForImageTextToText if is_multimodal(config) else transformers.AutoModelForCausalLM
+
+
+def recompute_layers(model: Any, layers: list[torch.nn.Module], count: int, towers: bool | None = None) -> None:
+    """Turns gradient checkpointing on for the first `count` of the layers, and unless told, with any for the towers."""
+    if not count and not towers:
+        return
+    if not model.supports_gradient_checkpointing:
+        logger.warning("%s has no gradient checkpointing, so it is off.", type(model).__name__)
+        return
+    # The method was renamed in the range of transformers that we support.
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+    model.disable_input_require_grads()  # only the reentrant kind needs a gradient for the embeddings
+    in_towers = [layer for layer in layers_of(model) if layer not in layers]
+    for layer in layers[count:] + (in_towers if towers is False else []):
+        layer.gradient_checkpointing = False  # type: ignore[assignment]
+
+
+def model_writer(model: Any, parameters: dict[str, torch.Tensor], dtype: torch.dtype) -> Callable[[Path], None]:
+    """Writes the model with these whole parameters in place of its own, which may be shards or float32 copies."""
+    first_names = {id(parameter): name for name, parameter in model.named_parameters()}
+    state = {
+        name: parameters[first_names[id(tensor)]] if id(tensor) in first_names else tensor.to("cpu", copy=True)
+        for name, tensor in model.state_dict(keep_vars=True).items()
+    }
+    stand_in = copy.copy(model)  # Saving changes the config, and the model trains on meanwhile.
+    stand_in.config = copy.deepcopy(model.config)
+
+    def write(folder: Path) -> None:
+        stand_in.save_pretrained(folder, state_dict=state, max_shard_size="5GB")
+        stand_in.config.dtype = dtype  # save_pretrained took it from the live parameters
+        stand_in.config.save_pretrained(folder)
+
+    return write

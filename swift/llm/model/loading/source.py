@@ -1,0 +1,258 @@
+"""Finds a model's files, and reads all of them but the weights."""
+
+import json
+import logging
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from swift.config.errors import UsageError, first_line
+from swift.config.model import Attention, Dtype, ModelFlags
+from swift.llm.hub import Repository
+from swift.llm.model.loading.alterations import Alterations
+
+logger = logging.getLogger(__name__)
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_TOKENIZER = "tokenizer_config.json"
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str  # what checkpoints record: a hub id or an absolute path
+    folder: Path
+    trust_remote_code: bool = False
+    alterations: Alterations = field(default_factory=Alterations)
+    repository: Repository | None = None
+    tokenizer_folder: Path | None = None
+
+    def here(self) -> "ModelSource":
+        """The same model on this node, which fetches its own copy of a hub model unless it sees the driver's."""
+        if not (missing := missing_file(self.folder)):
+            return self
+        if self.repository is None:
+            raise UsageError(f"{self.folder} has no {missing}.")
+        revision = self.repository.revision if self.repository.on_modelscope else self.folder.name
+        return replace(self, folder=_download(replace(self.repository, revision=revision), with_weights=True))
+
+    def with_weights_of(self, folder: Path) -> "ModelSource":
+        """A whole checkpoint. Its config has been stretched already, if it says so."""
+        config = json.loads((folder / "config.json").read_bytes())
+        stretched = "factor" in str(config.get("text_config", config).get("rope_parameters"))
+        return replace(
+            self, folder=folder, alterations=replace(self.alterations, rope=None) if stretched else self.alterations
+        )
+
+    def with_vocabulary_of(self, adapter: Path) -> "ModelSource":
+        """The same model with the adapter's tokenizer, if that has other tokens."""
+        own = self.tokenizer_in(adapter)
+        differs = own is not None and own.get_vocab() != self.tokenizer().get_vocab()
+        return replace(self, tokenizer_folder=adapter) if differs else self
+
+    def tokenizer_in(self, adapter: Path) -> Any:
+        """The tokenizer that was saved with an adapter, or None."""
+        if not (adapter / _TOKENIZER).is_file():
+            return None
+        try:
+            return replace(self, name=str(adapter), tokenizer_folder=adapter).tokenizer()
+        except UsageError as error:
+            logger.warning("The tokenizer in %s is not used. %s", adapter, error)
+            return None
+
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        self.alterations.change_config(config := self._read(AutoConfig, "config"))
+        return config
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        tokenizer = self._read(AutoTokenizer, "tokenizer")
+        # Without tokenizer files, transformers builds an empty tokenizer from the model's type.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+            raise UsageError(f"{self.name} holds no tokenizer. Copy the base model's tokenizer files into it.")
+        self.alterations.change_tokenizer(tokenizer)
+        return tokenizer
+
+    def processor(self) -> Any:
+        """Its tokenizer is given its chat template, which is the one that knows of images."""
+        from transformers import AutoProcessor
+
+        if not any((self.folder / f"{name}_config.json").is_file() for name in ("preprocessor", "processor")):
+            logger.warning("%s holds no processor, so it can be trained on text only.", self.name)
+            return None
+        processor = self._read(AutoProcessor, "processor")
+        if self._folder_of("tokenizer") != self._folder_of("processor"):  # An adapter was saved with only a tokenizer.
+            tokenizer = self.tokenizer()
+            if tokenizer.get_vocab() != processor.tokenizer.get_vocab():
+                processor.tokenizer = tokenizer
+        processor.tokenizer.chat_template = processor.chat_template or processor.tokenizer.chat_template
+        self.alterations.change_tokenizer(processor.tokenizer)
+        processor.chat_template = self.alterations.chat_template or processor.chat_template
+        return processor
+
+    def _folder_of(self, what: str) -> Path:
+        own, pattern = self.tokenizer_folder, {"tokenizer": _TOKENIZER, "processor": "*processor_config.json"}.get(what)
+        return own if own and pattern and any(own.glob(pattern)) else self.folder
+
+    def _read(self, auto_class: Any, what: str) -> Any:
+        self.alterations.run_plugins()
+        try:
+            return auto_class.from_pretrained(self._folder_of(what), trust_remote_code=self.trust_remote_code)
+        except Exception as error:  # each format's parser has errors of its own
+            if "trust_remote_code" in str(error):
+                raise UsageError(
+                    f"{self.name} needs its own code to run. Read it, then add --trust_remote_code."
+                ) from None
+            raise UsageError(f"Cannot read the {what} of {self.name}: {first_line(error)}") from None
+
+
+def find_model(flags: ModelFlags | str, with_weights: bool = True) -> ModelSource:
+    """A local folder, or else a hub's model, which is downloaded unless the cache holds all of it."""
+    flags = ModelFlags(model=flags) if isinstance(flags, str) else flags
+    model, path, alterations = flags.model, Path(flags.model).expanduser(), Alterations.of(flags)
+    if path.is_dir():
+        source = ModelSource(str(path.absolute()), path.absolute(), flags.trust_remote_code, alterations)
+        if flags.model_revision:
+            logger.warning("--model_revision has no effect on a local folder.")
+    elif path.exists() or model.startswith(("/", ".", "~")) or model.endswith("/") or model.count("/") > 1:
+        raise UsageError(f"--model {model}: there is no such folder.")
+    else:
+        repository = Repository.named(model, "model", flags, flags.model_revision)
+        folder = _download(repository, with_weights)
+        source = ModelSource(repository.id, folder, flags.trust_remote_code, alterations, repository)
+    if (source.folder / "adapter_config.json").exists():
+        raise UsageError(f"--model {model} is a LoRA adapter. Give its base model, and --adapters {model}.")
+    if (missing := missing_file(source.folder)) and (with_weights or missing == "config.json"):
+        raise UsageError(f"--model {model} is not a whole transformers model: {missing} is missing.")
+    return source
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
+
+
+def missing_file(folder: Path) -> str | None:
+    if not (folder / "config.json").is_file():
+        return "config.json"
+    for name in _WEIGHTS:
+        index = folder / f"{name}.index.json"
+        if (folder / name).is_file():
+            return None
+        if index.is_file():
+            try:
+                shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            except (ValueError, KeyError, TypeError):
+                return f"a readable {index.name}"
+            return next((shard for shard in shards if not (folder / shard).is_file()), None)
+    return _WEIGHTS[0]
+
+
+def _download(repository: Repository, with_weights: bool) -> Path:
+    for name in ("tokenizer_config.json", "tokenizer.json"):
+        if (cached := repository.cached(name)) and not missing_file(cached):
+            return cached
+    if not with_weights:
+        return repository.download(_SMALL_FILES)
+    folder = repository.download([*_SMALL_FILES, "model*.safetensors"])
+    return repository.download([*_SMALL_FILES, "pytorch_model*.bin"]) if missing_file(folder) else folder
+
+
+def context_length(config: Any) -> int | None:
+    """The longest sequence that the model was built for, where its config says."""
+    text = config.get_text_config(decoder=True)
+    for name in ("max_position_embeddings", "max_seq_len", "seq_length"):
+        if isinstance(limit := getattr(text, name, None), int) and limit > 0:
+            rope = getattr(text, "rope_parameters", None) or {}
+            return int(limit * rope["factor"]) if rope.get("rope_type") == "dynamic" else limit
+    return None
+
+
+def cache_bytes_a_token(config: Any, width: int) -> int:
+    """Of keys and values, at `width` bytes a number."""
+    text = config.get_text_config(decoder=True)
+    hidden, heads = getattr(text, "hidden_size", 4096), getattr(text, "num_attention_heads", 1)
+    size = (getattr(text, "num_key_value_heads", None) or heads) * (getattr(text, "head_dim", None) or hidden // heads)
+    return int(2 * getattr(text, "num_hidden_layers", 32) * size * width)
+
+
+def is_multimodal(config: Any) -> bool:
+    import transformers
+
+    if getattr(config, "vision_config", None) is None:
+        return False
+    own_code = "AutoModelForImageTextToText" in getattr(config, "auto_map", ())
+    return own_code or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def quantized_by(config: Any) -> str | None:
+    """The method by which the weights stay quantized in training. MXFP4 is dequantized, and so gives None."""
+    return None if is_mxfp4(config) else _stored_as(config)
+
+
+def is_mxfp4(config: Any) -> bool:
+    return _stored_as(config) == "mxfp4"
+
+
+def _stored_as(config: Any) -> str | None:
+    settings = getattr(config, "quantization_config", None)
+    return str(settings.get("quant_method", "bitsandbytes")) if settings else None
+
+
+def has_experts(config: Any) -> bool:
+    return any("expert" in name and value for name, value in config.get_text_config(decoder=True).to_dict().items())
+
+
+def check_trainable(source: ModelSource, config: Any) -> None:
+    import transformers
+
+    if (method := quantized_by(config)) not in (None, "bitsandbytes"):
+        raise UsageError(
+            f"{source.name} is quantized by {method}, which cannot be trained here. "
+            "Use the unquantized model, with --quant_method bnb. If none is published, load this one in transformers, "
+            "dequantize it, and save that."
+        )
+    if is_mxfp4(config):
+        logger.warning("%s is stored in MXFP4. It is dequantized as it loads, and takes more memory.", source.name)
+    sees = is_multimodal(config) and not config.is_encoder_decoder
+    if not sees and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
+        raise UsageError(f"{source.name} ({config.model_type}) is not a causal language model.")
+
+
+def default_dtype(config: Any, on_gpu: bool) -> Dtype:
+    """Most CPUs emulate 16-bit arithmetic, many times slower, and GPUs before Ampere emulate bfloat16."""
+    own: Any = str(config.dtype or config.get_text_config().dtype).removeprefix("torch.")
+    if own == "None" and is_mxfp4(config):  # Such a config may name no precision, and the rest of it is bfloat16.
+        own = "bfloat16"
+    if on_gpu and own == "bfloat16" and _a_gpu_emulates_bfloat16():
+        logger.warning("This GPU has no bfloat16, so float16 is used. If that overflows, set --torch_dtype float32.")
+        return "float16"
+    return own if on_gpu and own in ("bfloat16", "float16") else "float32"
+
+
+def _a_gpu_emulates_bfloat16() -> bool:
+    import torch
+
+    from swift.llm.model.gpu import emulates_bfloat16
+
+    # The first GPU stands for the job's. A rank on an older one warns for itself.
+    return emulates_bfloat16(torch.device("cuda", 0))
+
+
+def usable_attention(wanted: Attention | None, on_gpu: bool) -> Attention | None:
+    """FlashAttention changes speed and not results, so its absence does not stop a job."""
+    from transformers import utils
+
+    if (
+        wanted
+        and wanted.startswith("flash")
+        and not (on_gpu and getattr(utils, f"is_flash_attn_{wanted[-1]}_available")())
+    ):
+        logger.warning("--attn_impl %s is not available here, so torch's own attention kernel is used.", wanted)
+        return None
+    return wanted

@@ -1,0 +1,69 @@
+"""Tells a vision-language model's language model, towers and projector apart, by how it is built."""
+
+import re
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from swift.config.tuning import Part
+from swift.llm.model.loading.source import is_multimodal
+
+_PROJECTOR = re.compile("merger|projector|connector")
+
+
+def base_of(model: Any) -> Any:
+    """The transformers model, without PEFT's wrapper."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def is_spread(model: Any) -> bool:
+    """Its layers lie on several devices, between which accelerate's hooks move the tensors."""
+    return hasattr(base_of(model), "_hf_hook")
+
+
+def parts_of(model: Any) -> dict[torch.nn.Module | torch.Tensor, Part]:
+    """The part that each module and parameter belongs to. A text model is all `llm`."""
+    parts: dict[torch.nn.Module | torch.Tensor, Part] = {}
+
+    def assign(module: torch.nn.Module, part: Part) -> None:
+        parts.update(dict.fromkeys((*module.modules(), *module.parameters()), part))
+
+    assign(model, "llm")
+    base = base_of(model)
+    if not is_multimodal(base.config):
+        return parts
+    language = [module for module in (base.get_decoder(), base.get_output_embeddings()) if module is not None]
+    assign(base, "aligner")
+    for module in language:
+        assign(module, "llm")
+    for tower in _towers(base):
+        assign(tower, "vit")
+        for name, child in tower.named_children():
+            if _PROJECTOR.search(name):
+                assign(child, "aligner")
+    return parts
+
+
+def _towers(base: Any) -> list[torch.nn.Module]:
+    """The models inside that take no tokens."""
+    embedding = base.get_input_embeddings()
+    models = [base.get_encoder("image"), *(module for module in base.modules() if isinstance(module, PreTrainedModel))]
+    return [model for model in dict.fromkeys(models) if all(module is not embedding for module in model.modules())]
+
+
+def layers_of(base: Any) -> list[torch.nn.Module]:
+    """The repeated blocks of the language model and of the towers, none inside another."""
+    names = {name for module in base.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+
+    def find(module: torch.nn.Module, in_list: bool) -> list[torch.nn.Module]:
+        if in_list and (type(module).__name__ in names or not names):
+            return [module]
+        return [layer for child in module.children() for layer in find(child, isinstance(module, torch.nn.ModuleList))]
+
+    return find(base, in_list=False)
+
+
+def language_layers(base: Any) -> list[torch.nn.Module]:
+    parts = parts_of(base)
+    return [layer for layer in layers_of(base) if parts[layer] == "llm"]

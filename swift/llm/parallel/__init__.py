@@ -1,0 +1,1 @@
+"""Which ranks share rows and weights, and the engines that keep them in step."""

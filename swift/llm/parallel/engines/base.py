@@ -1,0 +1,56 @@
+"""What the training loop needs from an engine."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from swift.llm.checkpoint.optimizer_state import Shard
+from swift.llm.data.batching.loader import MicroBatch
+from swift.llm.model.objective import Objective
+
+
+@dataclass(frozen=True)
+class LossScale:
+    """float16's loss scale, and the number of steps since it last changed."""
+
+    scale: float
+    steady_steps: int
+
+
+class Engine(Protocol):
+    """Built before the model is loaded, since it may shard the weights as they load.
+
+    All ranks call every method, in the same order.
+    """
+
+    optimizer: torch.optim.Optimizer
+    autocast: torch.dtype | None
+    sharded: bool
+    """Ranks hold parts of the state, and exchange them while the model runs. So all must run the same modules."""
+    loss_scale: LossScale | None
+
+    def writable(self, parameter: torch.Tensor) -> AbstractContextManager[Any]:
+        """Makes a parameter whole, to be written, before the model is attached."""
+
+    def attach(self, objective: Objective) -> None:
+        """Takes over the loaded model, and builds its optimizer."""
+
+    def forward(self, batch: MicroBatch, **options: Any) -> torch.Tensor:
+        """Calls the objective, for a pass that needs no gradient."""
+
+    def accumulate(self, batch: MicroBatch, weight: float, *, last: bool) -> torch.Tensor:
+        """Adds the gradient of `weight` x the loss, summed over ranks. Returns the objective's output."""
+
+    def step(self, learning_rate: float) -> float:
+        """Clips and applies the gradients unless they are not finite. Returns their norm before clipping."""
+
+    def shards(self) -> list[Shard]:
+        """The parts of the trainable parameters that this rank updates."""
+
+    def gather(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        """A copy of the whole parameter in host memory, on rank 0."""
+
+    def close(self) -> None:
+        """Gives up what the engine holds beyond its own memory."""

@@ -1,0 +1,1 @@
+"""Chooses the micro-batch size and the amount of gradient checkpointing that fit in memory."""

@@ -1,0 +1,1 @@
+"""Turns the flags into a `Job`. This is the only part of training that sees the flags."""

@@ -1,0 +1,126 @@
+"""A job's identity: the flags that affect its weights, in a form that does not depend on how they were spelled."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from swift.config.media import MediaLimits
+from swift.config.text import without_secrets
+from swift.config.train import TrainArguments
+from swift.config.tuning import OF_AN_ADAPTER
+from swift.llm.checkpoint.integrity import sampled_checksum
+from swift.llm.data.readers.locations import HubFile
+from swift.llm.data.readers.sources import Source
+from swift.llm.data.store.inputs import read_system_prompt
+from swift.llm.model.loading.source import ModelSource, missing_file
+
+Identity = dict[str, Any]
+"""JSON values by flag. A flag whose value cannot be known is left out, and then matches any value."""
+
+_DIGEST = "sha256:"
+_BESIDE_THE_WEIGHTS = (
+    *("config.json", "adapter_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+    *("preprocessor_config.json", "processor_config.json"),
+)
+
+
+def identity_of(args: TrainArguments, source: ModelSource, adapter: Path | None) -> Identity:
+    """Files count by their contents, so a job may move, and a path may come to hold another job's data."""
+    alterations = source.alterations
+    limits = asdict(MediaLimits.read(os.environ, args.max_pixels, args.model_kwargs))
+    del limits["url_timeout"]
+    identity = plain_flags(args) | {
+        "model": weights_digest(source.folder),
+        "adapters": adapter and weights_digest(adapter),
+        "dataset": _digest(_data_facts(spec, args) for spec in args.train_specs),
+        "system": None if args.system is None else _digest([read_system_prompt(args.system)]),
+        "chat_template": alterations.chat_template and _digest([alterations.chat_template]),
+        "new_special_tokens": list(alterations.new_tokens),
+        "external_plugins": plugins_digest(alterations.plugins),
+        "max_pixels": limits.pop("max_pixels"),
+        "model_kwargs": limits,
+    }
+    del identity["model_revision"], identity["cached_dataset"]  # They are part of `model` and `dataset`.
+    if missing_file(source.folder):  # A dry run downloads no weights.
+        del identity["model"]
+    return identity
+
+
+def plain_flags(args: TrainArguments) -> Identity:
+    """Reads no file. Values that train alike are given one form."""
+    values = {name: getattr(args, name) for name in args.affecting("tokens", "order", "batch", "weights")}
+    values |= {
+        "learning_rate": args.peak_learning_rate,
+        "optim": args.optim.removesuffix("_fused"),
+        "lr_scheduler_kwargs": {name: _number(value) for name, value in (args.lr_scheduler_kwargs or {}).items()},
+        "target_modules": sorted({*args.target_modules}),
+        "modules_to_save": sorted({*args.modules_to_save}),
+        "quant_method": args.bits and "bnb",
+        "quant_bits": args.bits,
+        "rope_scaling": args.rope_scaling or None,
+        "loss_scale": args.loss_scope + "+ignore_empty_think" * args.skips_empty_think,
+        "split_dataset_ratio": 0.0 if args.validation_specs else args.split_dataset_ratio,
+        "streaming": args.streaming and args.max_steps > 0,
+        "packing_length": (args.packing_length or args.max_length) if args.packing else None,
+        **{f"freeze_{part}": part in args.frozen_parts for part in ("llm", "vit", "aligner")},
+    }
+    if args.tuner_type == "full":
+        values |= dict.fromkeys(OF_AN_ADAPTER)
+    return dict(json.loads(json.dumps(without_secrets(values), default=str)))
+
+
+def differing(ours: Identity, theirs: Identity) -> list[str]:
+    return [name for name, value in ours.items() if theirs.get(name, value) != value]
+
+
+def describe(name: str, theirs: Any) -> str:
+    if isinstance(theirs, str) and theirs.startswith(_DIGEST):
+        return f"--{name} had other contents"
+    return f"--{name} was {'unset' if theirs is None else json.dumps(theirs, ensure_ascii=False)}"
+
+
+def weights_digest(folder: Path) -> str:
+    """Of a model or an adapter. Large weight files are sampled, so that this takes no time."""
+    weights = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*_model*.bin"))
+    others = [path for name in _BESIDE_THE_WEIGHTS if (path := folder / name).is_file()]
+    return _digest([*map(_sampled, weights), *map(_hashed, others)])
+
+
+def plugins_digest(plugins: Iterable[Path]) -> str | None:
+    hashes = [_hashed(path) for path in plugins]
+    return _digest(hashes) if hashes else None
+
+
+def _data_facts(spec: str, args: TrainArguments) -> object:
+    source = Source.parse(spec, args)
+    if not (args.streaming and args.max_steps > 0):
+        return source.sample, [_hashed(path) for path in source.paths()]
+    # A stream is neither downloaded nor read to its end.
+    return source.sample, [
+        (file.repository.id, file.name) if isinstance(file, HubFile) else _sampled(file) for file in source.files
+    ]
+
+
+def _hashed(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _sampled(path: Path) -> tuple[int, int]:
+    return path.stat().st_size, sampled_checksum(path)
+
+
+def _digest(facts: Iterable[object]) -> str:
+    return _DIGEST + hashlib.sha256(json.dumps(list(facts)).encode()).hexdigest()
+
+
+def _number(value: object) -> object:
+    """YAML files give numbers as text."""
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value

@@ -1,0 +1,170 @@
+"""Where a run starts from, and what keeps it from continuing an earlier one exactly."""
+
+import json
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from swift.config.errors import UsageError
+from swift.config.train import TrainArguments
+from swift.config.tuning import OF_AN_ADAPTER
+from swift.llm.checkpoint import latest
+from swift.llm.checkpoint.format import (
+    FOREIGN_OPTIMIZER,
+    MANIFEST,
+    OPTIMIZER,
+    Checkpoint,
+    TrainerState,
+    is_foreign,
+    read_checkpoint,
+    read_foreign,
+)
+from swift.llm.model.loading.source import missing_file
+
+logger = logging.getLogger(__name__)
+
+_ADAPTER_CONFIG = "adapter_config.json"
+_SET_BY_THE_ADAPTER = {
+    "lora_rank": "r",
+    "lora_alpha": "lora_alpha",
+    **{name: name for name in ("use_dora", "use_rslora", "modules_to_save")},
+    "init_weights": "init_lora_weights",
+}
+MAKE_THE_BASE = ("new_special_tokens", "rope_scaling", "max_model_len")
+_CHOOSE_WHAT_TRAINS = ("freeze_llm", "freeze_vit", "freeze_aligner")
+
+
+@dataclass(frozen=True)
+class Start:
+    weights: Path | None = None
+    """An adapter, or a whole model that stands in for `--model`."""
+    resume: Checkpoint | None = None
+    """The checkpoint whose steps are continued."""
+    with_optimizer: bool = False
+
+
+def resumes_latest(args: TrainArguments) -> bool:
+    given = args.resume_from_checkpoint or ""
+    return given.lower() in ("latest", "true") and not Path(given).exists()
+
+
+def find_start(args: TrainArguments) -> Start:
+    """From the checkpoint or the adapter that the flags name by its path."""
+    given = args.resume_from_checkpoint or next(iter(args.adapters), None)
+    return start_from(_locate(given), args) if given else Start()
+
+
+def start_from(folder: Path, args: TrainArguments) -> Start:
+    weights_only = args.resume_only_model or not args.resume_from_checkpoint
+    checkpoint = read_foreign(folder) if is_foreign(folder) else read_checkpoint(folder, weights_only)
+    _check_weights(folder, args)
+    if not args.resume_from_checkpoint or (args.resume_only_model and args.ignore_data_skip):
+        return Start(folder)
+    if checkpoint is None:
+        if not args.resume_only_model:
+            raise UsageError(
+                f"{folder} has no trainer_state.json, so its step is unknown. To start from its weights, "
+                "add --resume_only_model true."
+            )
+        return Start(folder)
+    if args.ignore_data_skip:
+        checkpoint = replace(checkpoint, state=replace(checkpoint.state, data_restart=checkpoint.state.global_step))
+    return Start(folder, checkpoint, not args.resume_only_model and _can_keep_optimizer(checkpoint, args))
+
+
+def _locate(given: str) -> Path:
+    folder = Path(given).expanduser().resolve()
+    is_checkpoint = (folder / MANIFEST).exists() or (folder / "trainer_state.json").exists()
+    if not is_checkpoint and (inside := latest.find_in(folder)):
+        return inside
+    if not is_checkpoint and not is_foreign(folder) and (folder / "logging.jsonl").exists():
+        raise UsageError(f"The run in {folder} saved no checkpoint. Leave out --resume_from_checkpoint.")
+    return folder
+
+
+def has_optimizer(folder: Path) -> bool:
+    if not (found := (folder / OPTIMIZER).is_dir() or (folder / FOREIGN_OPTIMIZER).is_file()):
+        logger.warning("%s holds no optimizer state that can be read here, so that starts afresh.", folder)
+    return found
+
+
+def _check_weights(folder: Path, args: TrainArguments) -> None:
+    is_adapter = (folder / _ADAPTER_CONFIG).is_file()
+    if is_adapter == (args.tuner_type == "full"):
+        then = "lora" if is_adapter else "full"
+        raise UsageError(f"{folder} was trained with --tuner_type {then}, and cannot go on with {args.tuner_type}.")
+    if not is_adapter and (missing := missing_file(folder)):
+        raise UsageError(f"{folder} is not a whole model: {missing} is missing.")
+
+
+def _can_keep_optimizer(checkpoint: Checkpoint, args: TrainArguments) -> bool:
+    if not has_optimizer(checkpoint.folder):
+        return False
+    for name in ("tuner_type", "optim"):
+        now = getattr(args, name)
+        then = checkpoint.args.get(name, now)
+        if then.removesuffix("_fused") != now.removesuffix("_fused"):
+            raise UsageError(
+                f"{checkpoint.folder} was trained with --{name} {then}, and cannot go on with {now}. "
+                "To take only its weights, add --resume_only_model true."
+            )
+    return True
+
+
+def inherit_base(args: TrainArguments, start: Start) -> TrainArguments:
+    """Weights fit only the template, the vocabulary and the positions that they were trained with."""
+    try:
+        recorded = json.loads((start.weights / "args.json").read_bytes()) if start.weights else {}
+    except (OSError, ValueError):
+        return args
+    if start.weights and recorded.get("chat_template") and (own := start.weights / "chat_template.jinja").is_file():
+        args = args.filled_in(chat_template=args.chat_template or str(own))
+    if (bits := recorded.get("quant_bits") or (recorded.get("quant_method") and 4)) and not args.bits:
+        logger.warning("%s was trained on %s-bit weights, and goes on without --quant_bits.", start.weights, bits)
+    return args.filled_in(
+        **{name: recorded[name] for name in MAKE_THE_BASE if recorded.get(name) and not args.changed(name)}
+    )
+
+
+def keep_settings(args: TrainArguments, start: Start) -> TrainArguments:
+    """An adapter keeps its shape, and an optimizer the parts that it trains."""
+    kept: dict[str, Any] = {}
+    if start.with_optimizer and start.resume:
+        kept |= {name: start.resume.args[name] for name in _CHOOSE_WHAT_TRAINS if name in start.resume.args}
+    if start.weights and args.tuner_type != "full":
+        config = json.loads((start.weights / _ADAPTER_CONFIG).read_bytes())
+        kept |= {name: config[key] for name, key in _SET_BY_THE_ADAPTER.items() if key in config}
+        recorded = start.resume.args if start.resume else {}
+        kept["target_modules"] = recorded.get("target_modules") or config.get("target_modules") or args.target_modules
+        if isinstance(pattern := config.get("target_modules"), str) and pattern != "all-linear":
+            kept |= {"target_regex": pattern, "target_modules": args.target_modules}
+        elif args.target_regex:  # For fused experts, the config lists what a regular expression matched.
+            kept["target_regex"] = recorded.get("target_regex")
+        if "lora_dropout" not in args.given:
+            args = args.filled_in(lora_dropout=recorded.get("lora_dropout", config.get("lora_dropout", 0)))
+    settled = args.filled_in(**kept)
+    for name in kept:
+        if name in args.given and getattr(settled, name) != getattr(args, name):
+            logger.warning("--%s stays %s, as in %s.", name, kept[name], start.weights)
+    return settled
+
+
+def warn_of_changes(checkpoint: Checkpoint, state: TrainerState, args: dict[str, Any]) -> None:
+    now, then = json.loads(json.dumps(args)), checkpoint.args
+    is_touchy = now["torch_dtype"] != "float32" or (now["lora_dropout"] and now["tuner_type"] != "full")
+    same_ranks = checkpoint.state.ranks in (0, state.ranks)
+    from_the_checkpoint = {"adapters", *OF_AN_ADAPTER} - {"lora_dropout"}
+    names = [name for name in TrainArguments.affecting("order", "weights") if name not in from_the_checkpoint]
+    names += TrainArguments.affecting("rounding") if is_touchy and same_ranks else []
+    changes = [f"--{name} was {then[name]}" for name in names if then.get(name, now[name]) != now[name]]
+    if is_touchy and not same_ranks:
+        changes.append(f"it had {checkpoint.state.ranks} ranks, on which dropout and 16-bit rounding depend")
+    if checkpoint.state.max_steps not in (0, state.max_steps):
+        changes.append(f"the run had {checkpoint.state.max_steps} steps")
+    if not checkpoint.state.data_fingerprint:
+        changes.append("another program wrote it, which ordered the rows differently")
+    elif state.data_fingerprint != checkpoint.state.data_fingerprint:
+        changes.append("the training data was different")
+    if changes:
+        logger.warning("This will not continue the earlier run exactly: %s.", "; ".join(changes))

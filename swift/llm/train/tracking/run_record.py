@@ -1,0 +1,217 @@
+"""The committer's side of a job: the one process that keeps its log and commits its checkpoints."""
+
+import math
+import shutil
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from swift.llm.checkpoint import format, latest
+from swift.llm.checkpoint.background_writer import Written
+from swift.llm.checkpoint.format import JobRecord, TrainerState
+from swift.llm.checkpoint.run_folder import set_aside, version_of
+from swift.llm.model.loading import stop_tokens
+from swift.llm.train.divergence import NonFiniteSteps
+from swift.llm.train.metrics import Choices, EvalMetrics, StepMetrics
+from swift.llm.train.planning.identity import Identity
+from swift.llm.train.planning.plan import Job
+from swift.llm.train.planning.resume import Start, has_optimizer
+from swift.llm.train.tracking.run_log import RunLog
+from swift.llm.train.tracking.trackers import Trackers
+
+
+@dataclass
+class _Pending:
+    """A checkpoint that ranks are still writing."""
+
+    target: Path
+    staging: Path
+    state: TrainerState
+    non_finite: NonFiniteSteps
+    reports: dict[int, Written] = field(default_factory=dict)
+
+
+class RunRecord:
+    """Every checkpoint in `folder` must be this job's. `resumes_own` says that the resumed one is, too."""
+
+    def __init__(self, job: Job, processor: Any, folder: Path, identity: Identity, resumes_own: bool) -> None:
+        self.job, self.folder, self._identity = job, folder, identity
+        self._non_finite = NonFiniteSteps.at(job.resume)
+        # A run that was only interrupted must end as it would have without the interruption.
+        was_interrupted = resumes_own and job.resume is not None and job.resume.state.max_steps == job.schedule.steps
+        self.must_learn_after = 0 if was_interrupted else self.first_step
+        self._planned, self._processor = job, processor
+        self._state = job.initial_state()
+        self._evaluation: EvalMetrics | None = None
+        self._pending: _Pending | None = None
+        self._settled: dict[str, Any] = {}
+        self._saved_at = time.monotonic()
+        self.last_checkpoint = job.resume.folder if job.resume else None
+        continues_here = self.last_checkpoint is not None and self.last_checkpoint.parent == folder
+        # Only this run's own checkpoints are ever pruned.
+        earlier = format.committed(folder) if continues_here else []
+        earlier = [path for path in earlier if latest.began(path) == self._state.first_started]
+        self._checkpoints = [path for path in earlier if format.step_of(path) <= self._state.global_step]
+        self._inherited = set(self._checkpoints)
+        trackers = Trackers(job.args, folder, self._args())
+        if not continues_here:
+            set_aside(folder / "args.json")
+        format.write_json(folder / "args.json", self._args())
+        self.log = RunLog(folder, job.schedule, self._state, trackers, continues_here)
+
+    @property
+    def first_step(self) -> int:
+        return self.job.resume.state.global_step if self.job.resume else 0
+
+    @property
+    def seconds_to_save(self) -> float:
+        minutes = self.job.args.save_minutes
+        return self._saved_at + 60 * minutes - time.monotonic() if minutes else math.inf
+
+    @property
+    def has_stopped_gaining(self) -> bool:
+        state = self._pending.state if self._pending else self._state
+        return state.saves_without_gain >= (self.job.args.early_stop_interval or math.inf)
+
+    @property
+    def best_checkpoint(self) -> Path | None:
+        return Path(self._state.best_model_checkpoint) if self._state.best_model_checkpoint else None
+
+    @property
+    def has_learned_nothing(self) -> bool:
+        step = self.log.step
+        last_finite = self._non_finite.last_finite(step)
+        return last_finite == 0 < step or last_finite <= self.must_learn_after < step
+
+    @property
+    def first_non_finite_step(self) -> int | None:
+        """None unless the latest step was not finite."""
+        return self._non_finite.steps[0] if self.log.step in self._non_finite.steps else None
+
+    def checkpoints_before_divergence(self) -> list[Path]:
+        """They may lie in the folder of an earlier run that this one continues."""
+        earlier = []
+        if resume := self._planned.resume:
+            run = resume.folder.parent
+            nearby = latest.candidates(run.parent if version_of(run) is not None else run)
+            earlier = [
+                path
+                for path in (resume.folder, *nearby)
+                if format.has_numbered_name(path)
+                and format.step_of(path) <= resume.state.global_step
+                and (path == resume.folder or latest.began(path) == self._state.first_started)
+            ]
+        return self._non_finite.checkpoints_before([*self._checkpoints, *filter(Path.exists, earlier)])
+
+    def settle(self, choices: Choices) -> None:
+        tokens = choices.tokens_per_micro_batch
+        self._state = replace(self._state, max_tokens_per_micro_batch=tokens, compiled=choices.compiled)
+        self._settled = {
+            "max_tokens_per_micro_batch": tokens,
+            "gradient_checkpointing": choices.recomputed_layers > 0,
+            "torch_compile": choices.compiled,
+        }
+        self._saved_at = time.monotonic()
+        format.write_json(self.folder / "args.json", self._args())
+
+    def add_step(self, metrics: StepMetrics) -> dict[str, Any] | None:
+        self._non_finite = self._non_finite.after(metrics.step, finite=not metrics.skipped)
+        return self.log.add_step(metrics)
+
+    def add_evaluation(self, metrics: EvalMetrics) -> dict[str, Any]:
+        self._evaluation = metrics
+        return self.log.add_evaluation(metrics)
+
+    def begin_checkpoint(self, step: int) -> Path:
+        """Returns the folder for the ranks to write into."""
+        target = self.folder / f"checkpoint-{step}"
+        self._pending = _Pending(target, format.stage(target), self._state_at(step, target), self._non_finite)
+        self._saved_at = time.monotonic()
+        return self._pending.staging
+
+    def add_written(self, report: Written) -> Path | None:
+        """With the last rank's report, commits the checkpoint and returns it. Only then do older ones go."""
+        pending = self._pending
+        if pending is None or pending.staging.name != report.staging:
+            return None
+        pending.reports[report.rank] = report
+        if len(pending.reports) < self.job.ranks:
+            return None
+        state, target = replace(pending.state, **pending.reports[0].state), pending.target
+        files = {name: facts for written in pending.reports.values() for name, facts in written.files.items()}
+        try:
+            self._processor.save_pretrained(own := pending.staging / ".committer")
+            format.write_json(own / stop_tokens.FILE, self.job.generation_config)
+            format.write_records(own, state, self._args(), JobRecord(self._identity, [*pending.non_finite.steps]))
+            format.commit(pending.staging, target, files | format.hand_in(own, pending.staging))
+        except Exception as error:  # The tokenizer's own code raises a bare Exception on a full disk.
+            raise format.cannot_write(pending.staging, error) from None
+        self._state, self.last_checkpoint, self._pending = state, target, None
+        format.link("last-checkpoint", target)
+        best = self.best_checkpoint
+        if self.job.args.create_checkpoint_symlink:
+            format.link("last", target)
+            if best == target:
+                format.link("best", target)
+        kept = [path for path in self._checkpoints if path != target]
+        ends_finite = state.global_step == state.max_steps and state.global_step not in pending.non_finite.steps
+        spared = [] if ends_finite else pending.non_finite.checkpoints_before(kept)
+        best = best and self.folder / best.name  # The folder may have moved since that path was recorded.
+        self._checkpoints = format.prune([*kept, target], self.job.args.save_total_limit, best, spared)
+        return target
+
+    def rewind(self, ranks: int) -> None:
+        """Goes back to the last whole checkpoint, or to where the run began, for a new group of ranks."""
+        self._discard_pending()
+        job = self._planned
+        if found := latest.newest_whole(path for path in self._checkpoints[::-1] if path not in self._inherited):
+            job = replace(job, start=Start(found, format.read_checkpoint(found), has_optimizer(found)))
+        if ranks == self.job.ranks and self._settled:  # Dropout's masks depend on these two.
+            kept = {name: self._settled[name] for name in ("max_tokens_per_micro_batch", "torch_compile")}
+            job = replace(job, args=job.args.filled_in(**kept))
+        self.job = replace(job, ranks=ranks)
+        self._state, self._evaluation = self.job.initial_state(), None
+        self._non_finite = NonFiniteSteps.at(job.resume)
+        self.last_checkpoint = job.resume.folder if job.resume else None
+        self._checkpoints = [path for path in self._checkpoints if format.step_of(path) <= self.first_step]
+        self.log.rewind(self._state)
+
+    def finish(self, model_info: str) -> dict[str, Any]:
+        summary = {
+            "model_parameter_info": model_info,
+            "last_model_checkpoint": self.last_checkpoint and str(self.last_checkpoint),
+            "best_model_checkpoint": self._state.best_model_checkpoint,
+            "best_metric": self._state.best_metric,
+            "global_step": self.log.step,
+        }
+        self.log.write(summary)
+        self.log.plot()
+        return summary | {"log_history": self.log.history}
+
+    def close(self) -> None:
+        self._discard_pending()
+        self.log.close()
+
+    def _discard_pending(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            shutil.rmtree(pending.staging, ignore_errors=True)
+
+    def _args(self) -> dict[str, Any]:
+        return self.job.recorded_args() | self._settled | {"output_dir": str(self.folder)}
+
+    def _state_at(self, step: int, target: Path) -> TrainerState:
+        state = replace(
+            self._state,
+            global_step=step,
+            epoch=step / self.job.schedule.steps_per_epoch,
+            log_history=list(self.log.history),
+            unlogged_steps=[metrics.to_json() for metrics in self.log.window],
+        )
+        if self._evaluation is None or self._evaluation.step != step:
+            return state
+        metric = getattr(self._evaluation, self.job.args.metric_for_best_model)
+        if self.job.args.is_better(metric, state.best_metric):
+            return replace(state, best_metric=metric, best_model_checkpoint=str(target), saves_without_gain=0)
+        return replace(state, saves_without_gain=state.saves_without_gain + 1)

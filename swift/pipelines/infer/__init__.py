@@ -1,0 +1,1 @@
+"""`swift infer` and `swift deploy`."""

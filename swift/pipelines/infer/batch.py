@@ -1,0 +1,120 @@
+"""Takes the rows of `swift infer` through the engines, in flat memory."""
+
+import asyncio
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from swift.config.errors import UsageError
+from swift.config.infer import InferArguments
+from swift.config.text import printable
+from swift.llm.data.bad_rows import BadRowError
+from swift.llm.data.store.inputs import read_system_prompt
+from swift.llm.infer.batch.questions import Question, Questions
+from swift.llm.infer.batch.results import Results
+from swift.llm.infer.messages import Answer, Piece, RequestError
+from swift.llm.infer.prompts import Prompter
+from swift.llm.infer.supervision.pool import Pool
+from swift.pipelines.terminal import Terminal
+
+_WINDOW = 32  # How far beyond a slow row the others may get, in engines' worths.
+_REPORT_EVERY = 10.0
+
+
+class Batch:
+    def __init__(self, flags: InferArguments, questions: Questions, results: Results, terminal: Terminal) -> None:
+        self._flags, self._questions, self._results, self._terminal = flags, questions, results, terminal
+        self._system = read_system_prompt(flags.system)
+        columns = (
+            TextColumn("rows"),
+            MofNCompleteColumn(),
+            BarColumn(20),
+            TextColumn("{task.description}"),
+            TimeRemainingColumn(),
+        )
+        self._bar = Progress(*columns, console=terminal.out, disable=not terminal.out.is_terminal or bool(flags.stream))
+        self._tokens, self._began, self._reported = 0, 0.0, 0.0
+
+    def check_earlier_lines(self) -> None:
+        records = self._questions.records()
+        for number, line in enumerate(self._results.lines(), start=1):
+            record = next(records, None)
+            if record is None or not Question.of(record, self._questions.parsing, self._system).is_answered_by(line):
+                raise UsageError(
+                    f"Line {number} of {self._results.path} is not this job's. Give another --result_path."
+                )
+        if done := self._results.written + len(self._results.early):
+            self._terminal.line("resuming", f"{done:,} of {self._questions.count:,} rows are answered already")
+
+    async def run(self, pool: Pool, prompter: Prompter) -> None:
+        """A sliding window: a row goes in as soon as another is done."""
+        results, at_once = self._results, 1 if self._flags.stream else pool.capacity * 5 // 4 + 1
+        self._task = self._bar.add_task("", total=self._questions.count, completed=results.written)
+        self._began = self._reported = time.monotonic()
+        tasks: set[asyncio.Task[None]] = set()
+        self._threads = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
+        with self._bar:
+            try:
+                for index, record in enumerate(self._questions.records()):
+                    while len(tasks) >= at_once or (tasks and index - results.written > _WINDOW * pool.capacity):
+                        await _reap(tasks)
+                    if not results.has(index):
+                        question = Question.of(record, self._questions.parsing, self._system)
+                        tasks.add(asyncio.create_task(self._answer(index, question, pool, prompter)))
+                while tasks:
+                    await _reap(tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+                self._threads.shutdown(wait=False, cancel_futures=True)
+        seconds = time.monotonic() - self._began
+        self._terminal.line("generated", f"{self._tokens:,} tokens in {seconds:.1f} s")
+
+    async def _answer(self, index: int, question: Question, pool: Pool, prompter: Prompter) -> None:
+        flags, outcome = self._flags, Answer() if question.conversation else question.fault
+        reply = None
+        try:
+            if question.conversation:
+                prompt = await asyncio.get_running_loop().run_in_executor(
+                    self._threads, prompter.of_conversation, question.conversation, question.source
+                )
+                seed, logprobs = flags.seed << 32 | index, flags.top_logprobs if flags.logprobs else None
+                request = prompter.request(
+                    question.source, prompt, seed=seed % 2**63, logprobs=logprobs, include_stop_str_in_output=True
+                )
+                if flags.stream:
+                    self._terminal.line(f"row {index + 1}", question.conversation.messages[-1].content)
+                outcome = await (
+                    pool.answer(request, self._print, self._again) if flags.stream else pool.answer(request)
+                )
+                self._tokens += outcome.generated
+                reply = prompter.parser(question.conversation, prompt).feed(outcome.text, is_last=True)
+        except (BadRowError, RequestError) as error:
+            outcome = str(error)
+        if isinstance(outcome, str) and flags.strict:
+            raise UsageError(f"{question.source}: {outcome}")
+        self._results.add(index, question.line(outcome, flags.logprobs, reply))
+        self._report()
+
+    def _print(self, piece: Piece) -> None:
+        self._terminal.out.print(printable(piece.text), end="\n" if piece.finish_reason else "")
+
+    def _again(self) -> None:
+        self._terminal.out.print("\n(asking again)")
+
+    def _report(self) -> None:
+        now, done = time.monotonic(), self._results.written + len(self._results.early)
+        speed = f"{self._tokens / (now - self._began):,.0f} tokens/s"
+        self._bar.update(self._task, completed=done, description=speed)
+        if self._bar.disable and (now - self._reported > _REPORT_EVERY or done == self._questions.count):
+            self._reported = now
+            self._terminal.line("rows", f"{done:,}/{self._questions.count:,}  {speed}")
+
+
+async def _reap(tasks: set[asyncio.Task[None]]) -> None:
+    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    tasks -= done
+    if errors := [error for task in done if (error := task.exception())]:
+        raise errors[0]

@@ -1,0 +1,55 @@
+"""`swift deploy`: an OpenAI-compatible server over watched engines."""
+
+import ipaddress
+import os
+import socket
+from dataclasses import replace
+
+from swift.config.errors import UsageError
+from swift.config.infer import DeployArguments
+from swift.config.nodes import number_in
+from swift.llm.infer.supervision.pool import Pool
+from swift.pipelines.infer.engine_plan import after_merging, make_plan
+from swift.pipelines.infer.engines import Prompters, joining, with_engines
+from swift.pipelines.terminal import Terminal
+from swift.serve.app import build_app
+from swift.serve.listening import listen
+
+
+def deploy(args: DeployArguments) -> None:
+    port = number_in(os.environ, "API_PORT") or 8000 if args.port is None else args.port
+    args = replace(args, port=port, api_key=args.api_key or os.environ.get("API_KEY"))
+    with Terminal() as terminal:
+        plan = make_plan(args, terminal)
+        name = args.served_model_name or plan.name
+        if any(adapter.name == name for adapter in plan.adapters):
+            raise UsageError(f"{name} names both the model and an adapter. Change one, or --served_model_name.")
+        if args.dry_run:
+            plan.show(terminal)
+            terminal.line("dry run", f"no weights were loaded; it would listen at {args.host}:{port}")
+            return
+
+        async def serve(pool: Pool, prompters: Prompters) -> None:
+            models = {label or name: prompter for label, prompter in prompters.items()}
+            app = build_app(pool, models, args, lambda text: terminal.line("request", text) if args.verbose else None)
+            await listen(app, listener, lambda url: terminal.line("ready", f"{url}/v1 serves {', '.join(models)}"))
+
+        with joining(plan) as part:
+            if part.drives:
+                with _bind(args.host, port) as listener:
+                    if not args.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+                        terminal.notice(f"Anyone who reaches {args.host}:{port} can use the model. Set --api_key.")
+                    with_engines(after_merging(plan, terminal), part, terminal, serve)
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Now, so that a port in use is found before the weights load. Connections are refused until it listens."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # Or a second server could bind it meanwhile.
+    except OSError as error:
+        listener.close()
+        raise UsageError(f"Cannot listen at {host}:{port}: {error.strerror}. Change --host or --port.") from None
+    return listener

@@ -1,0 +1,156 @@
+"""What will answer, and on how many devices: all that can be settled from small files, in a second."""
+
+import logging
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from swift.config.errors import UsageError
+from swift.config.infer import ServingFlags
+from swift.config.media import MediaLimits
+from swift.config.nodes import NodePlan, under_torchrun
+from swift.llm.infer.engines.backends import find_vllm
+from swift.llm.infer.engines.splits import Layout, check_split
+from swift.llm.infer.trained import Adapter, find_adapters, source_for, with_recorded
+from swift.llm.model.loading.source import read_json
+from swift.pipelines.export import merged_copy
+from swift.pipelines.launch import ROLE, Part, given_ranks, planned_ranks
+from swift.pipelines.terminal import Terminal
+from swift.ray.driver import discovery
+
+logger = logging.getLogger(__name__)
+
+F = TypeVar("F", bound=ServingFlags)
+
+
+@dataclass(frozen=True)
+class Plan(Generic[F]):
+    given: F
+    flags: F
+    """With what training recorded."""
+    adapters: tuple[Adapter, ...]
+    layout: Layout
+    on_ray: bool
+    name: str
+    vllm: str = ""
+    """Its command."""
+
+    @property
+    def checkpoint(self) -> Path | None:
+        folder = self.adapters[0].folder if self.adapters else Path(self.flags.model).expanduser()
+        return folder if self.adapters or (folder / "args.json").is_file() else None
+
+    def show(self, terminal: Terminal) -> None:
+        names = ", ".join(f"{one.name}={one.folder}" if one.name else str(one.folder) for one in self.adapters)
+        engines = (
+            self.layout if self.flags.on_vllm else f"{self.layout.replicas} replica{'s' * (self.layout.replicas > 1)}"
+        )
+        for label, text in {
+            "model": self.flags.model,
+            "adapters": names,
+            "engines": f"{self.flags.infer_backend}: {engines}",
+        }.items():
+            if text:
+                terminal.line(label, text)
+
+
+def make_plan(given: F, terminal: Terminal) -> Plan[F]:
+    if under_torchrun(os.environ):
+        raise UsageError("This command starts its own processes. Run it without torchrun, with NPROC_PER_NODE.")
+    given, adapters = find_adapters(given)
+    flags = with_recorded(given, next(iter(adapters), None))
+    for text in replace(given, quant_method=flags.quant_method, quant_bits=flags.quant_bits).idle_flags():
+        terminal.notice(text)
+    MediaLimits.read(os.environ, flags.max_pixels, flags.model_kwargs)
+    layout, on_ray = _layout(flags)
+    config = read_json(source_for(flags, None, with_weights=False).folder / "config.json")
+    if flags.on_vllm:
+        for doubt in check_split(config, layout, flags.admits_images):
+            terminal.notice(doubt)
+    _check_adapters(flags, adapters)
+    if flags.on_vllm:
+        _check_for_vllm(flags)
+    vllm = find_vllm(flags) if flags.on_vllm and not flags.dry_run else ""
+    name = os.path.basename(os.path.abspath(flags.model)).removeprefix("hf::").removeprefix("ms::")
+    return Plan(given, flags, tuple(adapters), layout, on_ray, name, vllm)
+
+
+def after_merging(plan: Plan[F], terminal: Terminal) -> Plan[F]:
+    if not plan.flags.merge_lora or not plan.adapters:
+        return plan
+    # The engine will compute in float32 there, and weights rounded to 16 bits would change its answers.
+    on_cpus = plan.flags.use_cpu or not (plan.flags.use_ray or discovery.local_gpus())
+    folder = merged_copy(
+        replace(plan.given, torch_dtype=plan.flags.torch_dtype or ("float32" if on_cpus else None)),
+        plan.adapters[0],
+        terminal,
+    )
+    given = replace(plan.given, model=str(folder), adapters=(), rope_scaling=None, model_revision=None)
+    return replace(plan, given=given, flags=with_recorded(given, None), adapters=())
+
+
+def _layout(flags: ServingFlags) -> tuple[Layout, bool]:
+    """A count of ranks is the total of devices. Also returns whether Ray is needed."""
+    layout = Layout()
+    if flags.on_vllm:
+        layout = Layout(
+            flags.vllm_tensor_parallel_size, flags.vllm_pipeline_parallel_size, flags.vllm_data_parallel_size or 1
+        )
+    count = given_ranks(flags)
+    nodes, gpus = NodePlan.read(flags, os.environ), 0 if flags.use_cpu else len(discovery.local_gpus())
+    if flags.device_groups or (not count and (nodes or (flags.use_ray and layout.devices == 1))):
+        devices = planned_ranks(flags).count
+    else:
+        devices = count * (nodes.nodes if nodes else 1) if count else layout.devices
+    if devices % layout.of_a_replica or (flags.on_vllm and flags.vllm_data_parallel_size and devices != layout.devices):
+        raise UsageError(
+            f"The job has {devices} devices, and {layout} takes {layout.devices}. NPROC_PER_NODE counts all of a "
+            "node's devices, and each replica takes tensor parallel x pipeline parallel of them."
+        )
+    layout = replace(layout, replicas=devices // layout.of_a_replica)
+    on_ray = flags.use_ray or nodes is not None or layout.replicas > 1
+    if not on_ray and 0 < gpus < devices and not flags.dry_run:
+        raise UsageError(f"The engine needs {devices} GPUs, and this machine has {gpus}.")
+    if not on_ray and not count and gpus > devices:
+        how = f"Only {devices} of {gpus} GPUs are used" if flags.on_vllm else f"The layers are spread over {gpus} GPUs"
+        logger.warning("%s. NPROC_PER_NODE=%d runs as many replicas as they hold, which is faster.", how, gpus)
+    return layout, on_ray
+
+
+def with_rank_count(plan: Plan[F], part: Part) -> F:
+    """The launch flags that give the plan its devices. The guard watches only the hosts, whose steps are short."""
+    flags = replace(plan.flags, stall_timeout=max(plan.flags.stall_timeout, 180), min_ranks=None)
+    counted = flags.device_groups or given_ranks(flags) or part.head
+    if counted or (flags.use_ray and plan.layout.of_a_replica == 1 and not flags.vllm_data_parallel_size):
+        return flags
+    if flags.use_ray and planned_ranks(flags).on_gpu:  # They may lie on several nodes.
+        return replace(
+            flags, device_groups={"engines": {"device": "GPU", "ranks": plan.layout.devices, "workers": ROLE}}
+        )
+    return replace(flags, nproc_per_node=plan.layout.devices)
+
+
+def _check_for_vllm(flags: ServingFlags) -> None:
+    if (flags.temperature or 0) > 2:
+        raise UsageError(f"vLLM takes a --temperature of at most 2, not {flags.temperature}.")
+    if flags.bits and not flags.merge_lora:
+        if flags.bits == 8:
+            raise UsageError("vLLM cannot quantize to 8 bits as it loads. Add --merge_lora true, or use transformers.")
+        logger.warning("4-bit weights need vllm-bnb-plugin beside a recent vLLM. --merge_lora true does without them.")
+
+
+def _check_adapters(flags: ServingFlags, adapters: list[Adapter]) -> None:
+    shared = len(adapters) > 1 or any(adapter.name for adapter in adapters)
+    if flags.merge_lora and shared:
+        raise UsageError("--merge_lora takes one adapter, without a name.")
+    for adapter in () if flags.merge_lora else adapters:
+        if flags.on_vllm and (why := adapter.why_vllm_cannot_take_it()):
+            raise UsageError(
+                f"vLLM cannot load the adapter in {adapter.folder}: it {why}. "
+                "Add --merge_lora true, or use --infer_backend transformers."
+            )
+        if shared and (why := adapter.why_it_changes_the_base()):
+            raise UsageError(
+                f"The adapter in {adapter.folder} {why}, so it cannot share a model. Serve it alone, unnamed."
+            )

@@ -1,0 +1,165 @@
+"""From a plan to running engines: what `swift infer` and `swift deploy` share."""
+
+import asyncio
+import logging
+import shutil
+import tempfile
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from swift.config.errors import SwiftError, UsageError, is_out_of_room
+from swift.llm.checkpoint.run_folder import run_folder
+from swift.llm.infer.engines import backends
+from swift.llm.infer.engines.splits import tower_does_not_divide
+from swift.llm.infer.prompts import Prompter
+from swift.llm.infer.supervision.faults import EngineError, Fault
+from swift.llm.infer.supervision.pool import Pool, running
+from swift.llm.infer.trained import Adapter, source_for, with_recorded
+from swift.llm.model.loading.source import cache_bytes_a_token, default_dtype, read_json
+from swift.pipelines.infer.engine_host import EngineHosts
+from swift.pipelines.infer.engine_plan import Plan, with_rank_count
+from swift.pipelines.launch import Part, cluster, given_ranks, report_idle, taking_part
+from swift.pipelines.run import DEFAULT_PARENT
+from swift.pipelines.terminal import Terminal
+from swift.ray import RayHelper, deferring_signals
+from swift.ray.driver import discovery
+from swift.ray.lockstep.report.failure_report import write_json
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Prompters = Mapping[str | None, Prompter]
+"""By the adapter's name. None is the model itself."""
+
+_NEED_RAY = ("ray_exp_name", "forward_env", "placement_timeout", "master_addr", "master_port")
+
+
+@dataclass
+class Logs:
+    folder: Path
+    faults: int = 0
+
+    def record(self, fault: Fault, name: str) -> None:
+        self.faults += 1
+        with suppress(OSError):
+            write_json(asdict(fault), self.folder / name)
+
+    def restarting(self, fault: Fault) -> None:
+        self.record(fault, f"incidents/failure-{self.faults + 1}.json")
+        logger.warning("%s\nStarting it again (fault %d).", fault, self.faults)
+
+
+def joining(plan: Plan[Any]) -> AbstractContextManager[Part]:
+    """With NNODES, only node 0 drives."""
+    return taking_part(plan.flags, Path(plan.flags.output_dir or DEFAULT_PARENT).expanduser().resolve())
+
+
+def with_engines(plan: Plan[Any], part: Part, terminal: Terminal, work: Callable[[Pool, Prompters], Awaitable[T]]) -> T:
+    """Runs `work` once every engine has answered. No engine outlives this call."""
+    with ExitStack() as stack:
+        logs = stack.enter_context(_logs(plan.flags.output_dir))
+        on_gpu = bool(discovery.local_gpus()) and not plan.flags.use_cpu
+        if plan.on_ray:  # Ray starts in the background while the tokenizer is read.
+            ranks = stack.enter_context(cluster(with_rank_count(plan, part), part))
+            RayHelper.attach(logs.folder)
+            on_gpu, size = ranks.on_gpu, plan.layout.of_a_replica
+            if ranks.count % size:
+                raise UsageError(f"The nodes have {ranks.count} devices in all, and each replica takes {size}.")
+            plan = replace(plan, layout=replace(plan.layout, replicas=ranks.count // size))
+        else:
+            report_idle(plan.flags, _NEED_RAY, "with one replica on this machine")
+        plan.show(terminal)
+        counted = plan.layout.devices if given_ranks(plan.flags) else None
+        with terminal.divert(logs.folder / "logs" / "driver.log"):
+            prompters = _prompters(plan)
+            backend = _backend(plan, prompters[None], on_gpu)
+            trials = [prompter.trial() for prompter in prompters.values()]
+        hosts = stack.enter_context(
+            closing(EngineHosts(backend, plan.layout, plan.on_ray, on_gpu, logs.folder / "logs", counted))
+        )
+        terminal.line("starting", f"logs are in {logs.folder / 'logs'}")
+
+        async def main() -> T:
+            async with running(backend, hosts, plan.layout.replicas, plan.flags, trials, logs.restarting) as pool:
+                return await work(pool, prompters)
+
+        return _until_a_signal(main)
+
+
+def _prompters(plan: Plan[Any]) -> Prompters:
+    """Each adapter is prompted as it was trained."""
+    of_the_base = {
+        name: getattr(plan.flags, name)
+        for name in ("model", "model_revision", "use_hf", "rope_scaling", "max_model_len")
+    }
+    adapters: dict[str | None, Adapter | None] = {None: None, **{adapter.name: adapter for adapter in plan.adapters}}
+    prompters = {}
+    for name, adapter in adapters.items():
+        flags = with_recorded(replace(plan.given, **of_the_base), adapter)
+        if adapter and flags.new_special_tokens != plan.flags.new_special_tokens:
+            raise UsageError(f"The adapter in {adapter.folder} has other added tokens than the first. Serve it alone.")
+        prompters[name] = Prompter(flags, source_for(flags, adapter), adapter)
+    limits = [one.reader.vision.settings for one in prompters.values() if one.reader.vision]
+    if any(own != limits[0] for own in limits):
+        logger.warning(
+            "The model and its adapters differ in their image limits, and an engine has one set. "
+            "For the answers of its training, serve an adapter alone and unnamed."
+        )
+    return prompters
+
+
+def _backend(plan: Plan[Any], prompter: Prompter, on_gpu: bool) -> backends.Backend:
+    reader = prompter.reader
+    flags = replace(plan.flags, torch_dtype=plan.flags.torch_dtype or default_dtype(reader.config, on_gpu))
+    source = source_for(flags, next(iter(plan.adapters), None))
+    weights = backends.Weights(flags, source, plan.adapters, reader.limits, on_gpu)
+    if not flags.on_vllm:
+        return backends.Transformers(weights)
+    if plan.adapters:
+        from swift.llm.model.adapters.tuning import check_adapter  # slow to import
+
+        for adapter in plan.adapters:  # vLLM would pass over the modules that it does not find.
+            check_adapter(source, adapter.folder, for_vllm=True)
+    options = backends.vllm_options(flags, source, reader.vision.settings if reader.vision else None)
+    if tower_does_not_divide(read_json(source.folder / "config.json"), plan.layout.tensor):
+        options["mm_encoder_tp_mode"] = "data"
+    return backends.Vllm(
+        weights, plan.layout, plan.vllm, prompter.context, options, cache_bytes_a_token(reader.config, 4)
+    )
+
+
+@contextmanager
+def _logs(given: str | None) -> Iterator[Logs]:
+    with run_folder(
+        Path(given or tempfile.mkdtemp(prefix="swift-logs-")).expanduser().resolve(), add_version=False
+    ) as folder:
+        logs = Logs(folder)
+        try:
+            yield logs
+        except EngineError as error:
+            logs.record(error.fault, "failure.json")
+            raise
+        except OSError as error:
+            if not is_out_of_room(error):
+                raise
+            raise SwiftError(f"Cannot write: {error.strerror}. Make room, and repeat the command.") from None
+        finally:
+            if not given and not logs.faults:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _until_a_signal(main: Callable[[], Awaitable[T]]) -> T:
+    """A signal cancels it, and is raised once it has unwound."""
+    with asyncio.Runner() as runner:
+        loop = runner.get_loop()
+        task = asyncio.ensure_future(main(), loop=loop)
+
+        def cancel(number: int) -> None:
+            loop.call_soon_threadsafe(task.cancel)
+
+        with deferring_signals(cancel):
+            loop.run_until_complete(asyncio.wait([task]))
+        return task.result()

@@ -1,0 +1,136 @@
+"""One group of ranks takes a job from its last checkpoint to its end, or to a fault."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, cast
+
+from swift.config.errors import SwiftError, first_line
+from swift.llm.checkpoint.background_writer import Written
+from swift.llm.parallel.replicas import first_difference
+from swift.llm.train.divergence import ADVICE, DivergedError
+from swift.llm.train.metrics import StepMetrics
+from swift.llm.train.node_check import Needs, NodeReport, judge_nodes
+from swift.llm.train.tracking.run_record import RunRecord
+from swift.pipelines.terminal import Terminal
+from swift.pipelines.train.display import SftDisplay
+from swift.pipelines.train.worker import Notice, SftWorker
+from swift.ray import RayHelper, deferring_signals, interrupted, out_of_step
+
+
+@dataclass
+class Attempt:
+    record: RunRecord
+    display: SftDisplay
+    terminal: Terminal
+    guarded: bool
+
+    def run(self, new_worker: Callable[[], SftWorker]) -> dict[str, Any]:
+        record, display, job = self.record, self.display, self.record.job
+        RayHelper.attach(record.folder, self._receive)
+        worker = new_worker()
+        self._check_nodes(worker)
+        worker.load(job, self.guarded)
+        self._check_replicas(worker, "before training")
+        record.settle(choices := worker.prepare())
+        model_info = worker.log_model_info()
+        display.model(model_info, choices)
+
+        with deferring_signals(self._ask_ranks_to_stop), display.progress(record.first_step):
+            try:
+                self._train(worker)
+                worker.finish_saving()
+            except SwiftError as error:
+                if interrupted():  # The signal will be raised in this error's place.
+                    last = (
+                        f"The last checkpoint is {record.last_checkpoint}"
+                        if record.last_checkpoint
+                        else "There is no checkpoint"
+                    )
+                    self.terminal.notice(f"Nothing more was saved: {first_line(error)} {last}.")
+                elif isinstance(error, DivergedError):
+                    raise DivergedError(" ".join([str(error), *self._report_divergence()])) from None
+                else:
+                    self._report_divergence()
+                raise
+        worker.unload()
+        if record.has_learned_nothing:
+            after = f" after step {record.must_learn_after}" if record.must_learn_after else ""
+            cause = f"No step{after} had finite gradients, so nothing was learned. {ADVICE}"
+            raise DivergedError(" ".join([cause, *self._report_divergence()]))
+        self._report_divergence()
+        if record.first_step >= job.schedule.steps:
+            display.line("done", f"{record.last_checkpoint} is already at the run's last step")
+        elif record.has_stopped_gaining:
+            saves, metric = job.args.early_stop_interval, job.args.metric_for_best_model
+            display.line(
+                "stopped", f"early: the validation {metric} has not improved in {saves} save{'s' * (saves != 1)}"
+            )
+        if record.best_checkpoint:
+            display.line("best", str(record.best_checkpoint))
+        return record.finish(model_info)
+
+    def _report_divergence(self) -> list[str]:
+        """Where the latest step was not finite, shows the checkpoint to go back to. Returns that as a sentence."""
+        record = self.record
+        if (first := record.first_non_finite_step) is None:
+            return []
+        if record.has_learned_nothing:
+            self.display.line("diverged", "nothing was learned in this run, and it saved no checkpoint")
+        if not (before := record.checkpoints_before_divergence()):
+            return []
+        self.display.line("diverged", f"non-finite steps began at step {first}; the last checkpoint before them is")
+        self.display.line("", ", and before the latest of them ".join(map(str, before)))
+        return [f"The last checkpoint before non-finite steps began is {before[0]}."]
+
+    def _train(self, worker: SftWorker) -> None:
+        record, schedule = self.record, self.record.job.schedule
+        step = saved = record.first_step
+        while step < schedule.steps and not interrupted() and not record.has_stopped_gaining:
+            pause = schedule.pause_after(step)
+            step = worker.train(pause.step, record.seconds_to_save)
+            if step == pause.step and pause.evaluate and (metrics := worker.evaluate()):
+                self.display.evaluation(record.add_evaluation(metrics))
+            if step < pause.step or pause.save or record.seconds_to_save <= 0:
+                saved = self._save(worker, step)
+        if interrupted() and step > saved:
+            self._save(worker, step)
+
+    def _save(self, worker: SftWorker, step: int) -> int:
+        """Training goes on as soon as the ranks have a copy. `_receive` commits the checkpoint."""
+        if self.record.has_learned_nothing:  # A checkpoint would pass for a trained model.
+            return step
+        self._check_replicas(worker, f"after step {step}")
+        worker.finish_saving()  # Or copies would pile up in host memory.
+        worker.save(self.record.begin_checkpoint(step))
+        return step
+
+    def _receive(self, rank: int, message: object) -> None:
+        match message:
+            case StepMetrics():
+                self.display.step(message, self.record.add_step(message))
+            case Written() if committed := self.record.add_written(message):
+                self.display.line("checkpoint", str(committed))
+            case Notice(text):
+                self.terminal.notice(text)
+
+    def _ask_ranks_to_stop(self, number: int) -> None:
+        RayHelper.interrupt()
+        # From a thread, since this signal handler may have cut into the terminal's own writing.
+        text = "Saving at the end of this step, and then stopping. A second signal stops at once."
+        threading.Thread(target=self.terminal.notice, args=(text,), daemon=True).start()
+
+    def _check_nodes(self, worker: SftWorker) -> None:
+        job = self.record.job
+        if self.guarded or job.ranks > 1:
+            stores = tuple(store.path for store in (job.data.train, job.data.validation) if store)
+            needs = Needs(job.source, stores[0].parent, stores, job.start.weights)
+            judge_nodes(list(filter(None, cast(list[NodeReport | None], worker.check_node(needs)))), needs)
+
+    def _check_replicas(self, worker: SftWorker, when: str) -> None:
+        """Ranks whose models differ would hang, or worse, train on in silence."""
+        if self.record.job.ranks > 1 and len(set(worker.digest_model())) > 1:
+            worker.finish_saving()
+            difference = first_difference(cast(list[list[str]], worker.describe_model()), when)
+            assert difference is not None
+            out_of_step(difference.summary, difference.suspects, difference.evidence)

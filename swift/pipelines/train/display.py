@@ -1,0 +1,129 @@
+"""What the user sees of `swift sft`: a summary, the progress, and where the results are."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.text import Text
+
+from swift.llm.data.chat.labels import marked_pieces
+from swift.llm.data.store.dropped_rows import LISTING
+from swift.llm.train.metrics import Choices, StepMetrics, duration
+from swift.llm.train.planning.deepspeed_config import stage_of
+from swift.llm.train.planning.plan import Job
+from swift.pipelines.terminal import Terminal
+
+_PIECE_WIDTH = 240
+_PIECES = 6
+
+
+class SftDisplay:
+    def __init__(self, terminal: Terminal, job: Job) -> None:
+        self._terminal, self._job, self.line = terminal, job, terminal.line
+        columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(bar_width=20), TextColumn("{task.description}"))
+        self._bar = Progress(*columns, console=terminal.out, redirect_stdout=False, redirect_stderr=False)
+        self._seconds_per_step = 0.0
+
+    def plan(self, tokenizer: Any, folder: Path) -> None:
+        job, args, rows = self._job, self._job.args, self._job.data.train
+        engine = "FSDP2" if args.fsdp else "DDP" if job.ranks > 1 else "one process"
+        engine = f"ZeRO-{stage_of(job.deepspeed)}" if job.deepspeed else engine
+        validation = f"; {len(job.data.validation):,} rows for validation" if job.data.validation else ""
+        dropped = (
+            f"; {sum(job.data.dropped.values()):,} dropped{f' (see {LISTING})' * (not args.dry_run)}"
+            if job.data.dropped
+            else ""
+        )
+        cached, unit = "; from the cache" * job.data.cached, "packs" if job.order.packs else "rows"
+        resumed = f", continuing after step {job.resume.state.global_step}" if job.resume else ""
+        self.line(
+            "model",
+            f"{args.model} ({args.tuner_type}, {args.torch_dtype}{f', {args.bits}-bit weights' if args.bits else ''})",
+        )
+        if job.start.weights:
+            self.line("weights", str(job.start.weights))
+        self.line("ranks", f"{job.ranks} x {'GPU' if job.on_gpu else 'CPU'}, {engine}")
+        counts = f"{len(rows):,} rows, {rows.tokens.sum():,} tokens, {rows.trained.sum():,} trained"
+        self.line("data", f"{counts}{validation}{dropped}{cached}")
+        self.line("steps", f"{job.schedule.steps:,} of {job.order.rows_per_step:,} {unit} each{resumed}")
+        self.line("sample", f"{rows.source(0)}, with the trained part in [[ ]]")
+        self.line("", _sample(marked_pieces(rows[0], tokenizer)))
+        if job.new_stop_token:
+            text = (
+                f"Answers end in {job.new_stop_token}, which this model does not list as a stop token. LoRA leaves its "
+                "weights alone, so a base model may not learn to stop: add --modules_to_save embed_tokens lm_head."
+            )
+            # A model that came with this template may well have been trained on the token.
+            self._terminal.notice(text) if job.args.chat_template else self.line("warning", text)
+        self.line("folder", str(folder))
+
+    def restart(self, job: Job) -> None:
+        where = f"after step {job.resume.state.global_step}" if job.resume else "from the first step"
+        self.line("restart", f"{where}, on {job.ranks} rank{'s' * (job.ranks > 1)}")
+
+    def model(self, info: str, choices: Choices) -> None:
+        self.line("parameters", info)
+        layout = (
+            "padded"
+            if choices.padded
+            else "end to end"
+            if choices.kernel == "sdpa"
+            else f"end to end, {choices.kernel}"
+        )
+        recomputed = f"{choices.recomputed_layers} of {choices.layers} layers recomputed"
+        compiled = ", compiled" if choices.compiled else ""
+        self.line("passes", f"up to {choices.tokens_per_micro_batch:,} tokens, {layout}; {recomputed}{compiled}")
+
+    @contextmanager
+    def progress(self, completed: int) -> Iterator[None]:
+        self._task = self._bar.add_task("", total=self._job.schedule.steps, completed=completed)
+        if self._terminal.out.is_terminal:
+            self._bar.start()
+        try:
+            yield
+        finally:
+            if self._bar.live.is_started:
+                self._bar.stop()
+            self._bar.remove_task(self._task)
+
+    def step(self, metrics: StepMetrics, logged: dict[str, Any] | None) -> None:
+        """The bar follows every step. Without a terminal, each logged line is printed."""
+        steps = self._job.schedule.steps
+        if metrics.skipped:
+            self._terminal.notice(f"Step {metrics.step} was skipped on all ranks: its gradients were not finite.")
+        self._seconds_per_step += (metrics.seconds - self._seconds_per_step) * (0.2 if self._seconds_per_step else 1)
+        left = duration(self._seconds_per_step * (steps - metrics.step))
+        status = _status(metrics.loss, metrics.tokens / metrics.seconds, left)
+        self._bar.update(self._task, completed=metrics.step, description=status)
+        if logged and not self._terminal.out.is_terminal:
+            status = _status(logged["loss"], logged["tokens_per_second"], logged["remaining_time"])
+            share = f"  {logged['mfu']:.0%} of peak" if "mfu" in logged else ""
+            self.line("step", f"{metrics.step}/{steps}  {status}  {logged['memory(GiB)']:.1f} GiB{share}")
+
+    def evaluation(self, logged: dict[str, Any]) -> None:
+        loss, accuracy = _loss(logged["eval_loss"]), logged["eval_token_acc"]
+        self.line("validation", f"{logged['global_step/max_steps']}  loss {loss}  accuracy {accuracy:.1%}")
+
+
+def size(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+def _status(loss: float | None, tokens_per_second: float, left: str) -> str:
+    return f"loss {_loss(loss)}  {tokens_per_second:,.0f} tokens/s  {left} left"
+
+
+def _loss(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.4f}"
+
+
+def _sample(pieces: list[tuple[str, bool]]) -> Text:
+    sample = Text()
+    for text, trained in pieces[:_PIECES]:
+        if len(text) > _PIECE_WIDTH:
+            text = f"{text[: _PIECE_WIDTH // 2]} ... {text[-_PIECE_WIDTH // 2 :]}"
+        shown = "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+        sample.append(f"[[{shown}]]" if trained else shown, style="green" if trained else "dim")
+    return sample.append(" ...") if len(pieces) > _PIECES else sample

@@ -1,0 +1,131 @@
+"""The steps of fine-tuning. All ranks run every one of them, so none can wait for another in vain."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import swift.ray
+from swift.llm.checkpoint.background_writer import BackgroundWriter
+from swift.llm.parallel import replicas
+from swift.llm.train.metrics import Choices, EvalMetrics, StepMetrics
+from swift.llm.train.node_check import Needs, NodeReport, inspect_node
+from swift.llm.train.planning.plan import Job
+from swift.pipelines.launch import ROLE
+from swift.ray import RayHelper, signals
+
+if TYPE_CHECKING:
+    from swift.llm.train.trainer import Trainer
+
+_LAST_WRITE = 3.0  # Seconds for a checkpoint under way, before a rank's error is reported.
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+class _NoticesToDriver(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        swift.ray.send(Notice(record.getMessage()))
+
+
+@RayHelper.worker(group=ROLE)
+class SftWorker:
+    def __init__(self) -> None:
+        self.trainer: Trainer
+        self._doing = ""
+        if swift.ray.in_rank():
+            logging.getLogger("swift.llm").addHandler(_NoticesToDriver(logging.WARNING))
+            signals.outlast_the_jobs_sigterm()
+
+    @RayHelper.function(group=ROLE)
+    def check_node(self, needs: Needs) -> NodeReport | None:
+        """Only a node's first rank looks, so a hub model is downloaded once."""
+        return inspect_node(swift.ray.node_name(), needs) if os.environ["LOCAL_RANK"] == "0" else None
+
+    @RayHelper.function(group=ROLE)
+    def load(self, job: Job, guarded: bool = True) -> None:
+        from swift.llm.train.trainer import Trainer  # the driver has no use for these slow imports
+
+        self.trainer = Trainer(job, self._note_reading, guarded)
+        self._writer = BackgroundWriter(self.trainer.world.rank, swift.ray.send)
+
+    @RayHelper.function(group=ROLE)
+    def digest_model(self) -> str:
+        return replicas.digest(self.describe_model())
+
+    @RayHelper.function(group=ROLE)
+    def describe_model(self) -> list[str]:
+        return replicas.describe(self.trainer.model)
+
+    @RayHelper.function(group=ROLE, collect="first")
+    def prepare(self) -> Choices:
+        return self.trainer.prepare()
+
+    @RayHelper.function(group=ROLE, collect="first")
+    def log_model_info(self) -> str:
+        from swift.llm.model.parameters import count_parameters
+
+        info = str(count_parameters(self.trainer.model))
+        print(f"{self.trainer.model}\n{info}\n{self.trainer.objective.path}", flush=True)
+        return info
+
+    @RayHelper.function(group=ROLE, collect="first")
+    def train(self, until: int, seconds: float) -> int:
+        """Returns the step reached, which is an earlier one when the time is up or the job is asked to stop."""
+        self._note_step(self.trainer.loop.step + 1)
+        due = time.monotonic() + seconds
+        with self._sparing_the_checkpoint():
+            step = self.trainer.train(until, self._report, lambda: swift.ray.interrupted() or time.monotonic() >= due)
+        self._doing = ""
+        return step
+
+    @RayHelper.function(group=ROLE, collect="first")
+    def evaluate(self) -> EvalMetrics | None:
+        return self.trainer.evaluate(swift.ray.interrupted)
+
+    @RayHelper.function(group=ROLE)
+    def save(self, staging: Path) -> None:
+        self._writer.start(self.trainer.copy_state(), staging)
+
+    @RayHelper.function(group=ROLE)
+    def finish_saving(self) -> None:
+        self._writer.wait()
+
+    @RayHelper.function(group=ROLE)
+    def unload(self) -> None:
+        self.trainer.engine.close()
+        del self.trainer
+
+    @contextmanager
+    def _sparing_the_checkpoint(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            with suppress(Exception):
+                self._writer.wait(_LAST_WRITE)
+            raise
+
+    def _report(self, metrics: StepMetrics) -> None:
+        self._writer.wait(0)  # A full disk ends the job now, and not at the next save.
+        with suppress(OSError):
+            print(metrics, flush=True)
+        swift.ray.progress()
+        self._note_step(metrics.step + 1)
+        if self.trainer.world.rank == 0:
+            swift.ray.send(metrics)
+
+    def _note_step(self, step: int) -> None:
+        self._doing = f"training step {step}"
+        swift.ray.note(self._doing)
+
+    def _note_reading(self, text: str) -> None:
+        """Each thread has one note, and the main thread's must keep naming the step."""
+        on_main = threading.current_thread() is threading.main_thread()
+        swift.ray.note(", ".join(filter(None, [self._doing if on_main else "", text])))

@@ -1,0 +1,149 @@
+"""Reserves devices. Ray leaves a placement group that cannot fit pending for ever, so every wait here ends."""
+
+import time
+from collections.abc import Callable, Set
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+
+from swift.config.devices import DeviceGroup, DeviceGroups
+from swift.ray import timeouts, topology
+from swift.ray.controller import cluster
+from swift.ray.errors import PlacementError
+from swift.ray.protocol import Job, Notice
+
+_FIRST_NOTICE = 1.0
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """The reservation for one rank."""
+
+    placement: PlacementGroup
+    index: int
+
+    def node_name(self) -> str:
+        held = ray.util.placement_group_table(self.placement)["bundles_to_node_id"].get(self.index)
+        nodes = (node for node in ray.nodes() if node["NodeID"] == held)
+        return next(
+            (f"node {node['NodeManagerHostname']} ({node['NodeManagerAddress']})" for node in nodes), "its node"
+        )
+
+
+class Reservations:
+    """The job's devices. A device group is reserved at its first use, and all instances on it share that."""
+
+    def __init__(self, job: Job, groups: DeviceGroups, emit: Callable[[Notice], None]) -> None:
+        self._job, self._groups, self._emit = job, groups, emit
+        self._held: dict[str, list[PlacementGroup]] = {}
+        self._doubted: dict[str, Any] = {}  # A ping for each node that fell silent. Ray takes a minute to drop one.
+        # Counted once, or the ranks of a lost node would crowd onto the others.
+        self._cpus = sum(cluster.capacity("CPU")) if job.cpus_may_be_shared else None
+
+    def bundles(self, group: DeviceGroup) -> list[Bundle]:
+        if group.name not in self._held:
+            self._reserve(group)
+        return [Bundle(held, index) for held in self._held[group.name] for index in range(held.bundle_count)]
+
+    def renew(self, wanted: DeviceGroup, answered: Set[str], at_least: int | None) -> DeviceGroup:
+        """Keeps the devices if all their nodes have `answered`. Otherwise finds others, or settles for fewer."""
+        held = self._held.get(wanted.name, [])
+        silent = {node for placement in held for node in _nodes_of(placement)} - answered
+        whole = sum(placement.bundle_count for placement in held) == wanted.size and all(map(is_created, held))
+        if whole and (self._job.cluster.private or not silent):
+            return wanted
+        self._doubted |= {node: cluster.ping(node) for node in silent}
+        return self._reserve(wanted, at_least, renewing=True)
+
+    def close(self) -> None:
+        for name in list(self._held):
+            self._remove(name)
+
+    def _remove(self, name: str) -> None:
+        for placement in self._held.pop(name, []):
+            remove_placement_group(placement)
+
+    def _reserve(self, wanted: DeviceGroup, at_least: int | None = None, renewing: bool = False) -> DeviceGroup:
+        shared = self._job.cluster.shared
+        if not shared and not at_least and not topology.fits(self._blocks(wanted), cluster.capacity(wanted.device)):
+            raise PlacementError(
+                f"Device group {wanted.name!r} does not fit: {self._shortage(wanted)}.\nAsk for fewer ranks."
+            )
+        limit = max(self._job.deadlines.placement, _FIRST_NOTICE) if shared else timeouts.RESERVE
+        if self._job.cluster.private:
+            limit = timeouts.START  # It was started to fit, so it can only be slow.
+        start, next_notice, next_cut = time.monotonic(), _FIRST_NOTICE, min(timeouts.REGROUP, limit / 2)
+        # On a shared cluster even an impossible request is made, since that is what tells an autoscaler to grow.
+        group = self._request(wanted)
+        while not all(map(is_created, self._held[group.name])):
+            waited = time.monotonic() - start
+            if self._a_node_came_back():
+                group = self._request(wanted)
+            elif at_least and waited >= next_cut:
+                next_cut += timeouts.REGROUP
+                if (smaller := self._most_that_fits(wanted, at_least)) != group:
+                    group = self._request(smaller)
+            if shared and waited >= next_notice:
+                clock = f"{waited:.0f} of {limit:g} s"
+                self._emit(Notice(f"Waiting for room for {wanted.name!r} ({clock}): {self._shortage(wanted)}."))
+                next_notice += timeouts.PLACEMENT_NOTICE
+            if waited >= limit:
+                self._remove(group.name)
+                fewer = "Allow fewer ranks with --min_ranks" if renewing else "Ask for fewer ranks"
+                advice = "add nodes, or wait longer with --placement_timeout" if shared else "or free some devices"
+                raise PlacementError(
+                    f"Device group {wanted.name!r} found no room in {limit:g} s: {self._shortage(wanted)}.\n"
+                    f"{fewer}, {advice}."
+                )
+            time.sleep(timeouts.POLL_INTERVAL / 4)
+        return group
+
+    def _blocks(self, group: DeviceGroup) -> list[topology.Block]:
+        return topology.blocks(self._groups, group, self._cpus)
+
+    def _request(self, group: DeviceGroup) -> DeviceGroup:
+        self._remove(group.name)
+        elsewhere = {"ray.io/node-id": f"!in({','.join(self._doubted)})"}
+        self._held[group.name] = [
+            placement_group(
+                [{block.device: block.share}] * block.ranks,
+                "STRICT_PACK" if block.one_node else "PACK",
+                bundle_label_selector=[elsewhere] * block.ranks if self._doubted else None,
+            )
+            for block in self._blocks(group)
+        ]
+        return group
+
+    def _most_that_fits(self, wanted: DeviceGroup, at_least: int) -> DeviceGroup:
+        nodes = cluster.capacity(wanted.device, without=self._doubted.keys())
+        ours = sum(placement.bundle_count for placement in self._held[wanted.name] if is_created(placement))
+        unused = int(cluster.free(wanted.device) / self._blocks(wanted)[0].share + 1e-6)
+        sizes = range(min(wanted.size, ours + unused), at_least - 1, -1)
+        smaller = (replace(wanted, ranks=wanted.ranks[:size]) for size in sizes)
+        return next((group for group in smaller if topology.fits(self._blocks(group), nodes)), wanted)
+
+    def _a_node_came_back(self) -> bool:
+        back = False
+        for node, ping in list(self._doubted.items()):
+            with suppress(RayError):  # No answer yet, or Ray has dropped the node.
+                ray.get(ping, timeout=0)
+                del self._doubted[node]
+                back = True
+        return back
+
+    def _shortage(self, group: DeviceGroup) -> str:
+        nodes = cluster.capacity(group.device, without=self._doubted.keys())
+        return topology.shortage(self._blocks(group), nodes, min(cluster.free(group.device), sum(nodes)))
+
+
+def is_created(placement: PlacementGroup) -> bool:
+    """False again once one of its nodes has died."""
+    return bool(ray.util.placement_group_table(placement)["state"] == "CREATED")
+
+
+def _nodes_of(placement: PlacementGroup) -> set[str]:
+    return set(filter(None, ray.util.placement_group_table(placement)["bundles_to_node_id"].values()))

@@ -1,0 +1,289 @@
+"""The actors of one instance on one device group: starting them, running a step, and ending them."""
+
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from swift.config.devices import DeviceGroup
+from swift.config.errors import SwiftError, UsageError
+from swift.ray import environment, timeouts, topology
+from swift.ray.controller.placement import Bundle, is_created
+from swift.ray.errors import WorkerError, error_for
+from swift.ray.lockstep.guard import Guard
+from swift.ray.lockstep.judge.lost_nodes import Absence, blame_nodes
+from swift.ray.lockstep.observe.monitor import Monitor, Reading
+from swift.ray.lockstep.observe.rank_mailbox import Spool
+from swift.ray.lockstep.snapshot import Diagnosis, Scene
+from swift.ray.protocol import Event, Job, Message, Notice, Output, Surroundings
+from swift.ray.rank.actor import Call, Outcome, RankActor
+
+# The bundle holds the whole GPU. An actor asks for a sliver, only to be told which one it is.
+_GPU_SLIVER = 0.001
+_Rank: Any = ray.remote(RankActor)
+_Monitor: Any = ray.remote(Monitor)
+
+
+class RankGroup:
+    guard: Guard
+
+    def __init__(self, job: Job, devices: DeviceGroup, folder: Path, emit: Callable[[Event], None]) -> None:
+        self.devices = devices
+        self.started = self.interrupted = False
+        self.on_scene: Callable[[Scene], None] = lambda _: None
+        self._job, self._folder, self._emit = job, folder, emit
+        self._id = uuid.uuid4().hex
+        self._actors: list[Any] = []
+        self._seats: list[topology.Seat] = []
+        self._nodes: dict[str, list[int]] = {}  # The ranks on each.
+        self._monitors: dict[str, Any] = {}  # By node.
+        self._polls: dict[Any, str] = {}  # The node of each reading that has been asked for.
+        self._asked: dict[str, float] = {}  # When, by node.
+        self._lost: set[str] = set()
+        self._bundles: list[Bundle] = []
+        self._told_to_stop = False
+        self._master: dict[str, str] = {}
+        self._spools: dict[int, Spool] = {}
+        self._judged = self._last_still = time.monotonic()
+
+    @property
+    def _interval(self) -> float:
+        cruising = self._judged - self._last_still > timeouts.CRUISE_AFTER
+        shortest = timeouts.CRUISE_INTERVAL if cruising else timeouts.POLL_INTERVAL
+        return max(shortest, self.devices.size / timeouts.POLLED_PER_SECOND)
+
+    def start(self, bundles: list[Bundle], port: int = 0) -> None:
+        self._bundles = bundles
+        try:
+            self._seat_actors(bundles)
+            self._start_monitors()
+            self._open_rendezvous(port)
+            self._join()
+        except SwiftError:
+            self.close()
+            raise
+        pids = [seat.pid for seat in self._seats]
+        self.guard = Guard(list(zip(topology.hosts(self._seats), pids, strict=True)), self._job.deadlines)
+        self.started = True
+
+    def variables(self, surroundings: Surroundings) -> list[dict[str, str]]:
+        """Each rank's environment."""
+        shared = self._master | {environment.GROUP_MARK: self._id}
+        return [
+            environment.for_rank(position, seat, surroundings.variables, self._job.cluster.private) | shared
+            for position, seat in zip(topology.positions(self._seats), self._seats, strict=True)
+        ]
+
+    def step(self, calls: list[Call], alone: bool) -> list[bytes]:
+        """Run the calls on the first ranks. Returns their results, or raises the guard's verdict."""
+        guard, self._judged = self.guard, time.monotonic()
+        self._asked = dict.fromkeys(self._asked, self._judged)
+        guard.begin(calls[0].name, len(calls), alone, self._judged)
+        running = {self._actors[rank].run.remote(guard.turn, call): rank for rank, call in enumerate(calls)}
+        outcomes: dict[int, Outcome] = {}
+        while True:
+            for rank, outcome in self._gather(running):
+                outcomes[rank] = outcome
+                guard.returned(rank, outcome.snapshot, time.monotonic())
+            if not running and not guard.troubled:
+                break
+            self._pass_on_interrupt()
+            self._poll()
+            self._judge()
+
+        if any(outcome.spooled for outcome in outcomes.values()):
+            self._drain()
+        if guard.counts_in_doubt():
+            running = {actor.inspect.remote(): rank for rank, actor in enumerate(self._actors)}
+            while running or guard.troubled:
+                for rank, snapshot in self._gather(running):
+                    guard.returned(rank, snapshot, time.monotonic())
+                self._poll()
+                self._judge()
+        self.on_scene(guard.scene(time.monotonic()))
+        return [outcomes[rank].result for rank in range(len(calls))]
+
+    def close(self) -> set[str]:
+        """Returns the nodes that answered."""
+        # Monitors go first: they kill the ranks' children too, and a stopped or blocked rank cannot resist them.
+        answered = set()
+        with suppress(RayError):
+            closing = {node: monitor.close.remote() for node, monitor in self._monitors.items()}
+            deadline = time.monotonic() + timeouts.STOP
+            for node, reference in closing.items():
+                is_silent = time.monotonic() - self._asked.get(node, deadline) > timeouts.STOP
+                with suppress(RayError):
+                    ray.get(reference, timeout=0 if is_silent else max(0, deadline - time.monotonic()))
+                    answered.add(node)
+        for actor in [*self._actors, *self._monitors.values()]:
+            with suppress(RayError):
+                ray.kill(actor)
+        return answered
+
+    def _seat_actors(self, bundles: list[Bundle]) -> None:
+        for index, bundle in enumerate(bundles):
+            options = self._options(str(index), PlacementGroupSchedulingStrategy(bundle.placement, bundle.index))
+            gpus = _GPU_SLIVER if self.devices.device == "GPU" else 0
+            self._actors.append(_Rank.options(num_gpus=gpus, **options).remote())
+        seats = self._all([actor.seat.remote() for actor in self._actors])
+        order = topology.rank_order(seats)
+        self._actors = [self._actors[index] for index in order]
+        self._seats = [seats[index] for index in order]
+
+    def _start_monitors(self) -> None:
+        for rank, seat in enumerate(self._seats):
+            self._nodes.setdefault(seat.node, []).append(rank)
+        root = self._folder if self._job.cluster.private else None
+        pids = [seat.pid for seat in self._seats]
+        for index, node in enumerate(self._nodes):
+            options = self._options(f"monitor-{index}", NodeAffinitySchedulingStrategy(node, soft=False))
+            self._monitors[node] = _Monitor.options(**options).remote(self._on_node(node, pids), self._id, root)
+        by_node = self._on_each_node(lambda node: self._monitors[node].spools.remote())
+        self._spools = {rank: spool for node_spools in by_node for rank, spool in node_spools.items()}
+
+    def _open_rendezvous(self, port: int) -> None:
+        host = environment.LOOPBACK if len(self._nodes) == 1 else self._seats[0].ip
+        (bound,) = self._all([self._actors[0].listen.remote(host, port)])
+        if isinstance(bound, OSError):
+            raise UsageError(
+                f"Cannot listen at {host}:{port}: {bound.strerror}. Leave out --master_port for a free one."
+            )
+        self._master = {"MASTER_ADDR": host, "MASTER_PORT": str(bound)}
+        if len(self._nodes) == 1:
+            return
+        problems = self._on_each_node(lambda node: self._actors[self._nodes[node][0]].reach.remote(host, bound))
+        for ranks, problem in zip(self._nodes.values(), problems, strict=True):
+            if problem:
+                raise UsageError(
+                    f"The rendezvous at {host}:{bound} cannot be reached from {self._seats[ranks[0]].name}: "
+                    f"{problem}.\nThe nodes need all TCP ports open to each other. Check the firewall."
+                )
+
+    def _on_each_node(self, call: Callable[[str], Any]) -> list[Any]:
+        return self._all([call(node) for node in self._nodes], [ranks[0] for ranks in self._nodes.values()])
+
+    def _all(self, references: list[Any], ranks: list[int] | None = None) -> list[Any]:
+        """The answers of ranks that the guard does not watch yet. The first failure ends the wait."""
+        rank_of = dict(zip(references, ranks or range(len(references)), strict=True))
+        pending, deadline = references, time.monotonic() + timeouts.START
+        while pending:
+            done, pending = ray.wait(pending, num_returns=len(pending), timeout=timeouts.CRUISE_INTERVAL)
+            for reference in done:
+                try:
+                    ray.get(reference)
+                except RayError as error:
+                    raise self._not_started(rank_of[reference], error) from None
+            if pending and not all(map(is_created, {bundle.placement for bundle in self._bundles})):
+                raise self._not_started(rank_of[pending[0]], "a node was lost")
+            if pending and time.monotonic() > deadline:
+                raise self._not_started(rank_of[pending[0]], f"no answer in {timeouts.START:.0f} s")
+        return list(ray.get(references))
+
+    def _not_started(self, rank: int, why: RayError | str) -> SwiftError:
+        where = f" on {self._seats[rank].name}" if self._seats else f" on {self._bundles[rank].node_name()}"
+        if isinstance(why, RayTaskError):
+            last = str(why).strip().splitlines()[-1]
+            return UsageError(f"Rank {rank} cannot start{where}: {last}\nInstall the same packages on every node.")
+        summary = f"Rank {rank} did not start{where}: {str(why).strip().splitlines()[0]}"
+        return WorkerError(Diagnosis("rank_died", summary, (rank,), (), tuple(str(why).strip().splitlines()[1:])))
+
+    def _on_node(self, node: str, pids: list[int]) -> dict[int, int]:
+        return {rank: pids[rank] for rank in self._nodes[node]}
+
+    def _join(self) -> None:
+        surroundings = self._job.surroundings
+        self._all(
+            [
+                self._actors[rank].join.remote(self._spools[rank], surroundings, variables)
+                for rank, variables in enumerate(self.variables(surroundings))
+            ]
+        )
+
+    def _options(self, label: str, strategy: object) -> dict[str, Any]:
+        name = f"{self._job.exp_name}-{self.devices.name}-{self._id[:12]}-{label}"
+        options = {"name": name, "num_cpus": 0, "scheduling_strategy": strategy}
+        if not self._job.cluster.private:
+            # The seed must be there when Python starts. A private cluster's workers inherit it, which is faster.
+            seed = environment.hash_seed(self._job.surroundings.variables)
+            options["runtime_env"] = {"env_vars": {"PYTHONHASHSEED": seed, environment.GROUP_MARK: self._id}}
+        return options
+
+    def _gather(self, running: dict[Any, int]) -> list[tuple[int, Any]]:
+        """Take the answers that come within one interval out of `running`, and tell the guard of deaths."""
+        if not running:
+            time.sleep(self._interval)
+            return []
+        answers = []
+        for reference in ray.wait(list(running), num_returns=len(running), timeout=self._interval)[0]:
+            rank = running.pop(reference)
+            try:
+                answers.append((rank, ray.get(reference)))
+            except RayError as error:
+                self.guard.lost(rank, str(error), time.monotonic())
+        return answers
+
+    def _poll(self, timeout: float | None = None) -> None:
+        """Ask every monitor that is not still being asked. One that does not answer holds up no other."""
+        for node in self._monitors.keys() - self._asked.keys():
+            self._polls[self._monitors[node].read.remote()], self._asked[node] = node, time.monotonic()
+        for reference in ray.wait(
+            list(self._polls), num_returns=len(self._polls), timeout=timeout or self._interval / 2
+        )[0]:
+            node = self._polls.pop(reference)
+            del self._asked[node]
+            try:
+                readings: list[Reading] = ray.get(reference)
+            except RayError as error:
+                self._lost.add(node)
+                for rank in self._nodes[node]:
+                    self.guard.lost(rank, f"Its node's monitor is gone: {error}", time.monotonic())
+                continue
+            for reading in readings:
+                self.guard.observe(reading, time.monotonic())
+                if reading.output:
+                    self._emit(Output(reading.rank, reading.output))
+                if reading.errors:
+                    self._emit(Output(reading.rank, reading.errors, stderr=True))
+                for payload in reading.messages:
+                    self._emit(Message(reading.rank, payload))
+
+    def _drain(self, timeout: float | None = None) -> None:
+        """Pass on all that the ranks have written so far. A reading that is under way may predate some of it."""
+        for _ in range(2 if self._polls else 1):
+            self._poll(timeout or self._job.deadlines.stall)
+
+    def _judge(self) -> None:
+        now = time.monotonic()
+        if now - self._judged > timeouts.SILENT + 2 * self._interval:
+            self.guard.overlook(now - self._judged, now)
+            self._asked = dict.fromkeys(self._asked, now)
+        self._judged = now
+        self.on_scene(scene := self.guard.scene(now))
+        if self.guard.troubled or scene.since_work > timeouts.USAGE_WINDOW + self._interval:
+            self._last_still = now
+        if warning := self.guard.warning(now):
+            self._emit(Notice(warning))
+        diagnosis = self.guard.verdict(now)
+        if not self._job.cluster.private:
+            diagnosis = blame_nodes(diagnosis, scene, self._absences(now), self._job.deadlines)
+        if diagnosis:
+            self._drain(timeouts.SETTLE)
+            raise error_for(diagnosis)
+
+    def _absences(self, now: float) -> list[Absence]:
+        return [
+            Absence(self._seats[ranks[0]].name, tuple(ranks), now - self._asked.get(node, now), node in self._lost)
+            for node, ranks in self._nodes.items()
+        ]
+
+    def _pass_on_interrupt(self) -> None:
+        if self.interrupted and not self._told_to_stop:
+            self._told_to_stop = True
+            for monitor in self._monitors.values():
+                monitor.interrupt.remote()

@@ -1,0 +1,76 @@
+"""Which faults are worth another attempt, and the record that each leaves."""
+
+import logging
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+
+from swift.config.errors import SwiftError
+from swift.ray.base import RayHelper
+from swift.ray.errors import GroupError
+from swift.ray.lockstep.report.failure_report import as_json, write_json
+from swift.ray.lockstep.snapshot import Diagnosis
+
+logger = logging.getLogger(__name__)
+
+INCIDENTS = "incidents"
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    suspects: frozenset[int]
+    step: int | None
+    """None for a script, whose steps we cannot see."""
+
+
+def is_mishap(diagnosis: Diagnosis) -> bool:
+    """A fault of a machine or the network, as opposed to one that the same code and data would repeat."""
+    return diagnosis.kind in ("rank_died", "stall") or (diagnosis.cause is not None and diagnosis.cause.victim)
+
+
+def why_not_again(fault: Fault, earlier: list[Fault], limit: int) -> str | None:
+    if len(earlier) >= limit:
+        return f"--max_restarts {limit} is used up"
+    if fault.step is not None and fault in earlier:
+        return f"the same fault came twice at step {fault.step}"
+    return None
+
+
+@dataclass
+class Restarts:
+    folder: Path
+    limit: int
+    min_ranks: int | None = None
+    faults: list[Fault] = field(default_factory=list)
+
+    def recover(self, error: GroupError, step: int | None = None) -> int:
+        """Finds devices for another attempt and returns their number, or raises `error` if there is to be none."""
+        diagnosis, noticed = error.diagnosis, time.time()
+        if not self.limit or not is_mishap(diagnosis):
+            raise error
+        fault = Fault(diagnosis.kind, frozenset(diagnosis.suspects), step)
+        if reason := why_not_again(fault, self.faults, self.limit):
+            logger.warning("The job is not restarted: %s.", reason)
+            raise error
+        self.faults.append(fault)
+        headline = diagnosis.summary.splitlines()[0]
+        logger.warning("%s: %s Restart %d of %d follows.", diagnosis.kind, headline, len(self.faults), self.limit)
+        try:
+            ranks = RayHelper.regroup(self.min_ranks)
+        except SwiftError as shortage:
+            logger.warning("The job cannot be restarted. %s", shortage)
+            raise error from None
+        with suppress(OSError):  # A full disk is reported by whatever needs it next.
+            self._record(diagnosis, step, noticed, ranks)
+        return ranks
+
+    def _record(self, diagnosis: Diagnosis, step: int | None, noticed: float, ranks: int) -> None:
+        """failure.json is for the fault that ended the job, so this one moves out of it."""
+        shelf, when = self.folder / INCIDENTS, datetime.fromtimestamp(noticed).astimezone()
+        facts = {"time": when.isoformat(timespec="seconds"), "training_step": step, "ranks_after": ranks}
+        number = len(list(shelf.glob("failure-*.json"))) + 1
+        write_json(as_json(diagnosis) | facts, shelf / f"failure-{number}.json")
+        (self.folder / "failure.json").unlink(missing_ok=True)

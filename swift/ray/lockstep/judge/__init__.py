@@ -1,0 +1,1 @@
+"""Pure functions from the facts about all ranks to a verdict."""

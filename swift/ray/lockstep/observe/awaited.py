@@ -1,0 +1,215 @@
+"""Finds the threads and processes that a rank's main thread waits for. Their work is the rank's, and a logger's is not.
+
+A wait has subjects: the objects that its line names, such as a queue, a future or a `Popen`. It is a wait for the
+threads and processes that those objects hold, and for the threads whose code can reach them. Each of these threads
+may wait in turn.
+"""
+
+import inspect
+import io
+import os
+import socket
+import threading
+import traceback
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from types import FrameType, FunctionType, MethodType
+from typing import Any
+
+from swift.ray.lockstep import stacks
+from swift.ray.lockstep.observe import async_waits, bytecode, references
+from swift.system import processes
+
+_HANDLE_DEPTH = 3  # A DataLoader's iterator has a list, of processes, each with a `Popen`.
+_WAITS_FOR_A_CHILD = {"system", "popen", "Popen", "waitpid", "wait3", "wait4", "waitid"}
+_WAITS_FOR_ANYONE = {"acquire", "get", "wait", "join", "result", "recv", "recv_into", "select", "poll", "flock"}
+# A loop's body names its logger too. These modules have what threads hand things over with.
+_FOR_HANDING_OVER = {
+    "builtins",
+    "collections",
+    "concurrent",
+    "multiprocessing",
+    "queue",
+    "_queue",
+    "threading",
+    "_thread",
+}
+
+
+@dataclass
+class Findings:
+    threads: set[threading.Thread] = field(default_factory=set)
+    processes: set[int] = field(default_factory=set)
+    pipes: set[int] = field(default_factory=set)
+    sockets: set[socket.socket] = field(default_factory=set)
+    anyone: bool = False
+
+
+class Search:
+    """One look at all threads. It holds users' objects, so it must not be kept."""
+
+    def __init__(self, frames: Mapping[threading.Thread, FrameType], woke: Callable[[threading.Thread], bool]) -> None:
+        """`woke` tells whether a thread has run since the last search, as one that polls has."""
+        self._frames, self._woke = frames, woke
+        self._reaches: dict[threading.Thread, _Reach] = {}
+        self._waits: dict[threading.Thread, _Wait] = {}
+
+    def awaited_by(self, main: threading.Thread) -> Findings:
+        total, waiters = Findings(threads={main}), [main]
+        while waiters:
+            found = self._directly_awaited(waiters.pop(), main)
+            waiters += found.threads - total.threads
+            total.threads |= found.threads
+            total.processes |= found.processes
+            total.pipes |= found.pipes
+            total.sockets |= found.sockets
+            total.anyone |= found.anyone
+        # The threads that serve a worker process are idle while it works, and their waits lead nowhere.
+        total.anyone &= not total.processes
+        return total
+
+    def can_reach(self, thread: threading.Thread, target: object) -> bool:
+        return id(target) in self._reach(thread).objects
+
+    def _directly_awaited(self, waiter: threading.Thread, main: threading.Thread) -> Findings:
+        wait, others = self._wait(waiter), [thread for thread in self._frames if thread not in (waiter, main)]
+        found = _handles_in([*wait.subjects, *wait.owners])
+        if wait.for_child and (child := processes.newest_child(os.getpid(), waiter.native_id or 0)):
+            found.processes.add(child)
+        if wait.at_exit:
+            found.threads |= {thread for thread in others if not thread.daemon}
+        found.threads &= {*others}
+        for thread in others if wait.subjects and not wait.joins else ():
+            # A heartbeat that waits on the same event will not be the one to set it.
+            shared = {*map(id, wait.subjects)} & self._reach(thread).objects.keys()
+            if shared and not shared & self._wait(thread).blocked_on:
+                found.threads.add(thread)
+        if not found.threads and not found.processes:
+            unsure = wait.on_threads and any(not self._reach(thread).is_whole for thread in others)
+            found.anyone = wait.on_anyone or unsure
+        return found
+
+    def _wait(self, thread: threading.Thread) -> "_Wait":
+        if thread not in self._waits:
+            self._waits[thread] = _read_wait(self._frames[thread], self._woke(thread))
+        return self._waits[thread]
+
+    def _reach(self, thread: threading.Thread) -> "_Reach":
+        if thread not in self._reaches:
+            self._reaches[thread] = _read_reach(thread, self._frames[thread])
+        return self._reaches[thread]
+
+
+@dataclass
+class _Wait:
+    subjects: list[object] = field(default_factory=list)
+    owners: list[object] = field(default_factory=list)  # These may hold a handle, as a pool holds its workers.
+    blocked_on: set[int] = field(default_factory=set)  # The ids of the standard library's objects that it is inside.
+    for_child: bool = False
+    joins: bool = False
+    at_exit: bool = False
+    on_threads: bool = False  # Only another thread can end it.
+    on_anyone: bool = False  # Any thread or process may end it, with no object in common.
+
+
+@dataclass(frozen=True)
+class _Reach:
+    objects: dict[int, object]  # By id.
+    is_whole: bool
+
+
+def _read_wait(innermost: FrameType, woke: bool) -> _Wait:
+    """Reads the standard library's frames and the first one outside it, and more of them for a thread that polls."""
+    wait, code = _Wait(), innermost.f_code
+    called = bytecode.names(bytecode.statement(code, innermost.f_lasti))
+    sleeps, polls = async_waits.sleeps(innermost), False
+    for frame, _ in traceback.walk_stack(innermost):
+        file = frame.f_code.co_filename
+        loop = bytecode.loop(frame.f_code, frame.f_lasti) if woke else ()
+        is_polling = any("_IF_" in one.opname for one in loop) and not polls
+        polls |= is_polling
+        variables = bytecode.local_variables(frame)
+        among = loop if is_polling else bytecode.statement(frame.f_code, frame.f_lasti)
+        scope = ChainMap(variables, frame.f_globals)
+        tested = {bytecode.line_of(one) for one in among if "_IF_" in one.opname or not is_polling}
+        for path in bytecode.paths(among, scope):
+            named = _object_of(path)
+            hands_over = type(named).__module__.partition(".")[0] in _FOR_HANDING_OVER
+            wait.subjects += [named] if hands_over and _is_shared_state(named) else []
+            wait.owners += [
+                one for one in path if _is_process(one) or (not is_polling and type(one) is io.TextIOWrapper)
+            ]
+        for path in bytecode.paths([one for one in among if bytecode.line_of(one) in tested], scope):
+            wait.subjects += filter(_is_shared_state, [_object_of(path)])
+        if stacks.is_library(file) and (owner := variables.get("self")) is not None and not _is_machinery(frame):
+            wait.owners.append(owner)
+            if stacks.is_standard(file):
+                wait.subjects.append(owner)
+                wait.blocked_on.add(id(owner))
+        if file == threading.__file__:
+            wait.joins |= frame.f_code.co_name == "join"
+            wait.at_exit |= frame.f_code.co_name == "_shutdown"
+        caller = frame.f_back
+        if caller is None or _is_machinery(caller):
+            break
+        # A loop that polls may sleep in a helper of its own.
+        if not stacks.is_standard(file) and not (frame is innermost and sleeps and woke and not polls):
+            break
+    wait.for_child = bool(called & _WAITS_FOR_A_CHILD) or called >= {"os", "wait"}
+    wait.on_threads = code.co_filename == threading.__file__
+    in_library = stacks.is_library(code.co_filename)
+    wait.on_anyone = polls or (not sleeps and not wait.on_threads and (in_library or bool(called & _WAITS_FOR_ANYONE)))
+    return wait
+
+
+def _read_reach(thread: threading.Thread, innermost: FrameType) -> _Reach:
+    """What a thread's code names, and what can be reached from there."""
+    frames = [frame for frame, _ in traceback.walk_stack(innermost) if frame.f_code.co_filename != threading.__file__]
+    roots = [
+        path[-1]
+        for frame in frames
+        for path in bytecode.paths(
+            bytecode.instructions(frame.f_code), ChainMap(bytecode.local_variables(frame), frame.f_globals)
+        )
+    ]
+    objects, is_whole = references.walk(roots, references.DEPTH, through=thread)
+    # A library's functions are not followed, so its thread may reach more.
+    return _Reach(objects, is_whole and bool(frames) and not stacks.is_library(frames[-1].f_code.co_filename))
+
+
+def _handles_in(subjects: list[object]) -> Findings:
+    found = Findings()
+    held: Iterable[Any] = references.walk(subjects, _HANDLE_DEPTH)[0].values()
+    found.pipes = references.pipes_among(held)
+    for one in held:
+        if issubclass(type(one), threading.Thread):
+            found.threads.add(one)
+        elif issubclass(type(one), socket.socket):
+            found.sockets.add(one)
+        elif _is_process(one) and type(pid := getattr(one, "pid", None)) is int:
+            found.processes.add(pid)
+    if found.processes:
+        found.pipes.clear()  # Every forked child has a copy of a pipe, so a handle says more.
+    return found
+
+
+def _object_of(path: list[object]) -> object:
+    return last.__self__ if type(last := path[-1]) is MethodType else last
+
+
+def _is_shared_state(one: object) -> bool:
+    """Whether one thread could signal another through it."""
+    is_code = issubclass(type(one), (type, FunctionType)) or inspect.isbuiltin(one)
+    return not is_code and not issubclass(type(one), (*references.VALUES, tuple, os.PathLike, io.TextIOBase))
+
+
+def _is_process(one: object) -> bool:
+    """`subprocess`, `multiprocessing` and its forks all give their handle this name."""
+    return type(one).__name__ == "Popen"
+
+
+def _is_machinery(frame: FrameType) -> bool:
+    code = frame.f_code
+    starts_thread = code.co_filename == threading.__file__ and code.co_name in ("run", "_bootstrap_inner")
+    return starts_thread or stacks.is_machinery(code.co_filename)

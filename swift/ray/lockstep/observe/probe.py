@@ -1,0 +1,273 @@
+"""The guard's thread inside a rank. It looks, writes snapshots, and never touches a collective."""
+
+import mmap
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import wraps
+from types import FrameType
+from typing import Any
+
+from swift.ray import timeouts
+from swift.ray.lockstep import stacks
+from swift.ray.lockstep.observe import async_waits, bytecode, exception_escape
+from swift.ray.lockstep.observe.flight_recorder import Counters, Recorder
+from swift.ray.lockstep.observe.main_thread import MainThread
+from swift.ray.lockstep.observe.rank_mailbox import PULSE, Spool
+from swift.ray.lockstep.snapshot import Entries, Frame, GroupId, Helper, Raised, Snapshot, Wait
+
+_AUDIT_SHARE = 0.002  # Of a rank's time, for reading the entries at the ends of healthy steps.
+_REFRESH_SHARE = 0.01  # Of a quiet rank's time, for reading NCCL's entries again.
+_FEW_RANKS = 64  # Up to here the whole ring is compared at a script's end.
+
+
+class Probe:
+    """Watches the thread that creates it."""
+
+    def __init__(self, spool: Spool) -> None:
+        self.recorder = Recorder()
+        self.progress = 0
+        self.parting: tuple[Frame, ...] = ()  # Where a script chose to exit.
+        self._notes: dict[threading.Thread, str] = {}
+        self.spool = spool
+        self._pid, self._main, self._main_thread = os.getpid(), threading.get_ident(), threading.current_thread()
+        self._follower = MainThread(self._main_thread)
+        self._threads = [
+            threading.Thread(target=target, name="swift-probe", daemon=True) for target in (self._watch, self._pulse)
+        ]
+        self._publishing, self._sending = threading.RLock(), threading.Lock()
+        self._last = Snapshot()
+        self._counters: Counters | None = None
+        self._counters_since = time.monotonic()
+        self._collectives: dict[GroupId, int] = {}
+        self._entries: Entries | None = None
+        self._next_audit = self._next_refresh = 0.0
+        self._running = self._ended = False
+        self._turn = 0
+        self._calls: list[str] = []
+        self._began_ns = 0
+        self._issued_before: dict[GroupId, int] = {}
+        self._raised: Raised | None = None
+        self._raised_in: tuple[int, str] | None = None  # An exception's id, and the calls that it first left.
+        self._handled: tuple[tuple[int, str], float, int] | None = None  # An exception, and the time and count then.
+
+    def start(self) -> None:
+        self._follower.start()
+        self.publish()
+        for thread in self._threads:
+            thread.start()
+        # These end a process with no chance to say where it was.
+        os._exit = self._after_last_look(os._exit, lambda *_: True)
+        os.kill = self._after_last_look(os.kill, lambda pid=0, number=0: bool(pid == self._pid and number))
+
+    def stop(self) -> None:
+        """Write a script's last snapshot. No later one may be under way in torch while Python shuts down."""
+        if os.getpid() == self._pid:
+            with self._publishing:
+                self._running, self._ended = False, True
+                self.publish(with_entries=True)
+
+    def note(self, text: str) -> None:
+        self._notes[threading.current_thread()] = text
+
+    def begin_step(self, turn: int, name: str) -> None:
+        with self._publishing:
+            self._turn, self._calls, self._running = turn, [name], True
+            self._began_ns, self._entries = time.time_ns(), None
+            self._counters_since = time.monotonic()
+            self.note("")
+
+    def end_step(self) -> Snapshot:
+        with self._publishing:
+            self._running = False
+            # gloo completes some mismatches in silence, so the entries are compared as often as is cheap.
+            snapshot = self.publish(with_entries=self._raised is not None or time.monotonic() >= self._next_audit)
+            self._issued_before = self._counters.issued if self._counters else {}
+        return snapshot
+
+    def fail(self, error: BaseException) -> Raised:
+        self._raised = stacks.describe_error(error)
+        if self._raised_in is not None and self._raised_in[0] == id(error):
+            self._calls = [self._raised_in[1]]
+        return self._raised
+
+    @contextmanager
+    def calling(self, name: str) -> Iterator[None]:
+        if threading.get_ident() != self._main:
+            yield
+            return
+        self._calls.append(name)
+        try:
+            yield
+        except BaseException as error:
+            if self._raised_in is None or self._raised_in[0] != id(error):
+                self._raised_in = id(error), " > ".join(self._calls)
+            raise
+        else:
+            self._raised_in = None
+        finally:
+            self._calls.pop()
+
+    def send(self, payload: bytes) -> None:
+        with self._sending:
+            self.spool.append_message(payload)
+        self.progress += 1
+
+    def publish(self, with_entries: bool = False) -> Snapshot:
+        if os.getpid() != self._pid:  # A forked child is not the rank, and its copy of the lock may be taken.
+            return self._last
+        with self._publishing:
+            with stacks.no_collection():
+                snapshot = self._look(with_entries)
+            with suppress(OSError):  # A full disk must not stop the step; its outcome carries the snapshot too.
+                if snapshot == self._last and self._last.serial:
+                    self.spool.beat()
+                else:
+                    self._last = replace(snapshot, serial=snapshot.serial + 1)
+                    self.spool.write_snapshot(self._last)
+            return self._last
+
+    def _after_last_look(self, call: Callable[..., Any], ends_us: Callable[..., bool]) -> Any:
+        @wraps(call)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if ends_us(*args[:2]):
+                self.publish(with_entries=True)
+            return call(*args, **kwargs)
+
+        return wrapper
+
+    def _watch(self) -> None:
+        while not self._ended:
+            time.sleep(timeouts.PROBE_INTERVAL)
+            with self._publishing:
+                if not self._ended:
+                    self.publish()
+
+    def _pulse(self) -> None:
+        """A snapshot needs the GIL many times over, and a pulse once: so it tells a busy GIL from a held one."""
+        with open(self.spool.pulse, "r+b") as file, mmap.mmap(file.fileno(), PULSE.size) as memory:
+            while True:
+                memory[:] = PULSE.pack(time.monotonic())
+                time.sleep(timeouts.SILENT / 6)
+
+    def _look(self, with_entries: bool) -> Snapshot:
+        counters, now = self.recorder.counters(), time.monotonic()
+        if counters != self._counters:
+            self._counters, self._counters_since, self._entries = counters, now, None
+            self._collectives |= counters.issued
+        frames = sys._current_frames()
+        frame = frames.get(self._main) if self._running else None
+        stack = stacks.from_frame(frame) or self.parting
+        in_one_place = self._follower.seconds_at(stack, now) >= timeouts.ONE_PLACE
+        leaving = self._leaving(frame)
+        if with_entries or self._entries_due(counters, now, leaving, in_one_place):
+            self._read_entries(now)
+        unfinished = self._entries.unfinished if self._entries else counters.unfinished
+        waiting = None if leaving else self._waiting(frame, stack, counters, bool(unfinished))
+
+        others = [thread for thread in threading.enumerate() if thread not in self._threads]
+        if frame and not waiting and now - self._counters_since >= timeouts.SEARCH_INTERVAL:
+            self._follower.search(others, frames, now)
+        else:
+            self._follower.forget()
+        is_elsewhere = frame is None or not in_one_place or stacks.idling(stack) or async_waits.sleeps(frame)
+        return Snapshot(
+            serial=self._last.serial,
+            turn=self._turn,
+            step=" > ".join(self._calls),
+            note=str(self._notes.get(self._main_thread, "")),
+            stack=stack,
+            waiting=waiting,
+            moves=counters.moves + self.progress,
+            unfinished=unfinished,
+            issued={group: count - self._issued_before.get(group, 0) for group, count in counters.issued.items()},
+            members=dict(self.recorder.members),
+            meetings=self.recorder.meetings(),
+            entries=self._entries,
+            threads=tuple(thread.native_id or 0 for thread in others if self._is_side_thread(thread)),
+            helpers=self._helpers(others, frames, awaited=stacks.idling(stack)),
+            collectives=sum(self._collectives.values()),
+            left=waiting != "rendezvous" and (leaving or self.recorder.left()),
+            ended=self._ended,
+            raised=self._raised,
+            handling=self._handling(frame, now) if frame and not self._raised else None,
+            awaited=self._follower.awaited,
+            transfers=self._follower.transfers,
+            overlapping=bool(unfinished) and is_elsewhere,
+        )
+
+    def _entries_due(self, counters: Counters, now: float, leaving: bool, in_one_place: bool) -> bool:
+        on_nccl = any(group.backend == "nccl" for group in counters.issued)
+        if self._entries is not None:
+            return on_nccl and self._running and now >= self._next_refresh
+        # A rank that is computing would pay for the slow reading, so it is asked much later than one at rest.
+        at_rest = bool(counters.unfinished) or not self._running or leaving or self.recorder.left()
+        at_rest |= on_nccl and in_one_place  # NCCL's counters miss a new communicator, and some receives.
+        return now - self._counters_since >= (timeouts.ENTRIES_WHEN_WAITING if at_rest else timeouts.ENTRIES_WHEN_QUIET)
+
+    def _read_entries(self, now: float) -> None:
+        whole_ring = self._ended and int(os.environ.get("WORLD_SIZE") or 1) <= _FEW_RANKS
+        began = time.thread_time()
+        self._entries = self.recorder.entries(self._began_ns, whole_ring)
+        cost = time.thread_time() - began
+        self._next_audit = now + (cost / _AUDIT_SHARE if cost > 0.001 else 0.0)
+        # With an operation under way the rank is most likely waiting, and a timeout must be seen promptly.
+        self._next_refresh = now + max(timeouts.ENTRIES_AGAIN, 0 if self._entries.unfinished else cost / _REFRESH_SHARE)
+
+    def _leaving(self, frame: FrameType | None) -> bool:
+        """Whether it is destroying the default group. On NCCL that blocks while its peers are busy."""
+        inside = frame and stacks.destroying(frame)
+        return inside is not None and self.recorder.is_default(bytecode.local_variables(inside).get("group"))
+
+    def _waiting(
+        self, frame: FrameType | None, stack: tuple[Frame, ...], counters: Counters, unfinished: bool
+    ) -> Wait | None:
+        if frame is None:
+            return None
+        may_be_on_handle = counters.issued and not stacks.idling(stack)
+        on_handle = may_be_on_handle and (async_waits.on_handle(frame) or (unfinished and async_waits.spins(frame)))
+        return stacks.waiting_in(stack) or ("handle" if on_handle else None)
+
+    def _is_side_thread(self, thread: threading.Thread) -> bool:
+        """A native thread that runs Python code, as autograd's does, gets a dummy in `threading`."""
+        return thread is not self._main_thread and type(thread).__name__ != "_DummyThread"
+
+    def _helpers(
+        self, threads: list[threading.Thread], frames: dict[int, FrameType], awaited: bool
+    ) -> tuple[Helper, ...]:
+        """The side threads that have a note, and those that the main thread may be waiting for."""
+        for thread in [thread for thread in list(self._notes) if not thread.is_alive()]:
+            del self._notes[thread]
+        helpers, ids = [], self._follower.awaited.threads
+        anyone = self._follower.awaited.anyone and len(ids) == 1  # Only the main thread itself was found.
+        for thread in threads:
+            note = str(self._notes.get(thread, ""))
+            is_awaited = awaited and (anyone or thread.native_id in ids)
+            if thread is not self._main_thread and (note or is_awaited):
+                stack = stacks.from_frame(frames.get(thread.ident or 0))
+                if note or (not stacks.idling(stack) and any(not frame.library for frame in stack)):
+                    helpers.append(Helper(f"thread {thread.name}", note, stack))
+        return tuple(sorted(helpers, key=lambda helper: not helper.note))
+
+    def _handling(self, frame: FrameType, now: float) -> Raised | None:
+        """The exception that the main thread has been in the middle of for a while, as in a `finally` that blocks."""
+        handled: object = sys._current_exceptions().get(self._main)
+        error = handled[1] if isinstance(handled, tuple) else handled  # A tuple before Python 3.12.
+        if not isinstance(error, Exception) and not (isinstance(error, SystemExit) and error.code):
+            self._handled = None
+            return None
+        key, count = (id(error), type(error).__name__), sum(self._collectives.values())
+        if self._handled is None or self._handled[0] != key:
+            self._handled = key, now, count
+        _, since, count_then = self._handled
+        # A script that goes on issuing collectives inside `except` has recovered.
+        if now - since < timeouts.SETTLE or count > count_then + 1:
+            return None
+        with suppress(Exception):  # Reading the user's objects must never end the probe.
+            fatal = now - since >= timeouts.CLEAN_UP and exception_escape.escapes(error, frame)
+            return replace(stacks.describe_error(error), at=0.0, fatal=fatal)
+        return None

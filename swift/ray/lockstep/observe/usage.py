@@ -1,0 +1,138 @@
+"""Tells from outside whether a process is working, by the CPU time and bytes of its main thread and of its helpers."""
+
+import os
+import re
+import time
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from swift.ray import timeouts
+from swift.ray.lockstep.snapshot import Awaited
+from swift.system import processes
+
+# These are shares of one core.
+_THREAD_BUSY = 0.015  # A loop that sleeps and looks for a file stays under it.
+_HEAVY = 0.1  # Loggers stay under it.
+_NATIVE_BUSY = 0.25  # Ray's threads stay under it.
+_BULK_BYTES = 256 * 1024  # Per second. Ray's threads, the probe and loggers move a few thousand.
+_REAPED = 0  # This key stands for the children that have ended, such as compilers too brief to be seen.
+_PIPE = re.compile(r"(?:pipe|socket):\[(\d+)\]")
+
+
+@dataclass(frozen=True)
+class Activity:
+    computing: bool = False  # The main thread, or what it waits for.
+    computing_natively: bool = False  # Threads that Python did not start, which may be spinning inside a collective.
+    moving_bytes: bool = False
+    children_computing: bool = False  # Any child, heavily.
+    streaming: bool = False  # Bytes in bulk, by the main or a native thread, as in a collective over a slow link.
+
+
+class _Usage(NamedTuple):
+    cpu: float = 0.0
+    moved: int = 0
+
+
+@dataclass(frozen=True)
+class _Sample:
+    at: float
+    threads: dict[int, _Usage]
+    children: dict[int, _Usage]
+    parents: dict[int, int]
+    awaited: Awaited
+
+
+class Meter:
+    def __init__(self, process: psutil.Process) -> None:
+        self.children: set[psutil.Process] = set()  # Remembered, so that they can be ended after the rank has died.
+        self.process = process
+        self._last: _Sample | None = None
+
+    @property
+    def is_due(self) -> bool:
+        return self._last is None or time.monotonic() - self._last.at >= timeouts.USAGE_WINDOW
+
+    def measure(self, side_threads: Collection[int], awaited: Awaited) -> Activity | None:
+        """What happened in the window that ends now, or None while the window is still open.
+
+        Of the `side_threads` and the children, only those that are `awaited` count.
+        """
+        if not self.is_due:
+            return None
+        try:
+            old, new = self._last, self._sample(awaited)
+        except psutil.Error:
+            return None
+        self._last = new
+        if old is None:
+            return None
+
+        def rate(threads: Iterable[int] = (), children: Iterable[int] = ()) -> tuple[float, float]:
+            # A child or thread that is new since the last sample did all of its work in this window.
+            pairs = [(new.threads[key], old.threads.get(key, _Usage())) for key in threads if key in new.threads]
+            pairs += [(new.children[key], old.children.get(key, _Usage())) for key in children]
+            cpu = sum(max(0.0, after.cpu - before.cpu) for after, before in pairs)
+            moved = sum(max(0, after.moved - before.moved) for after, before in pairs)
+            return cpu / (new.at - old.at), moved / (new.at - old.at)
+
+        own_cpu, own_bytes = rate({self.process.pid, *awaited.threads}, _awaited_children(new, awaited))
+        native_cpu, native_bytes = rate(new.threads.keys() - {*side_threads} | {self.process.pid})
+        # An awaited process may wait in turn for any other, as the end of a pipeline does.
+        for_a_child = awaited.anyone or awaited.processes or awaited.pipes
+        other_cpu, other_bytes = rate(side_threads if awaited.anyone else (), new.children if for_a_child else ())
+        streaming = native_bytes > _BULK_BYTES
+        # One that runs child after child is at work, though each may end too soon to be measured.
+        started_another = bool(old.awaited.processes and awaited.processes - old.awaited.processes)
+        return Activity(
+            computing=own_cpu > _THREAD_BUSY or other_cpu > _HEAVY,
+            computing_natively=native_cpu > _NATIVE_BUSY,
+            moving_bytes=own_bytes > 0 or other_bytes > _BULK_BYTES or streaming or started_another,
+            children_computing=rate(children=new.children)[0] > _HEAVY,
+            streaming=streaming,
+        )
+
+    def _sample(self, awaited: Awaited) -> _Sample:
+        pid, times = self.process.pid, self.process.cpu_times()
+        threads = {
+            thread.id: _Usage(thread.user_time + thread.system_time, _bytes_moved(f"/proc/{pid}/task/{thread.id}/io"))
+            for thread in self.process.threads()
+        }
+        self.children = set(filter(processes.alive, self.children)) | set(processes.descendants(self.process))
+        children, parents = {_REAPED: _Usage(times.children_user + times.children_system)}, {}
+        for child in self.children:
+            with suppress(psutil.Error), child.oneshot():
+                parents[child.pid] = child.ppid()
+                children[child.pid] = _Usage(sum(child.cpu_times()[:4]), _bytes_moved(f"/proc/{child.pid}/io"))
+        return _Sample(time.monotonic(), threads, children, parents, awaited)
+
+
+def _awaited_children(sample: _Sample, awaited: Awaited) -> set[int]:
+    """Those that are named or that hold an awaited pipe, with all that they have started."""
+    found = {pid for pid in sample.parents.keys() - awaited.strangers if _holds_any(pid, awaited.pipes)}
+    found |= awaited.processes & sample.parents.keys()
+    while more := {pid for pid, parent in sample.parents.items() if parent in found} - found:
+        found |= more
+    return found & sample.children.keys()
+
+
+def _holds_any(pid: int, pipes: frozenset[int]) -> bool:
+    with suppress(OSError):
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir() if pipes else ():
+            with suppress(OSError):
+                if (pipe := _PIPE.fullmatch(os.readlink(descriptor))) and int(pipe[1]) in pipes:
+                    return True
+    return False
+
+
+def _bytes_moved(path: str) -> int:
+    try:
+        fields = dict(line.split(": ") for line in Path(path).read_text().splitlines())
+    except OSError:
+        return 0
+    # `read_bytes` adds what a mapped file pulls from disk.
+    return sum(int(fields.get(name, 0)) for name in ("rchar", "wchar", "read_bytes"))

@@ -1,0 +1,1 @@
+"""What users read of the guard: the failure report and status.json."""

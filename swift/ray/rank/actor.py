@@ -1,0 +1,160 @@
+"""A rank: a generic Ray actor that learns its place, then builds the user's class and runs its steps."""
+
+import faulthandler
+import os
+import pickle
+import socket
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import cloudpickle
+
+from swift.ray import binding, context, environment, signals
+from swift.ray.driver import discovery
+from swift.ray.lockstep.observe.probe import Probe
+from swift.ray.lockstep.observe.rank_mailbox import Spool
+from swift.ray.lockstep.snapshot import Snapshot
+from swift.ray.protocol import Script, Surroundings
+from swift.ray.rank import rendezvous, script_process
+from swift.ray.topology import Seat
+
+
+@dataclass(frozen=True)
+class Construct:
+    payload: bytes
+    roles: tuple[str, ...]
+    surroundings: Surroundings
+    variables: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Invoke:
+    payload: bytes
+    address: binding.Address
+    keep_result: bool
+
+
+@dataclass(frozen=True)
+class Call:
+    """One rank's part in a step. Without a `log`, its output goes to the driver's terminal."""
+
+    name: str
+    log: Path | None
+    work: Construct | Invoke
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: bytes
+    snapshot: Snapshot
+    spooled: bool  # Messages or output are waiting at the monitor.
+
+
+class RankActor:
+    """It has no concurrency groups, so the user's code runs on the main thread, where signal handlers work."""
+
+    _probe: Probe
+    _spool: Spool
+
+    def __init__(self) -> None:
+        signals.unshield()
+        self._instance: Any = None
+        self._listener: socket.socket | None = None
+        self._store: object = None
+        self._log: Path | None = None
+        self._spooled = 0
+
+    def seat(self) -> Seat:
+        runtime = ray.get_runtime_context()
+        gpus = runtime.get_accelerator_ids().get("GPU", [])
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        ip, host = ray.util.get_node_ip_address(), socket.gethostname()
+        gpu, own = str(gpus[0]) if gpus else None, environment.of_node()
+        interface = os.environ.get("GLOO_SOCKET_IFNAME") or rendezvous.interface_of(ip)
+        return Seat(runtime.get_node_id(), ip, host, os.getpid(), gpu, cores, interface, own.rank, own.forwarded)
+
+    def reach(self, host: str, port: int) -> str | None:
+        """Why the rendezvous cannot be reached from here."""
+        return discovery.unreachable(f"{host}:{port}")
+
+    def listen(self, host: str, port: int) -> int | OSError:
+        try:
+            self._listener = rendezvous.listen(host, port)
+        except OSError as error:
+            return error
+        return int(self._listener.getsockname()[1])
+
+    def serve(self) -> None:
+        if self._listener is not None:
+            self._store = rendezvous.serve(self._listener)
+
+    def launch(
+        self, script: Script, spool: Spool, cwd: str | None, base: dict[str, str] | None, variables: dict[str, str]
+    ) -> int:
+        """Leave being the rank to a child. Without the driver's environment as a `base`, it gets this node's."""
+        return script_process.start(script, spool, cwd, (base or environment.of_node().variables) | variables)
+
+    def join(self, spool: Spool, surroundings: Surroundings, variables: dict[str, str]) -> None:
+        """Become a rank. The variables come first, because torch reads some of them as it is imported."""
+        environment.apply(surroundings, variables)
+        self._spool = spool
+        self._redirect(spool.preamble)
+        self._probe = context.current.probe = Probe(spool)
+        host, port = variables["MASTER_ADDR"], int(variables["MASTER_PORT"])
+        rendezvous.prepare(host, port, self._probe.recorder.begin_generation)
+        self.serve()
+        self._probe.start()
+
+    def run(self, turn: int, call: Call) -> Outcome:
+        result = b""
+        self._probe.begin_step(turn, call.name)
+        try:
+            self._redirect(call.log or self._spool.output)
+            result = cloudpickle.dumps(self._perform(call.work))
+        except BaseException as error:  # Also sys.exit(), which would end the actor with no word of why.
+            print(self._probe.fail(error).traceback, file=sys.stderr)
+        _flush()
+        before, self._spooled = self._spooled, self._spool.size()
+        return Outcome(result, self._probe.end_step(), self._spooled != before)
+
+    def inspect(self) -> Snapshot:
+        """A snapshot with the recorder's entries, for when the counts at a step's end are in doubt."""
+        return self._probe.publish(with_entries=True)
+
+    def _perform(self, work: Construct | Invoke) -> Any:
+        if isinstance(work, Invoke):
+            result = binding.call_in_rank(self._instance, work.address, pickle.loads(work.payload))
+            return result if work.keep_result else None
+        environment.apply(work.surroundings, work.variables)
+        cls, arguments = pickle.loads(work.payload)
+        self._instance = binding.build_in_rank(cls, work.roles, arguments)
+        return None
+
+    def _redirect(self, log: Path) -> None:
+        """Redirect the descriptors, which catches C++ libraries and child processes too."""
+        if log == self._log:
+            return
+        _flush()
+        try:
+            log.parent.mkdir(parents=True, exist_ok=True)
+            log.touch()
+        except OSError:  # This node lacks the run folder, or it is full. The step may be about to say just that.
+            log = self._spool.output
+        with open(log, "ab") as file:
+            if self._log == self._spool.preamble:
+                file.write(self._log.read_bytes())
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
+            self._spool.note_log(log, file.tell())
+        faulthandler.enable(2, all_threads=True)  # gloo aborts on a size mismatch, and this is all that is left.
+        self._log = log
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):  # The user's code may have closed or replaced it.
+            stream.flush()
