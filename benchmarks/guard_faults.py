@@ -19,7 +19,7 @@ import psutil
 
 from swift.system import processes
 
-SUITE = Path(__file__).parents[1] / "tests/faults"
+SUITE = Path(__file__).parents[1] / "tests/swift_ray/lockstep"
 BIN = Path(sys.executable).parent
 
 

@@ -11,6 +11,8 @@ for name in ("NPROC_PER_NODE", "RAY_ADDRESS"):
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+pytest_plugins = ["data_fixtures", "training_fixtures", "vision_fixtures", "inference_fixtures"]
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):

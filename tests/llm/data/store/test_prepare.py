@@ -75,7 +75,7 @@ def test_unicode_line_separators_do_not_end_a_line(write, prepare):
 
 
 def test_the_quick_check_passes_the_example_without_torch_or_transformers():
-    example = Path(__file__).parents[2] / "examples/data/chat.jsonl"
+    example = Path(__file__).parents[4] / "examples/data/chat.jsonl"
     script = (
         "import sys; from swift.config.train import TrainArguments;"
         "from swift.llm.data.store.inputs import check_files;"

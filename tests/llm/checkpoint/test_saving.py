@@ -21,7 +21,7 @@ from swift.llm.train.tracking.run_log import RunLog
 
 pytestmark = pytest.mark.slow
 
-VERSION_1 = Path(__file__).parents[1] / "fixtures" / "checkpoint-v1"
+VERSION_1 = Path(__file__).parents[2] / "fixtures" / "checkpoint-v1"
 
 
 @pytest.fixture(scope="module")
