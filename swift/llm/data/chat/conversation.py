@@ -30,7 +30,7 @@ class Message:
     tool_calls: tuple[Json, ...] = ()
     extras: Json = field(default_factory=dict)
     """Keys such as `name` and `tool_call_id`, which mean something only to the template."""
-    references: tuple[Media, ...] = ()
+    media: tuple[Media, ...] = ()
     """What the marks in `content` stand for."""
     spared: frozenset[int] = frozenset()
     """The parts of a trained answer that are not: 0 for its text, and its tool calls from 1."""
