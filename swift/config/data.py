@@ -21,7 +21,7 @@ class ReadingFlags(HubFlags):
     encoding: str | None = flag(
         None, "Encoding of the text files that are not Unicode, such as gbk or cp1252.", affects="tokens"
     )
-    strict: bool = flag(False, "Stop at the first unreadable row.")
+    strict: bool = flag(False, "Stop at the first unreadable row.", affects="validation")
     system: str | None = flag(None, "System prompt, or a .txt file that holds it. A row's own wins.", affects="tokens")
     use_chat_template: bool = flag(True, "False joins the messages as raw text.", affects="tokens")
     agent_template: str | None = flag(
@@ -31,7 +31,7 @@ class ReadingFlags(HubFlags):
         aliases=("tools_prompt",),
     )
     data_seed: int = flag(
-        42, "Seed of sampling, the validation split and the order of rows.", affects="order", at_least=0
+        42, "Seed of sampling, the validation split and the order of rows.", affects=("tokens", "order"), at_least=0
     )
 
     def __post_init__(self) -> None:
@@ -49,11 +49,11 @@ class DataFlags(ReadingFlags):
     """Data"""
 
     dataset: tuple[str, ...] = flag((), "Files, folders, globs or hub ids. NAME#N draws N rows.", affects="tokens")
-    val_dataset: tuple[str, ...] = flag((), "The same, for validation.")
+    val_dataset: tuple[str, ...] = flag((), "The same, for validation.", affects="validation")
     cached_dataset: tuple[str, ...] = flag(
         (), "Folders that ms-swift has exported, read as more of dataset.", affects="tokens"
     )
-    cached_val_dataset: tuple[str, ...] = flag((), "The same, for validation.")
+    cached_val_dataset: tuple[str, ...] = flag((), "The same, for validation.", affects="validation")
     split_dataset_ratio: float = flag(
         0.0, "Share of rows held out where there is no val_dataset.", affects="tokens", at_least=0, below=1
     )
@@ -78,11 +78,15 @@ class DataFlags(ReadingFlags):
     dataloader_drop_last: bool = flag(
         False, "Leave out an epoch's last rows, if they do not fill a batch on each rank.", affects="order"
     )
-    dataset_num_proc: int | None = flag(None, "Processes that tokenize. Unset: automatic.", at_least=1)
-    load_from_cache_file: bool = flag(
-        True, "Keep the tokenized rows in SWIFT_CACHE, and reuse them.", aliases=("enable_cache",)
+    dataset_num_proc: int | None = flag(
+        None, "Processes that tokenize. Unset: automatic.", affects="nothing", at_least=1
     )
-    dataloader_num_workers: int = flag(1, "Threads a rank that build batches ahead of their step.", at_least=0)
+    load_from_cache_file: bool = flag(
+        True, "Keep the tokenized rows in SWIFT_CACHE, and reuse them.", affects="nothing", aliases=("enable_cache",)
+    )
+    dataloader_num_workers: int = flag(
+        1, "Threads per rank that build batches ahead of their step.", affects="nothing", at_least=0
+    )
     lazy_tokenize: bool | None = needless(
         "text is tokenized first, to find bad rows, and images just before their step"
     )
@@ -104,6 +108,11 @@ class DataFlags(ReadingFlags):
         for name in ("model_name", "model_author"):
             if len(getattr(self, name)) > 2:
                 raise UsageError(f"--{name} takes one form or two. Put quotes around a name that holds spaces.")
+
+    @property
+    def cache_key(self) -> str:
+        """The values of all flags that can change the prepared rows."""
+        return repr({name: getattr(self, name) for name in self.affecting("tokens", "validation")})
 
     @property
     def train_specs(self) -> tuple[str, ...]:

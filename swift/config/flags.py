@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from swift.config.errors import UsageError
 from swift.config.values import convert
@@ -21,15 +21,19 @@ GIVEN_FLAGS = "given_flags"
 TEMPLATE_VARIABLES = "trained_template_variables"
 """The key under which `args.json` has the template variables of most answers. They follow from the data."""
 
-Effect = Literal["tokens", "order", "batch", "weights", "length", "rounding", "nothing"]
-"""What a flag changes about training.
+Settings = TypeVar("Settings")
+Effect = Literal["tokens", "validation", "order", "batch", "weights", "length", "rounding", "answers", "nothing"]
+"""What a flag changes about a job's results. The cache key, the job's identity and the resume check derive from it.
 
 tokens: the tokenized rows and their labels.
+validation: the validation rows, or which rows pass as well-formed.
 order: which rows each step takes.
 batch: how many rows a step takes, which depends on the number of ranks too.
 weights: the first weights, or how a step updates them.
 length: where the run ends.
 rounding: only dropout's masks and 16-bit rounding.
+answers: what inference generates.
+nothing: only speed, placement, logs, or where files go.
 """
 
 
@@ -37,7 +41,7 @@ def flag(
     default: Any,
     help: str,
     *,
-    affects: Effect = "nothing",
+    affects: Effect | tuple[Effect, ...] = (),
     aliases: tuple[str, ...] = (),
     spellings: Mapping[str, str] | None = None,
     at_least: float | None = None,
@@ -46,10 +50,10 @@ def flag(
     secret: bool = False,
 ) -> Any:
     """Declares a flag. `aliases` are its other names, and `spellings` other words for its values."""
-    metadata = {"help": help, "aliases": aliases, "spellings": spellings or {}, "bounds": (at_least, above, below)}
-    return dataclasses.field(
-        default=default, metadata=metadata | {"state": "works", "affects": affects}, repr=not secret
-    )
+    bounds = (at_least, above, below)
+    metadata: dict[str, Any] = {"help": help, "aliases": aliases, "spellings": spellings or {}, "bounds": bounds}
+    metadata |= {"state": "works", "affects": {affects} if isinstance(affects, str) else {*affects}}
+    return dataclasses.field(default=default, metadata=metadata, repr=not secret)
 
 
 def needless(why: str, *, aliases: tuple[str, ...] = ()) -> Any:
@@ -155,10 +159,15 @@ class Flags(metaclass=_FlagsType):
         object.__setattr__(copy, "_given", self.given)
         return copy
 
+    def settings(self, kind: type[Settings], **planned: Any) -> Settings:
+        """Builds a layer's settings from `planned`, and from the flags that its other fields are named for."""
+        names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+        return kind(**{name: getattr(self, name) for name in names if hasattr(self, name)} | planned)
+
     @classmethod
     def affecting(cls, *effects: Effect) -> list[str]:
         """The names of the flags that declare one of these effects."""
-        return [field.name for field in dataclasses.fields(cls) if field.metadata["affects"] in effects]
+        return [field.name for field in dataclasses.fields(cls) if field.metadata["affects"] & {*effects}]
 
     def idle_flags(self) -> list[str]:
         """One line for each flag that was given and has no effect."""

@@ -1,14 +1,14 @@
 """Flags that say which model is loaded, and how. Every command that takes a model has them."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from swift.config.choices import Attention, Dtype
 from swift.config.errors import UsageError
 from swift.config.flags import Flags, flag, needless, unsupported
-
-Dtype = Literal["bfloat16", "float16", "float32"]
-Attention = Literal["sdpa", "eager", "flash_attention_2", "flash_attention_3", "flash_attention_4"]
+from swift.config.media import MediaLimits
 
 DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "auto": "none"}
 OF_4_BITS = "bnb_4bit_compute_dtype bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_quant_storage"
@@ -18,8 +18,12 @@ OF_4_BITS = "bnb_4bit_compute_dtype bnb_4bit_quant_type bnb_4bit_use_double_quan
 class HubFlags(Flags):
     """Hubs"""
 
-    use_hf: bool | None = flag(None, "False takes ids from ModelScope; also USE_HF. Unset: Hugging Face.")
-    hub_token: str | None = flag(None, "The hub's access token; HF_TOKEN is safer. It is never recorded.", secret=True)
+    use_hf: bool | None = flag(
+        None, "False takes ids from ModelScope; also USE_HF. Unset: Hugging Face.", affects="nothing"
+    )
+    hub_token: str | None = flag(
+        None, "The hub's access token; HF_TOKEN is safer. It is never recorded.", affects="nothing", secret=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +53,7 @@ class ModelFlags(HubFlags):
     experts_impl: Literal["grouped_mm", "batched_mm", "eager"] | None = flag(
         None, "Kernel for a mixture's experts. Unset: transformers' choice.", affects="rounding"
     )
-    trust_remote_code: bool = flag(False, "Allow a model to run the Python code that it ships with.")
+    trust_remote_code: bool = flag(False, "Allow a model to run the Python code that it ships with.", affects="nothing")
     external_plugins: tuple[str, ...] = flag(
         (),
         "Python files to import before the model is read, on every rank.",
@@ -89,7 +93,7 @@ class ModelFlags(HubFlags):
     bnb_4bit_quant_type: Literal["nf4", "fp4"] = flag("nf4", "The 4-bit number format.", affects="weights")
     bnb_4bit_use_double_quant: bool = flag(True, "Quantize the scales too.", affects="weights")
     bnb_4bit_quant_storage: Literal["uint8", "bfloat16", "float16", "float32"] = flag(
-        "uint8", "The type that holds the packed weights."
+        "uint8", "The type that holds the packed weights.", affects="nothing"
     )
     template: str | None = needless("the model's own chat template is used; --chat_template FILE gives another")
     model_type: str | None = needless("a model is handled by its structure, and not by a name")
@@ -104,6 +108,10 @@ class ModelFlags(HubFlags):
     @property
     def bits(self) -> int | None:
         return self.quant_bits or (4 if self.quant_method else None)
+
+    @property
+    def media_limits(self) -> MediaLimits:
+        return MediaLimits.read(os.environ, self.max_pixels, self.model_kwargs)
 
     def idle_flags(self) -> list[str]:
         return super().idle_flags() + self.without_effect((self.bits != 4, "without --quant_bits 4", OF_4_BITS))

@@ -57,7 +57,7 @@ class StepFlags(Flags):
         None, "Unset: enough for 16 rows a step.", affects="batch", at_least=1
     )
     per_device_eval_batch_size: int | None = flag(
-        None, "Most rows in one validation pass. Unset: as many as fit a micro-batch.", at_least=1
+        None, "Most rows in one validation pass. Unset: as many as fit a micro-batch.", affects="nothing", at_least=1
     )
     max_tokens_per_micro_batch: int | None = flag(
         None,
@@ -66,20 +66,29 @@ class StepFlags(Flags):
         at_least=1,
     )
     gradient_checkpointing: bool | None = flag(
-        None, "Recompute activations to save memory. Unset: for as many layers as memory demands."
+        None, "Recompute activations to save memory. Unset: for as many layers as memory demands.", affects="nothing"
     )
-    vit_gradient_checkpointing: bool | None = flag(None, "The same in the vision tower. Unset: if any layer is.")
-    bf16: bool = flag(False, "The same as --torch_dtype bfloat16, where that is unset.")
-    fp16: bool = flag(False, "The same as --torch_dtype float16, where that is unset.")
+    vit_gradient_checkpointing: bool | None = flag(
+        None, "The same in the vision tower. Unset: if any layer is.", affects="nothing"
+    )
+    bf16: bool = flag(False, "The same as --torch_dtype bfloat16, where that is unset.", affects="nothing")
+    fp16: bool = flag(False, "The same as --torch_dtype float16, where that is unset.", affects="nothing")
     deepspeed: str | None = flag(
         None,
         "zero0, zero1, zero2, zero3, zero2_offload, zero3_offload, or a DeepSpeed JSON file.",
+        affects="nothing",
         spellings={"None": "", "default-zero2": "zero2", "default-zero3": "zero3"}
         | {f"zero{stage}-offload": f"zero{stage}_offload" for stage in (2, 3)},
     )
-    fsdp: str | None = flag(None, "fsdp2, or a JSON file like ms-swift's: shard with torch's FSDP2, not DeepSpeed.")
-    torch_empty_cache_steps: int | None = flag(None, "Steps between releases of cached GPU memory.", at_least=1)
-    dry_run: bool = flag(False, "Check the flags, the data and the placement, print the plan, and load no weights.")
+    fsdp: str | None = flag(
+        None, "fsdp2, or a JSON file like ms-swift's: shard with torch's FSDP2, not DeepSpeed.", affects="nothing"
+    )
+    torch_empty_cache_steps: int | None = flag(
+        None, "Steps between releases of cached GPU memory.", affects="nothing", at_least=1
+    )
+    dry_run: bool = flag(
+        False, "Check the flags, the data and the placement, print the plan, and load no weights.", affects="nothing"
+    )
     seed: int = flag(42, "Seed of new weights and of dropout.", affects="weights", at_least=0, below=2**31)
 
 
@@ -95,9 +104,11 @@ class SpeedFlags(Flags):
     padding_free: bool | None = flag(
         None, "Lay rows end to end. Unset: wherever the model allows it.", affects="rounding"
     )
-    use_logits_to_keep: bool | None = flag(None, "Compute logits only at trained positions. Unset: as true.")
-    use_liger_kernel: bool = flag(False, "Not needed: the head and the loss are fused already.")
-    group_by_length: bool = flag(False, "Not needed: rows are dealt by length already.")
+    use_logits_to_keep: bool | None = flag(
+        None, "Compute logits only at trained positions. Unset: as true.", affects="nothing"
+    )
+    use_liger_kernel: bool = flag(False, "Not needed: the head and the loss are fused already.", affects="nothing")
+    group_by_length: bool = flag(False, "Not needed: rows are dealt by length already.", affects="nothing")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,48 +143,77 @@ class OptimizerFlags(Flags):
 class OutputFlags(Flags):
     """Logs, validation and checkpoints"""
 
-    output_dir: str | None = flag(None, "Parent of the run folder. Unset: output/<model name>.")
-    add_version: bool = flag(True, "Write into a new vN-date-time folder under output_dir.")
-    logging_steps: float = flag(5.0, "Steps between log lines; below 1, a share of the run.", above=0)
+    output_dir: str | None = flag(None, "Parent of the run folder. Unset: output/<model name>.", affects="nothing")
+    add_version: bool = flag(True, "Write into a new vN-date-time folder under output_dir.", affects="nothing")
+    logging_steps: float = flag(
+        5.0, "Steps between log lines; below 1, a share of the run.", affects="nothing", above=0
+    )
     report_to: tuple[Literal["tensorboard", "wandb", "swanlab", "none"], ...] = flag(
-        ("tensorboard",), "Where else metrics go."
+        ("tensorboard",), "Where else metrics go.", affects="nothing"
     )
     run_name: str | None = flag(
-        None, "The run's name in wandb and SwanLab. Unset: its folder.", aliases=("swanlab_exp_name",)
+        None,
+        "The run's name in wandb and SwanLab. Unset: its folder.",
+        affects="nothing",
+        aliases=("swanlab_exp_name",),
     )
-    swanlab_project: str = flag("swift", "SwanLab's project. wandb's is WANDB_PROJECT.")
-    swanlab_workspace: str | None = flag(None, "SwanLab's workspace.")
-    swanlab_mode: Literal["cloud", "local", "offline"] | None = flag(None, "Where SwanLab keeps the run.")
-    swanlab_token: str | None = flag(None, "Its key; SWANLAB_API_KEY is safer. It is never recorded.", secret=True)
+    swanlab_project: str = flag("swift", "SwanLab's project. wandb's is WANDB_PROJECT.", affects="nothing")
+    swanlab_workspace: str | None = flag(None, "SwanLab's workspace.", affects="nothing")
+    swanlab_mode: Literal["cloud", "local", "offline"] | None = flag(
+        None, "Where SwanLab keeps the run.", affects="nothing"
+    )
+    swanlab_token: str | None = flag(
+        None, "Its key; SWANLAB_API_KEY is safer. It is never recorded.", affects="nothing", secret=True
+    )
     eval_strategy: Strategy | None = flag(
-        None, "When to validate. Unset: as save_strategy.", aliases=("evaluation_strategy",)
+        None, "When to validate. Unset: as save_strategy.", affects="nothing", aliases=("evaluation_strategy",)
     )
-    do_eval: bool | None = flag(None, "As in transformers, eval_strategy decides, and this does not.")
-    eval_steps: float | None = flag(None, "Steps between validations. Unset: save_steps.", above=0)
+    do_eval: bool | None = flag(
+        None, "As in transformers, eval_strategy decides, and this does not.", affects="nothing"
+    )
+    eval_steps: float | None = flag(None, "Steps between validations. Unset: save_steps.", affects="nothing", above=0)
     metric_for_best_model: Literal["loss", "token_acc"] = flag(
         "loss",
         "The validation metric that picks the best checkpoint.",
+        affects="nothing",
         spellings={"eval_loss": "loss", **dict.fromkeys(("eval_token_acc", "acc", "eval_acc"), "token_acc")},
     )
-    greater_is_better: bool | None = flag(None, "Its direction. Unset: false for the loss, true for the accuracy.")
+    greater_is_better: bool | None = flag(
+        None, "Its direction. Unset: false for the loss, true for the accuracy.", affects="nothing"
+    )
     early_stop_interval: int | None = flag(
         None, "Stop after this many saves in a row with no new best.", affects="length", at_least=0
     )
-    create_checkpoint_symlink: bool = flag(False, "Keep the links best and last in the run folder.")
-    save_strategy: Strategy = flag("steps", "When to save. The last step is saved too, unless this is `no`.")
-    save_steps: float = flag(500.0, "Steps between checkpoints; below 1, a share of the run.", above=0)
-    save_minutes: float | None = flag(None, "Also save when this long has passed since the last save.", above=0)
-    save_total_limit: int | None = flag(None, "Checkpoints to keep; the best and the newest are spared. 0 keeps all.")
-    save_only_model: bool = flag(False, "Leave out the optimizer's state, which a resume needs.")
+    create_checkpoint_symlink: bool = flag(False, "Keep the links best and last in the run folder.", affects="nothing")
+    save_strategy: Strategy = flag(
+        "steps", "When to save. The last step is saved too, unless this is `no`.", affects="nothing"
+    )
+    save_steps: float = flag(
+        500.0, "Steps between checkpoints; below 1, a share of the run.", affects="nothing", above=0
+    )
+    save_minutes: float | None = flag(
+        None, "Also save when this long has passed since the last save.", affects="nothing", above=0
+    )
+    save_total_limit: int | None = flag(
+        None, "Checkpoints to keep; the best and the newest are spared. 0 keeps all.", affects="nothing"
+    )
+    save_only_model: bool = flag(False, "Leave out the optimizer's state, which a resume needs.", affects="nothing")
     resume_from_checkpoint: str | None = flag(
-        None, "A checkpoint, a run folder, or `latest` for this job's newest checkpoint under output_dir."
+        None,
+        "A checkpoint, a run folder, or `latest` for this job's newest checkpoint under output_dir.",
+        affects="nothing",
     )
     max_restarts: int = flag(
-        3, "Times to go on from the last checkpoint after a dead rank, a lost node or a stall.", at_least=0
+        3,
+        "Times to go on from the last checkpoint after a dead rank, a lost node or a stall.",
+        affects="nothing",
+        at_least=0,
     )
-    resume_only_model: bool = flag(False, "Take its weights and step, but not its optimizer's state.")
+    resume_only_model: bool = flag(
+        False, "Take its weights and step, but not its optimizer's state.", affects="nothing"
+    )
     ignore_data_skip: bool = flag(
-        False, "Start at the first rows again; with resume_only_model, at the first step too."
+        False, "Start at the first rows again; with resume_only_model, at the first step too.", affects="nothing"
     )
 
 
@@ -295,5 +335,5 @@ class PretrainArguments(TrainArguments):
 class PreviewArguments(TrainArguments):
     """Preview. Any command line of `swift sft` will do"""
 
-    json: bool = flag(False, "Print every usable row as a line of JSON: source, text and trained.")
-    rows: int = flag(3, "Rows to show.", at_least=0)
+    json: bool = flag(False, "Print every usable row as a line of JSON: source, text and trained.", affects="nothing")
+    rows: int = flag(3, "Rows to show.", affects="nothing", at_least=0)

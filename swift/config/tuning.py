@@ -2,12 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
 
+from swift.config.choices import ModelPart, Tuner
 from swift.config.errors import UsageError
 from swift.config.flags import Flags, flag
-
-Part = Literal["llm", "vit", "aligner"]
 
 OF_AN_ADAPTER = (
     *("lora_rank", "lora_alpha", "lora_dropout", "target_modules", "target_regex", "modules_to_save"),
@@ -20,7 +18,7 @@ _INITS = re.compile(r"true|false|gaussian|orthogonal|olora|pissa(_niter_\d+)?")
 class TuningFlags(Flags):
     """What is trained"""
 
-    tuner_type: Literal["lora", "full", "lora_llm"] = flag(
+    tuner_type: Tuner = flag(
         "lora",
         "What is trained; lora_llm adapts the language model, and trains the rest in full.",
         affects="weights",
@@ -101,8 +99,8 @@ class TuningFlags(Flags):
         return self.tuner_type != "full" and self.init_weights.startswith(("pissa", "olora"))
 
     @property
-    def frozen_parts(self) -> frozenset[Part]:
-        given: dict[Part, bool | None] = {
+    def frozen_parts(self) -> frozenset[ModelPart]:
+        given: dict[ModelPart, bool | None] = {
             "llm": self.freeze_llm,
             "vit": self.freeze_vit,
             "aligner": self.freeze_aligner,

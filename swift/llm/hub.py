@@ -9,11 +9,16 @@ from pathlib import Path
 from typing import Literal, Self
 
 from swift.config.errors import UsageError, first_line
-from swift.config.model import HubFlags
 from swift.config.values import convert
 
 PREFIXES = ("hf::", "ms::")
 ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubSettings:
+    use_hf: bool | None = None
+    hub_token: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -25,15 +30,15 @@ class Repository:
     token: str | None = field(default=None, repr=False)
 
     @classmethod
-    def named(cls, name: str, kind: Literal["model", "dataset"], flags: HubFlags, revision: str | None = None) -> Self:
+    def named(cls, name: str, kind: Literal["model", "dataset"], hub: HubSettings, revision: str | None = None) -> Self:
         """A prefix wins over `--use_hf`, and that over USE_HF."""
         if name.startswith(PREFIXES):
-            return cls(name[4:], kind, name.startswith("ms::"), revision, flags.hub_token)
+            return cls(name[4:], kind, name.startswith("ms::"), revision, hub.hub_token)
         try:
-            use_hf = convert(os.environ.get("USE_HF") or True, bool) if flags.use_hf is None else flags.use_hf
+            use_hf = convert(os.environ.get("USE_HF") or True, bool) if hub.use_hf is None else hub.use_hf
         except ValueError:
             raise UsageError(f"USE_HF takes 1 or 0, not {os.environ['USE_HF']!r}.") from None
-        return cls(name, kind, not use_hf, revision, flags.hub_token)
+        return cls(name, kind, not use_hf, revision, hub.hub_token)
 
     def cached(self, name: str) -> Path | None:
         """The folder of an earlier download that has this file. The hub is not asked."""

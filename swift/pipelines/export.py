@@ -30,7 +30,7 @@ from swift.llm.infer.trained import (
     with_recorded,
 )
 from swift.llm.model.loading import stop_tokens
-from swift.llm.model.loading.preprocessor import Reader
+from swift.llm.model.loading.preprocessor import Preprocessor
 from swift.llm.model.loading.source import ModelSource, quantized_by, read_json
 from swift.pipelines.terminal import Terminal
 
@@ -115,12 +115,12 @@ def _write_prompting(
     """Writes the tokenizer and the stop tokens. Returns what a caller must know that they cannot hold."""
     given = {name: recorded[name] for name in _OF_READING if recorded.get(name) is not None}
     reading = ReadingFlags(**given)
-    reader = Reader.of(source, args, chats=reading.use_chat_template)
+    reader = Preprocessor.of(source, args.media_limits, chats=reading.use_chat_template)
     stops: tuple[str, ...] = ()
     notices = [_RAW_TEXT]
     if reading.use_chat_template:
         template = ChatTemplate(reader.tokenizer, vision=reader.vision)
-        marking = Marking(template, tool_format=chosen_tool_format(reading, template))
+        marking = Marking(template, tool_format=chosen_tool_format(reading.agent_template, template))
         defaults = Defaults(marking, read_system_prompt(reading.system), template_variables(args, adapter, template))
         stops, notices = template.stops.tokens, defaults.write_into(reader)
     elif system := read_system_prompt(reading.system):

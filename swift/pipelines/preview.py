@@ -17,10 +17,12 @@ from swift.config.text import json_line, printable
 from swift.config.train import PreviewArguments
 from swift.llm.data.chat.labels import marked_pieces
 from swift.llm.data.rows import Row
+from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.inputs import check_files
 from swift.llm.data.store.prepare import Enough, Preparation
-from swift.llm.model.loading.preprocessor import Reader
+from swift.llm.model.loading.preprocessor import Preprocessor
 from swift.llm.model.loading.source import find_model
+from swift.llm.model.settings import SourceSettings
 from swift.pipelines.terminal import Terminal
 
 _STREAMED_ROWS = 1000
@@ -35,12 +37,12 @@ _OF_THE_ORDER = (
 def preview(args: PreviewArguments) -> None:
     with Terminal() as terminal, tempfile.TemporaryDirectory() as scratch:
         _report_unused(args, terminal)
-        check_files(args)
-        source = find_model(args, with_weights=False)
+        check_files(data := args.settings(DataSettings))
+        source = find_model(args.settings(SourceSettings), with_weights=False)
         with terminal.divert(Path(os.devnull)):
-            reader = Reader.of(source, args, args.use_chat_template)
+            reader = Preprocessor.of(source, args.media_limits, args.use_chat_template)
             max_length = reader.max_length(args.max_length or args.max_model_len)
-            preparation = Preparation(args, reader.tokenizer, max_length, Path(scratch), vision=reader.vision)
+            preparation = Preparation(data, reader.tokenizer, max_length, Path(scratch), vision=reader.vision)
             if enough := Enough(_STREAMED_ROWS) if args.streaming and not args.json else None:
                 terminal.notice(f"With --streaming, at most the first {_STREAMED_ROWS:,} rows are looked at.")
             lengths, trained = array("q"), 0

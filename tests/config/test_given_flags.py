@@ -11,6 +11,7 @@ from swift import TrainArguments
 from swift.cli.main import main
 from swift.cli.parser import parse
 from swift.config.errors import UsageError
+from swift.config.train import PretrainArguments, PreviewArguments
 from swift.llm.train.planning.deepspeed_config import adopt_settings, check_schedule
 
 REQUIRED = {"model": "m", "dataset": "d.jsonl"}
@@ -45,23 +46,15 @@ def test_a_subclass_keeps_its_own_checks():
     assert dataclasses.replace(Seeded(**REQUIRED), lora_rank=2).seed == 7
 
 
-def test_every_flag_that_declares_no_effect_is_known_to_have_none():
-    """A new flag fails this test until it declares its effect or is listed here."""
-    fields = TrainArguments.__dataclass_fields__
-    declared = {name for name in TrainArguments.affecting("nothing") if fields[name].metadata["state"] == "works"}
-    of_launch_and_output = {
-        field.name
-        for section in TrainArguments.__mro__
-        if section.__name__ in ("LaunchFlags", "OutputFlags", "HubFlags")
-        for field in dataclasses.fields(section)
-    }
-    assert declared - of_launch_and_output == {
-        *("trust_remote_code", "bnb_4bit_quant_storage", "strict", "val_dataset", "cached_val_dataset"),
-        *("dataset_num_proc", "load_from_cache_file", "dataloader_num_workers", "per_device_eval_batch_size"),
-        *("gradient_checkpointing", "vit_gradient_checkpointing", "deepspeed", "fsdp", "torch_empty_cache_steps"),
-        *("dry_run", "use_logits_to_keep", "use_liger_kernel", "group_by_length"),
-        *("bf16", "fp16"),  # They act through torch_dtype.
-    }
+@pytest.mark.parametrize("command", [PretrainArguments, PreviewArguments, TrainArguments])
+def test_every_flag_declares_what_it_affects(command):
+    working = [field for field in dataclasses.fields(command) if field.metadata["state"] == "works"]
+    assert [field.name for field in working if not field.metadata["affects"]] == []
+
+
+def test_the_cache_key_follows_the_flags_that_affect_prepared_rows():
+    keys = [TrainArguments(**REQUIRED, **flags).cache_key for flags in ({}, {"learning_rate": 1}, {"strict": True})]
+    assert keys[0] == keys[1] != keys[2]
 
 
 @pytest.mark.parametrize(

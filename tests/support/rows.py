@@ -6,13 +6,14 @@ from toy_models import chat, toy_tokenizer
 
 from swift.config.train import TrainArguments
 from swift.llm.data.chat.labels import marked_pieces
+from swift.llm.data.settings import DataSettings
 
 TOKENIZER = toy_tokenizer("chatml")
 GOOD = json.dumps(chat("Q", "A")).encode()
 
 
 def arguments(*dataset, **flags):
-    return TrainArguments(model="toy", dataset=dataset, **flags)
+    return TrainArguments(model="toy", dataset=dataset, **flags).settings(DataSettings)
 
 
 def numbered(size):

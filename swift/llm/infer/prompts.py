@@ -28,7 +28,7 @@ from swift.llm.infer.messages import Prompt, Request, RequestError, Sampling, Sh
 from swift.llm.infer.parsing.parsers import Parsers
 from swift.llm.infer.parsing.reply import ReplyParser
 from swift.llm.infer.trained import Adapter, template_variables
-from swift.llm.model.loading.preprocessor import NO_LENGTH_LIMIT, Reader
+from swift.llm.model.loading.preprocessor import NO_LENGTH_LIMIT, Preprocessor
 from swift.llm.model.loading.source import ModelSource, context_length
 from swift.llm.model.loading.stop_tokens import generation_config
 
@@ -40,10 +40,12 @@ class Prompter:
 
     def __init__(self, flags: ServingFlags, source: ModelSource, adapter: Adapter | None) -> None:
         self.flags, self.adapter = flags, adapter
-        self.reader = reader = Reader.of(source, flags, bool(flags.use_chat_template))
+        self.reader = reader = Preprocessor.of(source, flags.media_limits, bool(flags.use_chat_template))
         self.system = read_system_prompt(flags.system)
         template = ChatTemplate(reader.tokenizer, vision=reader.vision)
-        self._marking = Marking(template, not flags.use_chat_template, tool_format=chosen_tool_format(flags, template))
+        self._marking = Marking(
+            template, not flags.use_chat_template, tool_format=chosen_tool_format(flags.agent_template, template)
+        )
         self._options = template_variables(flags, adapter, template)
         if flags.enable_thinking is not None:
             self._options |= {"enable_thinking": flags.enable_thinking}
@@ -140,7 +142,7 @@ class Prompter:
 
 
 def _default_sampling(
-    flags: ServingFlags, source: ModelSource, reader: Reader, template: ChatTemplate, context: int
+    flags: ServingFlags, source: ModelSource, reader: Preprocessor, template: ChatTemplate, context: int
 ) -> Sampling:
     own = generation_config(source.folder, reader.config, reader.tokenizer, template.stops.tokens)
     ends = ends if isinstance(ends := own.get("eos_token_id", []), list) else [ends]

@@ -12,7 +12,7 @@ from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.chat.conversation import Conversation, Json, Parsing, parse_conversation
 from swift.llm.data.chat.renderer import Marking
 from swift.llm.data.chat.tool_formats import ToolFormat
-from swift.llm.model.loading.preprocessor import Reader
+from swift.llm.model.loading.preprocessor import Preprocessor
 
 # A message's content is text, or a list of parts. These keep a list a list, since it may hold images.
 _HELPERS = """\
@@ -116,7 +116,7 @@ class Defaults:
         # The last tag must not strip the white space with which the model's template may begin.
         return text and text.removesuffix("-%}\n") + "%}\n"
 
-    def write_into(self, reader: Reader) -> list[str]:
+    def write_into(self, reader: Preprocessor) -> list[str]:
         """Changes the reader's template. Returns a notice for each use in which other programs would still differ."""
         expected = {}
         for use, row in _PROBES.items():

@@ -16,6 +16,7 @@ from swift.config.model import ModelFlags
 from swift.llm.checkpoint import latest
 from swift.llm.checkpoint.integrity import FileFacts
 from swift.llm.model.loading.source import ModelSource, find_model, read_json
+from swift.llm.model.settings import SourceSettings
 
 if TYPE_CHECKING:
     from swift.llm.data.chat.template import ChatTemplate
@@ -136,7 +137,7 @@ def template_variables(flags: TrainedFlags, adapter: Adapter | None, template: "
 
 def source_for(flags: TrainedFlags, adapter: Adapter | None, with_weights: bool = True) -> ModelSource:
     """An adapter's own tokenizer has the chat template, the tokens and the image limits of its training."""
-    source = find_model(flags, with_weights)
+    source = find_model(flags.settings(SourceSettings), with_weights)
     has_own = adapter and (adapter.folder / "tokenizer_config.json").is_file()
     return replace(source, tokenizer_folder=adapter.folder) if adapter and has_own else source
 

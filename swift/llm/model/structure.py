@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from swift.config.tuning import Part
+from swift.config.choices import ModelPart
 from swift.llm.model.loading.source import is_multimodal
 
 _PROJECTOR = re.compile("merger|projector|connector")
@@ -22,11 +22,11 @@ def is_spread(model: Any) -> bool:
     return hasattr(base_of(model), "_hf_hook")
 
 
-def parts_of(model: Any) -> dict[torch.nn.Module | torch.Tensor, Part]:
+def parts_of(model: Any) -> dict[torch.nn.Module | torch.Tensor, ModelPart]:
     """The part that each module and parameter belongs to. A text model is all `llm`."""
-    parts: dict[torch.nn.Module | torch.Tensor, Part] = {}
+    parts: dict[torch.nn.Module | torch.Tensor, ModelPart] = {}
 
-    def assign(module: torch.nn.Module, part: Part) -> None:
+    def assign(module: torch.nn.Module, part: ModelPart) -> None:
         parts.update(dict.fromkeys((*module.modules(), *module.parameters()), part))
 
     assign(model, "llm")

@@ -23,6 +23,7 @@ from swift.llm.model.flops import peak_operations, work_of
 from swift.llm.model.kernels.attention import Kernel, best_kernel
 from swift.llm.model.loading.load import grow_vocabulary, load_model, loading_options, model_writer
 from swift.llm.model.objective import Extras, Objective
+from swift.llm.model.settings import LoadSettings, TuningSettings
 from swift.llm.parallel.context import World
 from swift.llm.parallel.engines.base import Engine, LossScale
 from swift.llm.parallel.engines.ddp import DdpEngine
@@ -175,12 +176,12 @@ class Trainer:
         if weights and args.tuner_type == "full":
             source, weights = source.with_weights_of(weights), None
         set_seed(args.seed)
-        options = loading_options(args, source.config(), self.world.device, self.job.spread)
+        options = loading_options(args.settings(LoadSettings), source.config(), self.world.device, self.job.spread)
         model = load_model(source, self.dtype, args.attn_impl, to_train=True, **options)
         grow_vocabulary(model, source, self.engine.writable)
         adapter = prepare_for(model, source, weights, self.engine.writable) if weights else None
         set_seed(args.seed)  # engines draw different amounts while loading, and the adapter must not depend on that
-        tuned = tune(model, args, adapter)
+        tuned = tune(model, args.settings(TuningSettings), adapter, bool(args.fsdp))
         places = tuned.model.state_dict(keep_vars=True)
         for name, value in sorted(tuned.to_load.items()):
             with self.engine.writable(places[name]):

@@ -11,7 +11,6 @@ from typing import Any
 
 from swift.config.errors import SwiftError, UsageError
 from swift.config.infer import InferArguments
-from swift.config.media import MediaLimits
 from swift.llm.data.store.cache import file_identity
 from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.data.store.prepare import HELD_OUT
@@ -96,8 +95,7 @@ def _facts(plan: Plan[InferArguments], questions: Questions) -> dict[str, str]:
         "the adapter": [weights_identity(adapter.folder) for adapter in plan.adapters],
         "the data": [[one.sample, *map(file_identity, one.paths())] for one in questions.sources],
         "the prompt": [read_system_prompt(flags.system), source.alterations.chat_template],
-        "the image limits": asdict(MediaLimits.read(os.environ, flags.max_pixels, flags.model_kwargs))
-        | {"url_timeout": 0},
+        "the image limits": asdict(flags.media_limits) | {"url_timeout": 0},
     }
     facts |= {"--separate_reasoning": True} if flags.separates_reasoning else {}
     return {name: hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16] for name, value in facts.items()}

@@ -8,7 +8,6 @@ from typing import Generic, TypeVar
 
 from swift.config.errors import UsageError
 from swift.config.infer import ServingFlags
-from swift.config.media import MediaLimits
 from swift.config.nodes import NodePlan, under_torchrun
 from swift.llm.infer.engines.backends import find_vllm
 from swift.llm.infer.engines.splits import Layout, check_split
@@ -62,7 +61,7 @@ def make_plan(given: F, terminal: Terminal) -> Plan[F]:
     flags = with_recorded(given, next(iter(adapters), None))
     for text in replace(given, quant_method=flags.quant_method, quant_bits=flags.quant_bits).idle_flags():
         terminal.notice(text)
-    MediaLimits.read(os.environ, flags.max_pixels, flags.model_kwargs)
+    _ = flags.media_limits  # Reading them refuses bad values early.
     layout, on_ray = _layout(flags)
     config = read_json(source_for(flags, None, with_weights=False).folder / "config.json")
     if flags.on_vllm:

@@ -9,9 +9,9 @@ from typing import Any
 
 import psutil
 
-from swift.config.media import MediaLimits
 from swift.config.train import TrainArguments
 from swift.llm.checkpoint.run_folder import check_writable, output_folder
+from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.inputs import check_files
 from swift.llm.model.loading.source import find_model
 from swift.llm.train.planning.deepspeed_config import adopt_settings, read_config
@@ -28,13 +28,13 @@ def check_inputs(args: TrainArguments, terminal: Terminal, ranks: Callable[[], R
     """The cheap checks come first, so that a mistake is answered at once."""
     for text in args.idle_flags():
         terminal.notice(text)
-    MediaLimits.read(os.environ, args.max_pixels, args.model_kwargs)
+    _ = args.media_limits  # Reading them refuses bad values early.
     trackers.check_installed(args)
     if args.deepspeed:
         adopt_settings(args, read_config(args.deepspeed), ranks=1)
     if args.fsdp:
         check_fsdp(args.fsdp, args)
-    check_files(args)
+    check_files(args.settings(DataSettings))
     origin = find_origin(args, partial(find_model, with_weights=not args.dry_run), ranks)
     if origin.start.weights and args.tuner_type != "full":
         from swift.llm.model.adapters.tuning import check_adapter  # slow to import

@@ -11,7 +11,7 @@ from swift.llm.data.chat.conversation import Parsing, parse_conversation
 from swift.llm.data.chat.renderer import Marking
 from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.infer.standalone import Defaults
-from swift.llm.model.loading.preprocessor import Reader
+from swift.llm.model.loading.preprocessor import Preprocessor
 
 SYSTEM = "Say \"{{ 1 + 1 }}\" {% raw %} \\n é 🙂\r\n{# CONTENT(x) SYSTEM #} strftime_now('%Y') {% generation %} it's"
 ASK = {"role": "user", "content": "Where?"}
@@ -33,7 +33,9 @@ QUICK = ("gemma", "nemotron_3_nano", "lfm2", "gptoss", "phi3")
 def exported(make, system=SYSTEM, tool_format=None):
     tokenizer = make()
     marking = Marking(ChatTemplate(tokenizer), tool_format=tool_format)
-    notices = Defaults(marking, system, {"enable_thinking": False}).write_into(Reader(None, tokenizer, None, None))
+    notices = Defaults(marking, system, {"enable_thinking": False}).write_into(
+        Preprocessor(None, tokenizer, None, None)
+    )
     return tokenizer, notices
 
 
@@ -70,4 +72,4 @@ def test_vllm_still_sees_which_variables_a_caller_may_set():
 def test_what_cannot_be_written_into_the_template_is_said():
     tokenizer = toy_tokenizer("chatml")
     defaults = Defaults(Marking(ChatTemplate(tokenizer)), None, {"reasoning-effort": "high"})
-    assert "reasoning-effort" in defaults.write_into(Reader(None, tokenizer, None, None))[0]
+    assert "reasoning-effort" in defaults.write_into(Preprocessor(None, tokenizer, None, None))[0]

@@ -5,16 +5,13 @@ from __future__ import annotations
 import logging
 import re
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from swift.llm.data.chat import tool_formats
 from swift.llm.data.chat.conversation import Conversation
 from swift.llm.data.chat.spans import Limit, Passage, find_passages
 from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.data.chat.turns import render_prompt
-
-if TYPE_CHECKING:
-    from swift.config.data import DataFlags, ReadingFlags
+from swift.llm.data.settings import DataSettings
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +27,9 @@ class Marking:
     tool_format: tool_formats.ToolFormat | None = None
 
     @classmethod
-    def of(cls, args: DataFlags, template: ChatTemplate) -> Marking:
-        everything, tools = args.loss_scope == "all", chosen_tool_format(args, template)
-        return cls(template, not args.use_chat_template, everything, args.skips_empty_think, tools)
+    def of(cls, settings: DataSettings, template: ChatTemplate) -> Marking:
+        everything, tools = settings.loss_scope == "all", chosen_tool_format(settings.agent_template, template)
+        return cls(template, not settings.use_chat_template, everything, settings.skips_empty_think, tools)
 
     def passages(self, conversation: Conversation, limit: Limit | None = None) -> list[Passage]:
         if form := self.tool_format_for(conversation):
@@ -90,8 +87,8 @@ class Marking:
         return [Passage(text, tuple(spans), tuple(item for one in conversation.messages for item in one.media))]
 
 
-def chosen_tool_format(args: ReadingFlags, template: ChatTemplate) -> tool_formats.ToolFormat | None:
-    name = (args.agent_template or "").lower()
+def chosen_tool_format(agent_template: str | None, template: ChatTemplate) -> tool_formats.ToolFormat | None:
+    name = (agent_template or "").lower()
     if name.startswith("react"):
         return tool_formats.REACT
     if name == "hermes" and not template.calls_as_hermes:

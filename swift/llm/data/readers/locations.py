@@ -13,7 +13,6 @@ from typing import Any
 import yaml
 
 from swift.config.errors import UsageError
-from swift.config.model import HubFlags
 from swift.config.text import without_secrets
 from swift.llm import hub
 from swift.llm.data.readers import SUFFIXES, suffix_of
@@ -43,7 +42,7 @@ class HubFile:
         return self.repository.download([glob.escape(self.name)]) / self.name
 
 
-def locate(name: str, flags: HubFlags) -> Sequence[Path | HubFile]:
+def locate(name: str, settings: hub.HubSettings) -> Sequence[Path | HubFile]:
     """What exists on disk wins, so a name may hold any character."""
     path = os.path.expanduser(name)
     if os.path.exists(path):
@@ -57,7 +56,7 @@ def locate(name: str, flags: HubFlags) -> Sequence[Path | HubFile]:
     if subsets and os.path.isdir(stem) and not prefix:
         return _in_folder(Path(stem), subsets)
     if prefix or (hub.ID.fullmatch(stem) and suffix_of(stem) not in SUFFIXES and not _starts_in_a_folder(stem)):
-        return _on_hub(hub.Repository.named(prefix + stem, "dataset", flags), subsets)
+        return _on_hub(hub.Repository.named(prefix + stem, "dataset", settings), subsets)
     where = "" if os.path.isabs(path) else f" in {Path.cwd()}"
     raise UsageError(f"{without_secrets(path)}: no such data file{where}. Give a file, a folder, a glob or a hub id.")
 

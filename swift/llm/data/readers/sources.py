@@ -13,11 +13,11 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from swift.config.data import ReadingFlags
 from swift.config.errors import UsageError
 from swift.llm.data.readers import read_records
 from swift.llm.data.readers.locations import HubFile, locate
 from swift.llm.data.records import Reading, Record
+from swift.llm.data.settings import ReaderSettings
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Source:
     sample: int | None = None
 
     @classmethod
-    def parse(cls, spec: str, flags: ReadingFlags) -> Self:
+    def parse(cls, spec: str, settings: ReaderSettings) -> Self:
         """Reads `name` or `name#N`. An existing file wins, so a name may contain `#`."""
         name, sample = spec, None
         if not os.path.exists(os.path.expanduser(name)) and "#" in name:
@@ -48,7 +48,7 @@ class Source:
                 name, sample = stem, int(count)
             elif os.path.exists(os.path.expanduser(stem)):
                 raise UsageError(f"{spec}: what follows # must be a number of rows above 0, as in {stem}#500.")
-        return cls(name, tuple(locate(name, flags)), Reading(flags.encoding, flags.columns or {}), sample)
+        return cls(name, tuple(locate(name, settings)), Reading(settings.encoding, settings.columns or {}), sample)
 
     def paths(self) -> Iterator[Path]:
         """A hub's file is downloaded when its turn comes."""

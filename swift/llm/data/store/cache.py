@@ -25,8 +25,8 @@ from swift.llm.data.store.prepare import Enough, PreparedData, prepare_data
 from swift.llm.data.store.row_store import RowStore
 
 if TYPE_CHECKING:
-    from swift.config.train import TrainArguments
     from swift.llm.data.media.processor import Vision
+    from swift.llm.data.settings import DataSettings
 
 logger = logging.getLogger(__name__)
 
@@ -35,14 +35,10 @@ KEPT_BYTES = 50 * 2**30
 
 _SUMMARY = "summary.json"
 _HASHED_WHOLE = 256 * 2**20
-_FLAGS = (
-    *("train_specs", "validation_specs", "split_dataset_ratio", "data_seed", "truncation_strategy", "columns"),
-    *("encoding", "strict", "use_chat_template", "agent_template", "loss_scale", "model_name", "model_author"),
-)
 
 
 def prepare_cached(
-    args: TrainArguments,
+    settings: DataSettings,
     tokenizer: Any,
     max_length: int,
     folder: Path,
@@ -52,21 +48,21 @@ def prepare_cached(
     enough: Enough | None = None,
 ) -> PreparedData:
     """As `prepare_data`. Rows with images are not kept, since their files have to be checked anew. Nor are streams."""
-    if enough or not args.load_from_cache_file:
-        return prepare_data(args, tokenizer, max_length, folder, now, vision, enough)
-    files = _identities(args)
-    entry = cache_folder("rows") / _key(args, files, tokenizer, max_length, now, vision)
+    if enough or not settings.load_from_cache_file:
+        return prepare_data(settings, tokenizer, max_length, folder, now, vision, enough)
+    files = _identities(settings)
+    entry = cache_folder("rows") / _key(settings, files, tokenizer, max_length, now, vision)
     # Ranks on other machines could not follow a link into this one's cache.
     if cached := _fetch(entry, folder, shutil.copyfile if shared else os.symlink):
         return cached
     notices = BufferingHandler(capacity=2**30)
     logging.getLogger("swift.llm.data").addHandler(notices)
     try:
-        data = prepare_data(args, tokenizer, max_length, folder, now, vision)
+        data = prepare_data(settings, tokenizer, max_length, folder, now, vision)
     finally:
         logging.getLogger("swift.llm.data").removeHandler(notices)
     may_have_media = data.blanks or (vision and data.dropped)
-    if not may_have_media and files == _identities(args):  # No file changed meanwhile.
+    if not may_have_media and files == _identities(settings):  # No file changed meanwhile.
         try:
             summary = {"dropped": data.dropped, "template_variables": data.template_variables}
             _keep(folder, entry, summary | {"notices": [note.getMessage() for note in notices.buffer]})
@@ -76,16 +72,16 @@ def prepare_cached(
 
 
 def _key(
-    args: TrainArguments, files: list[object], tokenizer: Any, max_length: int, now: datetime, vision: Vision | None
+    settings: DataSettings, files: list[object], tokenizer: Any, max_length: int, now: datetime, vision: Vision | None
 ) -> str:
     templates = tokenizer.chat_template
     templates = [
         stop_clock(text or "", now) for text in (templates.values() if isinstance(templates, dict) else [templates])
     ]
     facts = [
-        [getattr(args, name) for name in _FLAGS],
+        settings.cache_key,
         files,
-        [max_length, read_system_prompt(args.system), vision and vision.placeholders],
+        [max_length, read_system_prompt(settings.system), vision and vision.placeholders],
         [templates, time.time() if "strftime_now" in "".join(templates) else None],
         [type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens],
         tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else pickle.dumps(tokenizer),
@@ -95,8 +91,8 @@ def _key(
     return hashlib.sha256(repr(facts).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
-def _identities(args: TrainArguments) -> list[object]:
-    inputs = Inputs.of(args)
+def _identities(settings: DataSettings) -> list[object]:
+    inputs = Inputs.of(settings)
     return [
         [(str(path), file_identity(path)) for path in source.paths()] for source in (*inputs.train, *inputs.validation)
     ]

@@ -8,11 +8,11 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Self
 
-from swift.config.data import DataFlags
 from swift.config.errors import UsageError
 from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.chat.conversation import Parsing, parse_conversation
 from swift.llm.data.readers.sources import Pick, Source
+from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.dropped_rows import DropLog, Dropped
 
 logger = logging.getLogger(__name__)
@@ -31,15 +31,16 @@ class Inputs:
     seed: int
 
     @classmethod
-    def of(cls, args: DataFlags) -> Self:
+    def of(cls, settings: DataSettings) -> Self:
         train, validation = (
-            tuple(Source.parse(spec, args) for spec in specs) for specs in (args.train_specs, args.validation_specs)
+            tuple(Source.parse(spec, settings) for spec in specs)
+            for specs in (settings.train_specs, settings.validation_specs)
         )
-        if validation and args.split_dataset_ratio:
+        if validation and settings.split_dataset_ratio:
             logger.warning("--split_dataset_ratio is not used, since --val_dataset is given.")
-        parsing = Parsing(args.columns or {}, args.loss_scope == "last_round", args.use_chat_template)
-        ratio = 0.0 if validation else args.split_dataset_ratio
-        return cls(train, validation, read_system_prompt(args.system), parsing, ratio, args.data_seed)
+        parsing = Parsing(settings.columns or {}, settings.loss_scope == "last_round", settings.use_chat_template)
+        ratio = 0.0 if validation else settings.split_dataset_ratio
+        return cls(train, validation, read_system_prompt(settings.system), parsing, ratio, settings.data_seed)
 
     def training_picks(self, streaming: bool = False) -> Iterator[Pick]:
         """Streams take turns, since a run may end before the first of them does."""
@@ -52,11 +53,11 @@ class Inputs:
         return (replace(pick, held_out=True) for source in self.validation for pick in source.picks(0.0, self.seed))
 
 
-def check_files(args: DataFlags) -> None:
+def check_files(settings: DataSettings) -> None:
     """Finds missing files, and bad rows near the start of each source, before anything slow is loaded."""
-    inputs = Inputs.of(args)
+    inputs = Inputs.of(settings)
     for sources, label in (inputs.train, ""), (inputs.validation, "Validation: "):
-        drops = DropLog(0, args.strict)
+        drops = DropLog(0, settings.strict)
         whole = all([_look_through(source, inputs.parsing, drops) for source in sources])  # noqa: C419 (each is looked at)
         drops.require_readable(whole)
         if whole and not any(source.sample for source in sources):  # Or the counts would change later.

@@ -33,8 +33,8 @@ from swift.system.parallel_map import parallel_map
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from swift.config.data import DataFlags
     from swift.llm.data.media.processor import Vision
+    from swift.llm.data.settings import DataSettings
 
 logger = logging.getLogger(__name__)
 
@@ -72,24 +72,24 @@ class Preparation:
 
     def __init__(
         self,
-        args: DataFlags,
+        settings: DataSettings,
         tokenizer: PreTrainedTokenizerBase,
         max_length: int,
         folder: Path,
         now: datetime | None = None,
         vision: Vision | None = None,
     ) -> None:
-        self.inputs, self._args = Inputs.of(args), args
+        self.inputs, self._settings = Inputs.of(settings), settings
         self.dropped: dict[str, int] = {}
         self.variables = VariableCounts()
         self.encoder = Encoder(
             tokenizer,
-            Marking.of(args, ChatTemplate(tokenizer, now, vision)),
+            Marking.of(settings, ChatTemplate(tokenizer, now, vision)),
             self.inputs.system,
             self.inputs.parsing,
-            Persona(args.model_name, args.model_author),
+            Persona(settings.model_name, settings.model_author),
             max_length,
-            args.truncation_strategy,
+            settings.truncation_strategy,
             vision,
             MediaFiles(folder / "media", os.environ.get("ROOT_IMAGE_DIR"), vision.limits.url_timeout)
             if vision
@@ -102,17 +102,19 @@ class Preparation:
         self, listing: TextIO | None = None, enough: Enough | None = None
     ) -> Generator[tuple[Pick, Row], None, None]:
         """The usable rows, in file order. The others are reported at the end of the training and validation files."""
-        yield from self._usable(self.inputs.training_picks(bool(enough)), self._args.train_specs, "", listing, enough)
+        yield from self._usable(
+            self.inputs.training_picks(bool(enough)), self._settings.train_specs, "", listing, enough
+        )
         if self.inputs.validation:
             yield from self._usable(
-                self.inputs.validation_picks(), self._args.validation_specs, "Validation: ", listing
+                self.inputs.validation_picks(), self._settings.validation_specs, "Validation: ", listing
             )
         if notice := self.variables.notice():
             logger.warning("%s", notice)
         for flag in ("model_name", "model_author"):
-            if getattr(self._args, flag) and flag not in self._placeholders:
+            if getattr(self._settings, flag) and flag not in self._placeholders:
                 logger.warning("--%s has no effect: no row has the placeholder {{%s}}.", flag, flag[6:].upper())
-            elif flag in self._placeholders and not getattr(self._args, flag):
+            elif flag in self._placeholders and not getattr(self._settings, flag):
                 logger.warning(
                     "Rows have the placeholder {{%s}}, which stays as it is without --%s.", flag[6:].upper(), flag
                 )
@@ -125,7 +127,7 @@ class Preparation:
         listing: TextIO | None,
         enough: Enough | None = None,
     ) -> Iterator[tuple[Pick, Row]]:
-        drops, rows, tokens = DropLog(self.encoder.max_length, self._args.strict, listing), 0, 0
+        drops, rows, tokens = DropLog(self.encoder.max_length, self._settings.strict, listing), 0, 0
         with closing(self._encode(picks, self._processes(enough))) as outcomes:
             for pick, outcome in outcomes:
                 drops.look_at(pick.record)
@@ -160,8 +162,8 @@ class Preparation:
                 yield from zip(batch, encoded.outcomes, strict=True)
 
     def _processes(self, enough: Enough | None) -> int:
-        if self._args.dataset_num_proc:
-            return self._args.dataset_num_proc
+        if self._settings.dataset_num_proc:
+            return self._settings.dataset_num_proc
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         if enough:
             size = max(1000 * enough.rows, 4 * enough.tokens)
@@ -173,7 +175,7 @@ class Preparation:
 
 
 def prepare_data(
-    args: DataFlags,
+    settings: DataSettings,
     tokenizer: PreTrainedTokenizerBase,
     max_length: int,
     folder: Path,
@@ -182,7 +184,7 @@ def prepare_data(
     enough: Enough | None = None,
 ) -> PreparedData:
     """Fills `folder` with the stores `train` and `validation`, the rows that were split off, and a list of bad ones."""
-    preparation = Preparation(args, tokenizer, max_length, folder, now, vision)
+    preparation = Preparation(settings, tokenizer, max_length, folder, now, vision)
     splits, last = preparation.inputs.held_out_ratio, None
     with ExitStack() as stack:
         train_writer, validation_writer = (

@@ -14,6 +14,7 @@ from swift.llm.data.chat import layouts
 from swift.llm.data.chat.conversation import Conversation, Json, Message, Parsing, parse_conversation
 from swift.llm.data.readers.sources import Source, draw
 from swift.llm.data.records import Record
+from swift.llm.data.settings import ReaderSettings
 from swift.llm.infer.messages import Answer, as_openai_logprobs
 from swift.llm.infer.parsing.calls import USUAL, find_calls
 from swift.llm.infer.parsing.reply import Reply
@@ -80,7 +81,10 @@ class Question:
 
 class Questions:
     def __init__(self, args: InferArguments) -> None:
-        self.sources, self._args = [Source.parse(spec, args) for spec in args.val_dataset], args
+        self.sources, self._args = (
+            [Source.parse(spec, args.settings(ReaderSettings)) for spec in args.val_dataset],
+            args,
+        )
         self.parsing = Parsing(args.columns or {}, needs_answer=False)
         first = [Question.of(record, self.parsing, None) for record in islice(self._all(), _LOOKED_AT)]
         if not first:

@@ -8,41 +8,41 @@ import peft
 import torch
 from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 
+from swift.config.choices import ModelPart
 from swift.config.errors import UsageError, first_line
-from swift.config.train import TrainArguments
-from swift.config.tuning import Part
 from swift.llm.model.adapters.expert_targets import GATE_UP, fused_weights, parameters_of
 from swift.llm.model.adapters.lora_linear import LoraLinear
 from swift.llm.model.adapters.targets import find_regex_targets, find_targets, find_whole_modules
+from swift.llm.model.settings import TuningSettings
 
 logger = logging.getLogger(__name__)
 
 
-def new_config(model: Any, args: TrainArguments, untouched: Set[Part]) -> Any:
-    alpha: Any = int(args.lora_alpha) if args.lora_alpha.is_integer() else args.lora_alpha
-    init: Any = {"true": True, "false": False}.get(args.init_weights, args.init_weights)
-    whole = find_whole_modules(model, args.modules_to_save, has_new_tokens=bool(args.new_special_tokens))
-    if args.target_regex:
-        targets = find_regex_targets(model, args.target_regex, untouched)
+def new_config(model: Any, settings: TuningSettings, untouched: Set[ModelPart]) -> Any:
+    alpha: Any = int(settings.lora_alpha) if settings.lora_alpha.is_integer() else settings.lora_alpha
+    init: Any = {"true": True, "false": False}.get(settings.init_weights, settings.init_weights)
+    whole = find_whole_modules(model, settings.modules_to_save, has_new_tokens=bool(settings.new_special_tokens))
+    if settings.target_regex:
+        targets = find_regex_targets(model, settings.target_regex, untouched)
     else:
-        targets = find_targets(model, args.target_modules, untouched)
+        targets = find_targets(model, settings.target_modules, untouched)
     doubled = [rf".*\.{GATE_UP}"] if targets.doubles_rank else []
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
-        r=args.lora_rank,
+        r=settings.lora_rank,
         lora_alpha=alpha,
         target_modules=targets.modules,
         target_parameters=targets.parameters or None,
-        rank_pattern=dict.fromkeys(doubled, 2 * args.lora_rank),
+        rank_pattern=dict.fromkeys(doubled, 2 * settings.lora_rank),
         alpha_pattern=dict.fromkeys(doubled, 2 * alpha),
         modules_to_save=whole or None,
-        use_dora=args.use_dora,
-        use_rslora=args.use_rslora,
+        use_dora=settings.use_dora,
+        use_rslora=settings.use_rslora,
         init_lora_weights=init,
     )
-    needs_a_module = args.use_dora or init not in (True, False, "gaussian")
+    needs_a_module = settings.use_dora or init not in (True, False, "gaussian")
     if needs_a_module and parameters_of(config, model):
-        flag = "--use_dora" if args.use_dora else f"--init_weights {init}"
+        flag = "--use_dora" if settings.use_dora else f"--init_weights {init}"
         raise UsageError(
             f"{flag} does not work on fused experts. Leave it out, or give --target_modules that name no expert's "
             "weight, such as q_proj k_proj v_proj o_proj."

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from swift.config.choices import ModelPart
 from swift.config.errors import UsageError
-from swift.config.tuning import Part
 from swift.llm.model.adapters import expert_targets
 from swift.llm.model.structure import parts_of
 
@@ -29,7 +29,7 @@ class Targets:
     """PEFT gives a weight the ranks of both its projections, where it knows them by the names that were given."""
 
 
-def find_targets(model: Any, wanted: tuple[str, ...], untouched: Set[Part] = frozenset()) -> Targets:
+def find_targets(model: Any, wanted: tuple[str, ...], untouched: Set[ModelPart] = frozenset()) -> Targets:
     parts, everything = parts_of(model), dict(model.named_modules())
     embedding = next(name for name, module in everything.items() if module is model.get_input_embeddings())
     wanted = tuple(embedding.rpartition(".")[2] if name == "all-embedding" else name for name in wanted)
@@ -71,7 +71,7 @@ def find_targets(model: Any, wanted: tuple[str, ...], untouched: Set[Part] = fro
     return Targets(targets, parameters, is_renamed and by_halves)
 
 
-def find_regex_targets(model: Any, pattern: str, untouched: Set[Part]) -> Targets:
+def find_regex_targets(model: Any, pattern: str, untouched: Set[ModelPart]) -> Targets:
     parts, modules, regex = parts_of(model), dict(model.named_modules()), re.compile(pattern)
     named, fused = [name for name in modules if regex.fullmatch(name)], expert_targets.fused_weights(modules)
     chosen = expert_targets.select(fused, lambda name: bool(regex.fullmatch(name)), named)

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
+from swift.config.choices import ModelPart
 from swift.config.errors import UsageError
-from swift.config.train import TrainArguments
-from swift.config.tuning import Part
 from swift.llm.model.adapters.files import SavedAdapter, read_adapter, read_weights
 from swift.llm.model.adapters.lora import adapt, new_config
 from swift.llm.model.adapters.targets import NOTHING_TO_TRAIN
@@ -18,6 +17,7 @@ from swift.llm.model.adapters.vocabulary import vocabulary_size
 from swift.llm.model.loading.load import Writable, empty_model, resize_vocabulary, vocabulary_rows
 from swift.llm.model.loading.source import ModelSource, is_multimodal
 from swift.llm.model.parameters import is_sharded
+from swift.llm.model.settings import TuningSettings
 from swift.llm.model.structure import parts_of
 
 logger = logging.getLogger(__name__)
@@ -39,19 +39,19 @@ def prepare_for(model: Any, source: ModelSource, folder: Path, writable: Writabl
     return adapter
 
 
-def tune(model: Any, args: TrainArguments, adapter: SavedAdapter | None) -> Tuned:
-    frozen = args.frozen_parts if is_multimodal(model.config) else frozenset()
-    in_full: set[Part] = {"vit", "aligner"} if args.tuner_type == "lora_llm" else set()
+def tune(model: Any, settings: TuningSettings, adapter: SavedAdapter | None, fsdp: bool = False) -> Tuned:
+    frozen = settings.frozen_parts if is_multimodal(model.config) else frozenset()
+    in_full: set[ModelPart] = {"vit", "aligner"} if settings.tuner_type == "lora_llm" else set()
     to_load = {}
-    if args.tuner_type != "full":
+    if settings.tuner_type != "full":
         # With lora_llm a frozen language model still gets its adapter, which keeps the checkpoint one.
         untouched = in_full or frozen
-        config = adapter.config if adapter else new_config(model, args, untouched)
-        if config.trainable_token_indices and (args.fsdp or is_sharded(model.get_input_embeddings().weight)):
+        config = adapter.config if adapter else new_config(model, settings, untouched)
+        if config.trainable_token_indices and (fsdp or is_sharded(model.get_input_embeddings().weight)):
             raise UsageError(
                 "The adapter has trainable tokens, which need a whole embedding. Train it with DDP, ZeRO-1 or ZeRO-2."
             )
-        model = adapt(model, config, args.lora_dropout)
+        model = adapt(model, config, settings.lora_dropout)
         to_load = read_weights(model, adapter) if adapter else {}
 
     parts, saved = parts_of(model), set(to_load)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from swift.config.errors import UsageError, first_line
-from swift.config.model import ModelFlags
+from swift.llm.model.settings import SourceSettings
 
 logger = logging.getLogger(__name__)
 
@@ -29,18 +29,18 @@ class Alterations:
     plugins: tuple[Path, ...] = ()
 
     @classmethod
-    def of(cls, flags: ModelFlags) -> Self:
-        plugins = tuple(Path(name).expanduser().absolute() for name in flags.external_plugins)
+    def of(cls, settings: SourceSettings) -> Self:
+        plugins = tuple(Path(name).expanduser().absolute() for name in settings.external_plugins)
         for path in plugins:
             _read("external_plugins", str(path))
         tokens = (
             token
-            for given in flags.new_special_tokens
+            for given in settings.new_special_tokens
             for token in (_read("new_special_tokens", given).split() if given.lower().endswith(".txt") else [given])
         )
-        template = _template_in(flags.chat_template) if flags.chat_template else None
-        length = flags.max_model_len or getattr(flags, "max_length", None)
-        return cls(template, tuple(dict.fromkeys(tokens)), _rope(flags.rope_scaling, length), length, plugins)
+        template = _template_in(settings.chat_template) if settings.chat_template else None
+        length = settings.max_model_len or settings.max_length
+        return cls(template, tuple(dict.fromkeys(tokens)), _rope(settings.rope_scaling, length), length, plugins)
 
     def run_plugins(self) -> None:
         for path in self.plugins:

@@ -15,11 +15,11 @@ from transformers.core_model_loading import Transpose
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from swift.config.errors import UsageError, first_line
-from swift.config.model import ModelFlags
 from swift.llm.model.gpu import require_kernels, warn_of_emulation
 from swift.llm.model.loading.source import ModelSource, has_experts, is_multimodal, is_mxfp4, quantized_by
 from swift.llm.model.loading.weight_files import read_files
 from swift.llm.model.parameters import full_shape
+from swift.llm.model.settings import LoadSettings
 from swift.llm.model.structure import language_layers, layers_of
 from swift.system.malloc_tuning import returning_freed_tensors
 
@@ -93,24 +93,24 @@ def _dequantized(source: ModelSource, dtype: torch.dtype) -> dict[str, Any]:
     return options
 
 
-def loading_options(flags: ModelFlags, config: Any, device: torch.device, spread: bool = False) -> dict[str, Any]:
+def loading_options(settings: LoadSettings, config: Any, device: torch.device, spread: bool = False) -> dict[str, Any]:
     """With `spread`, the layers are shared out among all GPUs."""
     require_kernels(device)
-    warn_of_emulation(device, flags.torch_dtype)
+    warn_of_emulation(device, settings.torch_dtype)
     options: dict[str, Any] = {}
-    if flags.experts_impl and has_experts(config):
-        options["experts_implementation"] = flags.experts_impl
-    if flags.bits and not quantized_by(config):
+    if settings.experts_impl and has_experts(config):
+        options["experts_implementation"] = settings.experts_impl
+    if settings.bits and not quantized_by(config):
         options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=flags.bits == 4,
-            load_in_8bit=flags.bits == 8,
+            load_in_4bit=settings.bits == 4,
+            load_in_8bit=settings.bits == 8,
             llm_int8_skip_modules=_outside_the_language_layers(config),
-            bnb_4bit_compute_dtype=flags.bnb_4bit_compute_dtype or flags.torch_dtype,
-            bnb_4bit_quant_type=flags.bnb_4bit_quant_type,
-            bnb_4bit_use_double_quant=flags.bnb_4bit_use_double_quant,
-            bnb_4bit_quant_storage=flags.bnb_4bit_quant_storage,
+            bnb_4bit_compute_dtype=settings.bnb_4bit_compute_dtype or settings.torch_dtype,
+            bnb_4bit_quant_type=settings.bnb_4bit_quant_type,
+            bnb_4bit_use_double_quant=settings.bnb_4bit_use_double_quant,
+            bnb_4bit_quant_storage=settings.bnb_4bit_quant_storage,
         )
-    if spread or flags.bits or quantized_by(config):  # Weights are quantized on the device that keeps them.
+    if spread or settings.bits or quantized_by(config):  # Weights are quantized on the device that keeps them.
         options["device_map"] = "balanced" if spread else {"": device}
     return options
 

@@ -1,12 +1,10 @@
 """All of a model that turns rows into tokens."""
 
 import logging
-import os
 from dataclasses import dataclass
 from typing import Any, Self
 
 from swift.config.media import MediaLimits
-from swift.config.model import ModelFlags
 from swift.llm.data.chat.template import ensure_chat_template
 from swift.llm.data.media.processor import Vision
 from swift.llm.model.loading.source import ModelSource, context_length, is_multimodal
@@ -17,15 +15,15 @@ NO_LENGTH_LIMIT = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class Reader:
+class Preprocessor:
     config: Any
     tokenizer: Any
     vision: Vision | None
     limits: MediaLimits
 
     @classmethod
-    def of(cls, source: ModelSource, flags: ModelFlags, chats: bool = True) -> Self:
-        config, limits = source.config(), MediaLimits.read(os.environ, flags.max_pixels, flags.model_kwargs)
+    def of(cls, source: ModelSource, limits: MediaLimits, chats: bool = True) -> Self:
+        config = source.config()
         processor = source.processor() if is_multimodal(config) else None
         tokenizer = processor.tokenizer if processor else source.tokenizer()
         if chats:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from swift.config.choices import Attention, Dtype
 from swift.config.errors import UsageError, first_line
-from swift.config.model import Attention, Dtype, ModelFlags
 from swift.llm.hub import Repository
 from swift.llm.model.loading.alterations import Alterations
+from swift.llm.model.settings import SourceSettings
 
 logger = logging.getLogger(__name__)
 
@@ -109,20 +110,20 @@ class ModelSource:
             raise UsageError(f"Cannot read the {what} of {self.name}: {first_line(error)}") from None
 
 
-def find_model(flags: ModelFlags | str, with_weights: bool = True) -> ModelSource:
+def find_model(settings: SourceSettings | str, with_weights: bool = True) -> ModelSource:
     """A local folder, or else a hub's model, which is downloaded unless the cache holds all of it."""
-    flags = ModelFlags(model=flags) if isinstance(flags, str) else flags
-    model, path, alterations = flags.model, Path(flags.model).expanduser(), Alterations.of(flags)
+    settings = SourceSettings(model=settings) if isinstance(settings, str) else settings
+    model, path, alterations = settings.model, Path(settings.model).expanduser(), Alterations.of(settings)
     if path.is_dir():
-        source = ModelSource(str(path.absolute()), path.absolute(), flags.trust_remote_code, alterations)
-        if flags.model_revision:
+        source = ModelSource(str(path.absolute()), path.absolute(), settings.trust_remote_code, alterations)
+        if settings.model_revision:
             logger.warning("--model_revision has no effect on a local folder.")
     elif path.exists() or model.startswith(("/", ".", "~")) or model.endswith("/") or model.count("/") > 1:
         raise UsageError(f"--model {model}: there is no such folder.")
     else:
-        repository = Repository.named(model, "model", flags, flags.model_revision)
+        repository = Repository.named(model, "model", settings, settings.model_revision)
         folder = _download(repository, with_weights)
-        source = ModelSource(repository.id, folder, flags.trust_remote_code, alterations, repository)
+        source = ModelSource(repository.id, folder, settings.trust_remote_code, alterations, repository)
     if (source.folder / "adapter_config.json").exists():
         raise UsageError(f"--model {model} is a LoRA adapter. Give its base model, and --adapters {model}.")
     if (missing := missing_file(source.folder)) and (with_weights or missing == "config.json"):

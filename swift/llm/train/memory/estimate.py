@@ -1,7 +1,7 @@
 """The memory that a rank will need, worked out from a model without weights."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -9,6 +9,7 @@ from swift.llm.model.adapters.tuning import prepare_for, tune
 from swift.llm.model.loading.load import empty_model
 from swift.llm.model.loading.source import quantized_by
 from swift.llm.model.parameters import count_parameters
+from swift.llm.model.settings import TuningSettings
 from swift.llm.model.structure import base_of, language_layers
 from swift.llm.parallel.optimizer import state_bytes
 from swift.llm.train.planning.deepspeed_config import stage_of
@@ -35,7 +36,7 @@ def estimate(job: Job) -> Estimate:
     if adapter := prepare_for(model, job.source, folder) if folder else None:
         adapter.config.init_lora_weights = True
     with torch.device("meta"):  # The other ways to begin an adapter read the weights.
-        model = tune(model, replace(args, init_weights="true"), adapter).model
+        model = tune(model, args.settings(TuningSettings, init_weights="true"), adapter, bool(args.fsdp)).model
     counts, config, width = count_parameters(model), job.source.config(), getattr(torch, str(args.torch_dtype)).itemsize
     layers = language_layers(base_of(model))
     linear = [part for layer in layers for part in layer.modules() if isinstance(part, torch.nn.Linear)]

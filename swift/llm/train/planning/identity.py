@@ -2,19 +2,18 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from swift.config.media import MediaLimits
 from swift.config.text import without_secrets
 from swift.config.train import TrainArguments
 from swift.config.tuning import OF_AN_ADAPTER
 from swift.llm.checkpoint.integrity import sampled_checksum
 from swift.llm.data.readers.locations import HubFile
 from swift.llm.data.readers.sources import Source
+from swift.llm.data.settings import ReaderSettings
 from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.model.loading.source import ModelSource, missing_file
 
@@ -31,7 +30,7 @@ _BESIDE_THE_WEIGHTS = (
 def identity_of(args: TrainArguments, source: ModelSource, adapter: Path | None) -> Identity:
     """Files count by their contents, so a job may move, and a path may come to hold another job's data."""
     alterations = source.alterations
-    limits = asdict(MediaLimits.read(os.environ, args.max_pixels, args.model_kwargs))
+    limits = asdict(args.media_limits)
     del limits["url_timeout"]
     identity = plain_flags(args) | {
         "model": weights_digest(source.folder),
@@ -96,7 +95,7 @@ def plugins_digest(plugins: Iterable[Path]) -> str | None:
 
 
 def _data_facts(spec: str, args: TrainArguments) -> object:
-    source = Source.parse(spec, args)
+    source = Source.parse(spec, args.settings(ReaderSettings))
     if not (args.streaming and args.max_steps > 0):
         return source.sample, [_hashed(path) for path in source.paths()]
     # A stream is neither downloaded nor read to its end.

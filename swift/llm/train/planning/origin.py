@@ -14,6 +14,7 @@ from swift.llm.checkpoint.format import read_records
 from swift.llm.checkpoint.run_folder import is_locked, output_folder, version_of
 from swift.llm.model.loading.alterations import Alterations
 from swift.llm.model.loading.source import ModelSource
+from swift.llm.model.settings import SourceSettings
 from swift.llm.train.planning.deepspeed_config import adopt_settings, read_config
 from swift.llm.train.planning.identity import Identity, identity_of
 from swift.llm.train.planning.ownership import Layout, Ownership, began_from
@@ -50,12 +51,12 @@ class Origin:
 
 
 def find_origin(
-    args: TrainArguments, find_model: Callable[[TrainArguments], ModelSource], layout: Callable[[], Layout]
+    args: TrainArguments, find_model: Callable[[SourceSettings], ModelSource], layout: Callable[[], Layout]
 ) -> Origin:
     by_latest = resumes_latest(args)
     # With `latest`, the identity must owe nothing to the checkpoints that it is compared with.
     start = _first_start(args) if by_latest else find_start(args)
-    source = find_model(inherit_base(args, start))
+    source = find_model(inherit_base(args, start).settings(SourceSettings))
     owner = _ownership(args, source, start, layout)
     if by_latest and (found := _newest_own(output_folder(args), owner)):
         start = start_from(found, args)
@@ -68,7 +69,7 @@ def find_origin(
     folder = None if args.add_version else _own_folder(output_folder(args), owner, start, is_named)
     checkpoints = frozenset(latest.of_one_run(folder) if folder else ())
     args = inherit_base(args, start)
-    source = replace(source, alterations=Alterations.of(args))
+    source = replace(source, alterations=Alterations.of(args.settings(SourceSettings)))
     if start.weights and args.tuner_type != "full":
         source = source.with_vocabulary_of(start.weights)
     return Origin(args, source, start, inherited | owner.identity, resumes_own, folder, checkpoints)

@@ -17,10 +17,11 @@ from swift.llm.checkpoint.format import Checkpoint, TrainerState
 from swift.llm.data.batching.packing import pack
 from swift.llm.data.batching.step_plan import RowOrder, Shuffle
 from swift.llm.data.chat.template import ChatTemplate
+from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.cache import prepare_cached
 from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.data.store.prepare import Enough, PreparedData
-from swift.llm.model.loading.preprocessor import NO_LENGTH_LIMIT, Reader
+from swift.llm.model.loading.preprocessor import NO_LENGTH_LIMIT, Preprocessor
 from swift.llm.model.loading.source import (
     ModelSource,
     check_trainable,
@@ -105,7 +106,7 @@ def plan_job(
     `shared` says that other machines will read `scratch`, and `gpus` is how many a single process has.
     """
     check_trainable(source, source.config())
-    reader, resume = Reader.of(source, args, args.use_chat_template), start.resume
+    reader, resume = Preprocessor.of(source, args.media_limits, args.use_chat_template), start.resume
     config, args = reader.config, keep_settings(args, start)
     if args.deepspeed:
         args = adopt_settings(args, read_config(args.deepspeed), ranks)
@@ -121,7 +122,9 @@ def plan_job(
 
     taken = args.max_steps * rows_per_step
     enough = Enough(taken, taken * (packing_length or 0)) if args.streaming and taken > 0 else None
-    data = prepare_cached(args, reader.tokenizer, max_length, scratch, first_started, reader.vision, shared, enough)
+    data = prepare_cached(
+        args.settings(DataSettings), reader.tokenizer, max_length, scratch, first_started, reader.vision, shared, enough
+    )
     _check_fit_of_flags(args, reader, data, on_gpu)
     order = RowOrder(len(data.train), rows_per_step, args.data_seed, _shuffle(args), earlier.data_restart)
     if packing_length:
@@ -179,7 +182,7 @@ def accumulation_steps(args: TrainArguments, ranks: int) -> int:
     return args.gradient_accumulation_steps or math.ceil(_DEFAULT_ROWS_PER_STEP / rows_per_pass)
 
 
-def _with_stop_tokens(job: Job, reader: Reader) -> Job:
+def _with_stop_tokens(job: Job, reader: Preprocessor) -> Job:
     args, folder, tokenizer = job.args, job.source.folder, reader.tokenizer
     stops = ChatTemplate(tokenizer, vision=reader.vision).stops if args.use_chat_template else None
     settings = generation_config(folder, reader.config, tokenizer, stops.tokens if stops else ())
@@ -204,7 +207,7 @@ def _check_fit_of_engine(args: TrainArguments, config: Any, shards_weights: bool
             )
 
 
-def _check_fit_of_flags(args: TrainArguments, reader: Reader, data: PreparedData, on_gpu: bool) -> None:
+def _check_fit_of_flags(args: TrainArguments, reader: Preprocessor, data: PreparedData, on_gpu: bool) -> None:
     """Flags whose effect depends on the model, the data or the device."""
     if args.use_dora and args.bits == 8 and not on_gpu:  # There PEFT loses the weights' scales after one pass.
         raise UsageError("--use_dora on 8-bit weights needs a GPU. Use --quant_bits 4.")

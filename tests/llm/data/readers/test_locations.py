@@ -15,6 +15,7 @@ from rows import GOOD, arguments
 from swift.config.errors import UsageError
 from swift.llm.data.readers.locations import locate
 from swift.llm.model.loading.source import find_model
+from swift.llm.model.settings import SourceSettings
 
 CARD = """---
 configs:
@@ -65,7 +66,7 @@ def test_modelscope_is_chosen_in_three_ways(write, tiny_model, monkeypatch, pref
     hub = SimpleNamespace(snapshot_download=lambda repo_id, repo_type, **_: str(folders[repo_id, repo_type]))
     monkeypatch.setitem(sys.modules, "modelscope", hub)
     assert names(f"{prefix}some/set", **flags) == ["a.jsonl"]
-    assert find_model(type(arguments("d"))(model=f"{prefix}some/lm", dataset="d", **flags)).folder == tiny_model
+    assert find_model(SourceSettings(model=f"{prefix}some/lm", **flags)).folder == tiny_model
 
 
 class Hub(BaseHTTPRequestHandler):

@@ -12,6 +12,7 @@ from swift.llm.model.adapters.files import read_weights
 from swift.llm.model.adapters.tuning import prepare_for
 from swift.llm.model.loading.load import grow_vocabulary, load_model, loading_options, vocabulary_rows
 from swift.llm.model.loading.source import cache_bytes_a_token, usable_attention
+from swift.llm.model.settings import LoadSettings
 from swift.llm.train.memory.probe import free_bytes
 
 _SHARE_FOR_THE_CACHE = 0.3  # Joining and shedding copy parts of it, and prompts need room to be read.
@@ -32,7 +33,9 @@ def load(weights: Weights, share: float) -> tuple[Any, int]:
     """Also returns how many tokens its cache may hold."""
     flags, source = weights.flags, weights.source
     device, dtype = torch.device("cuda:0" if weights.on_gpu else "cpu"), getattr(torch, str(flags.torch_dtype))
-    options = loading_options(flags, source.config(), device, spread=weights.on_gpu and torch.cuda.device_count() > 1)
+    options = loading_options(
+        flags.settings(LoadSettings), source.config(), device, spread=weights.on_gpu and torch.cuda.device_count() > 1
+    )
     options |= {"device_map": {"": device}} if weights.on_gpu and "device_map" not in options else {}
     # An adapter is added to the experts' weights, so MXFP4 is dequantized for it as it is in training.
     options["to_train"] = any(adapter.config.get("target_parameters") for adapter in weights.adapters)

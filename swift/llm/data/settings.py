@@ -1,0 +1,32 @@
+"""What this layer is told of the data. Fields are named for the flags that they come from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from swift.llm.hub import HubSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReaderSettings(HubSettings):
+    encoding: str | None = None
+    columns: Mapping[str, str] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(ReaderSettings):
+    train_specs: tuple[str, ...]
+    validation_specs: tuple[str, ...]
+    split_dataset_ratio: float
+    data_seed: int
+    strict: bool
+    system: str | None
+    use_chat_template: bool
+    agent_template: str | None
+    loss_scope: str
+    skips_empty_think: bool
+    truncation_strategy: str
+    model_name: tuple[str, ...]
+    model_author: tuple[str, ...]
+    dataset_num_proc: int | None
+    load_from_cache_file: bool
+    cache_key: str
