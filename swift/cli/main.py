@@ -11,7 +11,7 @@ from swift.cli.api import deploy_main, export_main, infer_main, preview_main, pt
 from swift.cli.run import run_main
 from swift.cli.status import status_main
 from swift.config.errors import SwiftError, Terminated, UsageError, outcome
-from swift.config.text import printable
+from swift.system.text import printable
 
 COMMANDS: dict[str, tuple[Callable[[Sequence[str]], object], str]] = {
     "sft": (sft_main, "fine-tune a model on chats"),

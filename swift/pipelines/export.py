@@ -14,7 +14,6 @@ from safetensors import SafetensorError
 from swift.config.data import ReadingFlags
 from swift.config.errors import SwiftError, UsageError
 from swift.config.infer import ExportArguments, TrainedFlags
-from swift.config.text import without_secrets
 from swift.llm.checkpoint.format import sync, write_json
 from swift.llm.checkpoint.run_folder import check_writable, draft_of
 from swift.llm.data.chat.renderer import Marking, chosen_tool_format
@@ -33,6 +32,7 @@ from swift.llm.model.loading import stop_tokens
 from swift.llm.model.loading.preprocessor import Preprocessor
 from swift.llm.model.loading.source import ModelSource, quantized_by, read_json
 from swift.pipelines.terminal import Terminal
+from swift.system.text import without_secrets
 
 _OF_A_MODEL = ("*.safetensors", "*.index.json", "pytorch_model*.bin", "*_config.json", "tokenizer.*", "chat_template.*")
 _OF_READING = ("system", "use_chat_template", "agent_template")

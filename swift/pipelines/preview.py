@@ -13,7 +13,6 @@ from rich.text import Text
 
 from swift.config.data import DataFlags
 from swift.config.model import ModelFlags
-from swift.config.text import json_line, printable
 from swift.config.train import PreviewArguments
 from swift.llm.data.chat.labels import marked_pieces
 from swift.llm.data.rows import Row
@@ -24,6 +23,7 @@ from swift.llm.model.loading.preprocessor import Preprocessor
 from swift.llm.model.loading.source import find_model
 from swift.llm.model.settings import SourceSettings
 from swift.pipelines.terminal import Terminal
+from swift.system.text import json_line, printable
 
 _STREAMED_ROWS = 1000
 _BINS, _BAR = 10, 40

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from swift.config.errors import SwiftError
-from swift.config.text import printable
+from swift.system.text import printable
 
 
 class Terminal(logging.Handler):

@@ -5,10 +5,10 @@ import os
 
 import torch
 
-from swift.config.folders import cache_folder
 from swift.llm.data.batching.step_plan import Work
 from swift.llm.train.planning.deepspeed_config import stage_of
 from swift.llm.train.planning.plan import Job
+from swift.system.cache_folder import cache_folder
 
 logger = logging.getLogger(__name__)
 

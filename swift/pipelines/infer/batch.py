@@ -9,7 +9,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from swift.config.errors import UsageError
 from swift.config.infer import InferArguments
-from swift.config.text import printable
 from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.infer.batch.questions import Question, Questions
@@ -18,6 +17,7 @@ from swift.llm.infer.messages import Answer, Piece, RequestError
 from swift.llm.infer.prompts import Prompter
 from swift.llm.infer.supervision.pool import Pool
 from swift.pipelines.terminal import Terminal
+from swift.system.text import printable
 
 _WINDOW = 32  # How far beyond a slow row the others may get, in engines' worths.
 _REPORT_EVERY = 10.0

@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any
 
 from swift.config.infer import InferArguments
-from swift.config.text import printable
 from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.chat.conversation import Parsing, parse_conversation
 from swift.llm.data.media.references import TAG
@@ -16,6 +15,7 @@ from swift.llm.infer.parsing.reply import Reply, ReplyParser
 from swift.llm.infer.prompts import Prompter
 from swift.llm.infer.supervision.pool import Pool
 from swift.pipelines.terminal import Terminal
+from swift.system.text import printable
 
 _HELP = (
     "`clear` forgets the chat, `reset-system` sets the system prompt, `multi-line` reads up to a line that ends in #, "

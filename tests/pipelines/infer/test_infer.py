@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from swift import infer_main
 from swift.config.errors import UsageError
-from swift.config.text import printable
+from swift.system.text import printable
 
 pytestmark = pytest.mark.slow
 

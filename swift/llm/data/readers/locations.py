@@ -13,9 +13,9 @@ from typing import Any
 import yaml
 
 from swift.config.errors import UsageError
-from swift.config.text import without_secrets
 from swift.llm import hub
 from swift.llm.data.readers import SUFFIXES, suffix_of
+from swift.system.text import without_secrets
 
 logger = logging.getLogger(__name__)
 

@@ -18,11 +18,11 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from swift.config.folders import cache_folder
 from swift.llm.data.chat.template import stop_clock
 from swift.llm.data.store.inputs import Inputs, read_system_prompt
 from swift.llm.data.store.prepare import Enough, PreparedData, prepare_data
 from swift.llm.data.store.row_store import RowStore
+from swift.system.cache_folder import cache_folder
 
 if TYPE_CHECKING:
     from swift.llm.data.media.processor import Vision

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from swift.config.errors import UsageError
-from swift.config.text import json_line
 from swift.llm.checkpoint.run_folder import take_lock
+from swift.system.text import json_line
 
 FORMAT_VERSION = 1
 _OPENING = b'{"response": '

@@ -7,7 +7,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from swift.config.text import without_secrets
 from swift.config.train import TrainArguments
 from swift.config.tuning import OF_AN_ADAPTER
 from swift.llm.checkpoint.integrity import sampled_checksum
@@ -16,6 +15,7 @@ from swift.llm.data.readers.sources import Source
 from swift.llm.data.settings import ReaderSettings
 from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.model.loading.source import ModelSource, missing_file
+from swift.system.text import without_secrets
 
 Identity = dict[str, Any]
 """JSON values by flag. A flag whose value cannot be known is left out, and then matches any value."""

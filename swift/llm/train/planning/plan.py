@@ -11,7 +11,6 @@ from typing import Any
 from swift.config.errors import UsageError
 from swift.config.flags import GIVEN_FLAGS, TEMPLATE_VARIABLES
 from swift.config.media import MediaLimits
-from swift.config.text import without_secrets
 from swift.config.train import TrainArguments
 from swift.llm.checkpoint.format import Checkpoint, TrainerState
 from swift.llm.data.batching.packing import pack
@@ -41,6 +40,7 @@ from swift.llm.train.planning.deepspeed_config import (
 )
 from swift.llm.train.planning.resume import Start, keep_settings, warn_of_changes
 from swift.llm.train.schedule import Schedule, learning_rates
+from swift.system.text import without_secrets
 
 logger = logging.getLogger(__name__)
 
