@@ -4,6 +4,9 @@ READY := .venv/.ready
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # Tests also start Ray clusters as users do, and by default those look for cloud metadata.
 ISOLATED := scripts/loopback-only
+# Each pytest worker has its own network namespace, so their ports cannot collide. A file's tests share ranks.
+WORKERS ?= 2
+PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder --tx '$(WORKERS)*popen//python=$(ISOLATED) $(BIN)/python'
 
 .PHONY: setup demo test test-quick test-full test-gpu lint docs
 
@@ -20,13 +23,13 @@ demo: setup
 		--use_ray --nproc_per_node 2 --deepspeed zero3 --train_type lora --max_steps 10 --output_dir output
 
 test-quick: setup
-	$(BIN)/pytest -m 'not slow and not full'
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile -m 'not slow and not full'
 
 test: setup
-	$(ISOLATED) $(BIN)/pytest -m 'not full'
+	$(PYTEST) -m 'not full'
 
 test-full: setup
-	$(ISOLATED) $(BIN)/pytest
+	$(PYTEST)
 
 test-gpu: setup
 	$(ISOLATED) $(BIN)/python scripts/gpu_report.py

@@ -10,27 +10,35 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from fork_server import Fork, can_fork
 
 ROOT = Path(__file__).parents[2]
 SWIFT = Path(sys.executable).with_name("swift")
 SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_NEED_TORCH = ("sft", "pt", "preview", "infer", "deploy", "export")
 
 
 class Command:
-    def __init__(self, *words, cwd, env=None, program=(SWIFT,)):
+    """A command that needs torch is forked from a warm process. With a `program`, it is always a new process."""
+
+    def __init__(self, *words, cwd, env=None, program=None):
         self._seen = set()
         self._out, self._err = (cwd / f"{uuid.uuid4().hex}.{name}" for name in ("out", "err"))
+        line, variables = [*map(str, program or [SWIFT]), *map(str, words)], os.environ | (env or {})
         with self._out.open("w") as out, self._err.open("w") as err:
-            self.process = subprocess.Popen(
-                [*program, *map(str, words)],
-                cwd=cwd,
-                env=os.environ | (env or {}),
-                stdin=subprocess.DEVNULL,
-                stdout=out,
-                stderr=err,
-                start_new_session=True,
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's `&` has it ignored.
-            )
+            if program is None and words and words[0] in _NEED_TORCH and can_fork(variables):
+                self.process = Fork(line, cwd, variables, out, err)
+            else:
+                self.process = subprocess.Popen(
+                    line,
+                    cwd=cwd,
+                    env=variables,
+                    stdin=subprocess.DEVNULL,
+                    stdout=out,
+                    stderr=err,
+                    start_new_session=True,
+                    preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's `&` has it ignored.
+                )
 
     @property
     def out(self):

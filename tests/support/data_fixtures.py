@@ -2,9 +2,6 @@ import json
 from itertools import count
 
 import pytest
-from rows import TOKENIZER, arguments
-
-from swift.llm.data.store.prepare import prepare_data
 
 
 @pytest.fixture
@@ -20,6 +17,10 @@ def write(tmp_path):
 
 @pytest.fixture
 def prepare(tmp_path_factory):
+    from rows import TOKENIZER, arguments
+
+    from swift.llm.data.store.prepare import prepare_data
+
     scratch, numbers = tmp_path_factory.mktemp("prepared"), count()
 
     def prepare(*dataset, max_length=512, tokenizer=TOKENIZER, now=None, enough=None, **flags):

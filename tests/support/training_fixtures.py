@@ -1,16 +1,19 @@
 import pytest
-from jobs import LEARNING_RATE, ROWS_PER_STEP, STEPS, Jobs
-from oracle import train_text_model
 
 
 @pytest.fixture(scope="session")
 def one_process(tiny_model, uneven_chats, tmp_path_factory):
+    from jobs import Jobs
+
     return Jobs(tiny_model, uneven_chats, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")
 def trainer_runs(tiny_model, uneven_chats, tmp_path_factory):
     """For each tuner, the model that transformers' Trainer trains and the lines that it logs."""
+    from jobs import LEARNING_RATE, ROWS_PER_STEP, STEPS
+    from oracle import train_text_model
+
     options = {"rows_per_step": ROWS_PER_STEP, "steps": STEPS, "learning_rate": LEARNING_RATE}
     scratch = tmp_path_factory.mktemp("trainer")
     return {

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from commands import ROOT, SMOL_LM, Command, swift
+from commands import ROOT, SMOL_LM, SWIFT, Command, swift
 from oracle import mean_loss
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -22,7 +22,8 @@ CHATS = ROOT / "examples" / "data" / "chat.jsonl"
 @pytest.mark.full
 def test_the_demo_learns_and_plain_peft_loads_the_result(tmp_path):
     flags = "--use_ray --nproc_per_node 2 --deepspeed zero3 --train_type lora --max_steps 10 --output_dir output"
-    done = swift("sft", "--model", SMOL_LM, "--dataset", CHATS, *flags.split(), "--use_cpu", cwd=tmp_path, timeout=500)
+    words = ["sft", "--model", SMOL_LM, "--dataset", CHATS, *flags.split(), "--use_cpu"]
+    done = swift(*words, cwd=tmp_path, timeout=500, program=[SWIFT])
 
     (folder,) = (tmp_path / "output").iterdir()
     *steps, last = map(json.loads, (folder / "logging.jsonl").read_text().splitlines())
@@ -62,7 +63,7 @@ def test_a_signal_ends_the_job_and_all_its_processes(tiny_model, uneven_chats, t
 
 def test_deepspeed_runs_in_one_process(tiny_model, uneven_chats, tmp_path):
     flags = ["--model", tiny_model, "--dataset", uneven_chats, "--max_steps", 2, "--use_cpu"]
-    done = swift("sft", *flags, "--deepspeed", "zero3", cwd=tmp_path)
+    done = swift("sft", *flags, "--deepspeed", "zero3", cwd=tmp_path, program=[SWIFT])
     assert "1 x CPU, ZeRO-3" in done.out
     assert not done.err
     assert list(tmp_path.glob("output/*/v0-*/checkpoint-2/adapter_model.safetensors"))
