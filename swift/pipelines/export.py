@@ -16,7 +16,7 @@ from swift.config.errors import SwiftError, UsageError
 from swift.config.infer import ExportArguments, TrainedFlags
 from swift.llm.checkpoint.format import sync, write_json
 from swift.llm.checkpoint.run_folder import check_writable, draft_of
-from swift.llm.data.chat.renderer import Marking, chosen_tool_format
+from swift.llm.data.chat.renderer import Renderer, chosen_tool_format
 from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.infer.standalone import Defaults
@@ -28,9 +28,10 @@ from swift.llm.infer.trained import (
     weights_identity,
     with_recorded,
 )
+from swift.llm.model.config import quantized_by
 from swift.llm.model.loading import stop_tokens
 from swift.llm.model.loading.preprocessor import Preprocessor
-from swift.llm.model.loading.source import ModelSource, quantized_by, read_json
+from swift.llm.model.loading.source import ModelSource, read_json
 from swift.pipelines.terminal import Terminal
 from swift.system.text import without_secrets
 
@@ -115,18 +116,18 @@ def _write_prompting(
     """Writes the tokenizer and the stop tokens. Returns what a caller must know that they cannot hold."""
     given = {name: recorded[name] for name in _OF_READING if recorded.get(name) is not None}
     reading = ReadingFlags(**given)
-    reader = Preprocessor.of(source, args.media_limits, chats=reading.use_chat_template)
+    preprocessor = Preprocessor.of(source, args.media_limits, chats=reading.use_chat_template)
     stops: tuple[str, ...] = ()
     notices = [_RAW_TEXT]
     if reading.use_chat_template:
-        template = ChatTemplate(reader.tokenizer, vision=reader.vision)
-        marking = Marking(template, tool_format=chosen_tool_format(reading.agent_template, template))
-        defaults = Defaults(marking, read_system_prompt(reading.system), template_variables(args, adapter, template))
-        stops, notices = template.stops.tokens, defaults.write_into(reader)
+        template = ChatTemplate(preprocessor.tokenizer, vision=preprocessor.vision)
+        renderer = Renderer(template, tool_format=chosen_tool_format(reading.agent_template, template))
+        defaults = Defaults(renderer, read_system_prompt(reading.system), template_variables(args, adapter, template))
+        stops, notices = template.stops.tokens, defaults.write_into(preprocessor)
     elif system := read_system_prompt(reading.system):
         notices.append(f"Begin each text with the training's system prompt: {system!r}")
-    reader.files.save_pretrained(folder)
-    settings = stop_tokens.generation_config(source.folder, reader.config, reader.tokenizer, stops)
+    preprocessor.files.save_pretrained(folder)
+    settings = stop_tokens.generation_config(source.folder, preprocessor.config, preprocessor.tokenizer, stops)
     write_json(folder / stop_tokens.FILE, settings)
     return notices
 

@@ -40,18 +40,20 @@ def preview(args: PreviewArguments) -> None:
         check_files(data := args.settings(DataSettings))
         source = find_model(args.settings(SourceSettings), with_weights=False)
         with terminal.divert(Path(os.devnull)):
-            reader = Preprocessor.of(source, args.media_limits, args.use_chat_template)
-            max_length = reader.max_length(args.max_length or args.max_model_len)
-            preparation = Preparation(data, reader.tokenizer, max_length, Path(scratch), vision=reader.vision)
+            preprocessor = Preprocessor.of(source, args.media_limits, args.use_chat_template)
+            max_length = preprocessor.max_length(args.max_length or args.max_model_len)
+            preparation = Preparation(
+                data, preprocessor.tokenizer, max_length, Path(scratch), vision=preprocessor.vision
+            )
             if enough := Enough(_STREAMED_ROWS) if args.streaming and not args.json else None:
                 terminal.notice(f"With --streaming, at most the first {_STREAMED_ROWS:,} rows are looked at.")
             lengths, trained = array("q"), 0
             with closing(preparation.rows(enough=enough)) as rows:
                 for _, row in rows:
                     if args.json:
-                        terminal.out.file.write(json_line(_as_json(row, reader.tokenizer)))
+                        terminal.out.file.write(json_line(_as_json(row, preprocessor.tokenizer)))
                     elif len(lengths) < args.rows:
-                        terminal.out.print(_shown(row, reader.tokenizer))
+                        terminal.out.print(_shown(row, preprocessor.tokenizer))
                     lengths.append(sum(map(len, row.sequences)))
                     trained += sum(int(sequence.trained.sum()) for sequence in row.sequences)
         terminal.out.file.flush()

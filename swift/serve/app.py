@@ -15,7 +15,7 @@ from aiohttp import web
 
 from swift.config.infer import DeployArguments
 from swift.llm.data.bad_rows import BadRowError, quote
-from swift.llm.data.chat.conversation import Parsing, parse_conversation
+from swift.llm.data.chat.conversation import ParseOptions, parse_conversation
 from swift.llm.infer.messages import Answer, Piece, Prompt, Request, RequestError
 from swift.llm.infer.prompts import Prompter
 from swift.llm.infer.supervision.pool import SET_ASIDE, Pool
@@ -94,7 +94,7 @@ class _Routes:
             raise RequestError("top_logprobs needs logprobs to be true.")
         tools = body.tools if body.tool_choice == "auto" else []
         row = body.model_dump(include={"messages", "images", "videos", "chat_template_kwargs"}) | {"tools": tools}
-        conversation = parse_conversation(row, prompter.system, Parsing(needs_answer=False))
+        conversation = parse_conversation(row, prompter.system, ParseOptions(needs_answer=False))
         parser_for = partial(prompter.parser, conversation, separates=body.separate_reasoning)
         replies = ChatReplies(name, body.logprobs, parser_for, None if body.parallel_tool_calls else 1)
         settings = {
@@ -211,7 +211,7 @@ def _requests(body: Body, prompter: Prompter, prompts: list[Prompt], settings: J
         *prompter.sampling.stop,
         *filter(None, [body.stop] if isinstance(body.stop, str) else body.stop),
     )
-    settings["top_k"] = body.top_k and min(max(0, body.top_k), len(prompter.reader.tokenizer))
+    settings["top_k"] = body.top_k and min(max(0, body.top_k), len(prompter.preprocessor.tokenizer))
     settings["top_p"] = None if body.top_p is None else max(body.top_p, 1e-6)
     seeds = [None if body.seed is None else (body.seed + index) % 2**63 for index in range(body.n)]
     return [prompter.request(label, prompt, seed=seed, **settings) for prompt in prompts for seed in seeds]

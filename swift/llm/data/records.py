@@ -14,7 +14,7 @@ JOINED_FILES = "this is several files joined, which their format does not allow.
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """How the user says that the files are to be read."""
 
     encoding: str | None = None
@@ -48,7 +48,7 @@ class Record:
             ) from None
 
 
-class Written(float):
+class FloatLiteral(float):
     """A number that remembers how it was written, since an answer of 1.50 is not 1.5."""
 
     text: str
@@ -60,7 +60,7 @@ class Written(float):
         return number
 
 
-_DECODER = json.JSONDecoder(parse_float=Written.parse)
+_DECODER = json.JSONDecoder(parse_float=FloatLiteral.parse)
 
 
 def decode_json(text: str) -> Any:

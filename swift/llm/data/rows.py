@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from swift.llm.data.media.references import Media
+from swift.llm.data.media_references import Media
 
 
 @dataclass(frozen=True)

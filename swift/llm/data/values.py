@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from swift.llm.data.bad_rows import BadRowError
-from swift.llm.data.records import Written, decode_json
+from swift.llm.data.records import FloatLiteral, decode_json
 
 Json = Mapping[str, Any]
 
 _LONGEST_LITERAL = 1_000_000
 
 
-def is_blank(value: object) -> bool:
+def is_missing(value: object) -> bool:
     """pandas writes a missing value as NaN."""
     return value is None or value in ("", [], {}) or (isinstance(value, float) and math.isnan(value))
 
@@ -24,7 +24,7 @@ def as_text(value: object, what: str) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, int | float):
-        return value.text if isinstance(value, Written) else json.dumps(value)
+        return value.text if isinstance(value, FloatLiteral) else json.dumps(value)
     if not isinstance(value, str):
         raise BadRowError(f"{what} is {kind_of(value)}, not text. Put it in double quotes.")
     try:
@@ -37,7 +37,7 @@ def as_text(value: object, what: str) -> str:
 
 
 def as_object(value: object, what: str) -> Json:
-    if is_blank(value) or (value := unquoted(value, what)) is None:
+    if is_missing(value) or (value := unquoted(value, what)) is None:
         return {}
     if not isinstance(value, dict):
         raise BadRowError(f"{what} is {kind_of(value)}. It must be an object.")
@@ -46,7 +46,7 @@ def as_object(value: object, what: str) -> Json:
 
 
 def as_list(value: object, what: str) -> list[Any]:
-    if is_blank(value) or (value := unquoted(value, what)) is None:
+    if is_missing(value) or (value := unquoted(value, what)) is None:
         return []
     if not isinstance(value, list):
         raise BadRowError(f"{what} is {kind_of(value)}. It must be a list.")
@@ -54,7 +54,7 @@ def as_list(value: object, what: str) -> list[Any]:
 
 
 def as_objects(value: object, what: str) -> tuple[Json, ...]:
-    value = [] if is_blank(value) else unquoted(value, what)
+    value = [] if is_missing(value) else unquoted(value, what)
     if isinstance(value, dict):
         # Hugging Face's data sets keep a list of objects as an object of lists.
         by_column = value and all(isinstance(column, list) for column in value.values())

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from swift.llm.data.media.references import Kind
+from swift.llm.data.media_references import MediaKind
 
 
 class RequestError(Exception):
@@ -18,7 +18,7 @@ class RequestError(Exception):
 class Shown:
     """An image or a video, by value, since the engine may be on another machine."""
 
-    kind: Kind
+    kind: MediaKind
     files: tuple[str, ...]
     """In base64."""
     in_frames: bool = False

@@ -17,10 +17,10 @@ from swift.config.infer import ServingFlags
 from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.chat.conversation import Conversation, Message
 from swift.llm.data.chat.placeholders import attach_media, check_media
-from swift.llm.data.chat.renderer import Marking, chosen_tool_format
+from swift.llm.data.chat.renderer import Renderer, chosen_tool_format
 from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.data.media.files import MediaFiles
-from swift.llm.data.media.references import MARKS, Media
+from swift.llm.data.media_references import MARKS, Media
 from swift.llm.data.rows import Sequence
 from swift.llm.data.store.encoder import MOST_CHARACTERS_A_TOKEN
 from swift.llm.data.store.inputs import read_system_prompt
@@ -28,8 +28,9 @@ from swift.llm.infer.messages import Prompt, Request, RequestError, Sampling, Sh
 from swift.llm.infer.parsing.parsers import Parsers
 from swift.llm.infer.parsing.reply import ReplyParser
 from swift.llm.infer.trained import Adapter, template_variables
+from swift.llm.model.config import context_length
 from swift.llm.model.loading.preprocessor import NO_LENGTH_LIMIT, Preprocessor
-from swift.llm.model.loading.source import ModelSource, context_length
+from swift.llm.model.loading.source import ModelSource
 from swift.llm.model.loading.stop_tokens import generation_config
 
 _UNSTATED_CONTEXT = 4096
@@ -40,43 +41,45 @@ class Prompter:
 
     def __init__(self, flags: ServingFlags, source: ModelSource, adapter: Adapter | None) -> None:
         self.flags, self.adapter = flags, adapter
-        self.reader = reader = Preprocessor.of(source, flags.media_limits, bool(flags.use_chat_template))
+        self.preprocessor = preprocessor = Preprocessor.of(source, flags.media_limits, bool(flags.use_chat_template))
         self.system = read_system_prompt(flags.system)
-        template = ChatTemplate(reader.tokenizer, vision=reader.vision)
-        self._marking = Marking(
+        template = ChatTemplate(preprocessor.tokenizer, vision=preprocessor.vision)
+        self._renderer = Renderer(
             template, not flags.use_chat_template, tool_format=chosen_tool_format(flags.agent_template, template)
         )
         self._options = template_variables(flags, adapter, template)
         if flags.enable_thinking is not None:
             self._options |= {"enable_thinking": flags.enable_thinking}
-        self.parsers = Parsers(reader.tokenizer, template if flags.use_chat_template else None)
+        self.parsers = Parsers(preprocessor.tokenizer, template if flags.use_chat_template else None)
         asked = (flags.on_vllm and flags.vllm_max_model_len) or flags.max_model_len
-        self.context = asked or context_length(reader.config) or max(_UNSTATED_CONTEXT, 2 * (flags.max_length or 0))
+        self.context = (
+            asked or context_length(preprocessor.config) or max(_UNSTATED_CONTEXT, 2 * (flags.max_length or 0))
+        )
         self._limit = min(flags.max_length or NO_LENGTH_LIMIT, self.context - 1)
-        self.sampling = _default_sampling(flags, source, reader, template, self.context)
-        self._hidden = _hidden_tokens(reader.tokenizer, self.sampling.stop_token_ids)
-        self.media_files = MediaFiles(Path(), os.environ.get("ROOT_IMAGE_DIR"), reader.limits.url_timeout)
+        self.sampling = _default_sampling(flags, source, preprocessor, template, self.context)
+        self._hidden = _hidden_tokens(preprocessor.tokenizer, self.sampling.stop_token_ids)
+        self.media_files = MediaFiles(Path(), os.environ.get("ROOT_IMAGE_DIR"), preprocessor.limits.url_timeout)
         self._tokenizing = threading.Lock()
 
     def request(self, label: str, prompt: Prompt, **settings: Any) -> Request:
         """Settings that are None keep their defaults."""
         sampling = replace(self.sampling, **{name: value for name, value in settings.items() if value is not None})
         sampling = replace(sampling, max_tokens=min(sampling.max_tokens, self.context - prompt.length))
-        decode = partial(self.reader.tokenizer.decode, skip_special_tokens=sampling.skip_special_tokens)
+        decode = partial(self.preprocessor.tokenizer.decode, skip_special_tokens=sampling.skip_special_tokens)
         return Request(label, prompt, sampling, self.adapter.key if self.adapter else None, decode, self._hidden)
 
     def parser(self, conversation: Conversation, prompt: Prompt, separates: bool | None = None) -> ReplyParser:
         """For one answer. `separates` overrules --separate_reasoning."""
         separates = self.flags.separates_reasoning if separates is None else separates
-        in_text = self._marking.tool_format_for(conversation) is not None
+        in_text = self._renderer.tool_format_for(conversation) is not None
         return self.parsers.for_answer(prompt.ids, conversation.tools, separates, in_text)
 
     def of_conversation(self, conversation: Conversation, source: str = "") -> Prompt:
         """Relative paths of media start beside the file in `source`."""
-        vision, options = self.reader.vision, {**self._options, **conversation.template_options}
+        vision, options = self.preprocessor.vision, {**self._options, **conversation.template_options}
         check_media(conversation, vision)
-        passage = self._marking.prompt(replace(conversation, template_options=options))
-        ids = self._encode(passage.text, add_special_tokens=False)
+        labeled = self._renderer.prompt(replace(conversation, template_options=options))
+        ids = self._encode(labeled.text, add_special_tokens=False)
         if vision is None:
             return self.of_ids(ids)
         with tempfile.TemporaryDirectory() as scratch:
@@ -84,17 +87,17 @@ class Prompter:
                 replace(self.media_files, downloads=Path(scratch)),
                 Sequence(np.array(ids), np.zeros(len(ids), bool)),
             )
-            if (attached := (sequence := attach_media(plain, passage, vision, files, source)).attachment) is None:
+            if (attached := (sequence := attach_media(plain, labeled, vision, files, source)).attachment) is None:
                 return self.of_ids(ids)
             if len(sequence) > self._limit:
                 raise self._too_long(f"{len(sequence):,}", "Lower --max_pixels")
-            return Prompt(tuple(ids), len(sequence), passage.text, tuple(map(self._by_value, attached.media)))
+            return Prompt(tuple(ids), len(sequence), labeled.text, tuple(map(self._by_value, attached.media)))
 
     def of_text(self, text: str) -> Prompt:
         return self.of_ids(self._encode(text, add_special_tokens=True))
 
     def of_ids(self, ids: list[int]) -> Prompt:
-        if not ids or min(ids) < 0 or max(ids) >= len(self.reader.tokenizer):
+        if not ids or min(ids) < 0 or max(ids) >= len(self.preprocessor.tokenizer):
             raise RequestError("the prompt is empty, or has a token that the model lacks.")
         if len(ids) > self._limit and self.flags.truncation_strategy == "delete":
             raise self._too_long(f"{len(ids):,}", "Shorten it, or set --truncation_strategy to left or right")
@@ -104,7 +107,7 @@ class Prompter:
     def trial(self) -> Request:
         """Two tokens, since the second takes another path through an engine than the first."""
         prompt = self.of_ids(self._encode("Hello", add_special_tokens=False)[:1])
-        if self.reader.vision and self.flags.admits_images:
+        if self.preprocessor.vision and self.flags.admits_images:
             question = Message("user", f"{MARKS['image']}What is this?", media=(Media("image"),))
             with suppress(RequestError):  # Too long, so no image would be let in anyway.
                 prompt = self.of_conversation(Conversation((question,)))
@@ -120,13 +123,13 @@ class Prompter:
         except UnicodeEncodeError:
             raise BadRowError("the text has a lone surrogate, which is half of a character. Remove it.") from None
         with self._tokenizing:
-            return list(self.reader.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+            return list(self.preprocessor.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def _by_value(self, media: Media) -> Shown:
         """An image is decoded and sized here, so that every backend sees the pixels that training did."""
-        assert self.reader.vision is not None
+        assert self.preprocessor.vision is not None
         if media.kind == "image":
-            self.reader.vision.image_as_cut(media).save(file := io.BytesIO(), "PNG", compress_level=1)
+            self.preprocessor.vision.image_as_cut(media).save(file := io.BytesIO(), "PNG", compress_level=1)
             return Shown("image", (base64.b64encode(file.getvalue()).decode(),))
         if self.flags.on_vllm:
             raise BadRowError("videos need --infer_backend transformers.")
@@ -142,9 +145,9 @@ class Prompter:
 
 
 def _default_sampling(
-    flags: ServingFlags, source: ModelSource, reader: Preprocessor, template: ChatTemplate, context: int
+    flags: ServingFlags, source: ModelSource, preprocessor: Preprocessor, template: ChatTemplate, context: int
 ) -> Sampling:
-    own = generation_config(source.folder, reader.config, reader.tokenizer, template.stops.tokens)
+    own = generation_config(source.folder, preprocessor.config, preprocessor.tokenizer, template.stops.tokens)
     ends = ends if isinstance(ends := own.get("eos_token_id", []), list) else [ends]
 
     def setting(name: str, usual: float) -> Any:

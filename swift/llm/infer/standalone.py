@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from swift.llm.data.bad_rows import BadRowError
-from swift.llm.data.chat.conversation import Conversation, Json, Parsing, parse_conversation
-from swift.llm.data.chat.renderer import Marking
+from swift.llm.data.chat.conversation import Conversation, Json, ParseOptions, parse_conversation
+from swift.llm.data.chat.renderer import Renderer
 from swift.llm.data.chat.tool_formats import ToolFormat
 from swift.llm.model.loading.preprocessor import Preprocessor
 
@@ -97,18 +97,18 @@ _SLOT = "\0"
 class Defaults:
     """How a model is prompted here, when the caller says nothing."""
 
-    marking: Marking
+    renderer: Renderer
     system: str | None
     variables: Json
 
     def preamble(self) -> str:
         """Jinja to go before the model's own template. It is empty if that needs nothing."""
-        template, parts = self.marking.template, []
+        template, parts = self.renderer.template, []
         for name, value in self.variables.items():
             if _is_name(name):
                 parts.append(_filled(_VARIABLE, False, NAME=name, VALUE=_literal(value)))
         steps = [_filled(_SYSTEM, template.takes_parts, SYSTEM=_literal(self.system))] if self.system else []
-        if form := self.marking.tool_format_for(_as_conversation(_OFFER)):
+        if form := self.renderer.tool_format_for(_as_conversation(_OFFER)):
             steps.append(_tools_step(form, self._when_tools_are_text(), template.takes_parts))
         if template.system_place == "first":
             steps.append(_SYSTEM_IN_QUESTION)
@@ -116,28 +116,28 @@ class Defaults:
         # The last tag must not strip the white space with which the model's template may begin.
         return text and text.removesuffix("-%}\n") + "%}\n"
 
-    def write_into(self, reader: Preprocessor) -> list[str]:
+    def write_into(self, preprocessor: Preprocessor) -> list[str]:
         """Changes the reader's template. Returns a notice for each use in which other programs would still differ."""
         expected = {}
         for use, row in _PROBES.items():
             with suppress(BadRowError):
                 conversation = replace(_as_conversation(row, self.system), template_options=self.variables)
-                expected[use] = self.marking.prompt(conversation).text
-        preamble, own = self.preamble(), reader.tokenizer.chat_template
+                expected[use] = self.renderer.prompt(conversation).text
+        preamble, own = self.preamble(), preprocessor.tokenizer.chat_template
         template = preamble + own if isinstance(own, str) else {name: preamble + one for name, one in own.items()}
         if preamble:
-            reader.tokenizer.chat_template = reader.files.chat_template = template
+            preprocessor.tokenizer.chat_template = preprocessor.files.chat_template = template
         unnamed = {name: value for name, value in self.variables.items() if not _is_name(name)}
         return [f"Other programs must be given the template variables {unnamed}."] * bool(unnamed) + [
             f"With {use}, other programs will not prompt as training did. Pass them text in this form: {text!r}"
             for use, text in expected.items()
-            if self.marking.template.render_as_given(_PROBES[use]) != text
+            if self.renderer.template.render_as_given(_PROBES[use]) != text
         ]
 
     def _when_tools_are_text(self) -> str:
-        if self.marking.tool_format:
+        if self.renderer.tool_format:
             return f"tools or {_HAS_CALLS} or messages | selectattr('role', 'eq', 'tool') | list"
-        return "tools" if self.marking.template.prints_calls else f"tools or {_HAS_CALLS}"
+        return "tools" if self.renderer.template.prints_calls else f"tools or {_HAS_CALLS}"
 
 
 _QUESTION = {"role": "user", "content": "ProbeQuestion"}
@@ -160,7 +160,7 @@ def _is_name(name: str) -> bool:
 
 
 def _as_conversation(row: Json, system: str | None = None) -> Conversation:
-    return parse_conversation(row, system, Parsing(needs_answer=False))
+    return parse_conversation(row, system, ParseOptions(needs_answer=False))
 
 
 def _tools_step(form: ToolFormat, when: str, takes_parts: bool) -> str:

@@ -9,12 +9,12 @@ from typing import Any, Literal
 import torch
 
 from swift.llm.data.batching.loader import MicroBatch
+from swift.llm.model.config import is_multimodal
 from swift.llm.model.kernels.attention import END_TO_END, Kernel, Layout
 from swift.llm.model.kernels.compiled import Compiled, Compiler
 from swift.llm.model.kernels.failures import Failures
 from swift.llm.model.kernels.head import LossHead, score, score_with_gradient
-from swift.llm.model.loading.source import is_multimodal
-from swift.llm.model.structure import base_of, is_spread, language_layers
+from swift.llm.model.structure import base_of, has_device_map, language_layers
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Objective(torch.nn.Module):
         """The modules that the compiler must leave out."""
         self._own_forwards: dict[torch.nn.Module, Any] = {}
         self.layers = language_layers(self.base)
-        if type(self.head) is torch.nn.Linear and not is_spread(self.base):
+        if type(self.head) is torch.nn.Linear and not has_device_map(self.base):
             self.base.set_output_embeddings(LossHead(self.head, self.failures))
 
     @property

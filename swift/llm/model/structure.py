@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from swift.config.choices import ModelPart
-from swift.llm.model.loading.source import is_multimodal
+from swift.llm.model.config import is_multimodal
 
 _PROJECTOR = re.compile("merger|projector|connector")
 
@@ -17,7 +17,7 @@ def base_of(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def is_spread(model: Any) -> bool:
+def has_device_map(model: Any) -> bool:
     """Its layers lie on several devices, between which accelerate's hooks move the tensors."""
     return hasattr(base_of(model), "_hf_hook")
 

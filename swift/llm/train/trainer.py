@@ -13,15 +13,17 @@ from swift.llm.checkpoint.foreign_optimizer import load_foreign_state
 from swift.llm.checkpoint.format import FOREIGN_OPTIMIZER, OPTIMIZER
 from swift.llm.data.batching.loader import BatchLoader, MicroBatch, unchanged
 from swift.llm.data.batching.step_plan import Capacity, RowOrder, Work
-from swift.llm.data.media.processor import Vision
-from swift.llm.data.media.references import Kind
+from swift.llm.data.media.processor import MediaProcessor
+from swift.llm.data.media_references import MediaKind
 from swift.llm.data.rows import Sequence
 from swift.llm.model.adapters.files import adapter_writer
-from swift.llm.model.adapters.tuning import Tuned, prepare_for, tune
+from swift.llm.model.adapters.tuning import TunedModel, prepare_for, tune
 from swift.llm.model.fast_path import PathCheck
 from swift.llm.model.flops import peak_operations, work_of
 from swift.llm.model.kernels.attention import Kernel, best_kernel
-from swift.llm.model.loading.load import grow_vocabulary, load_model, loading_options, model_writer
+from swift.llm.model.loading.load import load_model, loading_options
+from swift.llm.model.loading.save import model_writer
+from swift.llm.model.loading.vocabulary import grow_vocabulary
 from swift.llm.model.objective import Extras, Objective
 from swift.llm.model.settings import LoadSettings, TuningSettings
 from swift.llm.parallel.context import World
@@ -62,15 +64,15 @@ class Trainer:
         work, peak = work_of(self.model), None if job.spread else peak_operations(world.device, self.dtype)
         self.engine.attach(self.objective)
 
-        expand = Vision(job.source.processor(), job.media_limits).expand if job.data.blanks else unchanged
-        blanks = {kind: expand(blank) for kind, blank in job.data.blanks.items()}
+        expand = MediaProcessor(job.source.processor(), job.media_limits).expand if job.data.dummies else unchanged
+        dummies = {kind: expand(dummy) for kind, dummy in job.data.dummies.items()}
         sample = job.data.train[0].sequences[0]
         check = PathCheck(
-            self.objective, sample, self.engine.forward, world.all_agree, blanks.values(), world.first_failure
+            self.objective, sample, self.engine.forward, world.all_agree, dummies.values(), world.first_failure
         )
         self.objective.take(check.choose(self._kernel(), self._why_padded(), args.use_logits_to_keep is False))
 
-        loader = self._build_loader(expand, blanks, work)
+        loader = self._build_loader(expand, dummies, work)
         sizing = self._fit(loader, check, compiles=world.all_agree(should_compile(job, work, peak)))
         leave_failed_paths(self.objective, world, must_compile(job))
         self._loader = replace(loader, capacity=replace(loader.capacity, tokens=sizing.tokens))
@@ -118,7 +120,7 @@ class Trainer:
         )
 
     def _build_loader(
-        self, expand: Callable[[Sequence], Sequence], blanks: dict[Kind, Sequence], work: Work
+        self, expand: Callable[[Sequence], Sequence], dummies: dict[MediaKind, Sequence], work: Work
     ) -> BatchLoader:
         job = self.job
         return BatchLoader(
@@ -132,7 +134,7 @@ class Trainer:
             expand,
             self.objective.locate,
             # With the language model frozen, text alone would have no gradient to take.
-            stand_ins=blanks if self.engine.sharded or job.args.freeze_llm else {},
+            stand_ins=dummies if self.engine.sharded or job.args.freeze_llm else {},
             work=work,
             pin=job.on_gpu,
         )
@@ -171,7 +173,7 @@ class Trainer:
             return DeepSpeedEngine(self.job.args, self.world, self.dtype, self.job.deepspeed)
         return (FsdpEngine if self.job.args.fsdp else DdpEngine)(self.job.args, self.world, self.dtype)
 
-    def _build_model(self) -> Tuned:
+    def _build_model(self) -> TunedModel:
         args, source, weights = self.job.args, self.job.source, self.job.start.weights
         if weights and args.tuner_type == "full":
             source, weights = source.with_weights_of(weights), None

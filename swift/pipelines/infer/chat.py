@@ -8,8 +8,8 @@ from typing import Any
 
 from swift.config.infer import InferArguments
 from swift.llm.data.bad_rows import BadRowError
-from swift.llm.data.chat.conversation import Parsing, parse_conversation
-from swift.llm.data.media.references import TAG
+from swift.llm.data.chat.conversation import ParseOptions, parse_conversation
+from swift.llm.data.media_references import TAG
 from swift.llm.infer.messages import Piece, RequestError
 from swift.llm.infer.parsing.reply import Reply, ReplyParser
 from swift.llm.infer.prompts import Prompter
@@ -26,7 +26,7 @@ _HELP = (
 async def chat(pool: Pool, prompter: Prompter, flags: InferArguments, terminal: Terminal) -> None:
     lines, system, multi_line = _Lines(terminal), prompter.system, False
     row: dict[str, list[Any]] = {"messages": [], "images": [], "videos": []}
-    terminal.line("chat", _HELP + " Write <image> where one belongs." * bool(prompter.reader.vision))
+    terminal.line("chat", _HELP + " Write <image> where one belongs." * bool(prompter.preprocessor.vision))
 
     with suppress(EOFError):
         while (command := (text := await lines.read("<<< ", multi_line)).strip().lower()) not in ("exit", "quit"):
@@ -38,10 +38,10 @@ async def chat(pool: Pool, prompter: Prompter, flags: InferArguments, terminal: 
             elif command:
                 asked = {name: [*items] for name, items in row.items()}
                 asked["messages"].append({"role": "user", "content": text})
-                for kind in TAG.findall(text) if prompter.reader.vision else ():
+                for kind in TAG.findall(text) if prompter.preprocessor.vision else ():
                     asked[f"{kind}s"].append(await lines.read(f"{kind}'s path or URL: "))
                 try:
-                    conversation = parse_conversation(asked, system, Parsing(needs_answer=False))
+                    conversation = parse_conversation(asked, system, ParseOptions(needs_answer=False))
                     prompt = prompter.of_conversation(conversation)
                     shown = _Shown(prompter.parser(conversation, prompt), terminal)
                     seed = flags.seed + len(asked["messages"]) if flags.changed("seed") else None

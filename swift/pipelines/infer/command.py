@@ -94,7 +94,7 @@ def _facts(plan: Plan[InferArguments], questions: Questions) -> dict[str, str]:
         "the model": weights_identity(source.folder),
         "the adapter": [weights_identity(adapter.folder) for adapter in plan.adapters],
         "the data": [[one.sample, *map(file_identity, one.paths())] for one in questions.sources],
-        "the prompt": [read_system_prompt(flags.system), source.alterations.chat_template],
+        "the prompt": [read_system_prompt(flags.system), source.overrides.chat_template],
         "the image limits": asdict(flags.media_limits) | {"url_timeout": 0},
     }
     facts |= {"--separate_reasoning": True} if flags.separates_reasoning else {}

@@ -18,7 +18,8 @@ from swift.llm.infer.prompts import Prompter
 from swift.llm.infer.supervision.faults import EngineError, Fault
 from swift.llm.infer.supervision.pool import Pool, running
 from swift.llm.infer.trained import Adapter, source_for, with_recorded
-from swift.llm.model.loading.source import cache_bytes_a_token, default_dtype, read_json
+from swift.llm.model.config import default_dtype, kv_cache_bytes_per_token
+from swift.llm.model.loading.source import read_json
 from swift.pipelines.infer.engine_host import EngineHosts
 from swift.pipelines.infer.engine_plan import Plan, with_rank_count
 from swift.pipelines.launch import Part, cluster, given_ranks, report_idle, taking_part
@@ -102,7 +103,7 @@ def _prompters(plan: Plan[Any]) -> Prompters:
         if adapter and flags.new_special_tokens != plan.flags.new_special_tokens:
             raise UsageError(f"The adapter in {adapter.folder} has other added tokens than the first. Serve it alone.")
         prompters[name] = Prompter(flags, source_for(flags, adapter), adapter)
-    limits = [one.reader.vision.settings for one in prompters.values() if one.reader.vision]
+    limits = [one.preprocessor.vision.settings for one in prompters.values() if one.preprocessor.vision]
     if any(own != limits[0] for own in limits):
         logger.warning(
             "The model and its adapters differ in their image limits, and an engine has one set. "
@@ -112,10 +113,10 @@ def _prompters(plan: Plan[Any]) -> Prompters:
 
 
 def _backend(plan: Plan[Any], prompter: Prompter, on_gpu: bool) -> backends.Backend:
-    reader = prompter.reader
-    flags = replace(plan.flags, torch_dtype=plan.flags.torch_dtype or default_dtype(reader.config, on_gpu))
+    preprocessor = prompter.preprocessor
+    flags = replace(plan.flags, torch_dtype=plan.flags.torch_dtype or default_dtype(preprocessor.config, on_gpu))
     source = source_for(flags, next(iter(plan.adapters), None))
-    weights = backends.Weights(flags, source, plan.adapters, reader.limits, on_gpu)
+    weights = backends.Weights(flags, source, plan.adapters, preprocessor.limits, on_gpu)
     if not flags.on_vllm:
         return backends.Transformers(weights)
     if plan.adapters:
@@ -123,11 +124,11 @@ def _backend(plan: Plan[Any], prompter: Prompter, on_gpu: bool) -> backends.Back
 
         for adapter in plan.adapters:  # vLLM would pass over the modules that it does not find.
             check_adapter(source, adapter.folder, for_vllm=True)
-    options = backends.vllm_options(flags, source, reader.vision.settings if reader.vision else None)
+    options = backends.vllm_options(flags, source, preprocessor.vision.settings if preprocessor.vision else None)
     if tower_does_not_divide(read_json(source.folder / "config.json"), plan.layout.tensor):
         options["mm_encoder_tp_mode"] = "data"
     return backends.Vllm(
-        weights, plan.layout, plan.vllm, prompter.context, options, cache_bytes_a_token(reader.config, 4)
+        weights, plan.layout, plan.vllm, prompter.context, options, kv_cache_bytes_per_token(preprocessor.config, 4)
     )
 
 

@@ -11,7 +11,7 @@ from families import NAMES, call, family_tokenizer, source_of, tool
 from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.chat.conversation import parse_conversation
 from swift.llm.data.chat.labels import tokenize
-from swift.llm.data.chat.renderer import Marking
+from swift.llm.data.chat.renderer import Renderer
 from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.infer.parsing.calls import Call
 from swift.llm.infer.parsing.parsers import Parsers
@@ -71,33 +71,33 @@ REFUSED["llama3_2"] = REFUSED["llama3_1"]
 def family(name):
     tokenizer = family_tokenizer(name)
     template = ChatTemplate(tokenizer)
-    return tokenizer, Marking(template), Parsers(tokenizer, template)
+    return tokenizer, Renderer(template), Parsers(tokenizer, template)
 
 
-def answers_as_generated(tokenizer, marking, row):
+def answers_as_generated(tokenizer, renderer, row):
     """Each answer with the prompt of inference, and the tokens that training has after that prompt."""
     conversation = parse_conversation(row)
-    passages = marking.passages(conversation)
-    variables = iter(one for passage in passages for one in passage.variables)
+    labeled_texts = renderer.render(conversation)
+    variables = iter(one for labeled in labeled_texts for one in labeled.variables)
     runs = []
-    for sequence in tokenize(passages, tokenizer):
+    for sequence in tokenize(labeled_texts, tokenizer):
         ids, trained = sequence.ids.tolist(), [*sequence.trained.tolist(), False]
         edges = [at for at in range(1, len(trained)) if trained[at] != trained[at - 1]]
         runs += [(ids[:start], ids[start:stop]) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
     places = [index for index, message in enumerate(conversation.messages) if message.trained]
     for index, (before, generated) in zip(places, runs, strict=True):
         history = replace(conversation, messages=conversation.messages[:index], template_options=next(variables))
-        assert tokenizer.encode(marking.prompt(history).text, add_special_tokens=False) == before
-        stops = {tokenizer.eos_token_id, *tokenizer.convert_tokens_to_ids(list(marking.template.stops.tokens))}
+        assert tokenizer.encode(renderer.prompt(history).text, add_special_tokens=False) == before
+        stops = {tokenizer.eos_token_id, *tokenizer.convert_tokens_to_ids(list(renderer.template.stops.tokens))}
         assert [one in stops for one in generated] == [False] * (len(generated) - 1) + [True]
         yield history, conversation.messages[index], before, tokenizer.decode(generated[:-1])
 
 
-def parsed(parsers, marking, history, prompt, text, separates=True):
+def parsed(parsers, renderer, history, prompt, text, separates=True):
     """The whole text, a character at a time, and in random pieces must all give the same."""
     replies = []
     for most in (len(text) + 1, 1, 7):
-        parser = parsers.for_answer(prompt, history.tools, separates, marking.tool_format_for(history) is not None)
+        parser = parsers.for_answer(prompt, history.tools, separates, renderer.tool_format_for(history) is not None)
         reply, at, rng = Reply(), 0, random.Random(0)
         while at < len(text):
             size = rng.randint(1, most) if most <= len(text) else most
@@ -107,23 +107,23 @@ def parsed(parsers, marking, history, prompt, text, separates=True):
     return replies[0]
 
 
-def check_round_trip(tokenizer, marking, parsers, chat, refused=()):
+def check_round_trip(tokenizer, renderer, parsers, chat, refused=()):
     uses_tools = any(message.get("tool_calls") for message in CHATS[chat])
     row = {"messages": [QUESTION, *CHATS[chat]], "tools": TOOLS if uses_tools else []}
     if chat in refused:
         with pytest.raises(BadRowError, match=r"leaves the (text|reasoning|tool call) '|template failed on"):
-            marking.passages(parse_conversation(row))
+            renderer.render(parse_conversation(row))
         return
-    for history, message, prompt, text in answers_as_generated(tokenizer, marking, row):
+    for history, message, prompt, text in answers_as_generated(tokenizer, renderer, row):
         calls = tuple(Call(one["function"]["name"], one["function"]["arguments"]) for one in message.tool_calls)
         expected = Reply(message.content, message.reasoning, calls)
-        if chat == "text and a call" and marking.template.writes_text_as_reasoning:
-            assert "as reasoning" in marking.notices(parse_conversation(row))[-1]
+        if chat == "text and a call" and renderer.template.writes_text_as_reasoning:
+            assert "as reasoning" in renderer.notices(parse_conversation(row))[-1]
             expected = Reply("", message.content, calls)
-        found = parsed(parsers, marking, history, prompt, text)
+        found = parsed(parsers, renderer, history, prompt, text)
         assert repr(sorted_arguments(found)) == repr(sorted_arguments(expected)), (chat, text)
         if parsers.markup.has_think_tags and not calls:
-            unsplit = parsed(parsers, marking, history, prompt, text, separates=False)
+            unsplit = parsed(parsers, renderer, history, prompt, text, separates=False)
             assert unsplit == Reply(text.removesuffix(parsers.markup.text_close))
 
 
@@ -152,29 +152,29 @@ def test_a_models_own_response_template_gives_the_same(name):
     tokenizer = family_tokenizer(name)
     with suppress(ValueError):  # TRL has none for this family.
         add_response_schema(tokenizer)
-    marking = Marking(ChatTemplate(tokenizer))
-    parsers = Parsers(tokenizer, marking.template)
+    renderer = Renderer(ChatTemplate(tokenizer))
+    parsers = Parsers(tokenizer, renderer.template)
     for chat in CHATS if tokenizer.response_template else ["text"]:
-        check_round_trip(tokenizer, marking, parsers, chat, REFUSED.get(name, ()))
+        check_round_trip(tokenizer, renderer, parsers, chat, REFUSED.get(name, ()))
     row = {"messages": [QUESTION, answer("", "", FIND)], "tools": TOOLS}
-    ((history, _, prompt, text),) = answers_as_generated(tokenizer, marking, row)
-    cut = parsed(parsers, marking, history, prompt, text[: text.index("Paulo")])
+    ((history, _, prompt, text),) = answers_as_generated(tokenizer, renderer, row)
+    cut = parsed(parsers, renderer, history, prompt, text[: text.index("Paulo")])
     assert not cut.calls
     assert cut.content.rstrip().endswith("São")
 
 
 @pytest.mark.parametrize("name", ["gptoss", "gemma4", "gemma4_v5", "nemotron_3_nano"])
 def test_a_think_block_in_the_text_is_trained_as_the_familys_reasoning(name):
-    tokenizer, marking, parsers = family(name)
+    tokenizer, renderer, parsers = family(name)
     row = {"messages": [QUESTION, answer("<think>\nHm.\n</think>\n\nParis.")]}
-    ((history, _, prompt, text),) = answers_as_generated(tokenizer, marking, row)
-    assert parsed(parsers, marking, history, prompt, text) == Reply("Paris.", "Hm.")
+    ((history, _, prompt, text),) = answers_as_generated(tokenizer, renderer, row)
+    assert parsed(parsers, renderer, history, prompt, text) == Reply("Paris.", "Hm.")
 
 
 def test_a_closing_think_tag_in_an_argument_is_not_taken_for_the_end_of_reasoning():
     row = {"messages": [QUESTION, answer("", "", call("find", city="a </think> b"))], "tools": TOOLS}
     with pytest.raises(BadRowError, match="leaves the text"):
-        family("deepseek_r1_distill")[1].passages(parse_conversation(row))
+        family("deepseek_r1_distill")[1].render(parse_conversation(row))
 
 
 def with_calls(before, each, between, after, reasoning=("<think>", "</think>")):
@@ -226,22 +226,22 @@ UNSEEN = {
 @pytest.mark.parametrize("form", UNSEEN)
 def test_forms_that_no_known_family_has_are_learned_too(form):
     tokenizer = family_tokenizer(form, UNSEEN[form])
-    marking = Marking(ChatTemplate(tokenizer))
-    parsers = Parsers(tokenizer, marking.template)
+    renderer = Renderer(ChatTemplate(tokenizer))
+    parsers = Parsers(tokenizer, renderer.template)
     for chat in CHATS:
-        check_round_trip(tokenizer, marking, parsers, chat)
+        check_round_trip(tokenizer, renderer, parsers, chat)
 
 
 def test_a_response_template_is_used_where_the_chat_template_shows_nothing():
     tokenizer = family_tokenizer("llama3")
     fields = {"thinking": {"open": "[PLAN]", "close": "[/PLAN]"}, "content": {}}
     tokenizer.response_template = {"start_anchor": "assistant<|end_header_id|>", "fields": fields}
-    marking, history = Marking(ChatTemplate(tokenizer)), parse_conversation({"messages": [QUESTION, answer("a")]})
-    found = parsed(Parsers(tokenizer, marking.template), marking, history, [], "[PLAN] Think. [/PLAN] Paris.", False)
+    renderer, history = Renderer(ChatTemplate(tokenizer)), parse_conversation({"messages": [QUESTION, answer("a")]})
+    found = parsed(Parsers(tokenizer, renderer.template), renderer, history, [], "[PLAN] Think. [/PLAN] Paris.", False)
     assert found == Reply("Paris.", "Think.")
 
     fields["tool_calls"] = {"open": "[DO]", "close": "[/DO]", "content": "json", "repeats": True}
-    parser = Parsers(tokenizer, marking.template).for_answer([], TOOLS, False, False)
+    parser = Parsers(tokenizer, renderer.template).for_answer([], TOOLS, False, False)
     assert parser.feed('So. [DO]{"name": "ping"}[/DO]', True) == Reply("So.", calls=(Call("ping", {}),))
 
 
@@ -251,11 +251,11 @@ def test_a_prompt_that_closes_an_empty_block_which_the_finished_turn_lacks_is_tr
         "{%- if add_generation_prompt and not enable_thinking -%}{{ '<|channel>thought\\n<channel|>' }}{%- endif -%}"
     )
     tokenizer = family_tokenizer("gemma4", source_of("gemma4") + closed)
-    marking = Marking(ChatTemplate(tokenizer))
+    renderer = Renderer(ChatTemplate(tokenizer))
     for chat in ("text", "reasoning", "rounds", "call", "all three"):
-        check_round_trip(tokenizer, marking, Parsers(tokenizer, marking.template), chat)
-    (passage,) = marking.passages(parse_conversation({"messages": [QUESTION, answer("Paris")]}))
-    assert passage.text.endswith("<|turn>model\n<|channel>thought\n<channel|>Paris<turn|>")
+        check_round_trip(tokenizer, renderer, Parsers(tokenizer, renderer.template), chat)
+    (labeled,) = renderer.render(parse_conversation({"messages": [QUESTION, answer("Paris")]}))
+    assert labeled.text.endswith("<|turn>model\n<|channel>thought\n<channel|>Paris<turn|>")
 
 
 @pytest.mark.parametrize(
@@ -270,20 +270,20 @@ def test_a_prompt_that_closes_an_empty_block_which_the_finished_turn_lacks_is_tr
     ],
 )
 def test_what_is_trained(name, last, trained):
-    tokenizer, marking, _ = family(name)
+    tokenizer, renderer, _ = family(name)
     conversation = parse_conversation({"messages": [QUESTION, last]})
-    (sequence,) = tokenize(marking.passages(conversation), tokenizer)
+    (sequence,) = tokenize(renderer.render(conversation), tokenizer)
     found = tokenizer.decode(sequence.ids[sequence.trained])
     assert found == trained + tokenizer.eos_token * name.startswith("deepseek")
 
 
 def test_a_prompts_tokens_stay_a_prefix_where_a_row_insists_on_thinking():
-    tokenizer, marking, _ = family("qwen3_5_think")
+    tokenizer, renderer, _ = family("qwen3_5_think")
     row = {
         "messages": [QUESTION, answer("A"), QUESTION, answer("B")],
         "chat_template_kwargs": {"enable_thinking": True},
     }
-    assert [text for *_, text in answers_as_generated(tokenizer, marking, row)] == [f"\n</think>\n\n{x}" for x in "AB"]
+    assert [text for *_, text in answers_as_generated(tokenizer, renderer, row)] == [f"\n</think>\n\n{x}" for x in "AB"]
 
 
 @pytest.mark.parametrize(
@@ -310,8 +310,8 @@ def test_a_prompts_tokens_stay_a_prefix_where_a_row_insists_on_thinking():
     ids=lambda value: str(value)[:30],
 )
 def test_calls_as_models_write_them_are_read_and_anything_else_stays_text(name, text, expected):
-    _, marking, parsers = family(name)
+    _, renderer, parsers = family(name)
     history = parse_conversation({"messages": [QUESTION, answer("a")], "tools": TOOLS})
     parser = parsers.for_answer([], history.tools, False, False)
-    found = parser.feed(text, True) if len(text) > 1000 else parsed(parsers, marking, history, [], text, False)
+    found = parser.feed(text, True) if len(text) > 1000 else parsed(parsers, renderer, history, [], text, False)
     assert found == (Reply(text) if expected is None else Reply(expected, calls=(Call("ping", {}),)))

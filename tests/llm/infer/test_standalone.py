@@ -7,8 +7,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from toy_models import TEMPLATES, toy_tokenizer
 
 from swift.llm.data.chat import tool_formats
-from swift.llm.data.chat.conversation import Parsing, parse_conversation
-from swift.llm.data.chat.renderer import Marking
+from swift.llm.data.chat.conversation import ParseOptions, parse_conversation
+from swift.llm.data.chat.renderer import Renderer
 from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.infer.standalone import Defaults
 from swift.llm.model.loading.preprocessor import Preprocessor
@@ -32,8 +32,8 @@ QUICK = ("gemma", "nemotron_3_nano", "lfm2", "gptoss", "phi3")
 
 def exported(make, system=SYSTEM, tool_format=None):
     tokenizer = make()
-    marking = Marking(ChatTemplate(tokenizer), tool_format=tool_format)
-    notices = Defaults(marking, system, {"enable_thinking": False}).write_into(
+    renderer = Renderer(ChatTemplate(tokenizer), tool_format=tool_format)
+    notices = Defaults(renderer, system, {"enable_thinking": False}).write_into(
         Preprocessor(None, tokenizer, None, None)
     )
     return tokenizer, notices
@@ -45,12 +45,12 @@ def check(make, tool_format=None, rows=ROWS):
     for row in rows:
         variables = row.get("chat_template_kwargs", {})
         full = row | {"chat_template_kwargs": {"enable_thinking": False} | variables}
-        conversation = parse_conversation(full, SYSTEM, Parsing(needs_answer=False))
-        expected = Marking(ChatTemplate(ours), tool_format=tool_format).prompt(conversation).text
+        conversation = parse_conversation(full, SYSTEM, ParseOptions(needs_answer=False))
+        expected = Renderer(ChatTemplate(ours), tool_format=tool_format).prompt(conversation).text
         options = {"tools": row.get("tools"), "tokenize": False, "add_generation_prompt": True}
         assert tokenizer.apply_chat_template(row["messages"], **options, **variables) == expected
         # `swift infer` on the export passes the system prompt and the variables itself.
-        assert Marking(ChatTemplate(tokenizer), tool_format=tool_format).prompt(conversation).text == expected
+        assert Renderer(ChatTemplate(tokenizer), tool_format=tool_format).prompt(conversation).text == expected
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.full) for n in NAMES])
@@ -71,5 +71,5 @@ def test_vllm_still_sees_which_variables_a_caller_may_set():
 
 def test_what_cannot_be_written_into_the_template_is_said():
     tokenizer = toy_tokenizer("chatml")
-    defaults = Defaults(Marking(ChatTemplate(tokenizer)), None, {"reasoning-effort": "high"})
+    defaults = Defaults(Renderer(ChatTemplate(tokenizer)), None, {"reasoning-effort": "high"})
     assert "reasoning-effort" in defaults.write_into(Preprocessor(None, tokenizer, None, None))[0]

@@ -8,9 +8,9 @@ from transformers import Qwen3Config
 
 from swift.config.errors import UsageError
 from swift.config.model import ModelFlags
+from swift.llm.model.config import default_dtype
 from swift.llm.model.gpu import has_kernels
 from swift.llm.model.loading.load import loading_options
-from swift.llm.model.loading.source import default_dtype
 from swift.llm.parallel.context import World
 
 BUILT_FOR = ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "compute_120"]

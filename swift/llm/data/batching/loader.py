@@ -15,7 +15,7 @@ import torch
 from swift.config.errors import first_line
 from swift.llm.data.bad_rows import located
 from swift.llm.data.batching.step_plan import Capacity, RowOrder, Work, deal
-from swift.llm.data.media.references import Kind
+from swift.llm.data.media_references import MediaKind
 from swift.llm.data.rows import Expanded, Sequence
 from swift.llm.data.store.row_store import RowStore
 
@@ -129,7 +129,7 @@ class BatchLoader:
     note: Callable[[str], None]
     expand: Callable[[Sequence], Sequence] = unchanged
     locate: Callable[[MicroBatch], MicroBatch] = unchanged
-    stand_ins: Mapping[Kind, Sequence] = field(default_factory=dict)
+    stand_ins: Mapping[MediaKind, Sequence] = field(default_factory=dict)
     """Added, untrained, to each micro-batch that lacks their kind of media, so that all ranks run the same towers."""
     work: Work = field(default_factory=Work)
     pin: bool = False
@@ -158,9 +158,9 @@ class BatchLoader:
                 lengths.append(int(self.store.tokens[row]))
         return self._collate(rows)
 
-    def assemble(self, sequences: list[Sequence], kinds: Set[Kind] = frozenset()) -> MicroBatch:
+    def assemble(self, sequences: list[Sequence], kinds: Set[MediaKind] = frozenset()) -> MicroBatch:
         """`kinds` are the media that the sequences have."""
-        sequences = sequences + [untrained(blank) for kind, blank in self.stand_ins.items() if kind not in kinds]
+        sequences = sequences + [untrained(dummy) for kind, dummy in self.stand_ins.items() if kind not in kinds]
         batch = self.locate(collate(sequences, padded=self.capacity.padded))
         if self.pin and not self._pin_failures:
             try:
@@ -188,7 +188,7 @@ class BatchLoader:
     def _collate(self, rows: list[int]) -> MicroBatch:
         """Without rows, a filler."""
         sequences: list[Sequence] = []
-        kinds: set[Kind] = set()
+        kinds: set[MediaKind] = set()
         for row in rows or [0]:
             self.note(f"reading {self.store.source(row)}")
             stored = self.store[row].sequences if rows else [opening(self.store[row].sequences[0], 4)]

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from swift.llm.data import columns
+from swift.llm.data import columns, media_references
 from swift.llm.data.bad_rows import BadRowError, quote
 from swift.llm.data.chat import layouts
-from swift.llm.data.media import references
-from swift.llm.data.media.references import MARKS, Media
-from swift.llm.data.values import Json, as_object, as_objects, as_text, is_blank, kind_of
+from swift.llm.data.media_references import MARKS, Media
+from swift.llm.data.values import Json, as_object, as_objects, as_text, is_missing, kind_of
 
-__all__ = ["Conversation", "Json", "Message", "Parsing", "parse_conversation"]
+__all__ = ["Conversation", "Json", "Message", "ParseOptions", "parse_conversation"]
 
 _MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -32,7 +31,7 @@ class Message:
     """Keys such as `name` and `tool_call_id`, which mean something only to the template."""
     media: tuple[Media, ...] = ()
     """What the marks in `content` stand for."""
-    spared: frozenset[int] = frozenset()
+    untrained_parts: frozenset[int] = frozenset()
     """The parts of a trained answer that are not: 0 for its text, and its tool calls from 1."""
     part_ends: tuple[int, ...] = ()
     """Where the parts but the last end in `content`, once the calls have been written into it."""
@@ -53,49 +52,51 @@ class Conversation:
 
 
 @dataclass(frozen=True)
-class Parsing:
+class ParseOptions:
     columns: Mapping[str, str] = field(default_factory=dict)
     last_round_only: bool = False
     needs_question: bool = True
     needs_answer: bool = True
 
 
-def parse_conversation(row: object, default_system: str | None = None, how: Parsing | None = None) -> Conversation:
+def parse_conversation(
+    row: object, default_system: str | None = None, options: ParseOptions | None = None
+) -> Conversation:
     """Checks a decoded row. Its own system prompt, as a message or a column, wins over `default_system`."""
     if not isinstance(row, dict):
         raise BadRowError(f'the row is {kind_of(row)}, not an object such as {{"messages": [...]}}.')
-    how = how or Parsing()
-    row = columns.rename(row, how.columns)
-    items = layouts.messages_of(row, how.needs_question, how.needs_answer)
+    options = options or ParseOptions()
+    row = columns.rename(row, options.columns)
+    items = layouts.messages_of(row, options.needs_question, options.needs_answer)
     last_answer = max(
         (index for index, item in enumerate(items) if item["role"] in ("assistant", "tool_call")), default=0
     )
     last_question = max((index for index, item in enumerate(items[:last_answer]) if item["role"] == "user"), default=0)
     messages: list[Message] = []
     for index, item in enumerate(items):
-        message = _message(item, f"message {index + 1}", trains=not how.last_round_only or index >= last_question)
+        message = _message(item, f"message {index + 1}", trains=not options.last_round_only or index >= last_question)
         if item["role"] == "tool_call" and messages and messages[-1].role == "assistant":
             message = _joined(messages.pop(), message)
         messages.append(message)
-    if not messages or (how.needs_answer and not any(message.role == "assistant" for message in messages)):
+    if not messages or (options.needs_answer and not any(message.role == "assistant" for message in messages)):
         raise BadRowError("no assistant message, so there is nothing to learn. Add the answer, or remove the row.")
-    is_plain_text = how.needs_answer and len(messages) == 1 and not messages[0].tool_calls
+    is_plain_text = options.needs_answer and len(messages) == 1 and not messages[0].tool_calls
     _refuse_grounding(messages, row)
     messages = _with_media(messages, row)
     system = as_text(row.get(layouts.first_of(row, columns.SYSTEM) or ""), '"system"') or default_system
     if messages[0].role != "system" and system and not is_plain_text:
         messages.insert(0, Message("system", system))
     tools = as_objects(row.get(layouts.first_of(row, ("tools", "functions")) or ""), '"tools"')
-    options = as_object(row.get("chat_template_kwargs"), '"chat_template_kwargs"')
+    variables = as_object(row.get("chat_template_kwargs"), '"chat_template_kwargs"')
     return Conversation(
-        tuple(messages), tuple(map(_tool, tools)), options, is_plain_text, (*layouts.unused_columns(row),)
+        tuple(messages), tuple(map(_tool, tools)), variables, is_plain_text, (*layouts.unused_columns(row),)
     )
 
 
 def _refuse_grounding(messages: list[Message], row: Json) -> None:
     """ms-swift fills these tags from the column. Each model spells boxes in its own way, which no template states."""
     objects = next((value for name, value in row.items() if columns.plain(name) == "objects"), None)
-    if is_blank(objects) or (isinstance(objects, str) and objects.strip() in ("", "{}", "[]", "null")):
+    if is_missing(objects) or (isinstance(objects, str) and objects.strip() in ("", "{}", "[]", "null")):
         return
     texts = [f"{message.content}{message.reasoning}{message.tool_calls}" for message in messages]
     if any(tag in text for tag in _GROUNDING_TAGS for text in texts):
@@ -107,7 +108,7 @@ def _refuse_grounding(messages: list[Message], row: Json) -> None:
 
 
 def _with_media(messages: list[Message], row: Json) -> list[Message]:
-    given = references.from_columns(row)
+    given = media_references.from_columns(row)
     if not any(given.values()) and not any(message.media for message in messages):
         return messages
     asking = {index: message for index, message in enumerate(messages) if message.role != "assistant"}
@@ -117,7 +118,7 @@ def _with_media(messages: list[Message], row: Json) -> list[Message]:
         untagged = not any(f"<{kind}>" in m.content or Media(kind) in m.media for m in asking.values())
         if untagged and first is not None:
             asking[first] = replace(asking[first], content=f"<{kind}>" * len(items) + asking[first].content)
-    placed = references.place([(message.content, message.media) for message in asking.values()], given)
+    placed = media_references.place([(message.content, message.media) for message in asking.values()], given)
     for index, (content, shown) in zip(list(asking), placed, strict=True):
         asking[index] = replace(asking[index], content=content, media=shown)
     return [asking.get(index, message) for index, message in enumerate(messages)]
@@ -154,14 +155,14 @@ def _joined(answer: Message, calls: Message) -> Message:
 
 
 def _switches(message: Message) -> list[bool]:
-    return [message.trained and part not in message.spared for part in range(len(message.tool_calls) + 1)]
+    return [message.trained and part not in message.untrained_parts for part in range(len(message.tool_calls) + 1)]
 
 
 def _with_switches(message: Message, switches: list[bool]) -> Message:
     if not message.content and not message.reasoning:
         switches[0] = switches[1]
-    spared = frozenset(part for part, on in enumerate(switches) if not on and any(switches))
-    return replace(message, trained=any(switches), spared=spared)
+    untrained_parts = frozenset(part for part, on in enumerate(switches) if not on and any(switches))
+    return replace(message, trained=any(switches), untrained_parts=untrained_parts)
 
 
 def _content(content: object, where: str) -> tuple[str, tuple[Media, ...]]:
@@ -169,7 +170,7 @@ def _content(content: object, where: str) -> tuple[str, tuple[Media, ...]]:
         return as_text(content, f'"content" of {where}'), ()
     texts, shown = [], []
     for part in content:
-        if isinstance(part, dict) and (item := references.from_part(part, where)):
+        if isinstance(part, dict) and (item := media_references.from_part(part, where)):
             texts.append(MARKS[item.kind])
             shown.append(item)
             continue
@@ -186,7 +187,7 @@ def _content(content: object, where: str) -> tuple[str, tuple[Media, ...]]:
 def _trained(item: Json, where: str, default: bool) -> bool:
     """ms-swift's `loss` and `loss_scale` and OpenAI's `weight` all switch a message off."""
     switches = {
-        key: _WORDS.get(str(item[key]).lower(), item[key]) for key in _SWITCH_KEYS if not is_blank(item.get(key))
+        key: _WORDS.get(str(item[key]).lower(), item[key]) for key in _SWITCH_KEYS if not is_missing(item.get(key))
     }
     for key, value in switches.items():
         if value not in (True, False):

@@ -5,34 +5,31 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections.abc import Set
 from dataclasses import replace
-from itertools import groupby, pairwise
+from itertools import groupby
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.chat.probes import shared_length
-from swift.llm.data.chat.spans import Passage
+from swift.llm.data.chat.spans import LabeledText
 from swift.llm.data.rows import Row, Sequence
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Tokens this near a placeholder may merge with what it grows into, or belong to it.
-_BESIDE_MEDIA = 2
 _SEPARATOR = "\ue000"
 
 
-def tokenize(passages: list[Passage], tokenizer: PreTrainedTokenizerBase) -> list[Sequence]:
+def tokenize(labeled_texts: list[LabeledText], tokenizer: PreTrainedTokenizerBase) -> list[Sequence]:
     """Tokenizes each passage whole, but for the answer after a cut.
 
     The template has already written every special token, so the tokenizer adds none.
     """
-    if not passages:
+    if not labeled_texts:
         return []
-    texts = [passage.text[: passage.cut] for passage in passages]
+    texts = [labeled.text[: labeled.cut] for labeled in labeled_texts]
     batch = tokenizer(
         texts,
         add_special_tokens=False,
@@ -42,17 +39,17 @@ def tokenize(passages: list[Passage], tokenizer: PreTrainedTokenizerBase) -> lis
     )
     greedy = {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.rstrip}
     sequences = []
-    for index, (passage, ids) in enumerate(zip(passages, batch["input_ids"], strict=True)):
+    for index, (labeled, ids) in enumerate(zip(labeled_texts, batch["input_ids"], strict=True)):
         trained = np.zeros(len(ids), np.bool_)
-        for span in ((start, min(stop, len(texts[index]))) for start, stop in passage.spans):
+        for span in ((start, min(stop, len(texts[index]))) for start, stop in labeled.spans):
             if span[0] >= span[1]:
                 continue
             if tokenizer.is_fast:
                 trained[_by_offsets(span, ids, batch["offset_mapping"][index], greedy)] = True
             else:
-                trained[_by_prefixes(span, ids, passage.text, tokenizer)] = True
-        if passage.cut is not None:
-            answer_ids, answer_trained = _after_cut(passage, passage.cut, tokenizer)
+                trained[_by_prefixes(span, ids, labeled.text, tokenizer)] = True
+        if labeled.cut is not None:
+            answer_ids, answer_trained = _after_cut(labeled, labeled.cut, tokenizer)
             ids, trained = ids + answer_ids, np.concatenate([trained, answer_trained])
         trained[:1] = False
         sequences.append(Sequence(np.array(ids, np.int32), trained))
@@ -85,30 +82,6 @@ def split(sequence: Sequence, max_length: int) -> list[Sequence] | None:
     return pieces
 
 
-def spare_media(trained: NDArray[np.bool_], places: tuple[int, ...]) -> None:
-    """Where prompts are trained too, an image and its markers still are not."""
-    for place in places:
-        trained[max(0, place - _BESIDE_MEDIA) : place + _BESIDE_MEDIA + 1] = False
-
-
-def align(sequence: Sequence, expanded: NDArray[np.int32]) -> NDArray[np.bool_]:
-    """The sequence's labels for its tokens after the placeholders have grown, by finding the text between them."""
-    assert sequence.attachment is not None
-    trained, haystack, cursor = np.zeros(len(expanded), np.bool_), expanded.astype("<i4").tobytes(), 0
-    for before, after in pairwise((-1, *sequence.attachment.places, len(sequence.ids))):
-        targets = np.flatnonzero(sequence.trained[before + 1 : after]) + before + 1
-        start, stop = min([before + 1 + _BESIDE_MEDIA, *targets[:1]]), max([after - _BESIDE_MEDIA, *targets[-1:] + 1])
-        needle = sequence.ids[start : max(start, stop)].astype("<i4").tobytes()
-        found = haystack.find(needle, 4 * cursor)
-        while found > 0 and found % 4:
-            found = haystack.find(needle, found + 1)
-        if found < 0:
-            raise BadRowError("the model's processor rewrites the text between media, so its answers cannot be found.")
-        cursor = (found + len(needle)) // 4
-        trained[targets - start + found // 4] = True
-    return trained
-
-
 def marked_pieces(row: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str, bool]]:
     """The row's text in pieces, each with whether it is trained. Sequences follow one another."""
 
@@ -129,11 +102,13 @@ def marked_pieces(row: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[st
     return pieces
 
 
-def _after_cut(passage: Passage, cut: int, tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], NDArray[np.bool_]]:
+def _after_cut(
+    labeled: LabeledText, cut: int, tokenizer: PreTrainedTokenizerBase
+) -> tuple[list[int], NDArray[np.bool_]]:
     """SentencePiece puts a space before a text, so the answer is tokenized behind a character that merges with none."""
     shift = len(_SEPARATOR) - cut
-    spans = tuple((max(start, cut) + shift, stop + shift) for start, stop in passage.spans if stop > cut)
-    (answer,) = tokenize([Passage(_SEPARATOR + passage.text[cut:], spans)], tokenizer)
+    spans = tuple((max(start, cut) + shift, stop + shift) for start, stop in labeled.spans if stop > cut)
+    (answer,) = tokenize([LabeledText(_SEPARATOR + labeled.text[cut:], spans)], tokenizer)
     start = shared_length(tokenizer.encode(_SEPARATOR, add_special_tokens=False), answer.ids.tolist())
     return answer.ids[start:].tolist(), answer.trained[start:]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from swift.llm.data import columns
 from swift.llm.data.bad_rows import BadRowError, quote
-from swift.llm.data.values import Json, as_list, as_objects, as_text, is_blank
+from swift.llm.data.values import Json, as_list, as_objects, as_text, is_missing
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -21,7 +21,7 @@ _PAIRS = (("human", "assistant"), ("user", "assistant"), ("human", "gpt"), ("que
 
 
 def first_of(row: Json, names: tuple[str, ...]) -> str | None:
-    return next((name for name in names if not is_blank(row.get(name))), None)
+    return next((name for name in names if not is_missing(row.get(name))), None)
 
 
 def is_plain_text(row: Json) -> bool:
@@ -34,9 +34,9 @@ def unused_columns(row: Json) -> list[str]:
     """Those that look like part of the question, and are not read."""
     query = first_of(row, columns.QUERY)
     if first_of(row, columns.CHAT):
-        return ["history"] * (not is_blank(row.get("history")))
+        return ["history"] * (not is_missing(row.get("history")))
     read = (query, "input") if query == "instruction" else (query,)
-    others = (name for name in (*columns.QUERY, "context") if name not in read and not is_blank(row.get(name)))
+    others = (name for name in (*columns.QUERY, "context") if name not in read and not is_missing(row.get(name)))
     return [name for name in others if query and row[name] != row[query]]
 
 

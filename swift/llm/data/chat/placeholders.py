@@ -9,16 +9,16 @@ import numpy as np
 
 from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.chat.conversation import Conversation
-from swift.llm.data.chat.spans import Passage
-from swift.llm.data.media.references import TAG
+from swift.llm.data.chat.spans import LabeledText
+from swift.llm.data.media_references import TAG
 from swift.llm.data.rows import Attachment, Sequence
 
 if TYPE_CHECKING:
     from swift.llm.data.media.files import MediaFiles
-    from swift.llm.data.media.processor import Vision
+    from swift.llm.data.media.processor import MediaProcessor
 
 
-def check_media(conversation: Conversation, vision: Vision | None) -> None:
+def check_media(conversation: Conversation, vision: MediaProcessor | None) -> None:
     taken = vision.placeholders if vision else {}
     for message in conversation.messages:
         if refused := [item.kind for item in message.media if item.kind not in taken]:
@@ -27,11 +27,13 @@ def check_media(conversation: Conversation, vision: Vision | None) -> None:
             raise BadRowError(f'the messages have a {tag[0]} tag, and the row has no "{tag[1]}s". Add or remove one.')
 
 
-def attach_media(sequence: Sequence, passage: Passage, vision: Vision, files: MediaFiles, source: str) -> Sequence:
+def attach_media(
+    sequence: Sequence, labeled: LabeledText, vision: MediaProcessor, files: MediaFiles, source: str
+) -> Sequence:
     places: list[int] = []
     for kind, token in vision.placeholders.items():
         found = np.flatnonzero(sequence.ids == vision.processor.tokenizer.convert_tokens_to_ids(token)).tolist()
-        if len(found) != (count := sum(item.kind == kind for item in passage.media)):
+        if len(found) != (count := sum(item.kind == kind for item in labeled.media)):
             raise BadRowError(
                 f"the chat has the model's token {token} {len(found)} times, for {count} of the row's {kind}s. "
                 f"Remove that token from the text, and put each <{kind}> in a user message."
@@ -39,9 +41,9 @@ def attach_media(sequence: Sequence, passage: Passage, vision: Vision, files: Me
         places += found
     if not places:
         return sequence
-    media = tuple(files.localize(item, source.rpartition(":")[0]) for item in passage.media)
-    attachment = Attachment(passage.text[: passage.cut], media, (*sorted(places),), vision.extra_tokens(media))
-    if passage.cut is not None:
+    media = tuple(files.localize(item, source.rpartition(":")[0]) for item in labeled.media)
+    attachment = Attachment(labeled.text[: labeled.cut], media, (*sorted(places),), vision.extra_tokens(media))
+    if labeled.cut is not None:
         prompt = vision.processor.tokenizer.encode(attachment.text, add_special_tokens=False, verbose=False)
         attachment = replace(attachment, tail=len(sequence.ids) - len(prompt))
     return replace(sequence, attachment=attachment)

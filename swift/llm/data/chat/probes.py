@@ -17,7 +17,7 @@ CALLING = replace(ANSWER, content="", tool_calls=(CALL,))
 RESULT = Message("tool", "ProbeResult", extras={"name": "probe_call", "tool_call_id": CALL["id"]})
 
 
-class Probe(Protocol):
+class ProbeRenderer(Protocol):
     def __call__(self, *messages: Message, prompt: bool = False, tools: Sequence[Json] = (), **options: object) -> str:
         """A rendering, or nothing where the template refuses."""
 

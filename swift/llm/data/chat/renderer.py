@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from swift.llm.data.chat import tool_formats
 from swift.llm.data.chat.conversation import Conversation
-from swift.llm.data.chat.spans import Limit, Passage, find_passages
+from swift.llm.data.chat.spans import LabeledText, Truncation, label_conversation
 from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.data.chat.turns import render_prompt
 from swift.llm.data.settings import DataSettings
@@ -19,35 +19,35 @@ _EMPTY_THINK = re.compile(r"\s*(<think>)?\s*</think>\s*")
 
 
 @dataclass(frozen=True)
-class Marking:
+class Renderer:
     template: ChatTemplate
     raw: bool = False
-    everything: bool = False
+    trains_prompts: bool = False
     skips_empty_think: bool = False
     tool_format: tool_formats.ToolFormat | None = None
 
     @classmethod
-    def of(cls, settings: DataSettings, template: ChatTemplate) -> Marking:
-        everything, tools = settings.loss_scope == "all", chosen_tool_format(settings.agent_template, template)
-        return cls(template, not settings.use_chat_template, everything, settings.skips_empty_think, tools)
+    def of(cls, settings: DataSettings, template: ChatTemplate) -> Renderer:
+        trains_prompts, tools = settings.loss_scope == "all", chosen_tool_format(settings.agent_template, template)
+        return cls(template, not settings.use_chat_template, trains_prompts, settings.skips_empty_think, tools)
 
-    def passages(self, conversation: Conversation, limit: Limit | None = None) -> list[Passage]:
+    def render(self, conversation: Conversation, limit: Truncation | None = None) -> list[LabeledText]:
         if form := self.tool_format_for(conversation):
             conversation = form.apply(conversation)
         if self.raw or conversation.is_plain_text:
-            passages = self._as_raw_text(conversation)
+            labeled_texts = self._as_raw_text(conversation)
         else:
-            passages = find_passages(conversation, self.template, self.everything, limit)
-        return list(map(_without_empty_think, passages)) if self.skips_empty_think else passages
+            labeled_texts = label_conversation(conversation, self.template, self.trains_prompts, limit)
+        return list(map(_without_empty_think, labeled_texts)) if self.skips_empty_think else labeled_texts
 
-    def prompt(self, conversation: Conversation) -> Passage:
+    def prompt(self, conversation: Conversation) -> LabeledText:
         """The text that an answer to the conversation would follow in training."""
         if form := self.tool_format_for(conversation):
             conversation = form.apply(conversation)
         if self.raw:
             return self._as_raw_text(conversation)[0]
         media = tuple(item for message in conversation.messages for item in message.media)
-        return Passage(render_prompt(conversation, self.template), (), media)
+        return LabeledText(render_prompt(conversation, self.template), (), media)
 
     def tool_format_for(self, conversation: Conversation) -> tool_formats.ToolFormat | None:
         if not tool_formats.uses_tools(conversation):
@@ -77,14 +77,14 @@ class Marking:
             notices.append("The chat template has no place for tools: they are written into the text, in Hermes' form.")
         return notices
 
-    def _as_raw_text(self, conversation: Conversation) -> list[Passage]:
+    def _as_raw_text(self, conversation: Conversation) -> list[LabeledText]:
         text, spans = self.template.text_start, []
         for message in conversation.messages:
             start, is_answer = len(text), message.role == "assistant"
             text += self.template.as_raw_text(message)
-            if message.trained or (self.everything and not is_answer):
+            if message.trained or (self.trains_prompts and not is_answer):
                 spans.append((start, len(text)))
-        return [Passage(text, tuple(spans), tuple(item for one in conversation.messages for item in one.media))]
+        return [LabeledText(text, tuple(spans), tuple(item for one in conversation.messages for item in one.media))]
 
 
 def chosen_tool_format(agent_template: str | None, template: ChatTemplate) -> tool_formats.ToolFormat | None:
@@ -98,9 +98,9 @@ def chosen_tool_format(agent_template: str | None, template: ChatTemplate) -> to
     return None
 
 
-def _without_empty_think(passage: Passage) -> Passage:
+def _without_empty_think(labeled: LabeledText) -> LabeledText:
     spans: list[tuple[int, int]] = []
-    for start, stop in passage.spans:
-        block = _EMPTY_THINK.match(passage.text, start, stop)
+    for start, stop in labeled.spans:
+        block = _EMPTY_THINK.match(labeled.text, start, stop)
         spans.append((block.end() if block else start, stop))
-    return replace(passage, spans=tuple(spans))
+    return replace(labeled, spans=tuple(spans))

@@ -10,7 +10,7 @@ _CHINESE = re.compile("[\u4e00-\u9fff]")
 
 
 @dataclass(frozen=True)
-class Persona:
+class SelfCognition:
     """Each has its Chinese form first and its English form last."""
 
     model_name: tuple[str, ...] = ()

@@ -10,14 +10,14 @@ from swift.llm.data.chat.conversation import Conversation, Json, Message
 from swift.llm.data.chat.probes import shared_length
 from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.data.chat.turns import Turn, check_answer, check_prompt, render_turn, trained_parts
-from swift.llm.data.media.references import Media
+from swift.llm.data.media_references import Media
 
 _SHORT_HISTORY = 16  # Up to this many messages, rendering all of them again for each answer is cheap.
 _LEAST_GROWTH, _MOST_GROWTH = 1.1, 1.5  # Tokens are counted again only when the text has grown by such a factor.
 
 
 @dataclass(frozen=True)
-class Passage:
+class LabeledText:
     """The text of one sequence, and its trained parts as ranges of characters."""
 
     text: str
@@ -30,7 +30,7 @@ class Passage:
 
 
 @dataclass(frozen=True)
-class Limit:
+class Truncation:
     """What will become of tokens past --max_length. Text that is sure to be lost is not rendered."""
 
     tokens: int
@@ -58,14 +58,14 @@ class _StitchError(Exception):
     """The template writes a turn in a way that depends on turns long before it."""
 
 
-def find_passages(
-    conversation: Conversation, template: ChatTemplate, with_prompts: bool = False, limit: Limit | None = None
-) -> list[Passage]:
+def label_conversation(
+    conversation: Conversation, template: ChatTemplate, with_prompts: bool = False, limit: Truncation | None = None
+) -> list[LabeledText]:
     """Answers share a passage until the template rewrites the history, as Qwen3's does to drop old reasoning."""
     try:
-        return _Walk(conversation, template, with_prompts, limit, stitches=True).passages()
+        return _Walk(conversation, template, with_prompts, limit, stitches=True).render()
     except _StitchError:
-        return _Walk(conversation, template, with_prompts, limit, stitches=False).passages()
+        return _Walk(conversation, template, with_prompts, limit, stitches=False).render()
 
 
 class _Walk:
@@ -80,7 +80,7 @@ class _Walk:
         conversation: Conversation,
         template: ChatTemplate,
         with_prompts: bool,
-        limit: Limit | None,
+        limit: Truncation | None,
         stitches: bool,
     ) -> None:
         self._conversation, self._template, self._with_prompts = conversation, template, with_prompts
@@ -94,8 +94,8 @@ class _Walk:
         self._next_count = limit.tokens if limit else 0
         self._has_media = any(message.media for message in messages)
 
-    def passages(self) -> list[Passage]:
-        messages, passages = self._conversation.messages, list[Passage]()
+    def render(self) -> list[LabeledText]:
+        messages, labeled_texts = self._conversation.messages, list[LabeledText]()
         answers = [index for index, message in enumerate(messages) if self._is_answer(message)]
         draft: _Draft | None = None
         for index in answers:
@@ -107,7 +107,7 @@ class _Walk:
             if draft and draft.cut is None and (stitched or turn.prompt.startswith(draft.turn.text)):
                 draft = replace(draft, turn=turn, index=index, is_stitched=bool(stitched))
             else:
-                passages += [self._finish(draft)] if draft else []
+                labeled_texts += [self._finish(draft)] if draft else []
                 if self._forgets_oldest_rounds(turn, index):
                     turn, stitched = render_turn(*self._whole(index), self._template), None
                 draft = _Draft(turn, index, bool(stitched))
@@ -117,7 +117,7 @@ class _Walk:
             draft.cut = len(turn.prompt) if self._template.merges_across(turn.prompt, turn.answer) else None
             if index != answers[-1] and self._rest_is_lost(turn, index):
                 break
-        return [*passages, self._finish(draft)] if draft else passages
+        return [*labeled_texts, self._finish(draft)] if draft else labeled_texts
 
     def _is_answer(self, message: Message) -> bool:
         return message.trained or (self._with_prompts and message.role == "assistant")
@@ -151,11 +151,11 @@ class _Walk:
             return None
         return replace(turn, prompt=draft.turn.text + turn.prompt[len(before.text) :]), parts
 
-    def _finish(self, draft: _Draft) -> Passage:
+    def _finish(self, draft: _Draft) -> LabeledText:
         if draft.is_stitched and render_turn(*self._whole(draft.index), self._template) != draft.turn:
             raise _StitchError
         media = tuple(item for message in self._conversation.messages[: draft.index] for item in message.media)
-        return Passage(draft.turn.text, tuple(draft.spans), media, draft.cut, tuple(draft.variables))
+        return LabeledText(draft.turn.text, tuple(draft.spans), media, draft.cut, tuple(draft.variables))
 
     def _rest_is_lost(self, turn: Turn, index: int) -> bool:
         """Whether all later answers lie past a cut on the right. Raises if the row is to be dropped."""

@@ -8,14 +8,24 @@ from typing import TYPE_CHECKING
 
 from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.chat.conversation import Message
-from swift.llm.data.chat.probes import ANSWER, CALL, CALLING, QUESTION, RESULT, SYSTEM, TOOLS, Probe, shared_length
+from swift.llm.data.chat.probes import (
+    ANSWER,
+    CALL,
+    CALLING,
+    QUESTION,
+    RESULT,
+    SYSTEM,
+    TOOLS,
+    ProbeRenderer,
+    shared_length,
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-class Stops:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, probe: Probe) -> None:
+class StopTokens:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, probe: ProbeRenderer) -> None:
         self._probe, self.end_of_text = probe, str(tokenizer.eos_token or "")
         added = [token for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
         self.added_tokens = tuple(token.content for token in added)

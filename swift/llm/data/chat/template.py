@@ -18,13 +18,13 @@ from swift.llm.data.bad_rows import BadRowError, quote
 from swift.llm.data.chat.conversation import Conversation, Json, Message
 from swift.llm.data.chat.probes import ANSWER, CALL, CALLING, QUESTION, REASONING, SYSTEM, TOOLS, shared_length
 from swift.llm.data.chat.sandbox import sandboxed
-from swift.llm.data.chat.stops import Stops
-from swift.llm.data.media.references import KIND_OF_MARK, MARKS, Kind
+from swift.llm.data.chat.stops import StopTokens
+from swift.llm.data.media_references import KIND_OF_MARK, MARKS, MediaKind
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from swift.llm.data.media.processor import Vision
+    from swift.llm.data.media.processor import MediaProcessor
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class ChatTemplate:
     """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, now: datetime | None = None, vision: Vision | None = None
+        self, tokenizer: PreTrainedTokenizerBase, now: datetime | None = None, vision: MediaProcessor | None = None
     ) -> None:
         self._tokenizer, self._vision = tokenizer, vision
         self.text_start = str(tokenizer.bos_token) if _adds_bos(tokenizer) else ""
@@ -86,7 +86,7 @@ class ChatTemplate:
         self._left_out: dict[tuple[bool, bool, int], str | None] = {}
         self.takes_parts = vision is not None and self._prints_parts()
         self._placed_kinds = {kind for kind in MARKS if self.takes_parts and self._places(kind)}
-        self.stops = Stops(tokenizer, self._probe)
+        self.stops = StopTokens(tokenizer, self._probe)
         self.system_place = self._find_system_place()
         """Where a system prompt goes: in its own turn, or at the start of the first or the last user message."""
         self.reasoning_key = self._find_reasoning_key()
@@ -187,7 +187,7 @@ class ChatTemplate:
         # A batch of one, since an empty history is refused otherwise.
         batch: Any = [messages]
         try:
-            source = stop_clock(self._tokenizer.get_chat_template(tools=arguments["tools"]), self._now)
+            source = freeze_time(self._tokenizer.get_chat_template(tools=arguments["tools"]), self._now)
             with sandboxed():
                 texts: Any = self._tokenizer.apply_chat_template(
                     batch, chat_template=source, tokenize=False, add_generation_prompt=prompt, **arguments
@@ -243,7 +243,7 @@ class ChatTemplate:
     def _prints_parts(self) -> bool:
         return QUESTION.content in (text := self._probe_parts(QUESTION.content)) and "'type'" not in text
 
-    def _places(self, kind: Kind) -> bool:
+    def _places(self, kind: MediaKind) -> bool:
         token = self._vision.placeholders.get(kind) if self._vision else None
         return token is not None and self._probe_parts(MARKS[kind] + QUESTION.content).count(token) == 1
 
@@ -318,6 +318,6 @@ def _parts(text: str, has_media: bool) -> list[Json]:
 
 
 @lru_cache(maxsize=4)
-def stop_clock(source: str, now: datetime) -> str:
+def freeze_time(source: str, now: datetime) -> str:
     """Writes the time into the template, since transformers lets no function be passed to one."""
     return _CLOCK_CALL.sub(lambda call: json.dumps(now.strftime(call[2])), source)

@@ -58,13 +58,13 @@ def render_prompt(history: Conversation, template: ChatTemplate) -> str:
 def trained_parts(conversation: Conversation, index: int, answer: str, template: ChatTemplate) -> list[tuple[int, int]]:
     """A tool call begins where the answer without it would end. The stop token goes with the last one."""
     message = conversation.messages[index]
-    if not message.spared:
+    if not message.untrained_parts:
         return [(0, len(answer))] * message.trained
     edges = [0]
     for shorter in message.first_parts():
         turn = render_turn(replace(conversation, messages=(*conversation.messages[:index], shorter)), index, template)
         edges.append(shared_length(template.stops.without(turn.answer), answer))
-    return [span for part, span in enumerate(pairwise([*edges, len(answer)])) if part not in message.spared]
+    return [span for part, span in enumerate(pairwise([*edges, len(answer)])) if part not in message.untrained_parts]
 
 
 def check_prompt(history: Conversation, prompt: str, template: ChatTemplate, start: int) -> None:

@@ -16,9 +16,9 @@ from urllib.parse import unquote, urlsplit
 from urllib.request import urlopen
 
 from swift.llm.data.bad_rows import BadRowError, quote
-from swift.llm.data.media.references import Kind, Media
+from swift.llm.data.media_references import Media, MediaKind
 
-MAX_DOWNLOAD_BYTES: dict[Kind, int] = {"image": 64 * 2**20, "video": 2**30}
+MAX_DOWNLOAD_BYTES: dict[MediaKind, int] = {"image": 64 * 2**20, "video": 2**30}
 
 _BASE64 = re.compile(r"[A-Za-z0-9+/_\s-]{48,}={0,2}")
 
@@ -33,10 +33,10 @@ class MediaFiles:
     fetches_urls: bool = True
 
     def localize(self, media: Media, data_file: str) -> Media:
-        kind: Kind = "image" if media.in_frames else media.kind
+        kind: MediaKind = "image" if media.in_frames else media.kind
         return replace(media, sources=tuple(str(self._find(source, kind, data_file)) for source in media.sources))
 
-    def _find(self, source: str, kind: Kind, data_file: str) -> Path:
+    def _find(self, source: str, kind: MediaKind, data_file: str) -> Path:
         if source.lower().startswith(("http://", "https://")):
             if not self.fetches_urls:
                 raise BadRowError(f"this server fetches no URLs (--allow_media_urls). Send the {kind} as a data: URL.")
@@ -90,7 +90,7 @@ def _fetching(url: str) -> Iterator[None]:
         raise BadRowError(f"cannot fetch {shown!r}: {error}. Mend the URL, or download the file.") from None
 
 
-def _decode(text: str, kind: Kind) -> list[bytes]:
+def _decode(text: str, kind: MediaKind) -> list[bytes]:
     try:
         return [base64.urlsafe_b64decode("".join(text.split()) + "==")]
     except ValueError:

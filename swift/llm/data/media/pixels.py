@@ -31,14 +31,14 @@ _TURNED_SIDEWAYS = (5, 6, 7, 8)
 
 
 @dataclass(frozen=True)
-class Header:
+class MediaInfo:
     size: tuple[int, int]
     """Width and height, as shown."""
     frames: int = 1
     fps: float = 1.0
 
 
-def image_header(path: str) -> Header:
+def image_header(path: str) -> MediaInfo:
     """Only a file that lacks its format's end marker is decoded, to tell trailing bytes from a cut."""
     with _opened_image(path) as image:
         size = image.size
@@ -47,7 +47,7 @@ def image_header(path: str) -> Header:
             image.load()
         # A PNG may keep its EXIF block last, and Pillow would decode the whole image to look for it.
         sideways = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in _TURNED_SIDEWAYS
-        return Header((size[1], size[0]) if sideways else size)
+        return MediaInfo((size[1], size[0]) if sideways else size)
 
 
 def read_image(path: str, size_for: Callable[[Size], Size] = lambda size: size) -> Image.Image:
@@ -81,12 +81,12 @@ def _in_rgb(stored: Image.Image, factor: int) -> Image.Image:
     return image
 
 
-def video_header(path: str) -> Header:
+def video_header(path: str) -> MediaInfo:
     with _opened_video(path) as (container, stream):
         frames = stream.frames or sum(packet.size > 0 for packet in container.demux(stream))
         container.seek(0)
         first = next(container.decode(stream))
-        return Header(_shown_size(first), frames, float(stream.average_rate or stream.guessed_rate or 25))
+        return MediaInfo(_shown_size(first), frames, float(stream.average_rate or stream.guessed_rate or 25))
 
 
 def read_frames(path: str, indices: Sequence[int], max_pixels: int | None) -> list[Image.Image]:

@@ -13,12 +13,12 @@ from PIL import Image
 
 from swift.config.media import MediaLimits
 from swift.llm.data.bad_rows import BadRowError
-from swift.llm.data.chat.labels import align
 from swift.llm.data.media import pixels
-from swift.llm.data.media.references import Kind, Media
+from swift.llm.data.media.labels import align
+from swift.llm.data.media_references import Media, MediaKind
 from swift.llm.data.rows import Expanded, Sequence
 
-_BLANK_SIZES = ((64, 64), (128, 32))  # Some processors tile a square less, and others a strip.
+_DUMMY_SIZES = ((64, 64), (128, 32))  # Some processors tile a square less, and others a strip.
 _FRAMES_WITHOUT_GRID = 8
 _HUGE_IMAGE_PIXELS = 2**23  # What is kept of a huge image. A processor that cuts tiles uses less.
 _HUGE_FRAME_PIXELS = 1920 * 1080
@@ -35,7 +35,7 @@ class _Clip:
 
 
 @dataclass
-class Vision:
+class MediaProcessor:
     processor: Any
     limits: MediaLimits
     _extra_tokens: dict[Hashable, int] = field(default_factory=dict)
@@ -44,9 +44,9 @@ class Vision:
         self._limit_processor()
 
     @cached_property
-    def placeholders(self) -> dict[Kind, str]:
+    def placeholders(self) -> dict[MediaKind, str]:
         """The token that stands for each kind of media that the processor takes."""
-        kinds: list[Kind] = ["image", "video"] if hasattr(self.processor, "video_processor") else ["image"]
+        kinds: list[MediaKind] = ["image", "video"] if hasattr(self.processor, "video_processor") else ["image"]
         return {kind: str(token) for kind in kinds if (token := getattr(self.processor, f"{kind}_token", None))}
 
     @property
@@ -59,7 +59,7 @@ class Vision:
             return {"size": {"longest_edge": own.size["longest_edge"]}}
         return {"max_patches": own.max_patches} if getattr(own, "max_patches", None) else {}
 
-    def spelling(self, kind: Kind) -> str:
+    def spelling(self, kind: MediaKind) -> str:
         """What to write for a template that knows only text."""
         start, end = (getattr(self.processor, f"vision_{edge}_token", "") for edge in ("start", "end"))
         return f"{start}{self.placeholders[kind]}{end}"
@@ -86,13 +86,13 @@ class Vision:
                 f"its images have {total:,} pixels, and the limit is {_MAX_ROW_PIXELS:,}. Set --max_pixels."
             )
 
-    def _extra_tokens_of(self, media: Media, header: pixels.Header) -> int:
+    def _extra_tokens_of(self, media: Media, header: pixels.MediaInfo) -> int:
         if media.kind == "image":
             return self._extra_tokens_of_image(self._image_size(header.size))
         indices = self._sample(media, header)
         size = pixels.fit(header.size, None, self._frame_area(header, len(indices)))
         if (key := (size, len(indices))) not in self._extra_tokens:
-            clip = _clip([_blank(size)] * len(indices), header, indices)
+            clip = _clip([_white_image(size)] * len(indices), header, indices)
             self._extra_tokens[key] = self._count(self.spelling("video"), [], [clip])
         return self._extra_tokens[key]
 
@@ -143,7 +143,7 @@ class Vision:
             predicted = self.processor._get_num_multimodal_tokens(image_sizes=[size[::-1]])
             key = int(predicted["num_image_tokens"][0]), size[0] > size[1], None
         if key not in self._extra_tokens:
-            self._extra_tokens[key] = self._count(self.spelling("image"), [_blank(size)], [])
+            self._extra_tokens[key] = self._count(self.spelling("image"), [_white_image(size)], [])
         return self._extra_tokens[key]
 
     @cached_property
@@ -187,24 +187,24 @@ class Vision:
         seen = self.processor.image_processor.size["longest_edge"]
         return pixels.fit(size, None, max(seen * 5 // 4, min(seen * 16, _HUGE_IMAGE_PIXELS))) if is_huge else size
 
-    def _frame_area(self, header: pixels.Header, frames: int) -> int:
+    def _frame_area(self, header: pixels.MediaInfo, frames: int) -> int:
         """The largest area at which the processor gets a video's frames."""
         is_huge = math.prod(header.size) > pixels.FULL_SIZE_FRAME_PIXELS
         usual = _HUGE_FRAME_PIXELS if is_huge else pixels.FULL_SIZE_FRAME_PIXELS
         return min(self._frame_pixels or usual, _VIDEO_PIXELS // frames)
 
-    def _header(self, media: Media) -> pixels.Header:
+    def _header(self, media: Media) -> pixels.MediaInfo:
         if not media.sources:
-            return pixels.Header(min(_BLANK_SIZES, key=self._extra_tokens_of_image), 2, self.limits.fps)
+            return pixels.MediaInfo(min(_DUMMY_SIZES, key=self._extra_tokens_of_image), 2, self.limits.fps)
         if media.kind == "video" and not media.in_frames:
             return pixels.video_header(media.sources[0])
         headers = [pixels.image_header(path) for path in media.sources]
-        return pixels.Header(headers[0].size, len(headers), self.limits.fps)
+        return pixels.MediaInfo(headers[0].size, len(headers), self.limits.fps)
 
     def image(self, media: Media) -> Image.Image:
         if media.sources:
             return pixels.read_image(media.sources[0], self._image_size)
-        return _blank(self._image_size(self._header(media).size))
+        return _white_image(self._image_size(self._header(media).size))
 
     def image_as_cut(self, media: Media) -> Image.Image:
         """Also shrunk as the processor would shrink it, which then has nothing left to do to its pixels."""
@@ -222,7 +222,7 @@ class Vision:
         indices = self._sample(media, header)
         size = pixels.fit(header.size, None, area := self._frame_area(header, len(indices)))
         if not media.sources:
-            frames = [_blank(size)] * len(indices)
+            frames = [_white_image(size)] * len(indices)
         elif media.in_frames:
             frames = [pixels.read_image(media.sources[index], lambda _: size) for index in indices]
         else:
@@ -237,10 +237,10 @@ class Vision:
     @cached_property
     def _stacks_videos(self) -> bool:
         """Whether the model takes all videos of a batch as one tensor, so that they must be equally long."""
-        clip = _clip([_blank(_BLANK_SIZES[0])] * 2, pixels.Header(_BLANK_SIZES[0], 2), [0, 1])
+        clip = _clip([_white_image(_DUMMY_SIZES[0])] * 2, pixels.MediaInfo(_DUMMY_SIZES[0], 2), [0, 1])
         return "pixel_values_videos" in self._process(self.spelling("video"), [], [clip])
 
-    def _sample(self, media: Media, header: pixels.Header) -> list[int]:
+    def _sample(self, media: Media, header: pixels.MediaInfo) -> list[int]:
         """Evenly spaced frames: all of a list, and FPS a second of a file."""
         own = self.processor.video_processor
         count, is_file = header.frames, bool(media.sources) and not media.in_frames
@@ -252,9 +252,9 @@ class Vision:
         return [round(place) for place in np.linspace(0, header.frames - 1, count).tolist()]
 
 
-def _blank(size: tuple[int, int]) -> Image.Image:
+def _white_image(size: tuple[int, int]) -> Image.Image:
     return Image.new("RGB", size, "white")  # Not grey: some models take an image that normalises to 0 for padding.
 
 
-def _clip(frames: list[Image.Image], header: pixels.Header, indices: list[int]) -> _Clip:
+def _clip(frames: list[Image.Image], header: pixels.MediaInfo, indices: list[int]) -> _Clip:
     return _Clip(frames, {"total_num_frames": header.frames, "fps": header.fps, "frames_indices": indices})

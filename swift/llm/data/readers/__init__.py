@@ -8,8 +8,8 @@ from typing import BinaryIO, cast
 
 from swift.config.errors import UsageError
 from swift.llm.data.readers import delimited, json_rows
-from swift.llm.data.readers.text import Text
-from swift.llm.data.records import Reading, Record
+from swift.llm.data.readers.text import TextFile
+from swift.llm.data.records import ReadOptions, Record
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".xlsx", ".txt")
 _UNREADABLE = {
@@ -25,19 +25,19 @@ def suffix_of(name: str | Path) -> str:
     return Path(str(name).lower().removesuffix(".gz")).suffix
 
 
-def read_records(path: Path, reading: Reading | None = None) -> Iterator[Record]:
+def read_records(path: Path, options: ReadOptions | None = None) -> Iterator[Record]:
     """The rows of a file, in order. Blank ones are skipped but keep their numbers."""
     try:
         with path.open("rb") as file:
             content = cast(BinaryIO, gzip.GzipFile(fileobj=file)) if _start(file).startswith(b"\x1f\x8b") else file
-            yield from _read(content, path, reading or Reading())
+            yield from _read(content, path, options or ReadOptions())
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UsageError(f"{path}: the gzip file is damaged or cut short ({error}). Copy it again.") from None
     except OSError as error:
         raise UsageError(f"{path}: cannot be read: {error.strerror or error}.") from None
 
 
-def _read(file: BinaryIO, path: Path, reading: Reading) -> Iterator[Record]:
+def _read(file: BinaryIO, path: Path, options: ReadOptions) -> Iterator[Record]:
     start = _start(file)
     if kind := next((kind for magic, kind in _UNREADABLE.items() if start.startswith(magic)), None):
         raise UsageError(f"{path}: the file is {kind}.")
@@ -48,12 +48,12 @@ def _read(file: BinaryIO, path: Path, reading: Reading) -> Iterator[Record]:
     if start.startswith(b"PK\x03\x04"):
         from swift.llm.data.readers import sheets
 
-        return sheets.read(file, path, reading)
-    text, suffix = Text(file, path, reading.encoding), suffix_of(path)
+        return sheets.read(file, path, options)
+    text, suffix = TextFile(file, path, options.encoding), suffix_of(path)
     if json_rows.claims(text.opening, suffix):
         return json_rows.read(text)
-    if table := delimited.find_table(text.opening, suffix, reading):
-        return delimited.read(text, table, reading)
+    if table := delimited.find_table(text.opening, suffix, options):
+        return delimited.read(text, table, options)
     if suffix in (".txt", ".text", ".md"):
         return (
             line.as_record({"text": line.text.rstrip("\n")}) for line in text.lines() if line.fault or line.text.strip()

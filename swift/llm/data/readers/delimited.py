@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from itertools import islice
 
 from swift.config.errors import UsageError
-from swift.llm.data.readers.joined_tables import BOM, JoinedTables, Row
+from swift.llm.data.readers.joined_tables import BOM, JoinedTables, TableRow
 from swift.llm.data.readers.quotes import encloses_rows
-from swift.llm.data.readers.tables import HEADER_WITHIN, Header, find_header
-from swift.llm.data.readers.text import CODE_FENCE, Line, Text
-from swift.llm.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Reading, Record
+from swift.llm.data.readers.tables import HEADER_WITHIN, TableHeader, find_header
+from swift.llm.data.readers.text import CODE_FENCE, TextFile, TextLine
+from swift.llm.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, ReadOptions, Record
 
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 _LONGEST_HEADER = 4096
@@ -21,20 +21,20 @@ _LONGEST_HEADER = 4096
 @dataclass(frozen=True)
 class Table:
     separator: str
-    header: Header
+    header: TableHeader
     spaced: bool
     """Typed with a space after each separator."""
 
 
-def find_table(opening: str, suffix: str, reading: Reading) -> Table | None:
+def find_table(opening: str, suffix: str, options: ReadOptions) -> Table | None:
     """The separator is the one that reveals a header. A file of another name needs two known columns to count."""
     declared = _SEPARATOR_LINE.match(opening)
     separators = declared[1] if declared else "\t,;|" if suffix == ".tsv" else ",;\t|"
-    lines = [Line("", f"{text}\n") for text in opening.split("\n", 2000)[:2000]]
+    lines = [TextLine("", f"{text}\n") for text in opening.split("\n", 2000)[:2000]]
     tables = []
     for separator in separators:
         rows = [row.cells for _, row in islice(_rows(lines, separator, spaced=True), HEADER_WITHIN)]
-        if header := find_header(rows, reading):
+        if header := find_header(rows, options):
             tables.append(Table(separator, header, _is_spaced(lines, separator, header)))
     best = max(tables, key=lambda table: (table.header.merit, -table.header.index), default=None)
     if best is None or suffix in (".csv", ".tsv") or declared:
@@ -46,10 +46,10 @@ def find_table(opening: str, suffix: str, reading: Reading) -> Table | None:
     )
 
 
-def read(text: Text, table: Table, reading: Reading) -> Iterator[Record]:
-    tables = JoinedTables(table.header, reading)
+def read(text: TextFile, table: Table, options: ReadOptions) -> Iterator[Record]:
+    tables = JoinedTables(table.header, options)
 
-    def rows() -> Iterator[Row]:
+    def rows() -> Iterator[TableRow]:
         found = _rows(text.lines(), table.separator, table.spaced, lambda: tables.header)
         yield from (row for _, row in islice(found, table.header.index + 1))
         for lines, row in found:
@@ -57,13 +57,13 @@ def read(text: Text, table: Table, reading: Reading) -> Iterator[Record]:
                 yield from _without_stray_quotes(lines, row, table, tables.header)
             elif not _SEPARATOR_LINE.match(lines[0].text) and not CODE_FENCE.fullmatch(lines[0].text):
                 if len(row.cells) == 1:
-                    _refuse_other_separator(lines[0], reading)
+                    _refuse_other_separator(lines[0], options)
                 yield row
 
     return tables.records(rows())
 
 
-def _without_stray_quotes(lines: list[Line], row: Row, table: Table, header: Header) -> list[Row]:
+def _without_stray_quotes(lines: list[TextLine], row: TableRow, table: Table, header: TableHeader) -> list[TableRow]:
     """Each enclosed line is a bad row of its own, so that the count shows how much is lost."""
     texts, span = (
         [line.text for line in lines],
@@ -76,17 +76,17 @@ def _without_stray_quotes(lines: list[Line], row: Row, table: Table, header: Hea
             f"a quote {span}, and these lines look like separate rows. "
             'Write a stray quote as "" inside a quoted cell. If they are one row, put each of its cells in quotes.'
         )
-        return [Row(line.source, [], fault) for line in lines if line.text.strip()]
+        return [TableRow(line.source, [], fault) for line in lines if line.text.strip()]
     if "".join(row.cells[header.width :]).strip():
         counts = f"the row has {len(row.cells)} cells, and the header {header.width}"
         return [row._replace(fault=f"{counts}. A quote {span}: close it, or put quotes around each cell.")]
     return [row]
 
 
-def _refuse_other_separator(line: Line, reading: Reading) -> None:
+def _refuse_other_separator(line: TextLine, options: ReadOptions) -> None:
     if len(line.text) < _LONGEST_HEADER and re.search(r"[,;\t|]", line.text) and not line.text.startswith(("[", "{")):
         words = [word.strip(' "\n') for word in re.split(r"[,;\t|]", line.text)]
-        header = find_header([words], reading)
+        header = find_header([words], options)
         if header and header.merit[0] and header.merit[1] > 1 and all(w.isidentifier() or not w for w in words):
             raise UsageError(
                 f"{line.source}: a header with another separator begins here. "
@@ -94,7 +94,7 @@ def _refuse_other_separator(line: Line, reading: Reading) -> None:
             )
 
 
-def _is_spaced(lines: list[Line], separator: str, header: Header) -> bool:
+def _is_spaced(lines: list[TextLine], separator: str, header: TableHeader) -> bool:
     rows = islice(_rows(lines, separator, spaced=False), header.index, header.index + HEADER_WITHIN)
     seconds = [row.cells[1] for _, row in rows if len(row.cells) > 1 and row.cells[1]]
     spaced = [cell.startswith(" ") for cell in seconds]
@@ -102,10 +102,10 @@ def _is_spaced(lines: list[Line], separator: str, header: Header) -> bool:
 
 
 def _rows(
-    lines: Iterable[Line], separator: str, spaced: bool, header: Callable[[], Header | None] = lambda: None
-) -> Iterator[tuple[list[Line], Row]]:
+    lines: Iterable[TextLine], separator: str, spaced: bool, header: Callable[[], TableHeader | None] = lambda: None
+) -> Iterator[tuple[list[TextLine], TableRow]]:
     """Each row with its lines. A quote that is never closed costs one line, and not all that follow."""
-    source, again, taken = iter(lines), deque[Line](), list[Line]()
+    source, again, taken = iter(lines), deque[TextLine](), list[TextLine]()
     csv.field_size_limit(MAX_ROW_CHARACTERS)
 
     def feed() -> Iterator[str]:
@@ -113,7 +113,7 @@ def _rows(
             taken.append(line)
             yield line.text
 
-    def split_last_line(names: Header | None) -> bool:
+    def split_last_line(names: TableHeader | None) -> bool:
         if parts := names and _split_joined_line(taken[-1], separator, names):
             again.extendleft(reversed([*taken[:-1], *parts]))
         return bool(parts)
@@ -125,7 +125,7 @@ def _rows(
                 if (names := header()) and len(cells) > len(names.names) and split_last_line(names):
                     break
                 fault = next((line.fault for line in taken if line.fault), None)
-                yield taken.copy(), Row(taken[0].source, cells, fault, taken[0].after_bom)
+                yield taken.copy(), TableRow(taken[0].source, cells, fault, taken[0].after_bom)
                 taken.clear()
             else:
                 return
@@ -138,10 +138,10 @@ def _rows(
             # Tab-separated files are often written with no quoting at all.
             is_unquoted = separator == "\t" and (not names or len(cells) == len(names.names))
             fault = first.fault if is_unquoted else _quote_fault(str(error), taken)
-            yield [first], Row(first.source, cells, fault, first.after_bom)
+            yield [first], TableRow(first.source, cells, fault, first.after_bom)
 
 
-def _quote_fault(error: str, lines: list[Line]) -> str:
+def _quote_fault(error: str, lines: list[TextLine]) -> str:
     if "field limit" in error:
         return TOO_LARGE
     fault = 'a quote is not closed, or not doubled inside its cell. Write it as "".'
@@ -150,7 +150,7 @@ def _quote_fault(error: str, lines: list[Line]) -> str:
     return fault
 
 
-def _split_joined_line(line: Line, separator: str, header: Header) -> tuple[Line, Line] | None:
+def _split_joined_line(line: TextLine, separator: str, header: TableHeader) -> tuple[TextLine, TextLine] | None:
     """A file with no last line end shares that line with the next file's byte order mark or header."""
     end, mark, start = line.text.partition(BOM)
     # A mark between an odd number of quotes on each side is part of a cell's text.
@@ -164,4 +164,4 @@ def _split_joined_line(line: Line, separator: str, header: Header) -> tuple[Line
         end, start = line.text[: found.start()], line.text[found.start() :]
         if re.fullmatch(f'(?:"?(?!\\d)\\w*"?{between})+', end):  # It is a header with more columns.
             return None
-    return line._replace(text=f"{end}\n"), Line(line.source, start, line.fault, after_bom=True)
+    return line._replace(text=f"{end}\n"), TextLine(line.source, start, line.fault, after_bom=True)

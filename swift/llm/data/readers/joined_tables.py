@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from swift.config.errors import UsageError
 from swift.llm.data import columns
-from swift.llm.data.readers.tables import HEADER_WITHIN, Header, find_header
-from swift.llm.data.records import Reading, Record
+from swift.llm.data.readers.tables import HEADER_WITHIN, TableHeader, find_header
+from swift.llm.data.records import ReadOptions, Record
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _SAME_TITLE = 0.7
 _SEPARATELY = "If files were joined here, give them to --dataset one by one."
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     source: str
     cells: Sequence[str]
     fault: str | None = None
@@ -32,15 +32,15 @@ class Row(NamedTuple):
 
 
 class JoinedTables:
-    def __init__(self, header: Header, reading: Reading, has_margin_notes: bool = False) -> None:
+    def __init__(self, header: TableHeader, options: ReadOptions, has_margin_notes: bool = False) -> None:
         self.header = header
         """That of the latest row."""
-        self._reading, self._has_margin_notes = reading, has_margin_notes
+        self._reading, self._has_margin_notes = options, has_margin_notes
         self._titles: list[str] = []
 
-    def records(self, rows: Iterable[Row]) -> Iterator[Record]:
+    def records(self, rows: Iterable[TableRow]) -> Iterator[Record]:
         """A row is held back until it is too far above any header to be its title."""
-        rows, held = iter(rows), deque[Row]()
+        rows, held = iter(rows), deque[TableRow]()
         self._titles = [row.text for row in list(islice(rows, self.header.index + 1))[:-1] if row.text]
         for row in rows:
             if header := self._as_header(row):
@@ -53,14 +53,14 @@ class JoinedTables:
                 yield from self._records([held.popleft()])
         yield from self._records(held)
 
-    def _records(self, rows: Iterable[Row]) -> Iterator[Record]:
+    def _records(self, rows: Iterable[TableRow]) -> Iterator[Record]:
         for source, cells, fault, _ in rows:
             if fault:
                 yield Record(source, "", fault)
             elif record := self.header.record(source, cells[: self.header.width] if self._has_margin_notes else cells):
                 yield record
 
-    def _as_header(self, row: Row) -> Header | None:
+    def _as_header(self, row: TableRow) -> TableHeader | None:
         last = self.header
         may_be_one = sum(map(len, row.cells)) < _LONGEST_HEADER and any(map(self._is_name, row.cells))
         if row.fault or not may_be_one or not (header := find_header([row.cells], self._reading)):
@@ -91,14 +91,14 @@ class JoinedTables:
         name = columns.plain(cell)
         return name in self.header.plain_names or columns.is_known(columns.meant(name, self._reading.columns))
 
-    def _known(self, header: Header) -> set[str]:
+    def _known(self, header: TableHeader) -> set[str]:
         return {name for name in header.plain_names if columns.is_known(columns.meant(name, self._reading.columns))}
 
-    def _roles(self, header: Header) -> list[tuple[bool, bool]]:
+    def _roles(self, header: TableHeader) -> list[tuple[bool, bool]]:
         meant = (columns.meant(name, self._reading.columns) for name in header.names)
         return [(name in columns.QUERY, name in columns.RESPONSE) for name in meant]
 
-    def _without_title(self, above: list[Row], header: Row) -> list[Row]:
+    def _without_title(self, above: list[TableRow], header: TableRow) -> list[TableRow]:
         """A byte order mark shows where a file began. Without one, a title is known by its likeness or its shape."""
         if header.after_bom:
             return above
@@ -112,17 +112,17 @@ class JoinedTables:
             logger.warning("%s is read as a row, but it may hold a title above a header. %s", rows[-1][0], _SEPARATELY)
         return rows
 
-    def _is_first_title(self, row: Row) -> bool:
+    def _is_first_title(self, row: TableRow) -> bool:
         text = row.text[:200]
         return any(SequenceMatcher(None, text, title[:200]).ratio() >= _SAME_TITLE for title in self._titles)
 
-    def _is_fragment(self, row: Row) -> bool:
+    def _is_fragment(self, row: TableRow) -> bool:
         """Whether it has one cell, which cannot be a row by itself."""
         first = columns.meant(self.header.names[0], self._reading.columns)
         return not row.fault and len(row.cells) == 1 < self.header.width and not columns.make_a_row({first})
 
 
-def _split_at_bom(rows: list[Row]) -> tuple[list[Row], list[Row]]:
+def _split_at_bom(rows: list[TableRow]) -> tuple[list[TableRow], list[TableRow]]:
     """The mark is inside a row where the earlier file had no last line end."""
     for index, row in reversed(list(enumerate(rows))):
         if row.after_bom:
@@ -131,10 +131,10 @@ def _split_at_bom(rows: list[Row]) -> tuple[list[Row], list[Row]]:
             end, mark, start = cell.partition(BOM)
             if mark and not row.fault:
                 last, title = [*row.cells[:column], end], [start, *row.cells[column + 1 :]]
-                return [*rows[:index], Row(row.source, last)], [Row(row.source, title), *rows[index + 1 :]]
+                return [*rows[:index], TableRow(row.source, last)], [TableRow(row.source, title), *rows[index + 1 :]]
     return rows, []
 
 
-def _is_prose(row: Row) -> bool:
+def _is_prose(row: TableRow) -> bool:
     """Whether it has a single filled cell, or was split at a comma that a space follows."""
     return len(row.cells) > 1 and all(not cell or cell.startswith(" ") for cell in row.cells[1:])

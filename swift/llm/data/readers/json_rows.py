@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from swift.config.errors import UsageError
-from swift.llm.data.readers.text import CODE_FENCE, Text
+from swift.llm.data.readers.text import CODE_FENCE, TextFile
 from swift.llm.data.records import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_LARGE, Record
 
 _DECODER = json.JSONDecoder()
@@ -24,7 +24,7 @@ def claims(opening: str, suffix: str) -> bool:
     return suffix in (".json", ".jsonl", ".ndjson") and opening.lstrip().startswith(("{", "["))
 
 
-def read(text: Text) -> Iterator[Record]:
+def read(text: TextFile) -> Iterator[Record]:
     opening = text.opening.lstrip()
     if _is_document(opening[fence.end() :] if (fence := CODE_FENCE.match(opening)) else opening):
         yield from _values(text)
@@ -61,7 +61,7 @@ def _is_document(opening: str) -> bool:
     return False
 
 
-def _values(text: Text) -> Iterator[Record]:
+def _values(text: TextFile) -> Iterator[Record]:
     """Streams the document, and so takes no more memory than its longest row."""
     buffer, at, line, in_array, count, earlier_line = "", 0, 1, False, 0, 0
 

@@ -15,9 +15,9 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from swift.config.errors import UsageError
-from swift.llm.data.readers.joined_tables import JoinedTables, Row
+from swift.llm.data.readers.joined_tables import JoinedTables, TableRow
 from swift.llm.data.readers.tables import HEADER_WITHIN, find_header
-from swift.llm.data.records import JOINED_FILES, Reading, Record
+from swift.llm.data.records import JOINED_FILES, ReadOptions, Record
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +27,9 @@ _NUMBER_FORMAT = re.compile(
 )
 
 
-def read(file: BinaryIO, path: Path, reading: Reading) -> Iterator[Record]:
+def read(file: BinaryIO, path: Path, options: ReadOptions) -> Iterator[Record]:
     try:
-        yield from _read(_open(file, path), path, reading)
+        yield from _read(_open(file, path), path, options)
     except UsageError:
         raise
     except Exception as error:  # Zip, XML and openpyxl each have errors of their own.
@@ -46,17 +46,17 @@ def _open(file: BinaryIO, path: Path) -> Any:
         return openpyxl.load_workbook(file, read_only=True, data_only=True)
 
 
-def _read(book: Any, path: Path, reading: Reading) -> Iterator[Record]:
+def _read(book: Any, path: Path, options: ReadOptions) -> Iterator[Record]:
     sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    found = [(sheet, find_header(list(islice(_rows(sheet), HEADER_WITHIN)), reading)) for sheet in sheets]
+    found = [(sheet, find_header(list(islice(_rows(sheet), HEADER_WITHIN)), options)) for sheet in sheets]
     headed = [(sheet, header) for sheet, header in found if header]
     if not headed:
         return
     sheet, header = max(headed, key=lambda pair: (pair[1].merit[0], min(pair[1].merit[1], 2)))
     if others := [repr(other.title) for other, own in headed if other is not sheet and own.merit[0]]:
         logger.warning("%s: only the sheet %r is read, and not %s.", path, sheet.title, ", ".join(others))
-    rows = (Row(f"{path}:{number}", cells) for number, cells in enumerate(_rows(sheet), start=1))
-    yield from JoinedTables(header, reading, has_margin_notes=True).records(rows)
+    rows = (TableRow(f"{path}:{number}", cells) for number, cells in enumerate(_rows(sheet), start=1))
+    yield from JoinedTables(header, options, has_margin_notes=True).records(rows)
 
 
 def _rows(sheet: Any) -> Iterator[list[str]]:

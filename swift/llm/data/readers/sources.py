@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 from swift.config.errors import UsageError
 from swift.llm.data.readers import read_records
 from swift.llm.data.readers.locations import HubFile, locate
-from swift.llm.data.records import Reading, Record
+from swift.llm.data.records import ReadOptions, Record
 from swift.llm.data.settings import ReaderSettings
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Pick:
+class Selection:
     """A record and its use: some copies for training, or one held out for validation."""
 
     record: Record
@@ -32,10 +32,10 @@ class Pick:
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     name: str
     files: tuple[Path | HubFile, ...]
-    reading: Reading
+    options: ReadOptions
     sample: int | None = None
 
     @classmethod
@@ -48,19 +48,19 @@ class Source:
                 name, sample = stem, int(count)
             elif os.path.exists(os.path.expanduser(stem)):
                 raise UsageError(f"{spec}: what follows # must be a number of rows above 0, as in {stem}#500.")
-        return cls(name, tuple(locate(name, settings)), Reading(settings.encoding, settings.columns or {}), sample)
+        return cls(name, tuple(locate(name, settings)), ReadOptions(settings.encoding, settings.columns or {}), sample)
 
     def paths(self) -> Iterator[Path]:
         """A hub's file is downloaded when its turn comes."""
         return (file if isinstance(file, Path) else file.fetch() for file in self.files)
 
     def records(self) -> Iterator[Record]:
-        return (record for path in self.paths() for record in read_records(path, self.reading))
+        return (record for path in self.paths() for record in read_records(path, self.options))
 
-    def picks(self, held_out_ratio: float, seed: int) -> Iterator[Pick]:
+    def selections(self, held_out_ratio: float, seed: int) -> Iterator[Selection]:
         """The records in use, in file order."""
         if self.sample is None and not held_out_ratio:
-            yield from map(Pick, self.records())
+            yield from map(Selection, self.records())
             return
         size = sum(1 for _ in self.records())
         if size == 0:
@@ -71,12 +71,12 @@ class Source:
         copies, held_out = draw(size, wanted, held_out_ratio, seed)
         for record, count, held in zip(self.records(), copies, held_out, strict=False):
             if count:
-                yield Pick(record, int(count), bool(held))
+                yield Selection(record, int(count), bool(held))
 
-    def stream(self, held_out_ratio: float) -> Iterator[Pick]:
+    def stream(self, held_out_ratio: float) -> Iterator[Selection]:
         """With no look ahead: `#N` takes the first rows, and those held out are evenly spaced from the second on."""
         for index, record in enumerate(islice(self.records(), self.sample)):
-            yield Pick(
+            yield Selection(
                 record, held_out=math.ceil(index * held_out_ratio) > math.ceil(max(0, index - 1) * held_out_ratio)
             )
 

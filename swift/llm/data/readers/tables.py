@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from swift.llm.data import columns
-from swift.llm.data.records import Reading, Record
+from swift.llm.data.records import ReadOptions, Record
 
 HEADER_WITHIN = 30
 
 
 @dataclass(frozen=True)
-class Header:
+class TableHeader:
     index: int
     names: tuple[str, ...]
     merit: tuple[bool, int, int]
@@ -41,15 +41,15 @@ class Header:
         return Record.of(source, {name: cell for name, cell in row.items() if name})
 
 
-def find_header(rows: Sequence[Sequence[str]], reading: Reading) -> Header | None:
+def find_header(rows: Sequence[Sequence[str]], options: ReadOptions) -> TableHeader | None:
     """Titles and notes may stand above it. With no known column anywhere, the widest row serves for the error."""
     headers = []
     for index, cells in enumerate(rows[:HEADER_WITHIN]):
         names = tuple(cell.strip() for cell in cells)
-        meant = [columns.meant(name, reading.columns) for name in names if name]
+        meant = [columns.meant(name, options.columns) for name in names if name]
         known = {name for name in meant if columns.is_known(name)}
         if meant:
-            headers.append(Header(index, names, (columns.make_a_row(known), len(known), len(meant))))
+            headers.append(TableHeader(index, names, (columns.make_a_row(known), len(known), len(meant))))
     if not (usable := [header for header in headers if header.merit[0]]):
         return max(headers[:5], key=lambda header: (header.merit[2] > 1, header.merit[1] > 0), default=None)
     best = usable[0]

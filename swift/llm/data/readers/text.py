@@ -22,7 +22,7 @@ _BEYOND_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
 _SURELY_UTF_8 = 16  # Characters beyond ASCII. Other encodings form a few valid ones by chance.
 
 
-class Line(NamedTuple):
+class TextLine(NamedTuple):
     source: str
     text: str
     fault: str | None = None
@@ -36,7 +36,7 @@ class Line(NamedTuple):
         return Record(self.source, "", self.fault) if self.fault else Record.of(self.source, cells)
 
 
-class Text:
+class TextFile:
     """Only CR and LF end a line. Bad bytes pass as surrogates, so that they are reported with their line."""
 
     def __init__(self, file: BinaryIO, path: Path, encoding: str | None) -> None:
@@ -63,17 +63,17 @@ class Text:
         except UnicodeError as error:
             raise self._undecodable(error) from None
 
-    def lines(self) -> Iterator[Line]:
+    def lines(self) -> Iterator[TextLine]:
         try:
             for number, text in enumerate(iter(self._next_line, ""), start=1):
                 source = f"{self.path}:{number}"
                 if len(text) <= MAX_ROW_CHARACTERS:
                     # Files joined with `cat` have byte order marks in the middle too.
-                    yield Line(source, text.lstrip("\ufeff"), self.fault_in(text, source), text[0] == "\ufeff")
+                    yield TextLine(source, text.lstrip("\ufeff"), self.fault_in(text, source), text[0] == "\ufeff")
                     continue
                 while text and not text.endswith("\n"):
                     text = self._next_line()
-                yield Line(source, "", TOO_LARGE)
+                yield TextLine(source, "", TOO_LARGE)
         except UnicodeError as error:
             raise self._undecodable(error) from None
 

@@ -18,14 +18,14 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from swift.llm.data.chat.template import stop_clock
+from swift.llm.data.chat.template import freeze_time
 from swift.llm.data.store.inputs import Inputs, read_system_prompt
 from swift.llm.data.store.prepare import Enough, PreparedData, prepare_data
 from swift.llm.data.store.row_store import RowStore
 from swift.system.cache_folder import cache_folder
 
 if TYPE_CHECKING:
-    from swift.llm.data.media.processor import Vision
+    from swift.llm.data.media.processor import MediaProcessor
     from swift.llm.data.settings import DataSettings
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def prepare_cached(
     max_length: int,
     folder: Path,
     now: datetime,
-    vision: Vision | None = None,
+    vision: MediaProcessor | None = None,
     shared: bool = False,
     enough: Enough | None = None,
 ) -> PreparedData:
@@ -61,7 +61,7 @@ def prepare_cached(
         data = prepare_data(settings, tokenizer, max_length, folder, now, vision)
     finally:
         logging.getLogger("swift.llm.data").removeHandler(notices)
-    may_have_media = data.blanks or (vision and data.dropped)
+    may_have_media = data.dummies or (vision and data.dropped)
     if not may_have_media and files == _identities(settings):  # No file changed meanwhile.
         try:
             summary = {"dropped": data.dropped, "template_variables": data.template_variables}
@@ -72,11 +72,16 @@ def prepare_cached(
 
 
 def _key(
-    settings: DataSettings, files: list[object], tokenizer: Any, max_length: int, now: datetime, vision: Vision | None
+    settings: DataSettings,
+    files: list[object],
+    tokenizer: Any,
+    max_length: int,
+    now: datetime,
+    vision: MediaProcessor | None,
 ) -> str:
     templates = tokenizer.chat_template
     templates = [
-        stop_clock(text or "", now) for text in (templates.values() if isinstance(templates, dict) else [templates])
+        freeze_time(text or "", now) for text in (templates.values() if isinstance(templates, dict) else [templates])
     ]
     facts = [
         settings.cache_key,

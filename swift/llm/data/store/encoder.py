@@ -7,14 +7,15 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from swift.llm.data.bad_rows import BAD_MEDIA, REFUSED_BY_TEMPLATE, BadRowError, counted_as
-from swift.llm.data.chat.conversation import Conversation, Json, Message, Parsing, parse_conversation
-from swift.llm.data.chat.labels import spare_media, split, tokenize, truncate
+from swift.llm.data.chat.conversation import Conversation, Json, Message, ParseOptions, parse_conversation
+from swift.llm.data.chat.labels import split, tokenize, truncate
 from swift.llm.data.chat.placeholders import attach_media, check_media
-from swift.llm.data.chat.renderer import Marking
-from swift.llm.data.chat.self_cognition import Persona
-from swift.llm.data.chat.spans import Limit, Passage, TooLongError
-from swift.llm.data.media.references import MARKS, Kind, Media
-from swift.llm.data.readers.sources import Pick
+from swift.llm.data.chat.renderer import Renderer
+from swift.llm.data.chat.self_cognition import SelfCognition
+from swift.llm.data.chat.spans import LabeledText, TooLongError, Truncation
+from swift.llm.data.media.labels import mask_media
+from swift.llm.data.media_references import MARKS, Media, MediaKind
+from swift.llm.data.readers.sources import Selection
 from swift.llm.data.records import Record
 from swift.llm.data.rows import Row, Sequence
 from swift.llm.data.store import dropped_rows
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from swift.llm.data.media.files import MediaFiles
-    from swift.llm.data.media.processor import Vision
+    from swift.llm.data.media.processor import MediaProcessor
 
 # No tokenizer makes one token of more, so a longer text is over max_length, and need not take minutes to show it.
 MOST_CHARACTERS_A_TOKEN = 256
@@ -49,41 +50,47 @@ class Encoded:
 
 @dataclass(frozen=True)
 class _Rendered:
-    passages: list[Passage]
+    labeled_texts: list[LabeledText]
     control_token: str | None
 
 
 @dataclass(frozen=True)
 class Encoder:
     tokenizer: PreTrainedTokenizerBase
-    marking: Marking
+    renderer: Renderer
     system: str | None
-    parsing: Parsing
-    persona: Persona
+    parsing: ParseOptions
+    self_cognition: SelfCognition
     max_length: int
     truncation_strategy: str
-    vision: Vision | None = None
+    vision: MediaProcessor | None = None
     files: MediaFiles | None = None
 
-    def __call__(self, picks: list[Pick]) -> Encoded:
+    def __call__(self, selections: list[Selection]) -> Encoded:
         encoded = Encoded()
-        drafts = [self._read(pick.record, encoded) for pick in picks]
-        passages = [passage for draft in drafts if isinstance(draft, _Rendered) for passage in draft.passages]
-        sequences = iter(tokenize(passages, self.tokenizer))
-        for pick, draft in zip(picks, drafts, strict=True):
+        drafts = [self._read(selection.record, encoded) for selection in selections]
+        labeled_texts = [labeled for draft in drafts if isinstance(draft, _Rendered) for labeled in draft.labeled_texts]
+        sequences = iter(tokenize(labeled_texts, self.tokenizer))
+        for selection, draft in zip(selections, drafts, strict=True):
             if isinstance(draft, _Rendered):
-                encoded.outcomes.append(self._finish(pick.record, draft, list(islice(sequences, len(draft.passages)))))
+                encoded.outcomes.append(
+                    self._finish(selection.record, draft, list(islice(sequences, len(draft.labeled_texts))))
+                )
             else:
                 encoded.outcomes.append(draft)
         return encoded
 
     def _read(self, record: Record, encoded: Encoded) -> _Rendered | Dropped:
         try:
-            conversation, flags = self.persona.fill(parse_conversation(record.decode(), self.system, self.parsing))
+            conversation, flags = self.self_cognition.fill(
+                parse_conversation(record.decode(), self.system, self.parsing)
+            )
             with counted_as(BAD_MEDIA):
                 check_media(conversation, self.vision)
             with counted_as(REFUSED_BY_TEMPLATE):
-                passages = self._render(conversation, Limit(self.max_length, self.truncation_strategy, self._count))
+                labeled_texts = self._render(
+                    conversation, Truncation(self.max_length, self.truncation_strategy, self._count)
+                )
         except TooLongError:
             return Dropped(record.source, dropped_rows.TOO_LONG)
         except BadRowError as error:
@@ -91,48 +98,50 @@ class Encoder:
         encoded.placeholders.update(flags)
         if self.system and conversation.is_plain_text:
             encoded.notices.add("--system has no effect on rows without a question.")
-        encoded.notices.update(self.marking.notices(conversation))
-        longest = max((len(passage.text) for passage in passages), default=0)
+        encoded.notices.update(self.renderer.notices(conversation))
+        longest = max((len(labeled.text) for labeled in labeled_texts), default=0)
         if self.truncation_strategy == "delete" and longest > MOST_CHARACTERS_A_TOKEN * self.max_length:
             return Dropped(record.source, dropped_rows.TOO_LONG)
-        return _Rendered(passages, self.marking.template.control_token_in(conversation))
+        return _Rendered(labeled_texts, self.renderer.template.control_token_in(conversation))
 
     def _finish(self, record: Record, draft: _Rendered, sequences: list[Sequence]) -> Kept | Dropped:
         try:
             with counted_as(BAD_MEDIA):
-                sequences = [self._attach(*pair, record.source) for pair in zip(sequences, draft.passages, strict=True)]
+                sequences = [
+                    self._attach(*pair, record.source) for pair in zip(sequences, draft.labeled_texts, strict=True)
+                ]
         except BadRowError as error:
             return Dropped.unreadable(record, error)
         rows = self._fit(sequences, record.source)
-        variables = tuple(one for passage in draft.passages for one in passage.variables)
+        variables = tuple(one for labeled in draft.labeled_texts for one in labeled.variables)
         return rows if isinstance(rows, Dropped) else Kept(rows, draft.control_token, variables)
 
-    def blank(self, kind: Kind) -> Sequence:
+    def dummy(self, kind: MediaKind) -> Sequence:
         """A short chat about a blank image or video."""
         question = Message("user", f"{MARKS[kind]}What is this?", media=(Media(kind),))
-        (passage,) = self._render(Conversation((question, Message("assistant", "Nothing at all.", trained=True))))
-        return self._attach(tokenize([passage], self.tokenizer)[0], passage, "")
+        (labeled,) = self._render(Conversation((question, Message("assistant", "Nothing at all.", trained=True))))
+        return self._attach(tokenize([labeled], self.tokenizer)[0], labeled, "")
 
-    def _attach(self, sequence: Sequence, passage: Passage, source: str) -> Sequence:
+    def _attach(self, sequence: Sequence, labeled: LabeledText, source: str) -> Sequence:
         if self.vision is None or self.files is None:
             return sequence
-        sequence = attach_media(sequence, passage, self.vision, self.files, source)
-        if sequence.attachment and self.marking.everything:
-            spare_media(sequence.trained, sequence.attachment.places)
+        sequence = attach_media(sequence, labeled, self.vision, self.files, source)
+        if sequence.attachment and self.renderer.trains_prompts:
+            mask_media(sequence.trained, sequence.attachment.places)
         return sequence
 
     def _count(self, text: str) -> int:
         readable = text[: MOST_CHARACTERS_A_TOKEN * (self.max_length + 1)].encode(errors="replace").decode()
         return len(self.tokenizer.encode(readable, add_special_tokens=False, verbose=False))
 
-    def _render(self, conversation: Conversation, limit: Limit | None = None) -> list[Passage]:
-        passages = self.marking.passages(conversation, limit)
+    def _render(self, conversation: Conversation, limit: Truncation | None = None) -> list[LabeledText]:
+        labeled_texts = self.renderer.render(conversation, limit)
         try:
-            for passage in passages:
-                passage.text.encode()
+            for labeled in labeled_texts:
+                labeled.text.encode()
         except UnicodeEncodeError:  # From a tool's description, say. The tokenizer would fail the whole batch.
             raise BadRowError("the row has a lone surrogate, which is half of a character. Remove it.") from None
-        return passages
+        return labeled_texts
 
     def _fit(self, sequences: list[Sequence], source: str) -> tuple[Row, ...] | Dropped:
         if not (sequences := [sequence for sequence in sequences if sequence.trained.any()]):

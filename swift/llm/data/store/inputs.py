@@ -10,8 +10,8 @@ from typing import Self
 
 from swift.config.errors import UsageError
 from swift.llm.data.bad_rows import BadRowError
-from swift.llm.data.chat.conversation import Parsing, parse_conversation
-from swift.llm.data.readers.sources import Pick, Source
+from swift.llm.data.chat.conversation import ParseOptions, parse_conversation
+from swift.llm.data.readers.sources import DataSource, Selection
 from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.dropped_rows import DropLog, Dropped
 
@@ -23,34 +23,38 @@ QUICK_CHECK_ROWS = 10_000
 
 @dataclass(frozen=True)
 class Inputs:
-    train: tuple[Source, ...]
-    validation: tuple[Source, ...]
+    train: tuple[DataSource, ...]
+    validation: tuple[DataSource, ...]
     system: str | None
-    parsing: Parsing
+    parsing: ParseOptions
     held_out_ratio: float
     seed: int
 
     @classmethod
     def of(cls, settings: DataSettings) -> Self:
         train, validation = (
-            tuple(Source.parse(spec, settings) for spec in specs)
+            tuple(DataSource.parse(spec, settings) for spec in specs)
             for specs in (settings.train_specs, settings.validation_specs)
         )
         if validation and settings.split_dataset_ratio:
             logger.warning("--split_dataset_ratio is not used, since --val_dataset is given.")
-        parsing = Parsing(settings.columns or {}, settings.loss_scope == "last_round", settings.use_chat_template)
+        parsing = ParseOptions(settings.columns or {}, settings.loss_scope == "last_round", settings.use_chat_template)
         ratio = 0.0 if validation else settings.split_dataset_ratio
         return cls(train, validation, read_system_prompt(settings.system), parsing, ratio, settings.data_seed)
 
-    def training_picks(self, streaming: bool = False) -> Iterator[Pick]:
+    def training_selections(self, streaming: bool = False) -> Iterator[Selection]:
         """Streams take turns, since a run may end before the first of them does."""
         if streaming:
             turns = zip_longest(*(source.stream(self.held_out_ratio) for source in self.train))
-            return (pick for turn in turns for pick in turn if pick)
-        return (pick for source in self.train for pick in source.picks(self.held_out_ratio, self.seed))
+            return (selection for turn in turns for selection in turn if selection)
+        return (selection for source in self.train for selection in source.selections(self.held_out_ratio, self.seed))
 
-    def validation_picks(self) -> Iterator[Pick]:
-        return (replace(pick, held_out=True) for source in self.validation for pick in source.picks(0.0, self.seed))
+    def validation_selections(self) -> Iterator[Selection]:
+        return (
+            replace(selection, held_out=True)
+            for source in self.validation
+            for selection in source.selections(0.0, self.seed)
+        )
 
 
 def check_files(settings: DataSettings) -> None:
@@ -65,7 +69,7 @@ def check_files(settings: DataSettings) -> None:
                 logger.warning("%s%s", label, line)
 
 
-def _look_through(source: Source, parsing: Parsing, drops: DropLog) -> bool:
+def _look_through(source: DataSource, parsing: ParseOptions, drops: DropLog) -> bool:
     """Returns whether it got to the end."""
     rows = characters = 0
     unseen = {name.strip().lower() for name in parsing.columns}
@@ -74,7 +78,7 @@ def _look_through(source: Source, parsing: Parsing, drops: DropLog) -> bool:
         try:
             row = record.decode()
             unseen -= {name.strip().lower() for name in row} if unseen and isinstance(row, dict) else set()
-            parse_conversation(row, how=parsing)
+            parse_conversation(row, options=parsing)
             drops.keep(record.source)
         except BadRowError as error:
             drops.add(Dropped.unreadable(record, error))

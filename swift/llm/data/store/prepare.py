@@ -16,13 +16,13 @@ import psutil
 
 from swift.config.errors import UsageError
 from swift.llm.data.chat.conversation import Json
-from swift.llm.data.chat.renderer import Marking
-from swift.llm.data.chat.self_cognition import Persona
+from swift.llm.data.chat.renderer import Renderer
+from swift.llm.data.chat.self_cognition import SelfCognition
 from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.data.chat.variables import VariableCounts
 from swift.llm.data.media.files import MediaFiles
-from swift.llm.data.media.references import Kind
-from swift.llm.data.readers.sources import Pick
+from swift.llm.data.media_references import MediaKind
+from swift.llm.data.readers.sources import Selection
 from swift.llm.data.rows import Row, Sequence
 from swift.llm.data.store.dropped_rows import LISTING, DropLog, Dropped
 from swift.llm.data.store.encoder import Encoder, Kept
@@ -33,7 +33,7 @@ from swift.system.parallel_map import parallel_map
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from swift.llm.data.media.processor import Vision
+    from swift.llm.data.media.processor import MediaProcessor
     from swift.llm.data.settings import DataSettings
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class PreparedData:
     validation: RowStore | None
     dropped: Mapping[str, int]
     """The number of rows left out, by reason."""
-    blanks: Mapping[Kind, Sequence] = field(default_factory=dict)
+    dummies: Mapping[MediaKind, Sequence] = field(default_factory=dict)
     """A short chat for each kind of media in the rows."""
     cached: bool = False
     template_variables: Json = field(default_factory=dict)
@@ -77,17 +77,17 @@ class Preparation:
         max_length: int,
         folder: Path,
         now: datetime | None = None,
-        vision: Vision | None = None,
+        vision: MediaProcessor | None = None,
     ) -> None:
         self.inputs, self._settings = Inputs.of(settings), settings
         self.dropped: dict[str, int] = {}
         self.variables = VariableCounts()
         self.encoder = Encoder(
             tokenizer,
-            Marking.of(settings, ChatTemplate(tokenizer, now, vision)),
+            Renderer.of(settings, ChatTemplate(tokenizer, now, vision)),
             self.inputs.system,
             self.inputs.parsing,
-            Persona(settings.model_name, settings.model_author),
+            SelfCognition(settings.model_name, settings.model_author),
             max_length,
             settings.truncation_strategy,
             vision,
@@ -100,14 +100,14 @@ class Preparation:
 
     def rows(
         self, listing: TextIO | None = None, enough: Enough | None = None
-    ) -> Generator[tuple[Pick, Row], None, None]:
+    ) -> Generator[tuple[Selection, Row], None, None]:
         """The usable rows, in file order. The others are reported at the end of the training and validation files."""
         yield from self._usable(
-            self.inputs.training_picks(bool(enough)), self._settings.train_specs, "", listing, enough
+            self.inputs.training_selections(bool(enough)), self._settings.train_specs, "", listing, enough
         )
         if self.inputs.validation:
             yield from self._usable(
-                self.inputs.validation_picks(), self._settings.validation_specs, "Validation: ", listing
+                self.inputs.validation_selections(), self._settings.validation_specs, "Validation: ", listing
             )
         if notice := self.variables.notice():
             logger.warning("%s", notice)
@@ -121,26 +121,26 @@ class Preparation:
 
     def _usable(
         self,
-        picks: Iterable[Pick],
+        selections: Iterable[Selection],
         specs: tuple[str, ...],
         label: str,
         listing: TextIO | None,
         enough: Enough | None = None,
-    ) -> Iterator[tuple[Pick, Row]]:
+    ) -> Iterator[tuple[Selection, Row]]:
         drops, rows, tokens = DropLog(self.encoder.max_length, self._settings.strict, listing), 0, 0
-        with closing(self._encode(picks, self._processes(enough))) as outcomes:
-            for pick, outcome in outcomes:
-                drops.look_at(pick.record)
+        with closing(self._encode(selections, self._processes(enough))) as outcomes:
+            for selection, outcome in outcomes:
+                drops.look_at(selection.record)
                 if isinstance(outcome, Dropped):
-                    drops.add(outcome, pick.copies)
+                    drops.add(outcome, selection.copies)
                     continue
-                drops.keep(pick.record.source, outcome.control_token)
-                if not label and not pick.held_out:
-                    self.variables.add(outcome.variables, pick.copies)
+                drops.keep(selection.record.source, outcome.control_token)
+                if not label and not selection.held_out:
+                    self.variables.add(outcome.variables, selection.copies)
                 for row in outcome.rows:
-                    if label or not pick.held_out:
+                    if label or not selection.held_out:
                         rows, tokens = rows + 1, tokens + sum(map(len, row.sequences))
-                    yield pick, row
+                    yield selection, row
                 if enough and rows >= enough.rows and tokens >= enough.tokens:
                     break
         drops.require_readable()
@@ -151,9 +151,11 @@ class Preparation:
         for reason, count in drops.counts.items():
             self.dropped[reason] = self.dropped.get(reason, 0) + count
 
-    def _encode(self, picks: Iterable[Pick], processes: int) -> Generator[tuple[Pick, Kept | Dropped], None, None]:
+    def _encode(
+        self, selections: Iterable[Selection], processes: int
+    ) -> Generator[tuple[Selection, Kept | Dropped], None, None]:
         """Each pick with what became of it, in order. Each notice is logged once."""
-        with closing(parallel_map(self.encoder, _batches(picks), processes)) as results:
+        with closing(parallel_map(self.encoder, _batches(selections), processes)) as results:
             for batch, encoded in results:
                 for notice in sorted(encoded.notices - self._said):
                     logger.warning("%s", notice)
@@ -180,7 +182,7 @@ def prepare_data(
     max_length: int,
     folder: Path,
     now: datetime | None = None,
-    vision: Vision | None = None,
+    vision: MediaProcessor | None = None,
     enough: Enough | None = None,
 ) -> PreparedData:
     """Fills `folder` with the stores `train` and `validation`, the rows that were split off, and a list of bad ones."""
@@ -194,30 +196,32 @@ def prepare_data(
             stack.enter_context((folder / name).open("w", encoding="utf-8", errors="backslashreplace"))
             for name in (HELD_OUT, LISTING)
         )
-        for pick, row in stack.enter_context(closing(preparation.rows(listing, enough))):
-            for _ in range(pick.copies):
-                (validation_writer if pick.held_out else train_writer).append(row)
-            if splits and pick.held_out and pick is not last:
-                split.write((last := pick).record.text + "\n")
+        for selection, row in stack.enter_context(closing(preparation.rows(listing, enough))):
+            for _ in range(selection.copies):
+                (validation_writer if selection.held_out else train_writer).append(row)
+            if splits and selection.held_out and selection is not last:
+                split.write((last := selection).record.text + "\n")
 
     for name in (HELD_OUT, LISTING):
         if not (folder / name).stat().st_size:
             (folder / name).unlink()
     train, validation = RowStore(folder / "train"), RowStore(folder / "validation")
-    blanks = {kind: preparation.encoder.blank(kind) for kind in sorted(train.kinds | validation.kinds)}
+    dummies = {kind: preparation.encoder.dummy(kind) for kind in sorted(train.kinds | validation.kinds)}
     if not validation:
         shutil.rmtree(validation.path)
         if splits:
             logger.warning("--split_dataset_ratio left no usable row for validation, so there will be none.")
-    return PreparedData(train, validation or None, preparation.dropped, blanks, False, preparation.variables.defaults())
+    return PreparedData(
+        train, validation or None, preparation.dropped, dummies, False, preparation.variables.defaults()
+    )
 
 
-def _batches(picks: Iterable[Pick]) -> Iterator[list[Pick]]:
-    batch: list[Pick] = []
+def _batches(selections: Iterable[Selection]) -> Iterator[list[Selection]]:
+    batch: list[Selection] = []
     characters = 0
-    for pick in picks:
-        batch.append(pick)
-        characters += len(pick.record.text)
+    for selection in selections:
+        batch.append(selection)
+        characters += len(selection.record.text)
         if len(batch) == BATCH_ROWS or characters >= BATCH_CHARACTERS:
             yield batch
             batch, characters = [], 0

@@ -15,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from swift.llm.data.media.references import Kind, Media
+from swift.llm.data.media_references import Media, MediaKind
 from swift.llm.data.rows import Attachment, Row, Sequence
 
 _HEADER = "store.json"
@@ -45,7 +45,7 @@ class RowStore:
 
         self.fingerprint: str = header["fingerprint"]
         """A hash of the tokens and labels in order, whatever files they came from."""
-        self.kinds: frozenset[Kind] = frozenset(header["kinds"])
+        self.kinds: frozenset[MediaKind] = frozenset(header["kinds"])
         """The kinds of media that any row has."""
         self.tokens: NDArray[np.int64] = self._rows["tokens"]
         """The number of tokens in each row."""
@@ -100,7 +100,7 @@ class RowWriter:
             self._open_files = stack.pop_all()
         self._files: dict[str, int] = {}
         self._hash = hashlib.sha256()
-        self._kinds: set[Kind] = set()
+        self._kinds: set[MediaKind] = set()
         self._tokens = 0
         self._sequences = 0
 

@@ -11,8 +11,8 @@ from swift.config.infer import InferArguments
 from swift.llm.data import columns
 from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.chat import layouts
-from swift.llm.data.chat.conversation import Conversation, Json, Message, Parsing, parse_conversation
-from swift.llm.data.readers.sources import Source, draw
+from swift.llm.data.chat.conversation import Conversation, Json, Message, ParseOptions, parse_conversation
+from swift.llm.data.readers.sources import DataSource, draw
 from swift.llm.data.records import Record
 from swift.llm.data.settings import ReaderSettings
 from swift.llm.infer.messages import Answer, as_openai_logprobs
@@ -32,7 +32,7 @@ class Question:
     fault: str = ""
 
     @classmethod
-    def of(cls, record: Record, parsing: Parsing, system: str | None) -> Self:
+    def of(cls, record: Record, parsing: ParseOptions, system: str | None) -> Self:
         row: Any = {}
         try:
             row = record.decode()
@@ -82,10 +82,10 @@ class Question:
 class Questions:
     def __init__(self, args: InferArguments) -> None:
         self.sources, self._args = (
-            [Source.parse(spec, args.settings(ReaderSettings)) for spec in args.val_dataset],
+            [DataSource.parse(spec, args.settings(ReaderSettings)) for spec in args.val_dataset],
             args,
         )
-        self.parsing = Parsing(args.columns or {}, needs_answer=False)
+        self.parsing = ParseOptions(args.columns or {}, needs_answer=False)
         first = [Question.of(record, self.parsing, None) for record in islice(self._all(), _LOOKED_AT)]
         if not first:
             raise UsageError(f"{', '.join(args.val_dataset)}: there are no rows in it.")
@@ -103,8 +103,8 @@ class Questions:
         return (record for record, copies in zip(self._all(), taken, strict=False) if copies)
 
     def _all(self) -> Iterator[Record]:
-        picks = chain.from_iterable(source.picks(0.0, self._args.data_seed) for source in self.sources)
-        return (pick.record for pick in picks for _ in range(pick.copies))
+        selections = chain.from_iterable(source.selections(0.0, self._args.data_seed) for source in self.sources)
+        return (selection.record for selection in selections for _ in range(selection.copies))
 
 
 def _other_columns(row: object, label: str | None) -> dict[str, Any]:

@@ -16,8 +16,10 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from swift.config.errors import UsageError, first_line
 from swift.llm.model.adapters.files import read_weights
 from swift.llm.model.adapters.tuning import prepare_for
-from swift.llm.model.loading.load import empty_model, resize_vocabulary, vocabulary_rows
-from swift.llm.model.loading.source import ModelSource, is_mxfp4
+from swift.llm.model.config import is_mxfp4
+from swift.llm.model.loading.load import empty_model
+from swift.llm.model.loading.source import ModelSource
+from swift.llm.model.loading.vocabulary import resize_vocabulary, vocabulary_rows
 from swift.llm.model.loading.weight_files import read_files
 
 _PEFT_PARTS = ("base_model.model.", ".base_layer", ".modules_to_save.default", ".token_adapter")

@@ -14,8 +14,10 @@ from swift.llm.model.adapters.files import SavedAdapter, read_adapter, read_weig
 from swift.llm.model.adapters.lora import adapt, new_config
 from swift.llm.model.adapters.targets import NOTHING_TO_TRAIN
 from swift.llm.model.adapters.vocabulary import vocabulary_size
-from swift.llm.model.loading.load import Writable, empty_model, resize_vocabulary, vocabulary_rows
-from swift.llm.model.loading.source import ModelSource, is_multimodal
+from swift.llm.model.config import is_multimodal
+from swift.llm.model.loading.load import empty_model
+from swift.llm.model.loading.source import ModelSource
+from swift.llm.model.loading.vocabulary import Writable, resize_vocabulary, vocabulary_rows
 from swift.llm.model.parameters import is_sharded
 from swift.llm.model.settings import TuningSettings
 from swift.llm.model.structure import parts_of
@@ -24,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Tuned:
+class TunedModel:
     model: Any
     saved: frozenset[str]
     """The parameters that a checkpoint holds."""
@@ -39,7 +41,7 @@ def prepare_for(model: Any, source: ModelSource, folder: Path, writable: Writabl
     return adapter
 
 
-def tune(model: Any, settings: TuningSettings, adapter: SavedAdapter | None, fsdp: bool = False) -> Tuned:
+def tune(model: Any, settings: TuningSettings, adapter: SavedAdapter | None, fsdp: bool = False) -> TunedModel:
     frozen = settings.frozen_parts if is_multimodal(model.config) else frozenset()
     in_full: set[ModelPart] = {"vit", "aligner"} if settings.tuner_type == "lora_llm" else set()
     to_load = {}
@@ -68,7 +70,7 @@ def tune(model: Any, settings: TuningSettings, adapter: SavedAdapter | None, fsd
         parameter.requires_grad_(trainable)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UsageError(NOTHING_TO_TRAIN)
-    return Tuned(model, frozenset(saved), to_load)
+    return TunedModel(model, frozenset(saved), to_load)
 
 
 def check_adapter(source: ModelSource, folder: Path, for_vllm: bool = False) -> None:

@@ -2,8 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -15,17 +15,17 @@ from transformers.core_model_loading import Transpose
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from swift.config.errors import UsageError, first_line
+from swift.llm.model.config import has_experts, is_multimodal, is_mxfp4, quantized_by
 from swift.llm.model.gpu import require_kernels, warn_of_emulation
-from swift.llm.model.loading.source import ModelSource, has_experts, is_multimodal, is_mxfp4, quantized_by
+from swift.llm.model.loading.source import ModelSource
+from swift.llm.model.loading.vocabulary import grow_vocabulary
 from swift.llm.model.loading.weight_files import read_files
 from swift.llm.model.parameters import full_shape
 from swift.llm.model.settings import LoadSettings
-from swift.llm.model.structure import language_layers, layers_of
+from swift.llm.model.structure import language_layers
 from swift.system.malloc_tuning import returning_freed_tensors
 
 logger = logging.getLogger(__name__)
-
-Writable = Callable[[torch.Tensor], AbstractContextManager[Any]]
 
 
 @contextmanager
@@ -127,27 +127,6 @@ def _outside_the_language_layers(config: Any) -> list[str] | None:
     ]
 
 
-def grow_vocabulary(model: Any, source: ModelSource, writable: Writable = nullcontext) -> None:
-    """Adds rows for the tokens of `--new_special_tokens`."""
-    if source.alterations.new_tokens:
-        resize_vocabulary(model, max(len(source.tokenizer()), vocabulary_rows(model)), writable)
-
-
-def vocabulary_rows(model: Any) -> int:
-    return full_shape(model.get_input_embeddings().weight)[0]
-
-
-def resize_vocabulary(model: Any, size: int, writable: Writable = nullcontext) -> None:
-    """New tokens start as the mean of the others, which is the same under every engine."""
-    if size == (before := vocabulary_rows(model)):
-        return
-    model.resize_token_embeddings(size, mean_resizing=False)
-    weights = [model.get_input_embeddings().weight, model.get_output_embeddings().weight] if size > before else []
-    for weight in dict.fromkeys(weights):
-        with writable(weight):
-            weight.data[before:] = weight.data[:before].mean(0, dtype=torch.float32)
-
-
 def empty_model(source: ModelSource) -> Any:
     """The model's structure, without memory for its weights."""
     config = source.config()
@@ -161,37 +140,3 @@ def empty_model(source: ModelSource) -> Any:
 
 def _auto_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if is_multimodal(config) else transformers.AutoModelForCausalLM
-
-
-def recompute_layers(model: Any, layers: list[torch.nn.Module], count: int, towers: bool | None = None) -> None:
-    """Turns gradient checkpointing on for the first `count` of the layers, and unless told, with any for the towers."""
-    if not count and not towers:
-        return
-    if not model.supports_gradient_checkpointing:
-        logger.warning("%s has no gradient checkpointing, so it is off.", type(model).__name__)
-        return
-    # The method was renamed in the range of transformers that we support.
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": False})
-    model.disable_input_require_grads()  # only the reentrant kind needs a gradient for the embeddings
-    in_towers = [layer for layer in layers_of(model) if layer not in layers]
-    for layer in layers[count:] + (in_towers if towers is False else []):
-        layer.gradient_checkpointing = False  # type: ignore[assignment]
-
-
-def model_writer(model: Any, parameters: dict[str, torch.Tensor], dtype: torch.dtype) -> Callable[[Path], None]:
-    """Writes the model with these whole parameters in place of its own, which may be shards or float32 copies."""
-    first_names = {id(parameter): name for name, parameter in model.named_parameters()}
-    state = {
-        name: parameters[first_names[id(tensor)]] if id(tensor) in first_names else tensor.to("cpu", copy=True)
-        for name, tensor in model.state_dict(keep_vars=True).items()
-    }
-    stand_in = copy.copy(model)  # Saving changes the config, and the model trains on meanwhile.
-    stand_in.config = copy.deepcopy(model.config)
-
-    def write(folder: Path) -> None:
-        stand_in.save_pretrained(folder, state_dict=state, max_shard_size="5GB")
-        stand_in.config.dtype = dtype  # save_pretrained took it from the live parameters
-        stand_in.config.save_pretrained(folder)
-
-    return write

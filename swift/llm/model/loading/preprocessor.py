@@ -6,8 +6,9 @@ from typing import Any, Self
 
 from swift.config.media import MediaLimits
 from swift.llm.data.chat.template import ensure_chat_template
-from swift.llm.data.media.processor import Vision
-from swift.llm.model.loading.source import ModelSource, context_length, is_multimodal
+from swift.llm.data.media.processor import MediaProcessor
+from swift.llm.model.config import context_length, is_multimodal
+from swift.llm.model.loading.source import ModelSource
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +19,7 @@ NO_LENGTH_LIMIT = 2**31 - 1
 class Preprocessor:
     config: Any
     tokenizer: Any
-    vision: Vision | None
+    vision: MediaProcessor | None
     limits: MediaLimits
 
     @classmethod
@@ -28,7 +29,7 @@ class Preprocessor:
         tokenizer = processor.tokenizer if processor else source.tokenizer()
         if chats:
             ensure_chat_template(tokenizer)
-        return cls(config, tokenizer, Vision(processor, limits) if processor else None, limits)
+        return cls(config, tokenizer, MediaProcessor(processor, limits) if processor else None, limits)
 
     @property
     def files(self) -> Any:

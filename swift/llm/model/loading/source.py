@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from swift.config.choices import Attention, Dtype
 from swift.config.errors import UsageError, first_line
 from swift.llm.hub import Repository
-from swift.llm.model.loading.alterations import Alterations
+from swift.llm.model.config import is_multimodal, is_mxfp4, quantized_by
+from swift.llm.model.loading.overrides import ModelOverrides
 from swift.llm.model.settings import SourceSettings
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ class ModelSource:
     name: str  # what checkpoints record: a hub id or an absolute path
     folder: Path
     trust_remote_code: bool = False
-    alterations: Alterations = field(default_factory=Alterations)
+    overrides: ModelOverrides = field(default_factory=ModelOverrides)
     repository: Repository | None = None
     tokenizer_folder: Path | None = None
 
@@ -42,7 +42,7 @@ class ModelSource:
         config = json.loads((folder / "config.json").read_bytes())
         stretched = "factor" in str(config.get("text_config", config).get("rope_parameters"))
         return replace(
-            self, folder=folder, alterations=replace(self.alterations, rope=None) if stretched else self.alterations
+            self, folder=folder, overrides=replace(self.overrides, rope=None) if stretched else self.overrides
         )
 
     def with_vocabulary_of(self, adapter: Path) -> "ModelSource":
@@ -64,7 +64,7 @@ class ModelSource:
     def config(self) -> Any:
         from transformers import AutoConfig
 
-        self.alterations.change_config(config := self._read(AutoConfig, "config"))
+        self.overrides.change_config(config := self._read(AutoConfig, "config"))
         return config
 
     def tokenizer(self) -> Any:
@@ -74,7 +74,7 @@ class ModelSource:
         # Without tokenizer files, transformers builds an empty tokenizer from the model's type.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
             raise UsageError(f"{self.name} holds no tokenizer. Copy the base model's tokenizer files into it.")
-        self.alterations.change_tokenizer(tokenizer)
+        self.overrides.change_tokenizer(tokenizer)
         return tokenizer
 
     def processor(self) -> Any:
@@ -90,8 +90,8 @@ class ModelSource:
             if tokenizer.get_vocab() != processor.tokenizer.get_vocab():
                 processor.tokenizer = tokenizer
         processor.tokenizer.chat_template = processor.chat_template or processor.tokenizer.chat_template
-        self.alterations.change_tokenizer(processor.tokenizer)
-        processor.chat_template = self.alterations.chat_template or processor.chat_template
+        self.overrides.change_tokenizer(processor.tokenizer)
+        processor.chat_template = self.overrides.chat_template or processor.chat_template
         return processor
 
     def _folder_of(self, what: str) -> Path:
@@ -99,7 +99,7 @@ class ModelSource:
         return own if own and pattern and any(own.glob(pattern)) else self.folder
 
     def _read(self, auto_class: Any, what: str) -> Any:
-        self.alterations.run_plugins()
+        self.overrides.run_plugins()
         try:
             return auto_class.from_pretrained(self._folder_of(what), trust_remote_code=self.trust_remote_code)
         except Exception as error:  # each format's parser has errors of its own
@@ -113,9 +113,9 @@ class ModelSource:
 def find_model(settings: SourceSettings | str, with_weights: bool = True) -> ModelSource:
     """A local folder, or else a hub's model, which is downloaded unless the cache holds all of it."""
     settings = SourceSettings(model=settings) if isinstance(settings, str) else settings
-    model, path, alterations = settings.model, Path(settings.model).expanduser(), Alterations.of(settings)
+    model, path, overrides = settings.model, Path(settings.model).expanduser(), ModelOverrides.of(settings)
     if path.is_dir():
-        source = ModelSource(str(path.absolute()), path.absolute(), settings.trust_remote_code, alterations)
+        source = ModelSource(str(path.absolute()), path.absolute(), settings.trust_remote_code, overrides)
         if settings.model_revision:
             logger.warning("--model_revision has no effect on a local folder.")
     elif path.exists() or model.startswith(("/", ".", "~")) or model.endswith("/") or model.count("/") > 1:
@@ -123,7 +123,7 @@ def find_model(settings: SourceSettings | str, with_weights: bool = True) -> Mod
     else:
         repository = Repository.named(model, "model", settings, settings.model_revision)
         folder = _download(repository, with_weights)
-        source = ModelSource(repository.id, folder, settings.trust_remote_code, alterations, repository)
+        source = ModelSource(repository.id, folder, settings.trust_remote_code, overrides, repository)
     if (source.folder / "adapter_config.json").exists():
         raise UsageError(f"--model {model} is a LoRA adapter. Give its base model, and --adapters {model}.")
     if (missing := missing_file(source.folder)) and (with_weights or missing == "config.json"):
@@ -164,51 +164,6 @@ def _download(repository: Repository, with_weights: bool) -> Path:
     return repository.download([*_SMALL_FILES, "pytorch_model*.bin"]) if missing_file(folder) else folder
 
 
-def context_length(config: Any) -> int | None:
-    """The longest sequence that the model was built for, where its config says."""
-    text = config.get_text_config(decoder=True)
-    for name in ("max_position_embeddings", "max_seq_len", "seq_length"):
-        if isinstance(limit := getattr(text, name, None), int) and limit > 0:
-            rope = getattr(text, "rope_parameters", None) or {}
-            return int(limit * rope["factor"]) if rope.get("rope_type") == "dynamic" else limit
-    return None
-
-
-def cache_bytes_a_token(config: Any, width: int) -> int:
-    """Of keys and values, at `width` bytes a number."""
-    text = config.get_text_config(decoder=True)
-    hidden, heads = getattr(text, "hidden_size", 4096), getattr(text, "num_attention_heads", 1)
-    size = (getattr(text, "num_key_value_heads", None) or heads) * (getattr(text, "head_dim", None) or hidden // heads)
-    return int(2 * getattr(text, "num_hidden_layers", 32) * size * width)
-
-
-def is_multimodal(config: Any) -> bool:
-    import transformers
-
-    if getattr(config, "vision_config", None) is None:
-        return False
-    own_code = "AutoModelForImageTextToText" in getattr(config, "auto_map", ())
-    return own_code or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-
-
-def quantized_by(config: Any) -> str | None:
-    """The method by which the weights stay quantized in training. MXFP4 is dequantized, and so gives None."""
-    return None if is_mxfp4(config) else _stored_as(config)
-
-
-def is_mxfp4(config: Any) -> bool:
-    return _stored_as(config) == "mxfp4"
-
-
-def _stored_as(config: Any) -> str | None:
-    settings = getattr(config, "quantization_config", None)
-    return str(settings.get("quant_method", "bitsandbytes")) if settings else None
-
-
-def has_experts(config: Any) -> bool:
-    return any("expert" in name and value for name, value in config.get_text_config(decoder=True).to_dict().items())
-
-
 def check_trainable(source: ModelSource, config: Any) -> None:
     import transformers
 
@@ -223,37 +178,3 @@ def check_trainable(source: ModelSource, config: Any) -> None:
     sees = is_multimodal(config) and not config.is_encoder_decoder
     if not sees and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
         raise UsageError(f"{source.name} ({config.model_type}) is not a causal language model.")
-
-
-def default_dtype(config: Any, on_gpu: bool) -> Dtype:
-    """Most CPUs emulate 16-bit arithmetic, many times slower, and GPUs before Ampere emulate bfloat16."""
-    own: Any = str(config.dtype or config.get_text_config().dtype).removeprefix("torch.")
-    if own == "None" and is_mxfp4(config):  # Such a config may name no precision, and the rest of it is bfloat16.
-        own = "bfloat16"
-    if on_gpu and own == "bfloat16" and _a_gpu_emulates_bfloat16():
-        logger.warning("This GPU has no bfloat16, so float16 is used. If that overflows, set --torch_dtype float32.")
-        return "float16"
-    return own if on_gpu and own in ("bfloat16", "float16") else "float32"
-
-
-def _a_gpu_emulates_bfloat16() -> bool:
-    import torch
-
-    from swift.llm.model.gpu import emulates_bfloat16
-
-    # The first GPU stands for the job's. A rank on an older one warns for itself.
-    return emulates_bfloat16(torch.device("cuda", 0))
-
-
-def usable_attention(wanted: Attention | None, on_gpu: bool) -> Attention | None:
-    """FlashAttention changes speed and not results, so its absence does not stop a job."""
-    from transformers import utils
-
-    if (
-        wanted
-        and wanted.startswith("flash")
-        and not (on_gpu and getattr(utils, f"is_flash_attn_{wanted[-1]}_available")())
-    ):
-        logger.warning("--attn_impl %s is not available here, so torch's own attention kernel is used.", wanted)
-        return None
-    return wanted

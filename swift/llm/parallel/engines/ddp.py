@@ -10,7 +10,7 @@ from swift.config.train import TrainArguments
 from swift.llm.checkpoint.optimizer_state import Shard
 from swift.llm.data.batching.loader import MicroBatch
 from swift.llm.model.objective import Objective
-from swift.llm.model.structure import is_spread
+from swift.llm.model.structure import has_device_map
 from swift.llm.parallel.context import World
 from swift.llm.parallel.engines.update import first_loss_scale, update
 from swift.llm.parallel.optimizer import build_optimizer
@@ -28,7 +28,7 @@ class DdpEngine:
         return nullcontext()
 
     def attach(self, objective: Objective) -> None:
-        self._objective = objective if is_spread(objective.model) else objective.to(self._world.device)
+        self._objective = objective if has_device_map(objective.model) else objective.to(self._world.device)
         self._trainable = {name: weight for name, weight in objective.model.named_parameters() if weight.requires_grad}
         for parameter in self._trainable.values():
             parameter.data = parameter.data.float()  # a small update is lost in 16 bits

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from swift.llm.model.adapters.tuning import prepare_for, tune
+from swift.llm.model.config import quantized_by
 from swift.llm.model.loading.load import empty_model
-from swift.llm.model.loading.source import quantized_by
 from swift.llm.model.parameters import count_parameters
 from swift.llm.model.settings import TuningSettings
 from swift.llm.model.structure import base_of, language_layers

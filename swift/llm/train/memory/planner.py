@@ -11,7 +11,7 @@ import torch
 from swift.config.errors import UsageError, first_line
 from swift.llm.data.batching.loader import BatchLoader, MicroBatch, opening
 from swift.llm.data.rows import Sequence
-from swift.llm.model.loading.load import recompute_layers
+from swift.llm.model.gradient_checkpointing import enable_gradient_checkpointing
 from swift.llm.model.objective import Objective
 from swift.llm.parallel.context import World
 from swift.llm.parallel.engines.base import Engine
@@ -93,7 +93,7 @@ class Fitting:
         return Footprint(own.layers, *self.world.greatest(list(astuple(own)[1:])))
 
     def _apply(self, sizing: Sizing) -> Sizing:
-        recompute_layers(
+        enable_gradient_checkpointing(
             self.objective.base, self.objective.layers, sizing.recomputed, self.job.args.vit_gradient_checkpointing
         )
         return sizing

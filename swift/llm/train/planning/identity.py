@@ -11,7 +11,7 @@ from swift.config.train import TrainArguments
 from swift.config.tuning import OF_AN_ADAPTER
 from swift.llm.checkpoint.integrity import sampled_checksum
 from swift.llm.data.readers.locations import HubFile
-from swift.llm.data.readers.sources import Source
+from swift.llm.data.readers.sources import DataSource
 from swift.llm.data.settings import ReaderSettings
 from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.model.loading.source import ModelSource, missing_file
@@ -29,7 +29,7 @@ _BESIDE_THE_WEIGHTS = (
 
 def identity_of(args: TrainArguments, source: ModelSource, adapter: Path | None) -> Identity:
     """Files count by their contents, so a job may move, and a path may come to hold another job's data."""
-    alterations = source.alterations
+    overrides = source.overrides
     limits = asdict(args.media_limits)
     del limits["url_timeout"]
     identity = plain_flags(args) | {
@@ -37,9 +37,9 @@ def identity_of(args: TrainArguments, source: ModelSource, adapter: Path | None)
         "adapters": adapter and weights_digest(adapter),
         "dataset": _digest(_data_facts(spec, args) for spec in args.train_specs),
         "system": None if args.system is None else _digest([read_system_prompt(args.system)]),
-        "chat_template": alterations.chat_template and _digest([alterations.chat_template]),
-        "new_special_tokens": list(alterations.new_tokens),
-        "external_plugins": plugins_digest(alterations.plugins),
+        "chat_template": overrides.chat_template and _digest([overrides.chat_template]),
+        "new_special_tokens": list(overrides.new_tokens),
+        "external_plugins": plugins_digest(overrides.plugins),
         "max_pixels": limits.pop("max_pixels"),
         "model_kwargs": limits,
     }
@@ -95,7 +95,7 @@ def plugins_digest(plugins: Iterable[Path]) -> str | None:
 
 
 def _data_facts(spec: str, args: TrainArguments) -> object:
-    source = Source.parse(spec, args.settings(ReaderSettings))
+    source = DataSource.parse(spec, args.settings(ReaderSettings))
     if not (args.streaming and args.max_steps > 0):
         return source.sample, [_hashed(path) for path in source.paths()]
     # A stream is neither downloaded nor read to its end.

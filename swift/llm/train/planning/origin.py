@@ -12,7 +12,7 @@ from swift.config.tuning import OF_AN_ADAPTER
 from swift.llm.checkpoint import latest
 from swift.llm.checkpoint.format import read_records
 from swift.llm.checkpoint.run_folder import is_locked, output_folder, version_of
-from swift.llm.model.loading.alterations import Alterations
+from swift.llm.model.loading.overrides import ModelOverrides
 from swift.llm.model.loading.source import ModelSource
 from swift.llm.model.settings import SourceSettings
 from swift.llm.train.planning.deepspeed_config import adopt_settings, read_config
@@ -69,7 +69,7 @@ def find_origin(
     folder = None if args.add_version else _own_folder(output_folder(args), owner, start, is_named)
     checkpoints = frozenset(latest.of_one_run(folder) if folder else ())
     args = inherit_base(args, start)
-    source = replace(source, alterations=Alterations.of(args.settings(SourceSettings)))
+    source = replace(source, overrides=ModelOverrides.of(args.settings(SourceSettings)))
     if start.weights and args.tuner_type != "full":
         source = source.with_vocabulary_of(start.weights)
     return Origin(args, source, start, inherited | owner.identity, resumes_own, folder, checkpoints)

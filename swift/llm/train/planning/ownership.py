@@ -14,8 +14,9 @@ from swift.llm.checkpoint.format import JOB, Checkpoint, DamagedError, is_foreig
 from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.cache import prepare_cached
 from swift.llm.data.store.prepare import Enough
+from swift.llm.model.config import default_dtype
 from swift.llm.model.loading.preprocessor import Preprocessor
-from swift.llm.model.loading.source import ModelSource, default_dtype
+from swift.llm.model.loading.source import ModelSource
 from swift.llm.train.planning.deepspeed_config import adopt_settings, read_config
 from swift.llm.train.planning.identity import Identity, describe, differing, plain_flags, plugins_digest, weights_digest
 from swift.llm.train.planning.plan import accumulation_steps
@@ -143,17 +144,17 @@ class Ownership:
         tokens = taken * (checkpoint.args.get("packing_length") or 0)
         enough = Enough(taken, tokens) if args.streaming and taken > 0 else None
         if (key := (state.first_started, enough)) not in self._fingerprints:
-            reader = Preprocessor.of(self.source, args.media_limits, args.use_chat_template)
-            length = reader.max_length(args.max_length or args.max_model_len)
+            preprocessor = Preprocessor.of(self.source, args.media_limits, args.use_chat_template)
+            length = preprocessor.max_length(args.max_length or args.max_model_len)
             now = datetime.fromisoformat(state.first_started) if state.first_started else datetime.now()
             with tempfile.TemporaryDirectory() as scratch:
                 data = prepare_cached(
                     args.settings(DataSettings),
-                    reader.tokenizer,
+                    preprocessor.tokenizer,
                     length,
                     Path(scratch),
                     now,
-                    reader.vision,
+                    preprocessor.vision,
                     enough=enough,
                 )
                 self._fingerprints[key] = data.train.fingerprint

@@ -20,16 +20,9 @@ from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.cache import prepare_cached
 from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.data.store.prepare import Enough, PreparedData
+from swift.llm.model.config import default_dtype, has_experts, is_multimodal, quantized_by, usable_attention
 from swift.llm.model.loading.preprocessor import NO_LENGTH_LIMIT, Preprocessor
-from swift.llm.model.loading.source import (
-    ModelSource,
-    check_trainable,
-    default_dtype,
-    has_experts,
-    is_multimodal,
-    quantized_by,
-    usable_attention,
-)
+from swift.llm.model.loading.source import ModelSource, check_trainable
 from swift.llm.model.loading.stop_tokens import generation_config, own_stop_ids
 from swift.llm.train.planning.deepspeed_config import (
     adopt_settings,
@@ -106,13 +99,13 @@ def plan_job(
     `shared` says that other machines will read `scratch`, and `gpus` is how many a single process has.
     """
     check_trainable(source, source.config())
-    reader, resume = Preprocessor.of(source, args.media_limits, args.use_chat_template), start.resume
-    config, args = reader.config, keep_settings(args, start)
+    preprocessor, resume = Preprocessor.of(source, args.media_limits, args.use_chat_template), start.resume
+    config, args = preprocessor.config, keep_settings(args, start)
     if args.deepspeed:
         args = adopt_settings(args, read_config(args.deepspeed), ranks)
     earlier = resume.state if resume else TrainerState()
     first_started = datetime.fromisoformat(earlier.first_started) if earlier.first_started else datetime.now()
-    max_length = reader.max_length(args.max_length or args.max_model_len)
+    max_length = preprocessor.max_length(args.max_length or args.max_model_len)
     packing_length = (args.packing_length or max_length) if args.packing else None
     if packing_length == NO_LENGTH_LIMIT:
         raise UsageError("--packing needs --max_length or --packing_length, since the model states no limit.")
@@ -123,9 +116,16 @@ def plan_job(
     taken = args.max_steps * rows_per_step
     enough = Enough(taken, taken * (packing_length or 0)) if args.streaming and taken > 0 else None
     data = prepare_cached(
-        args.settings(DataSettings), reader.tokenizer, max_length, scratch, first_started, reader.vision, shared, enough
+        args.settings(DataSettings),
+        preprocessor.tokenizer,
+        max_length,
+        scratch,
+        first_started,
+        preprocessor.vision,
+        shared,
+        enough,
     )
-    _check_fit_of_flags(args, reader, data, on_gpu)
+    _check_fit_of_flags(args, preprocessor, data, on_gpu)
     order = RowOrder(len(data.train), rows_per_step, args.data_seed, _shuffle(args), earlier.data_restart)
     if packing_length:
         packs = pack(data.train.tokens, packing_length, args.data_seed if args.dataset_shuffle else None)
@@ -144,7 +144,7 @@ def plan_job(
     args = args.filled_in(
         model=source.name,
         use_hf=not source.repository.on_modelscope if source.repository else args.use_hf,
-        new_special_tokens=source.alterations.new_tokens,
+        new_special_tokens=source.overrides.new_tokens,
         system=read_system_prompt(args.system),
         torch_dtype=args.torch_dtype or default_dtype(config, on_gpu),
         attn_impl=usable_attention(args.attn_impl, on_gpu),
@@ -169,12 +169,12 @@ def plan_job(
         )
         logger.warning("%s. Add --use_ray for a rank on each, which is faster.", how)
     job = Job(
-        args, source, data, ranks, on_gpu, order, schedule, deepspeed, start, first_started, reader.limits, spread
+        args, source, data, ranks, on_gpu, order, schedule, deepspeed, start, first_started, preprocessor.limits, spread
     )
-    job = _with_stop_tokens(job, reader)
+    job = _with_stop_tokens(job, preprocessor)
     if resume:
         warn_of_changes(resume, job.initial_state(), job.recorded_args())
-    return job, reader.files
+    return job, preprocessor.files
 
 
 def accumulation_steps(args: TrainArguments, ranks: int) -> int:
@@ -182,14 +182,16 @@ def accumulation_steps(args: TrainArguments, ranks: int) -> int:
     return args.gradient_accumulation_steps or math.ceil(_DEFAULT_ROWS_PER_STEP / rows_per_pass)
 
 
-def _with_stop_tokens(job: Job, reader: Preprocessor) -> Job:
-    args, folder, tokenizer = job.args, job.source.folder, reader.tokenizer
-    stops = ChatTemplate(tokenizer, vision=reader.vision).stops if args.use_chat_template else None
-    settings = generation_config(folder, reader.config, tokenizer, stops.tokens if stops else ())
+def _with_stop_tokens(job: Job, preprocessor: Preprocessor) -> Job:
+    args, folder, tokenizer = job.args, job.source.folder, preprocessor.tokenizer
+    stops = ChatTemplate(tokenizer, vision=preprocessor.vision).stops if args.use_chat_template else None
+    settings = generation_config(folder, preprocessor.config, tokenizer, stops.tokens if stops else ())
     names = (*args.modules_to_save, *args.target_modules, args.target_regex or "")
     trains_head = args.tuner_type == "full" or args.new_special_tokens or any(map(_OF_THE_HEAD.search, names))
     token = stops.token if stops and not trains_head else None
-    is_known = not token or tokenizer.convert_tokens_to_ids(token) in own_stop_ids(folder, reader.config, tokenizer)
+    is_known = not token or tokenizer.convert_tokens_to_ids(token) in own_stop_ids(
+        folder, preprocessor.config, tokenizer
+    )
     return replace(job, generation_config=settings, new_stop_token=None if is_known else token)
 
 
@@ -207,15 +209,15 @@ def _check_fit_of_engine(args: TrainArguments, config: Any, shards_weights: bool
             )
 
 
-def _check_fit_of_flags(args: TrainArguments, reader: Preprocessor, data: PreparedData, on_gpu: bool) -> None:
+def _check_fit_of_flags(args: TrainArguments, preprocessor: Preprocessor, data: PreparedData, on_gpu: bool) -> None:
     """Flags whose effect depends on the model, the data or the device."""
     if args.use_dora and args.bits == 8 and not on_gpu:  # There PEFT loses the weights' scales after one pass.
         raise UsageError("--use_dora on 8-bit weights needs a GPU. Use --quant_bits 4.")
     idle = dict.fromkeys(() if on_gpu else args.changed("torch_empty_cache_steps"), "on CPUs")
-    idle |= dict.fromkeys(() if has_experts(reader.config) else args.changed("experts_impl"), "without experts")
-    if quantized_by(reader.config):
+    idle |= dict.fromkeys(() if has_experts(preprocessor.config) else args.changed("experts_impl"), "without experts")
+    if quantized_by(preprocessor.config):
         idle |= dict.fromkeys(args.changed("quant_method", "quant_bits"), "on a model that is quantized already")
-    if not is_multimodal(reader.config):
+    if not is_multimodal(preprocessor.config):
         names = args.changed("freeze_llm", "freeze_vit", "freeze_aligner", "vit_lr", "aligner_lr", "max_pixels")
         names += args.changed("vit_gradient_checkpointing", "model_kwargs")
         idle |= dict.fromkeys(names, "for a model without a vision tower")
@@ -224,9 +226,9 @@ def _check_fit_of_flags(args: TrainArguments, reader: Preprocessor, data: Prepar
             raise UsageError("--freeze_llm leaves nothing to train, since no row has an image or a video.")
         idle |= dict.fromkeys(args.changed("vit_lr", "aligner_lr", "max_pixels"), "without images")
     elif (
-        reader.vision
-        and not reader.vision.counts_tokens_by_area
-        and (reader.limits.image_tokens or reader.limits.frame_tokens)
+        preprocessor.vision
+        and not preprocessor.vision.counts_tokens_by_area
+        and (preprocessor.limits.image_tokens or preprocessor.limits.frame_tokens)
     ):
         logger.warning("IMAGE_MAX_TOKEN_NUM and VIDEO_MAX_TOKEN_NUM have no effect: this processor cuts fixed tiles.")
     for name, reason in idle.items():

@@ -9,7 +9,7 @@ from transformers import ByT5Tokenizer
 from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.chat.conversation import parse_conversation
 from swift.llm.data.chat.labels import marked_pieces, tokenize
-from swift.llm.data.chat.spans import find_passages
+from swift.llm.data.chat.spans import label_conversation
 from swift.llm.data.chat.template import ChatTemplate, ensure_chat_template
 from swift.llm.data.rows import Row
 
@@ -22,8 +22,8 @@ quick = settings(max_examples=25, derandomize=True, deadline=None, database=None
 
 
 def encode(row, tokenizer):
-    passages = find_passages(parse_conversation(row), ChatTemplate(tokenizer))
-    return Row(tuple(tokenize(passages, tokenizer)), "chat.jsonl:1")
+    labeled_texts = label_conversation(parse_conversation(row), ChatTemplate(tokenizer))
+    return Row(tuple(tokenize(labeled_texts, tokenizer)), "chat.jsonl:1")
 
 
 def trained(row, family):

@@ -12,12 +12,12 @@ from tiny_vision import FAMILIES, noise
 from swift.config.media import MediaLimits
 from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.media import pixels, processor
-from swift.llm.data.media.references import Media
+from swift.llm.data.media_references import Media
 from swift.llm.data.rows import Attachment, Sequence
 
 
 def vision_of(family):
-    return processor.Vision(FAMILIES[family]()[1], MediaLimits())
+    return processor.MediaProcessor(FAMILIES[family]()[1], MediaLimits())
 
 
 def expand(own, *media):

@@ -19,7 +19,7 @@ from swift import TrainArguments
 from swift.config.errors import UsageError
 from swift.config.media import MediaLimits
 from swift.llm.data.media import files, pixels
-from swift.llm.data.media.processor import Vision
+from swift.llm.data.media.processor import MediaProcessor
 from swift.llm.data.store.prepare import prepare_data
 
 
@@ -32,7 +32,7 @@ def prepare(tmp_path, tmp_path_factory):
         processor = FAMILIES[family]()[1]
         processor.tokenizer.chat_template = processor.chat_template
         args = TrainArguments(model="m", dataset=write_rows(tmp_path / "rows.jsonl", rows), **flags)
-        vision = Vision(processor, MediaLimits.read(variables or {}, args.max_pixels))
+        vision = MediaProcessor(processor, MediaLimits.read(variables or {}, args.max_pixels))
         store = prepare_data(args, processor.tokenizer, max_length, tmp_path_factory.mktemp("s"), vision=vision).train
         expanded = [vision.expand(row.sequences[0]) for row in store]
         assert store.tokens.tolist() == [len(sequence.ids) for sequence in expanded]

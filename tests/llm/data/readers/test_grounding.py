@@ -9,7 +9,7 @@ from toy_models import chat
 
 from swift.config.errors import UsageError
 from swift.llm.data.bad_rows import BadRowError
-from swift.llm.data.chat.conversation import Parsing, parse_conversation
+from swift.llm.data.chat.conversation import ParseOptions, parse_conversation
 from swift.llm.data.store.inputs import check_files
 
 OBJECTS = {"ref": ["cat"], "bbox": [[1, 2, 3, 4]]}
@@ -25,7 +25,7 @@ def test_a_grounding_row_is_refused_by_name(write, prepare):
         with pytest.raises(UsageError, match=NAMED):
             prepare(path)
     with pytest.raises(BadRowError, match=NAMED):
-        parse_conversation(chat("Find <ref-object>", objects=OBJECTS), how=Parsing(needs_answer=False))
+        parse_conversation(chat("Find <ref-object>", objects=OBJECTS), options=ParseOptions(needs_answer=False))
 
 
 def test_the_tags_or_the_column_alone_are_ordinary(write, prepare):

@@ -10,8 +10,9 @@ from swift.config.errors import UsageError, first_line
 from swift.llm.infer.engines.backends import Weights
 from swift.llm.model.adapters.files import read_weights
 from swift.llm.model.adapters.tuning import prepare_for
-from swift.llm.model.loading.load import grow_vocabulary, load_model, loading_options, vocabulary_rows
-from swift.llm.model.loading.source import cache_bytes_a_token, usable_attention
+from swift.llm.model.config import kv_cache_bytes_per_token, usable_attention
+from swift.llm.model.loading.load import load_model, loading_options
+from swift.llm.model.loading.vocabulary import grow_vocabulary, vocabulary_rows
 from swift.llm.model.settings import LoadSettings
 from swift.llm.train.memory.probe import free_bytes
 
@@ -42,7 +43,7 @@ def load(weights: Weights, share: float) -> tuple[Any, int]:
     model = load_model(source, dtype, usable_attention(flags.attn_impl, weights.on_gpu), **options)
     grow_vocabulary(model, source)
     room = _SHARE_FOR_THE_CACHE * free_bytes(device) * (1 if weights.on_gpu else share)
-    room //= cache_bytes_a_token(model.config, dtype.itemsize)
+    room //= kv_cache_bytes_per_token(model.config, dtype.itemsize)
     model = _with_adapters(model, weights)
     for module in model.modules() if not weights.on_gpu and dtype == torch.float32 else ():
         if type(module) is torch.nn.Linear:

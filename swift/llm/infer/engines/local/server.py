@@ -18,15 +18,15 @@ from aiohttp import web
 
 from swift.config.errors import UsageError
 from swift.llm.data.bad_rows import BadRowError
-from swift.llm.data.media.processor import Vision
-from swift.llm.data.media.references import Media
+from swift.llm.data.media.processor import MediaProcessor
+from swift.llm.data.media_references import Media
 from swift.llm.data.rows import Attachment, Sequence
 from swift.llm.infer.engines.backends import KEY, Place, Weights
 from swift.llm.infer.engines.local.generation import Generation
 from swift.llm.infer.engines.local.loading import load
 from swift.llm.infer.engines.local.scheduler import Scheduler
 from swift.llm.infer.messages import Piece, Sampling
-from swift.llm.model.loading.source import is_multimodal
+from swift.llm.model.config import is_multimodal
 from swift.system.malloc_tuning import reusing_freed_tensors
 
 _GATHER = 0.02  # Seconds that an idle engine waits for the rest of a burst.
@@ -36,7 +36,7 @@ class Server:
     def __init__(self, weights: Weights) -> None:
         source = weights.source
         processor = source.processor() if is_multimodal(source.config()) else None
-        self._vision = Vision(processor, weights.limits) if processor else None
+        self._vision = MediaProcessor(processor, weights.limits) if processor else None
         self._tokenizer = source.tokenizer()
         self.arrivals: queue.SimpleQueue[Generation] = queue.SimpleQueue()
 

@@ -6,22 +6,22 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from swift.llm.data.bad_rows import BadRowError, quote
-from swift.llm.data.values import is_blank, unquoted
+from swift.llm.data.values import is_missing, unquoted
 
-Kind = Literal["image", "video"]
-KINDS: tuple[Kind, ...] = ("image", "video")
+MediaKind = Literal["image", "video"]
+KINDS: tuple[MediaKind, ...] = ("image", "video")
 # Unicode reserves these two for use inside programs, so unlike a tag they never stand for themselves.
-MARKS: dict[Kind, str] = {"image": "\ufdd0", "video": "\ufdd1"}
+MARKS: dict[MediaKind, str] = {"image": "\ufdd0", "video": "\ufdd1"}
 KIND_OF_MARK = {mark: kind for kind, mark in MARKS.items()}
 TAG = re.compile("<(image|video)>")
 
 _PLACE = re.compile(f"{TAG.pattern}|[{''.join(KIND_OF_MARK)}]")
-_PART_TYPES: dict[str, Kind] = {name: kind for kind in KINDS for name in (kind, f"{kind}_url", f"input_{kind}")}
+_PART_TYPES: dict[str, MediaKind] = {name: kind for kind in KINDS for name in (kind, f"{kind}_url", f"input_{kind}")}
 
 
 @dataclass(frozen=True)
 class Media:
-    kind: Kind
+    kind: MediaKind
     sources: tuple[str, ...] = ()
     """Paths, URLs or base64: one, or each of a video's frames."""
     in_frames: bool = False
@@ -36,8 +36,8 @@ def from_part(part: Mapping[str, Any], where: str) -> Media | None:
     return _item(kind, value, f"a part of {where}") if value else Media(kind)
 
 
-def from_columns(row: Mapping[str, Any]) -> dict[Kind, list[Media]]:
-    found: dict[Kind, list[Media]] = {kind: [] for kind in KINDS}
+def from_columns(row: Mapping[str, Any]) -> dict[MediaKind, list[Media]]:
+    found: dict[MediaKind, list[Media]] = {kind: [] for kind in KINDS}
     for key, cell in row.items():
         if (name := key.strip().lower().removesuffix("s")) not in (*KINDS, "audio"):
             continue
@@ -55,11 +55,11 @@ def _cell_value(cell: object, what: str) -> object:
     """A table holds a list as text, and pandas writes a missing one as NaN."""
     if isinstance(cell, str) and (cell := cell.strip())[:1] + cell[-1:] in ("[]", "{}"):
         return unquoted(cell, what)
-    return None if is_blank(cell) else cell
+    return None if is_missing(cell) else cell
 
 
 def place(
-    texts: Sequence[tuple[str, tuple[Media, ...]]], columns: Mapping[Kind, list[Media]]
+    texts: Sequence[tuple[str, tuple[Media, ...]]], columns: Mapping[MediaKind, list[Media]]
 ) -> list[tuple[str, tuple[Media, ...]]]:
     """Turns the tags of each text into marks, and lists beside it the media of all its marks."""
     for kind, items in columns.items():
@@ -74,7 +74,7 @@ def place(
 
 
 def _place_in(
-    text: str, own: Iterator[Media], waiting: Mapping[Kind, Iterator[Media]]
+    text: str, own: Iterator[Media], waiting: Mapping[MediaKind, Iterator[Media]]
 ) -> tuple[str, tuple[Media, ...]]:
     placed = []
     for match in _PLACE.finditer(text):
@@ -86,7 +86,7 @@ def _place_in(
     return TAG.sub(lambda match: MARKS[match[1]], text), tuple(placed)  # type: ignore[index]
 
 
-def _item(kind: Kind, value: object, where: str) -> Media:
+def _item(kind: MediaKind, value: object, where: str) -> Media:
     if kind == "video" and isinstance(value, list) and value:
         return Media(kind, tuple(_source(frame, where) for frame in value), in_frames=True)
     return Media(kind, (_source(value, where),))

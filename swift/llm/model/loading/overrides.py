@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Alterations:
+class ModelOverrides:
     """The files that flags name have been read, so that ranks on other nodes need none but the plug-ins."""
 
     chat_template: str | None = None

@@ -1,0 +1,36 @@
+"""The labels of a sequence that has image or video placeholders."""
+
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swift.llm.data.bad_rows import BadRowError
+from swift.llm.data.rows import Sequence
+
+# Tokens this near a placeholder may merge with what it grows into, or belong to it.
+_BESIDE_MEDIA = 2
+
+
+def mask_media(trained: NDArray[np.bool_], places: tuple[int, ...]) -> None:
+    """Where prompts are trained too, an image and its markers still are not."""
+    for place in places:
+        trained[max(0, place - _BESIDE_MEDIA) : place + _BESIDE_MEDIA + 1] = False
+
+
+def align(sequence: Sequence, expanded: NDArray[np.int32]) -> NDArray[np.bool_]:
+    """The sequence's labels for its tokens after the placeholders have grown, by finding the text between them."""
+    assert sequence.attachment is not None
+    trained, haystack, cursor = np.zeros(len(expanded), np.bool_), expanded.astype("<i4").tobytes(), 0
+    for before, after in pairwise((-1, *sequence.attachment.places, len(sequence.ids))):
+        targets = np.flatnonzero(sequence.trained[before + 1 : after]) + before + 1
+        start, stop = min([before + 1 + _BESIDE_MEDIA, *targets[:1]]), max([after - _BESIDE_MEDIA, *targets[-1:] + 1])
+        needle = sequence.ids[start : max(start, stop)].astype("<i4").tobytes()
+        found = haystack.find(needle, 4 * cursor)
+        while found > 0 and found % 4:
+            found = haystack.find(needle, found + 1)
+        if found < 0:
+            raise BadRowError("the model's processor rewrites the text between media, so its answers cannot be found.")
+        cursor = (found + len(needle)) // 4
+        trained[targets - start + found // 4] = True
+    return trained
