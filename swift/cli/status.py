@@ -12,9 +12,10 @@ from typing import Any
 
 from swift.cli.parser import Parser
 from swift.config.errors import UsageError
-from swift.llm.checkpoint.run_folder import is_locked
 from swift.ray.lockstep.report import status_file
 from swift.ray.lockstep.wording import name_ranks
+from swift.system.files import read_json
+from swift.system.locks import is_locked
 
 _MOST_ROWS = 32
 _HEADLINES = {
@@ -104,7 +105,7 @@ def _status_of(folder: Path) -> dict[str, Any] | None:
         status = {"state": "ended", "updated": log.stat().st_mtime, "ranks": []}
     elif status is not None and status["state"] == "failed":
         with suppress(OSError, ValueError, KeyError):
-            failure = json.loads((folder / "failure.json").read_text())
+            failure = read_json(folder / "failure.json")
             status |= {name: failure[name] for name in ("kind", "suspects", "ranks")}
     return status and {"folder": str(folder)} | status
 

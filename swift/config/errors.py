@@ -1,7 +1,5 @@
 """Errors that the command line prints without a traceback, each with its exit code."""
 
-import errno
-
 
 class SwiftError(Exception):
     """A failure whose message says what happened, where, and how to mend it."""
@@ -29,10 +27,6 @@ class Terminated(BaseException):
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
-
-
-def is_out_of_room(error: OSError) -> bool:
-    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def outcome(error: BaseException | None) -> tuple[int, str]:

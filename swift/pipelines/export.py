@@ -12,10 +12,9 @@ from typing import Any
 from safetensors import SafetensorError
 
 from swift.config.data import ReadingFlags
-from swift.config.errors import SwiftError, UsageError
+from swift.config.errors import UsageError
 from swift.config.infer import ExportArguments, TrainedFlags
-from swift.llm.checkpoint.format import sync, write_json
-from swift.llm.checkpoint.run_folder import check_writable, draft_of
+from swift.llm.checkpoint.run_folder import check_writable
 from swift.llm.data.chat.renderer import Renderer, chosen_tool_format
 from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.data.store.inputs import read_system_prompt
@@ -31,8 +30,9 @@ from swift.llm.infer.trained import (
 from swift.llm.model.config import quantized_by
 from swift.llm.model.loading import stop_tokens
 from swift.llm.model.loading.preprocessor import Preprocessor
-from swift.llm.model.loading.source import ModelSource, read_json
+from swift.llm.model.loading.source import ModelSource
 from swift.pipelines.terminal import Terminal
+from swift.system.files import cannot_write, draft_folder, read_json, sync, write_json
 from swift.system.text import without_secrets
 
 _OF_A_MODEL = ("*.safetensors", "*.index.json", "pytorch_model*.bin", "*_config.json", "tokenizer.*", "chat_template.*")
@@ -79,16 +79,15 @@ def _merge(given: ExportArguments, adapter: Adapter, terminal: Terminal) -> Path
     recorded = read_json(adapter.folder / "args.json") if (adapter.folder / "args.json").is_file() else {}
     own = {"merged_from": _origin(given, adapter), "torch_dtype": args.torch_dtype}
     try:
-        with draft_of(target) as draft:
+        with draft_folder(target) as draft:
             with terminal.divert(Path(os.devnull)):
                 _write_model(args, source, adapter, draft)
                 notices = _write_prompting(args, source, adapter, recorded if args.load_args else {}, draft)
             write_json(draft / "args.json", without_secrets(recorded) | own)
-            for path in (*draft.iterdir(), draft):
-                sync(path)
+            sync(*draft.iterdir(), draft)
             _move_into_place(draft, target)
     except (OSError, SafetensorError) as error:
-        raise SwiftError(f"Cannot write {target}: {getattr(error, 'strerror', None) or error}.") from None
+        raise cannot_write(target, error) from None
     if not args.torch_dtype and read_json(target / "config.json").get("dtype") in ("bfloat16", "float16"):
         terminal.notice("The merged weights are rounded to 16 bits, as the base's are. --torch_dtype float32 is exact.")
     for text in notices:

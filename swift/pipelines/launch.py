@@ -16,6 +16,7 @@ from swift.config.launch import LaunchFlags
 from swift.config.nodes import NodePlan, number_in, under_torchrun
 from swift.ray import RayHelper, topology
 from swift.ray.driver import discovery
+from swift.system.resources import total_memory
 
 if TYPE_CHECKING:
     from swift.ray.launch.handshake import Offer
@@ -121,7 +122,7 @@ def planned_ranks(flags: LaunchFlags) -> Ranks:
     gpus, count = discovery.local_gpus(), _rank_count(flags)
     groups = parse_device_groups(flags.device_groups) if flags.device_groups else None
     groups = groups or topology.default_groups(count, len(gpus), flags.use_cpu, 1)
-    topology.fit_machine(groups, gpus, discovery.local_memory())
+    topology.fit_machine(groups, gpus, total_memory())
     return Ranks(groups.group_of(ROLE).size, groups.group_of(ROLE).device == "GPU", on_ray=True)
 
 

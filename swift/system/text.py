@@ -17,9 +17,9 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def json_line(value: Any) -> str:
-    """Other scripts stay legible, and nothing in it ends a line or acts on a terminal."""
-    text = json.dumps(value, ensure_ascii=False, default=str)
+def json_line(value: Any, indent: int | None = None) -> str:
+    """Keeps non-ASCII text legible, but escapes whatever would end a line or act on a terminal."""
+    text = json.dumps(value, ensure_ascii=False, default=str, indent=indent)
     return _UNSAFE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"
 
 

@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from swift import export_main
 from swift.cli.main import main
-from swift.llm.checkpoint.run_folder import draft_of
 from swift.llm.model.adapters import merge
+from swift.system.files import draft_folder
 
 IDS = torch.arange(20, 60)[None]
 VARIANTS = {
@@ -72,7 +72,7 @@ def test_a_target_is_whole_or_as_it_was(adapter, tmp_path, monkeypatch):
 
 def test_the_draft_of_a_killed_export_is_removed_and_that_of_a_running_one_is_not(adapter, tmp_path):
     target = tmp_path / "merged[1]"
-    with draft_of(target) as running:
+    with draft_folder(target) as running:
         (killed := tmp_path / ".merged[1].0123abcd.partial").mkdir()
         (killed / "1").write_text("half a shard")
         killed.with_suffix(".lock").touch()

@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from swift.llm.checkpoint import format
+from swift.llm.checkpoint.format import cannot_save, hand_in
 from swift.llm.checkpoint.integrity import FileFacts
 
 
@@ -54,8 +54,8 @@ class BackgroundWriter:
             (own := staging / f".rank-{self._rank}").mkdir()
             for write in copy.writers:
                 write(own)
-            self._report(Written(staging.name, self._rank, format.hand_in(own, staging), copy.state))
+            self._report(Written(staging.name, self._rank, hand_in(own, staging), copy.state))
         except (OSError, SafetensorError) as error:
-            self._error = format.cannot_write(staging, error)
+            self._error = cannot_save(staging, error)
         except Exception as error:
             self._error = error

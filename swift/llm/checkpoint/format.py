@@ -1,9 +1,7 @@
 """A checkpoint folder: how one is committed, recognised as whole, and pruned."""
 
 import json
-import os
 import shutil
-import uuid
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -13,6 +11,7 @@ from typing import Any
 from swift.config.errors import SwiftError, UsageError
 from swift.llm.checkpoint.integrity import FileFacts, is_cut_short
 from swift.llm.checkpoint.run_folder import set_aside
+from swift.system.files import cannot_write, hidden_beside, replacing, sync, write_json
 
 FORMAT_VERSION = 1
 JOB_FORMAT_VERSION = 1
@@ -144,11 +143,11 @@ def step_of(checkpoint: Path) -> int:
 
 def stage(checkpoint: Path) -> Path:
     """A hidden folder to fill. Its name is new each time, since a rank that was cut off may still be writing."""
-    staging = checkpoint.with_name(f".{checkpoint.name}.{uuid.uuid4().hex[:8]}.partial")
+    staging = hidden_beside(checkpoint)
     try:
         staging.mkdir()
     except OSError as error:
-        raise cannot_write(staging, error) from None
+        raise cannot_save(staging, error) from None
     return staging
 
 
@@ -170,18 +169,14 @@ def commit(staging: Path, checkpoint: Path, files: Mapping[str, FileFacts]) -> N
     sizes = {name: facts.size for name, facts in sorted(files.items())}
     samples = {name: facts.sample for name, facts in sorted(files.items()) if facts.sample is not None}
     write_json(staging / MANIFEST, {"format_version": FORMAT_VERSION, "files": sizes, "samples": samples})
-    for path in (staging / MANIFEST, *{(staging / name).parent for name in files}, staging):
-        sync(path)
+    sync(staging / MANIFEST, *{(staging / name).parent for name in files}, staging)
     set_aside(checkpoint)
     staging.rename(checkpoint)
     sync(checkpoint.parent)
 
 
-def cannot_write(staging: Path, error: Exception) -> SwiftError:
-    target = staging.with_name(staging.name.split(".")[1])
-    return SwiftError(
-        f"Cannot write {target}: {getattr(error, 'strerror', None) or error}. Earlier checkpoints are untouched."
-    )
+def cannot_save(staging: Path, error: Exception) -> SwiftError:
+    return cannot_write(staging.with_name(staging.name.split(".")[1]), error, "Earlier checkpoints are untouched.")
 
 
 def write_records(folder: Path, state: TrainerState, args: dict[str, Any], job: JobRecord | None = None) -> None:
@@ -191,25 +186,11 @@ def write_records(folder: Path, state: TrainerState, args: dict[str, Any], job: 
     write_json(folder / "args.json", args)
 
 
-def write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n", encoding="utf-8")
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def link(name: str, checkpoint: Path) -> None:
     """Points a link beside the checkpoint at it, where the file system has links."""
-    pending = checkpoint.with_name(f".{name}.partial")
-    with suppress(OSError):
-        pending.unlink(missing_ok=True)
-        pending.symlink_to(checkpoint.name)
-        pending.replace(checkpoint.with_name(name))
+    with suppress(OSError), replacing(checkpoint.with_name(name)) as draft:
+        draft.unlink(missing_ok=True)
+        draft.symlink_to(checkpoint.name)
 
 
 def prune(checkpoints: list[Path], limit: int | None, best: Path | None, spared: Collection[Path] = ()) -> list[Path]:
@@ -218,6 +199,6 @@ def prune(checkpoints: list[Path], limit: int | None, best: Path | None, spared:
     doomed = [folder for folder in checkpoints[:-1] if folder != best and folder not in spared][:excess]
     for folder in doomed:
         if folder.exists():
-            hidden = folder.rename(folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.pruned"))
+            hidden = folder.rename(hidden_beside(folder, "pruned"))
             shutil.rmtree(hidden, ignore_errors=True)  # never half there under its name
     return [folder for folder in checkpoints if folder not in doomed]

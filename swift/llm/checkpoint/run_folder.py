@@ -1,12 +1,9 @@
 """Makes and holds the folder that one run writes into."""
 
-import fcntl
-import glob
 import itertools
 import logging
 import os
 import re
-import secrets
 import shutil
 import time
 from collections.abc import Iterator
@@ -14,18 +11,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from swift.config.errors import UsageError
-from swift.config.train import TrainArguments
+from swift.system.locks import locked
 
 logger = logging.getLogger(__name__)
 
-
-_LOCK = ".lock"
 _LEFTOVERS = (".checkpoint-*.partial", ".checkpoint-*.pruned", ".rows-*")
 
 
-def output_folder(args: TrainArguments) -> Path:
-    model = os.path.basename(os.path.abspath(os.path.expanduser(args.model)))
-    return Path(args.output_dir or f"output/{model}").expanduser().resolve()
+def output_folder(output_dir: str | None, model: str) -> Path:
+    name = os.path.basename(os.path.abspath(os.path.expanduser(model)))
+    return Path(output_dir or f"output/{name}").expanduser().resolve()
 
 
 def check_writable(folder: Path) -> None:
@@ -42,10 +37,11 @@ def run_folder(parent: Path, add_version: bool) -> Iterator[Path]:
         try:
             parent.mkdir(parents=True, exist_ok=True)
             folder = _next_version(parent) if add_version else parent
-            _lock(folder, os.O_RDONLY, folder, stack)
+            stack.enter_context(locked(folder))
             if not add_version:  # On NFS, only the lock on a file reaches other machines.
-                _lock(folder / _LOCK, os.O_RDWR | os.O_CREAT, folder, stack)
-                stack.callback((folder / _LOCK).unlink, missing_ok=True)
+                stack.enter_context(locked(folder / ".lock"))
+        except BlockingIOError:
+            raise UsageError(f"Another job is writing to {folder}. Give this one its own --output_dir.") from None
         except OSError as error:
             raise UsageError(f"Cannot write to --output_dir {parent}: {error.strerror}.") from None
         for leftover in [path for pattern in _LEFTOVERS for path in folder.glob(pattern)]:  # Of a killed job.
@@ -56,54 +52,6 @@ def run_folder(parent: Path, add_version: bool) -> Iterator[Path]:
             if add_version and not (folder / "args.json").exists():  # refused before it began: no run to keep
                 shutil.rmtree(folder, ignore_errors=True)
             raise
-
-
-@contextmanager
-def draft_of(target: Path) -> Iterator[Path]:
-    """A hidden folder beside `target`, removed afterwards unless it was renamed. So are those of killed jobs."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    for lock in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}{_LOCK}"):
-        with suppress(OSError), lock.open("r+b") as file:
-            if take_lock(file.fileno()):
-                shutil.rmtree(lock.with_suffix(".partial"), ignore_errors=True)
-                lock.unlink()
-    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
-    with ExitStack() as stack:
-        _lock(draft.with_suffix(_LOCK), os.O_RDWR | os.O_CREAT, draft, stack)
-        stack.callback(draft.with_suffix(_LOCK).unlink, missing_ok=True)
-        stack.callback(shutil.rmtree, draft, ignore_errors=True)
-        draft.mkdir()
-        yield draft
-
-
-def is_locked(folder: Path) -> bool:
-    """A job holds a lock on its folder, which dies with it."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        finally:
-            os.close(descriptor)
-    return False
-
-
-def take_lock(descriptor: int) -> bool:
-    """False if another process holds it."""
-    with suppress(OSError):  # some network file systems have no locks
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-    return True
-
-
-def _lock(path: Path, mode: int, folder: Path, stack: ExitStack) -> None:
-    descriptor = os.open(path, mode, 0o666)
-    stack.callback(os.close, descriptor)
-    if not take_lock(descriptor):
-        raise UsageError(f"Another job is writing to {folder}. Give this one its own --output_dir.")
 
 
 def version_of(run: Path) -> int | None:

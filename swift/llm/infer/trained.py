@@ -15,8 +15,9 @@ from swift.config.infer import TrainedFlags
 from swift.config.model import ModelFlags
 from swift.llm.checkpoint import latest
 from swift.llm.checkpoint.integrity import FileFacts
-from swift.llm.model.loading.source import ModelSource, find_model, read_json
+from swift.llm.model.loading.source import ModelSource, find_model
 from swift.llm.model.settings import SourceSettings
+from swift.system.files import read_json
 
 if TYPE_CHECKING:
     from swift.llm.data.chat.template import ChatTemplate

@@ -1,7 +1,6 @@
 """Takes the rows of `swift infer` through the engines, in flat memory."""
 
 import asyncio
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +16,7 @@ from swift.llm.infer.messages import Answer, Piece, RequestError
 from swift.llm.infer.prompts import Prompter
 from swift.llm.infer.supervision.pool import Pool
 from swift.pipelines.terminal import Terminal
+from swift.system.resources import usable_cores
 from swift.system.text import printable
 
 _WINDOW = 32  # How far beyond a slow row the others may get, in engines' worths.
@@ -54,7 +54,7 @@ class Batch:
         self._task = self._bar.add_task("", total=self._questions.count, completed=results.written)
         self._began = self._reported = time.monotonic()
         tasks: set[asyncio.Task[None]] = set()
-        self._threads = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
+        self._threads = ThreadPoolExecutor(min(8, usable_cores()))
         with self._bar:
             try:
                 for index, record in enumerate(self._questions.records()):

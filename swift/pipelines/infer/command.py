@@ -19,12 +19,12 @@ from swift.llm.infer.batch.results import Results, unfinished_in
 from swift.llm.infer.batch.scores import score
 from swift.llm.infer.prompts import Prompter
 from swift.llm.infer.trained import source_for, weights_identity
-from swift.llm.model.loading.source import read_json
 from swift.pipelines.infer.batch import Batch
 from swift.pipelines.infer.chat import chat
 from swift.pipelines.infer.engine_plan import Plan, after_merging, make_plan
 from swift.pipelines.infer.engines import Prompters, joining, with_engines
 from swift.pipelines.terminal import Terminal
+from swift.system.files import read_json
 
 _SHAPE_THE_ANSWERS = (
     *("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "stop_words", "seed", "enable_thinking"),

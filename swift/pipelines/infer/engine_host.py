@@ -23,6 +23,7 @@ from swift.pipelines.launch import ROLE
 from swift.ray import GroupError, RayHelper, environment
 from swift.ray.driver import discovery
 from swift.ray.supervised_process import Tethered
+from swift.system.resources import usable_cores
 
 T = TypeVar("T")
 
@@ -169,7 +170,7 @@ class EngineHosts:
         elif self._takes:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(discovery.local_gpus()[: self._takes])
         if not self._on_gpu and not self._on_ray and self._layout.devices > 1:
-            cores = max(1, len(os.sched_getaffinity(0)) // self._layout.devices)
+            cores = max(1, usable_cores() // self._layout.devices)
             variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(cores))
         return variables
 

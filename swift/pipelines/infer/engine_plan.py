@@ -12,11 +12,11 @@ from swift.config.nodes import NodePlan, under_torchrun
 from swift.llm.infer.engines.backends import find_vllm
 from swift.llm.infer.engines.splits import Layout, check_split
 from swift.llm.infer.trained import Adapter, find_adapters, source_for, with_recorded
-from swift.llm.model.loading.source import read_json
 from swift.pipelines.export import merged_copy
 from swift.pipelines.launch import ROLE, Part, given_ranks, planned_ranks
 from swift.pipelines.terminal import Terminal
 from swift.ray.driver import discovery
+from swift.system.files import read_json
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from swift.config.errors import SwiftError, UsageError, is_out_of_room
+from swift.config.errors import UsageError
 from swift.llm.checkpoint.run_folder import run_folder
 from swift.llm.infer.engines import backends
 from swift.llm.infer.engines.splits import tower_does_not_divide
@@ -19,7 +19,6 @@ from swift.llm.infer.supervision.faults import EngineError, Fault
 from swift.llm.infer.supervision.pool import Pool, running
 from swift.llm.infer.trained import Adapter, source_for, with_recorded
 from swift.llm.model.config import default_dtype, kv_cache_bytes_per_token
-from swift.llm.model.loading.source import read_json
 from swift.pipelines.infer.engine_host import EngineHosts
 from swift.pipelines.infer.engine_plan import Plan, with_rank_count
 from swift.pipelines.launch import Part, cluster, given_ranks, report_idle, taking_part
@@ -27,7 +26,7 @@ from swift.pipelines.run import DEFAULT_PARENT
 from swift.pipelines.terminal import Terminal
 from swift.ray import RayHelper, deferring_signals
 from swift.ray.driver import discovery
-from swift.ray.lockstep.report.failure_report import write_json
+from swift.system.files import read_json, reporting_full_disk, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +45,7 @@ class Logs:
     def record(self, fault: Fault, name: str) -> None:
         self.faults += 1
         with suppress(OSError):
-            write_json(asdict(fault), self.folder / name)
+            write_json(self.folder / name, asdict(fault))
 
     def restarting(self, fault: Fault) -> None:
         self.record(fault, f"incidents/failure-{self.faults + 1}.json")
@@ -139,14 +138,11 @@ def _logs(given: str | None) -> Iterator[Logs]:
     ) as folder:
         logs = Logs(folder)
         try:
-            yield logs
+            with reporting_full_disk("the results or the logs"):
+                yield logs
         except EngineError as error:
             logs.record(error.fault, "failure.json")
             raise
-        except OSError as error:
-            if not is_out_of_room(error):
-                raise
-            raise SwiftError(f"Cannot write: {error.strerror}. Make room, and repeat the command.") from None
         finally:
             if not given and not logs.faults:
                 shutil.rmtree(folder, ignore_errors=True)

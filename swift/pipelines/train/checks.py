@@ -7,8 +7,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from swift.config.train import TrainArguments
 from swift.llm.checkpoint.run_folder import check_writable, output_folder
 from swift.llm.data.settings import DataSettings
@@ -22,6 +20,7 @@ from swift.llm.train.tracking import trackers
 from swift.pipelines.launch import Ranks, planned_ranks
 from swift.pipelines.terminal import Terminal
 from swift.pipelines.train.display import SftDisplay, size
+from swift.system.resources import total_memory
 
 
 def check_inputs(args: TrainArguments, terminal: Terminal, ranks: Callable[[], Ranks]) -> Origin:
@@ -48,7 +47,7 @@ def dry_run(args: TrainArguments) -> dict[str, Any]:
     with Terminal() as terminal, tempfile.TemporaryDirectory() as scratch:
         plan_ranks = cache(partial(planned_ranks, args))
         origin = check_inputs(args, terminal, plan_ranks)
-        check_writable(output_folder(args))
+        check_writable(output_folder(args.output_dir, args.model))
         ranks = plan_ranks()
         with terminal.divert(Path(os.devnull)):
             from swift.llm.train.memory.estimate import estimate  # slow to import
@@ -64,7 +63,7 @@ def dry_run(args: TrainArguments) -> dict[str, Any]:
             )
             need, room = estimate(job), _room(job, ranks)
         display = SftDisplay(terminal, job)
-        display.plan(getattr(files, "tokenizer", files), output_folder(args))
+        display.plan(getattr(files, "tokenizer", files), output_folder(args.output_dir, args.model))
         display.line("parameters", need.parameters)
         parts = f"weights {size(need.weights)}, training state {size(need.training_state)}"
         here = f"; this machine has {size(room)} a rank" if room else ""
@@ -88,6 +87,6 @@ def _room(job: Job, ranks: Ranks) -> float | None:
     import torch
 
     if not job.on_gpu:
-        return psutil.virtual_memory().total / ranks.count if ranks.on_one_machine else None
+        return total_memory() / ranks.count if ranks.on_one_machine else None
     gpus = range(ranks.gpus_of_each if job.spread else 1) if torch.cuda.is_available() else ()
     return sum(torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus) or None

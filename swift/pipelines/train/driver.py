@@ -6,7 +6,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from swift.config.errors import SwiftError, is_out_of_room
 from swift.config.train import TrainArguments
 from swift.llm.checkpoint.run_folder import output_folder, run_folder
 from swift.llm.data.store.dropped_rows import LISTING
@@ -20,26 +19,25 @@ from swift.pipelines.train.checks import check_inputs, dry_run
 from swift.pipelines.train.display import SftDisplay
 from swift.pipelines.train.worker import SftWorker
 from swift.ray import GroupError, RayHelper, Restarts, reported_alone
+from swift.system.files import reporting_full_disk
 
 
 def sft(args: TrainArguments) -> dict[str, Any]:
     """The result is empty in a process that only served another's job."""
     if args.dry_run:
         return dry_run(args)
-    with Terminal() as terminal, taking_part(args, output_folder(args), terminal.divert) as part:
-        try:
-            return _drive(args, part, terminal) if part.drives else {}
-        except OSError as error:
-            if not is_out_of_room(error):
-                raise
-            raise SwiftError(f"Cannot write to {output_folder(args)}: {error.strerror}.") from None
+    output = output_folder(args.output_dir, args.model)
+    with Terminal() as terminal, taking_part(args, output, terminal.divert) as part, reporting_full_disk(output):
+        return _drive(args, part, terminal) if part.drives else {}
 
 
 def _drive(args: TrainArguments, part: Part, terminal: Terminal) -> dict[str, Any]:
     with ExitStack() as held, ExitStack() as stack:  # The folder is held until the ranks have ended.
         start_ranks = cache(lambda: stack.enter_context(launch(args, part)))
         origin = check_inputs(args, terminal, start_ranks)
-        folder = held.enter_context(run_folder(origin.folder or output_folder(args), add_version=not origin.folder))
+        folder = held.enter_context(
+            run_folder(origin.folder or output_folder(args.output_dir, args.model), add_version=not origin.folder)
+        )
         origin.check_unchanged()
         scratch = tempfile.TemporaryDirectory(prefix=".rows-", dir=folder, ignore_cleanup_errors=True)
         rows = Path(held.enter_context(scratch))

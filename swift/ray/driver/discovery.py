@@ -52,10 +52,6 @@ def local_gpus() -> list[str]:
     return list(takewhile(lambda name: name in installed or name.startswith(("GPU-", "MIG-")), names))
 
 
-def local_memory() -> int:
-    return psutil.virtual_memory().total
-
-
 def _installed_gpus() -> int:
     """Asks NVML, which unlike CUDA leaves the process free to fork."""
     try:

@@ -10,8 +10,9 @@ from pathlib import Path
 from swift.config.errors import SwiftError
 from swift.ray.base import RayHelper
 from swift.ray.errors import GroupError
-from swift.ray.lockstep.report.failure_report import as_json, write_json
+from swift.ray.lockstep.report.failure_report import as_json
 from swift.ray.lockstep.snapshot import Diagnosis
+from swift.system.files import write_json
 
 logger = logging.getLogger(__name__)
 
@@ -72,5 +73,5 @@ class Restarts:
         shelf, when = self.folder / INCIDENTS, datetime.fromtimestamp(noticed).astimezone()
         facts = {"time": when.isoformat(timespec="seconds"), "training_step": step, "ranks_after": ranks}
         number = len(list(shelf.glob("failure-*.json"))) + 1
-        write_json(as_json(diagnosis) | facts, shelf / f"failure-{number}.json")
+        write_json(shelf / f"failure-{number}.json", as_json(diagnosis) | facts)
         (self.folder / "failure.json").unlink(missing_ok=True)

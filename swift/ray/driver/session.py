@@ -17,6 +17,7 @@ from swift.ray.driver.pickling import pack, pack_each
 from swift.ray.lockstep.snapshot import Diagnosis
 from swift.ray.protocol import Build, Cluster, Convict, Job, Regroup, Run, Script
 from swift.ray.timeouts import Deadlines
+from swift.system.resources import total_memory
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Session:
             # This machine is the whole cluster, so the answer need not wait for Ray.
             gpus = discovery.local_gpus()
             groups = groups or topology.default_groups(options.count, len(gpus), options.use_cpu, options.nodes)
-            self._gpus = topology.fit_machine(groups, gpus, discovery.local_memory())
+            self._gpus = topology.fit_machine(groups, gpus, total_memory())
         self._job = Job(
             cluster=cluster,
             groups=groups,

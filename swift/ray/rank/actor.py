@@ -21,6 +21,7 @@ from swift.ray.lockstep.snapshot import Snapshot
 from swift.ray.protocol import Script, Surroundings
 from swift.ray.rank import rendezvous, script_process
 from swift.ray.topology import Seat
+from swift.system.resources import usable_cores
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class RankActor:
     def seat(self) -> Seat:
         runtime = ray.get_runtime_context()
         gpus = runtime.get_accelerator_ids().get("GPU", [])
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        cores = usable_cores()
         ip, host = ray.util.get_node_ip_address(), socket.gethostname()
         gpu, own = str(gpus[0]) if gpus else None, environment.of_node()
         interface = os.environ.get("GLOO_SOCKET_IFNAME") or rendezvous.interface_of(ip)

@@ -3,17 +3,16 @@ import json
 import pytest
 
 from swift.config.errors import UsageError
-from swift.llm.checkpoint import format
-from swift.llm.checkpoint.format import TrainerState, prune, read_checkpoint, write_records
+from swift.llm.checkpoint.format import TrainerState, commit, hand_in, prune, read_checkpoint, stage, write_records
 from swift.llm.checkpoint.run_folder import run_folder
 
 
-def commit(folder, step):
-    staging = format.stage(target := folder / f"checkpoint-{step}")
+def saved(folder, step):
+    staging = stage(target := folder / f"checkpoint-{step}")
     (own := staging / ".own").mkdir()
     (own / "weights").write_bytes(b"12345678")
     write_records(own, TrainerState(global_step=step), {})
-    format.commit(staging, target, format.hand_in(own, staging))
+    commit(staging, target, hand_in(own, staging))
     return target
 
 
@@ -26,7 +25,7 @@ def commit(folder, step):
     ],
 )
 def test_a_damaged_checkpoint_is_refused(tmp_path, file, content, cause):
-    (commit(tmp_path, 1) / file).write_text(content)
+    (saved(tmp_path, 1) / file).write_text(content)
     with pytest.raises(UsageError, match=cause):
         read_checkpoint(tmp_path / "checkpoint-1")
 
@@ -36,7 +35,7 @@ def test_a_damaged_checkpoint_is_refused(tmp_path, file, content, cause):
     [(None, None, [1, 2, 3, 4]), (2, None, [3, 4]), (2, 1, [1, 4]), (1, 2, [2, 4]), (1, 4, [4])],
 )
 def test_pruning_spares_the_best_and_the_newest(tmp_path, limit, best, kept):
-    prune([commit(tmp_path, step) for step in (1, 2, 3, 4)], limit, tmp_path / f"checkpoint-{best}")
+    prune([saved(tmp_path, step) for step in (1, 2, 3, 4)], limit, tmp_path / f"checkpoint-{best}")
     assert sorted(path.name for path in tmp_path.iterdir()) == [f"checkpoint-{step}" for step in kept]
 
 

@@ -15,7 +15,8 @@ from jobs import LEARNING_RATE, ROWS_PER_STEP, STEPS, Jobs, assert_same_curves, 
 from oracle import train_text_model
 
 from swift.config.errors import SwiftError, UsageError
-from swift.llm.checkpoint import format, optimizer_state
+from swift.llm.checkpoint import optimizer_state
+from swift.llm.checkpoint.format import committed, read_checkpoint, step_of
 from swift.llm.checkpoint.run_folder import run_folder
 from swift.llm.train.tracking.run_log import RunLog
 
@@ -48,7 +49,7 @@ def after_step(step, action):
 
 
 def saved(folder):
-    return [format.step_of(path) for path in format.committed(folder)]
+    return [step_of(path) for path in committed(folder)]
 
 
 def test_training_goes_on_during_the_writing_and_does_not_change_what_is_written(jobs, whole):
@@ -74,7 +75,7 @@ def test_a_full_disk_ends_the_job_and_leaves_the_last_checkpoint(jobs, tmp_path)
 
     with patch.object(optimizer_state, "save_file", fill_up), pytest.raises(SwiftError, match="checkpoint-4: No space"):
         jobs.run(save_steps=2, save_total_limit=1, output_dir=tmp_path)
-    assert format.read_checkpoint(tmp_path / "last-checkpoint").state.global_step == 2
+    assert read_checkpoint(tmp_path / "last-checkpoint").state.global_step == 2
     assert not list(tmp_path.glob(".*"))
 
 

@@ -5,7 +5,6 @@ import hashlib
 import os
 import re
 import time
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from urllib.request import urlopen
 
 from swift.llm.data.bad_rows import BadRowError, quote
 from swift.llm.data.media_references import Media, MediaKind
+from swift.system.files import replacing
 
 MAX_DOWNLOAD_BYTES: dict[MediaKind, int] = {"image": 64 * 2**20, "video": 2**30}
 
@@ -62,11 +62,8 @@ class MediaFiles:
     def _keep(self, source: str, chunks: Iterable[bytes]) -> Path:
         path = self.downloads / hashlib.sha256(source.encode(errors="replace")).hexdigest()
         if not path.exists():
-            self.downloads.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(uuid.uuid4().hex)  # Another worker may be fetching the same.
-            with draft.open("wb") as file:
+            with replacing(path, many_writers=True) as draft, draft.open("wb") as file:
                 file.writelines(chunks)
-            draft.replace(path)
         return path
 
     def _download(self, url: str, limit: int) -> Iterator[bytes]:

@@ -12,8 +12,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-import psutil
-
 from swift.config.errors import UsageError
 from swift.llm.data.chat.conversation import Json
 from swift.llm.data.chat.renderer import Renderer
@@ -29,6 +27,7 @@ from swift.llm.data.store.encoder import Encoder, Kept
 from swift.llm.data.store.inputs import Inputs
 from swift.llm.data.store.row_store import RowStore, RowWriter
 from swift.system.parallel_map import parallel_map
+from swift.system.resources import free_memory, usable_cores
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -166,14 +165,13 @@ class Preparation:
     def _processes(self, enough: Enough | None) -> int:
         if self._settings.dataset_num_proc:
             return self._settings.dataset_num_proc
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         if enough:
             size = max(1000 * enough.rows, 4 * enough.tokens)
         else:
             size = sum(
                 path.stat().st_size for one in (*self.inputs.train, *self.inputs.validation) for path in one.paths()
             )
-        return max(1, min(size // BYTES_PER_WORKER, cores, psutil.virtual_memory().available // 2 // BYTES_OF_A_WORKER))
+        return max(1, min(size // BYTES_PER_WORKER, usable_cores(), free_memory() // 2 // BYTES_OF_A_WORKER))
 
 
 def prepare_data(

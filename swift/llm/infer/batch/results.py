@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from swift.config.errors import UsageError
-from swift.llm.checkpoint.run_folder import take_lock
+from swift.system.files import replacing
+from swift.system.locks import take_lock
 from swift.system.text import json_line
 
 FORMAT_VERSION = 1
@@ -111,13 +112,12 @@ class Results:
 
     def _rewrite_side(self, finished: bool) -> None:
         os.fsync(self._file.fileno())  # The lines that it forgets must be safe.
-        draft = self._side.with_suffix(".partial")
-        spool = draft.open("wb")
         header = {"format_version": FORMAT_VERSION, "job": self._job, "finished": finished}
-        spool.writelines(json_line(line).encode() for line in (header, *self.early.items()))
-        spool.flush()
-        os.fsync(spool.fileno())
-        draft.replace(self._side)
+        with replacing(self._side) as draft:
+            spool = draft.open("wb")
+            spool.writelines(json_line(line).encode() for line in (header, *self.early.items()))
+            spool.flush()
+            os.fsync(spool.fileno())
         if self._spool:
             self._spool.close()
         self._spool, self._spooled = spool, len(self.early)

@@ -11,8 +11,6 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-import psutil
-
 from swift.config.errors import UsageError
 from swift.config.infer import ServingFlags
 from swift.config.media import MediaLimits
@@ -20,6 +18,7 @@ from swift.llm.infer.engines.splits import Layout
 from swift.llm.infer.messages import Piece, Request, RequestError, Token
 from swift.llm.infer.trained import Adapter
 from swift.llm.model.loading.source import ModelSource
+from swift.system.resources import free_memory
 
 KEY = "VLLM_API_KEY"
 _BASE = "base"
@@ -145,7 +144,7 @@ class Vllm:
         options: dict[str, Any] = {"skip_mm_profiling": "mm_processor_kwargs" in self.options or None}
         if "VLLM_CPU_KVCACHE_SPACE" not in os.environ and not self.weights.flags.vllm_gpu_memory_utilization:
             needed = max(2**27, self.bytes_a_token * self.context * self.capacity)
-            options["kv_cache_memory_bytes"] = int(min(needed, psutil.virtual_memory().available * place.share / 4))
+            options["kv_cache_memory_bytes"] = int(min(needed, free_memory() * place.share / 4))
         return options
 
     def ask(self, request: Request, streaming: bool) -> tuple[str, dict[str, Any]]:

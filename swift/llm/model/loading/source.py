@@ -131,13 +131,6 @@ def find_model(settings: SourceSettings | str, with_weights: bool = True) -> Mod
     return source
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
-
-
 def missing_file(folder: Path) -> str | None:
     if not (folder / "config.json").is_file():
         return "config.json"

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from swift.llm.model.loading.source import read_json
+from swift.system.files import read_json
 
 FILE = "generation_config.json"
 

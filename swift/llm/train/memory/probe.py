@@ -4,9 +4,8 @@ import os
 import resource
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -19,8 +18,7 @@ from swift.llm.model.kernels.head import working_bytes
 from swift.llm.model.objective import Objective
 from swift.llm.model.parameters import full_shape
 from swift.llm.train.memory.sizing import Footprint
-
-_CGROUP = Path("/sys/fs/cgroup")
+from swift.system.resources import free_memory
 
 
 def free_bytes(device: torch.device) -> int:
@@ -28,11 +26,7 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError, KeyError):  # A container's limit, which reads "max" where there is none.
-        held = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))["anon"]
-        free = min(free, int((_CGROUP / "memory.max").read_text()) - int(held))
-    free //= int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    free = free_memory() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     return free if limit == resource.RLIM_INFINITY else min(free, limit - psutil.Process().memory_info().vms)
 

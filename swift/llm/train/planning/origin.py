@@ -11,7 +11,7 @@ from swift.config.train import TrainArguments
 from swift.config.tuning import OF_AN_ADAPTER
 from swift.llm.checkpoint import latest
 from swift.llm.checkpoint.format import read_records
-from swift.llm.checkpoint.run_folder import is_locked, output_folder, version_of
+from swift.llm.checkpoint.run_folder import output_folder, version_of
 from swift.llm.model.loading.overrides import ModelOverrides
 from swift.llm.model.loading.source import ModelSource
 from swift.llm.model.settings import SourceSettings
@@ -27,6 +27,7 @@ from swift.llm.train.planning.resume import (
     resumes_latest,
     start_from,
 )
+from swift.system.locks import is_locked
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ def find_origin(
     start = _first_start(args) if by_latest else find_start(args)
     source = find_model(inherit_base(args, start).settings(SourceSettings))
     owner = _ownership(args, source, start, layout)
-    if by_latest and (found := _newest_own(output_folder(args), owner)):
+    if by_latest and (found := _newest_own(output_folder(args.output_dir, args.model), owner)):
         start = start_from(found, args)
     elif by_latest and args.adapters:
         start = find_start(args.filled_in(resume_from_checkpoint=None))
@@ -66,7 +67,9 @@ def find_origin(
     resumes_own = start.resume is not None and owner.differences(start.resume.folder) == []
     inherited = owner.recorded_identity(start.resume) if start.resume and start.resume.args else {}
     is_named = bool(args.resume_from_checkpoint) and not by_latest
-    folder = None if args.add_version else _own_folder(output_folder(args), owner, start, is_named)
+    folder = (
+        None if args.add_version else _own_folder(output_folder(args.output_dir, args.model), owner, start, is_named)
+    )
     checkpoints = frozenset(latest.of_one_run(folder) if folder else ())
     args = inherit_base(args, start)
     source = replace(source, overrides=ModelOverrides.of(args.settings(SourceSettings)))

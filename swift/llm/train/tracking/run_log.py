@@ -11,6 +11,7 @@ from swift.llm.checkpoint.run_folder import set_aside
 from swift.llm.train.metrics import EvalMetrics, StepMetrics, eval_line, step_line
 from swift.llm.train.schedule import Schedule
 from swift.llm.train.tracking.trackers import Trackers
+from swift.system.files import replacing
 
 
 class RunLog:
@@ -31,11 +32,10 @@ class RunLog:
         self._close_file()
         self.step, self.history = state.global_step, list(state.log_history)
         self.window = [StepMetrics.from_json(saved) for saved in state.unlogged_steps]
-        draft = self._folder / ".logging.jsonl.partial"
-        self._file = draft.open("w", encoding="utf-8", buffering=1)
-        for line in self.history[self._elsewhere :]:
-            self.write(line)
-        draft.replace(self._folder / "logging.jsonl")
+        with replacing(self._folder / "logging.jsonl") as draft:
+            self._file = draft.open("w", encoding="utf-8", buffering=1)
+            for line in self.history[self._elsewhere :]:
+                self.write(line)
         self._trackers.rewind(self.step)
 
     def add_step(self, metrics: StepMetrics) -> dict[str, Any] | None:

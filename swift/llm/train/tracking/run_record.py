@@ -7,9 +7,23 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from swift.llm.checkpoint import format, latest
+from swift.llm.checkpoint import latest
 from swift.llm.checkpoint.background_writer import Written
-from swift.llm.checkpoint.format import JobRecord, TrainerState
+from swift.llm.checkpoint.format import (
+    JobRecord,
+    TrainerState,
+    cannot_save,
+    commit,
+    committed,
+    hand_in,
+    has_numbered_name,
+    link,
+    prune,
+    read_checkpoint,
+    stage,
+    step_of,
+    write_records,
+)
 from swift.llm.checkpoint.run_folder import set_aside, version_of
 from swift.llm.model.loading import stop_tokens
 from swift.llm.train.divergence import NonFiniteSteps
@@ -19,6 +33,7 @@ from swift.llm.train.planning.plan import Job
 from swift.llm.train.planning.resume import Start, has_optimizer
 from swift.llm.train.tracking.run_log import RunLog
 from swift.llm.train.tracking.trackers import Trackers
+from swift.system.files import write_json
 
 
 @dataclass
@@ -50,14 +65,14 @@ class RunRecord:
         self.last_checkpoint = job.resume.folder if job.resume else None
         continues_here = self.last_checkpoint is not None and self.last_checkpoint.parent == folder
         # Only this run's own checkpoints are ever pruned.
-        earlier = format.committed(folder) if continues_here else []
+        earlier = committed(folder) if continues_here else []
         earlier = [path for path in earlier if latest.began(path) == self._state.first_started]
-        self._checkpoints = [path for path in earlier if format.step_of(path) <= self._state.global_step]
+        self._checkpoints = [path for path in earlier if step_of(path) <= self._state.global_step]
         self._inherited = set(self._checkpoints)
         trackers = Trackers(job.args, folder, self._args())
         if not continues_here:
             set_aside(folder / "args.json")
-        format.write_json(folder / "args.json", self._args())
+        write_json(folder / "args.json", self._args())
         self.log = RunLog(folder, job.schedule, self._state, trackers, continues_here)
 
     @property
@@ -98,8 +113,8 @@ class RunRecord:
             earlier = [
                 path
                 for path in (resume.folder, *nearby)
-                if format.has_numbered_name(path)
-                and format.step_of(path) <= resume.state.global_step
+                if has_numbered_name(path)
+                and step_of(path) <= resume.state.global_step
                 and (path == resume.folder or latest.began(path) == self._state.first_started)
             ]
         return self._non_finite.checkpoints_before([*self._checkpoints, *filter(Path.exists, earlier)])
@@ -113,7 +128,7 @@ class RunRecord:
             "torch_compile": choices.compiled,
         }
         self._saved_at = time.monotonic()
-        format.write_json(self.folder / "args.json", self._args())
+        write_json(self.folder / "args.json", self._args())
 
     def add_step(self, metrics: StepMetrics) -> dict[str, Any] | None:
         self._non_finite = self._non_finite.after(metrics.step, finite=not metrics.skipped)
@@ -126,7 +141,7 @@ class RunRecord:
     def begin_checkpoint(self, step: int) -> Path:
         """Returns the folder for the ranks to write into."""
         target = self.folder / f"checkpoint-{step}"
-        self._pending = _Pending(target, format.stage(target), self._state_at(step, target), self._non_finite)
+        self._pending = _Pending(target, stage(target), self._state_at(step, target), self._non_finite)
         self._saved_at = time.monotonic()
         return self._pending.staging
 
@@ -142,23 +157,23 @@ class RunRecord:
         files = {name: facts for written in pending.reports.values() for name, facts in written.files.items()}
         try:
             self._processor.save_pretrained(own := pending.staging / ".committer")
-            format.write_json(own / stop_tokens.FILE, self.job.generation_config)
-            format.write_records(own, state, self._args(), JobRecord(self._identity, [*pending.non_finite.steps]))
-            format.commit(pending.staging, target, files | format.hand_in(own, pending.staging))
+            write_json(own / stop_tokens.FILE, self.job.generation_config)
+            write_records(own, state, self._args(), JobRecord(self._identity, [*pending.non_finite.steps]))
+            commit(pending.staging, target, files | hand_in(own, pending.staging))
         except Exception as error:  # The tokenizer's own code raises a bare Exception on a full disk.
-            raise format.cannot_write(pending.staging, error) from None
+            raise cannot_save(pending.staging, error) from None
         self._state, self.last_checkpoint, self._pending = state, target, None
-        format.link("last-checkpoint", target)
+        link("last-checkpoint", target)
         best = self.best_checkpoint
         if self.job.args.create_checkpoint_symlink:
-            format.link("last", target)
+            link("last", target)
             if best == target:
-                format.link("best", target)
+                link("best", target)
         kept = [path for path in self._checkpoints if path != target]
         ends_finite = state.global_step == state.max_steps and state.global_step not in pending.non_finite.steps
         spared = [] if ends_finite else pending.non_finite.checkpoints_before(kept)
         best = best and self.folder / best.name  # The folder may have moved since that path was recorded.
-        self._checkpoints = format.prune([*kept, target], self.job.args.save_total_limit, best, spared)
+        self._checkpoints = prune([*kept, target], self.job.args.save_total_limit, best, spared)
         return target
 
     def rewind(self, ranks: int) -> None:
@@ -166,7 +181,7 @@ class RunRecord:
         self._discard_pending()
         job = self._planned
         if found := latest.newest_whole(path for path in self._checkpoints[::-1] if path not in self._inherited):
-            job = replace(job, start=Start(found, format.read_checkpoint(found), has_optimizer(found)))
+            job = replace(job, start=Start(found, read_checkpoint(found), has_optimizer(found)))
         if ranks == self.job.ranks and self._settled:  # Dropout's masks depend on these two.
             kept = {name: self._settled[name] for name in ("max_tokens_per_micro_batch", "torch_compile")}
             job = replace(job, args=job.args.filled_in(**kept))
@@ -174,7 +189,7 @@ class RunRecord:
         self._state, self._evaluation = self.job.initial_state(), None
         self._non_finite = NonFiniteSteps.at(job.resume)
         self.last_checkpoint = job.resume.folder if job.resume else None
-        self._checkpoints = [path for path in self._checkpoints if format.step_of(path) <= self.first_step]
+        self._checkpoints = [path for path in self._checkpoints if step_of(path) <= self.first_step]
         self.log.rewind(self._state)
 
     def finish(self, model_info: str) -> dict[str, Any]:

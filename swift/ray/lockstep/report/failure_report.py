@@ -1,6 +1,5 @@
 """The failure report: the verdict, the ranks grouped by where they are, and what to try, on one screen."""
 
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from swift.ray.lockstep.judge.compare import holding_up
 from swift.ray.lockstep.snapshot import Diagnosis, Frame, RankState, Scene
 from swift.ray.lockstep.wording import describe, dtype_name, frame_name, name_ranks, place, users_first
 from swift.ray.timeouts import Deadlines
+from swift.system.files import write_json
 
 _MOST_PLACES = 4
 _MOST_HELPERS = 2
@@ -86,15 +86,7 @@ def rank_as_json(state: RankState) -> dict[str, Any]:
 
 
 def write_failure(diagnosis: Diagnosis, folder: Path) -> None:
-    write_json(as_json(diagnosis), folder / "failure.json")
-
-
-def write_json(document: dict[str, Any], path: Path) -> None:
-    """Readers never see half a file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.tmp")
-    draft.write_text(json.dumps(document, indent=2) + "\n")
-    draft.replace(path)
+    write_json(folder / "failure.json", as_json(diagnosis))
 
 
 def _whereabouts(ranks: Sequence[RankState], suspects: Sequence[int], depth: int) -> list[str]:

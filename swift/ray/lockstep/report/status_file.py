@@ -1,6 +1,5 @@
 """status.json: what the guard knows of a job, kept in its run folder for `swift status`."""
 
-import json
 import socket
 import threading
 import time
@@ -11,9 +10,10 @@ from typing import Any
 import psutil
 
 from swift.ray import timeouts
-from swift.ray.lockstep.report.failure_report import rank_as_json, write_json
+from swift.ray.lockstep.report.failure_report import rank_as_json
 from swift.ray.lockstep.snapshot import Scene
 from swift.system import processes
+from swift.system.files import read_json, write_json
 
 FILE = "status.json"
 POINTER = "run-folder"  # In a job's temporary folder, so that a running job is found from anywhere.
@@ -56,23 +56,23 @@ class Board:
             now = time.monotonic()
             ranks = [rank_as_json(state) | {"seconds_since_move": round(now - state.moved, 1)} for state in scene.ranks]
             document = {"state": "running", "updated": time.time(), "driver": self._driver, "ranks": ranks}
-            write_json(document, folder / FILE)
+            write_json(folder / FILE, document)
 
 
 def conclude(folder: Path, error: BaseException | None) -> None:
     """Record how the job ended, unless that is known already."""
     with suppress(OSError, ValueError):
-        document = json.loads((folder / FILE).read_text())
+        document = read_json(folder / FILE)
         if document["state"] == "running":
             state = "finished" if error is None else "failed" if isinstance(error, Exception) else "stopped"
             summary = str(error or "").partition("\n")[0]
-            write_json(document | {"state": state, "summary": summary, "updated": time.time()}, folder / FILE)
+            write_json(folder / FILE, document | {"state": state, "summary": summary, "updated": time.time()})
 
 
 def read(folder: Path) -> dict[str, Any] | None:
     """The status, with the state "killed" for a job that vanished without a word."""
     try:
-        document: dict[str, Any] = json.loads((folder / FILE).read_text())
+        document = read_json(folder / FILE)
         if document["state"] == "running" and not _lives(document["driver"], document["updated"]):
             document["state"] = "killed"
         return document if isinstance(document["ranks"], list) else None
