@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from swift.ray.lockstep.guard import Guard
-from swift.ray.lockstep.observe.monitor import Reading
+from swift.ray.lockstep.observe.monitor import RankReading
 from swift.ray.lockstep.report import failure_report
 from swift.ray.lockstep.snapshot import Collective, Death, Entries, Frame, GroupId, Snapshot
 from swift.ray.timeouts import Deadlines
@@ -46,18 +46,18 @@ def crossed(rank: int) -> Snapshot:
     return replace(behind, waiting="collective", unfinished=frozenset(["nccl"]), entries=entries)
 
 
-def only_odd(reading: Reading) -> Callable[[int], Reading]:
-    return lambda rank: reading if rank == ODD else Reading(rank, waiting(rank))
+def only_odd(reading: RankReading) -> Callable[[int], RankReading]:
+    return lambda rank: reading if rank == ODD else RankReading(rank, waiting(rank))
 
 
 CASES = {
-    "healthy": lambda rank: Reading(rank, replace(waiting(rank), entries=None)),
-    "absent": only_odd(Reading(ODD, replace(waiting(ODD, 3438, stuck=False), ended=True))),
-    "mismatch": only_odd(Reading(ODD, waiting(ODD, size=5))),
-    "deadlock": only_odd(Reading(ODD, crossed(ODD))),
-    "death": only_odd(Reading(ODD, death=Death("SIGKILL", 0.0))),
-    "asleep": only_odd(Reading(ODD, waiting(ODD, 3438, stuck=False))),
-    "dead link": lambda rank: Reading(rank, waiting(rank)),
+    "healthy": lambda rank: RankReading(rank, replace(waiting(rank), entries=None)),
+    "absent": only_odd(RankReading(ODD, replace(waiting(ODD, 3438, stuck=False), ended=True))),
+    "mismatch": only_odd(RankReading(ODD, waiting(ODD, size=5))),
+    "deadlock": only_odd(RankReading(ODD, crossed(ODD))),
+    "death": only_odd(RankReading(ODD, death=Death("SIGKILL", 0.0))),
+    "asleep": only_odd(RankReading(ODD, waiting(ODD, 3438, stuck=False))),
+    "dead link": lambda rank: RankReading(rank, waiting(rank)),
 }
 
 

@@ -19,7 +19,7 @@ from swift.ray.driver import discovery
 from swift.system.resources import total_memory
 
 if TYPE_CHECKING:
-    from swift.ray.launch.handshake import Offer
+    from swift.ray.launch.handshake import NodeResources
     from swift.ray.launch.head import Head
     from swift.ray.launch.torchrun import Leader
 
@@ -40,7 +40,7 @@ class Ranks:
 
 
 @dataclass(frozen=True)
-class Part:
+class LaunchRole:
     """This process's part in a job that several have launched."""
 
     drives: bool = True
@@ -51,20 +51,20 @@ class Part:
 @contextmanager
 def taking_part(
     flags: LaunchFlags, shared_folder: Path, divert: Callable[[Path], AbstractContextManager[object]] = nullcontext
-) -> Iterator[Part]:
+) -> Iterator[LaunchRole]:
     """Of the processes that NNODES or a torchrun has started, one drives. The others have served when this yields."""
     part = _take_part(flags, shared_folder, divert)
     try:
         yield part
     finally:
         if host := part.head or part.leader:
-            host.dismiss(*outcome(sys.exception()))
+            host.announce_exit(*outcome(sys.exception()))
 
 
 @contextmanager
-def launch(flags: LaunchFlags, part: Part | None = None) -> Iterator[Ranks]:
+def launch(flags: LaunchFlags, part: LaunchRole | None = None) -> Iterator[Ranks]:
     """One rank runs in place. Several run on Ray, where the guard watches them, unless a torchrun owns them."""
-    part = part or Part()
+    part = part or LaunchRole()
     if part.leader is not None:
         logger.warning(
             "Under torchrun there is no guard: a rank that stalls or falls out of step is not named, the others wait "
@@ -87,7 +87,7 @@ def launch(flags: LaunchFlags, part: Part | None = None) -> Iterator[Ranks]:
 
 
 @contextmanager
-def cluster(flags: LaunchFlags, part: Part, for_scripts: bool = False) -> Iterator[Ranks]:
+def cluster(flags: LaunchFlags, part: LaunchRole, for_scripts: bool = False) -> Iterator[Ranks]:
     """Ranks on Ray, even if there is only one."""
     try:
         RayHelper.initialize(
@@ -114,10 +114,10 @@ def planned_ranks(flags: LaunchFlags) -> Ranks:
         return Ranks(int(os.environ["WORLD_SIZE"]), _gpu_count(flags) > 0, on_ray=False, on_one_machine=False)
     joins = flags.use_ray and not discovery.choose_cluster(flags.ray_address, private=False).private
     if (plan := NodePlan.read(flags, os.environ)) and not joins:
-        offer = _offer(flags)
-        return Ranks(plan.nodes * offer.ranks, bool(offer.gpus), on_ray=True, on_one_machine=False)
+        resources = _node_resources(flags)
+        return Ranks(plan.nodes * resources.ranks, bool(resources.gpus), on_ray=True, on_one_machine=False)
     if joins or (_rank_count(flags) == 1 and not flags.use_ray):
-        with cluster(flags, Part(), for_scripts=True) if joins else launch(flags) as ranks:
+        with cluster(flags, LaunchRole(), for_scripts=True) if joins else launch(flags) as ranks:
             return ranks
     gpus, count = discovery.local_gpus(), _rank_count(flags)
     groups = parse_device_groups(flags.device_groups) if flags.device_groups else None
@@ -128,30 +128,30 @@ def planned_ranks(flags: LaunchFlags) -> Ranks:
 
 def _take_part(
     flags: LaunchFlags, shared_folder: Path, divert: Callable[[Path], AbstractContextManager[object]]
-) -> Part:
+) -> LaunchRole:
     if under_torchrun(os.environ):
         from swift.ray.launch.torchrun import Follower, Leader
 
         if number_in(os.environ, "RANK", least=0) == 0:
-            return Part(leader=Leader(flags.ddp_timeout))
+            return LaunchRole(leader=Leader(flags.ddp_timeout))
         Follower(flags.ddp_timeout).follow(divert)
-        return Part(drives=False)
+        return LaunchRole(drives=False)
     if (plan := NodePlan.read(flags, os.environ)) is None:
-        return Part()
+        return LaunchRole()
     if flags.use_ray and (address := flags.ray_address or os.environ.get("RAY_ADDRESS")):
         if plan.rank:
             raise UsageError(f"A job on the Ray cluster at {address} is started once. Run it on node 0 alone.")
-        return Part()
+        return LaunchRole()
     from swift.ray.launch import head, member
 
     if plan.rank == 0:
-        return Part(head=head.Head(plan, _offer(flags), shared_folder, flags.placement_timeout))
-    member.serve(plan, _offer(flags), shared_folder, flags.placement_timeout)
-    return Part(drives=False)
+        return LaunchRole(head=head.Head(plan, _node_resources(flags), shared_folder, flags.placement_timeout))
+    member.serve(plan, _node_resources(flags), shared_folder, flags.placement_timeout)
+    return LaunchRole(drives=False)
 
 
-def _offer(flags: LaunchFlags) -> "Offer":
-    from swift.ray.launch.handshake import Offer
+def _node_resources(flags: LaunchFlags) -> "NodeResources":
+    from swift.ray.launch.handshake import NodeResources
 
     gpus = [] if flags.use_cpu else discovery.local_gpus()
     ranks = given_ranks(flags) or len(gpus) or 1
@@ -161,7 +161,7 @@ def _offer(flags: LaunchFlags) -> "Offer":
         logger.warning("There is no GPU, so this node runs %d CPU rank%s.", ranks, "s" * (ranks > 1))
     common = {name: value for name, value in asdict(flags).items() if name not in _OF_EACH_NODE}
     digests = {name: hashlib.sha256(ascii(value).encode()).hexdigest()[:8] for name, value in common.items()}
-    return Offer(ranks, tuple(gpus[:ranks]), digests)
+    return NodeResources(ranks, tuple(gpus[:ranks]), digests)
 
 
 def _placement(flags: LaunchFlags, head: "Head | None", for_scripts: bool) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from swift.config.errors import UsageError
 from swift.config.nodes import under_torchrun
 from swift.config.run import RunArguments
 from swift.llm.checkpoint.run_folder import run_folder
-from swift.pipelines.launch import Part, cluster, taking_part
+from swift.pipelines.launch import LaunchRole, cluster, taking_part
 from swift.ray import GroupError, RayHelper, Restarts, Script
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def run(args: RunArguments, target: str, arguments: Sequence[str]) -> None:
             _drive(args, Script(target, tuple(arguments), args.module, port, 0, args.max_restarts), part, parent)
 
 
-def _drive(args: RunArguments, script: Script, part: Part, parent: Path) -> None:
+def _drive(args: RunArguments, script: Script, part: LaunchRole, parent: Path) -> None:
     if args.min_ranks and not args.max_restarts:
         logger.warning("--min_ranks has no effect without --max_restarts.")
     with cluster(args, part, for_scripts=True), run_folder(parent, add_version=not args.output_dir) as folder:

@@ -149,7 +149,7 @@ def out_of_step(summary: str, suspects: Sequence[int], evidence: Sequence[str] =
     advice = advice or "Look for code, files or libraries that differ by rank or by machine."
     diagnosis = Diagnosis("mismatch", summary, tuple(suspects), (), tuple(evidence), advice=advice)
     if RayHelper._session is not None:
-        RayHelper._session.convict(diagnosis)
+        RayHelper._session.abort(diagnosis)
     if context.current.folder is not None:
         write_failure(diagnosis, context.current.folder)
     raise LockstepError(diagnosis)

@@ -110,10 +110,10 @@ def _construct(instance: Any, init: Callable[..., None], arguments: Arguments) -
         init(*args, **kwargs)
         return
     # Packed first, since the driver's own `__init__` may change its arguments.
-    blueprint = session.blueprint(type(instance), getattr(instance, _ROLES), arguments)
+    spec = session.spec(type(instance), getattr(instance, _ROLES), arguments)
     _bind(instance, _Constructing(roles=()))
     init(*args, **kwargs)
-    _bind(instance, session.build(blueprint))
+    _bind(instance, session.build(spec))
 
 
 def _call(instance: Any, step: Step, arguments: Arguments) -> Any:

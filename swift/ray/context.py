@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from swift.ray.lockstep.observe.probe import Probe
+    from swift.ray.lockstep.observe.probe import RankProbe
     from swift.ray.signals import StopRequest
 
 
@@ -21,7 +21,7 @@ NODE_NAME, NODE_IP = "SWIFT_NODE_NAME", "SWIFT_NODE_IP"
 class Context:
     """This process's part in a job: a rank has a probe, a driver has what `RayHelper.attach` gave it."""
 
-    probe: "Probe | None" = None
+    probe: "RankProbe | None" = None
     folder: Path | None = None
     on_message: Callable[[int, object], None] | None = None
     post: Callable[[object], None] | None = None  # To rank 0, under an outside torchrun.
@@ -74,7 +74,7 @@ def interrupted() -> bool:
     """Whether the job has been asked to stop. Ranks learn it at different times, so they must vote on it."""
     if current.stop_request is not None:
         return current.stop_request.number is not None
-    return current.probe is not None and current.probe.spool.interrupt.exists()
+    return current.probe is not None and current.probe.mailbox.interrupt.exists()
 
 
 def note(text: str) -> None:

@@ -29,14 +29,14 @@ class Policy:
         if not callable(self.collect) and self.collect not in ("none", "flatten", "first"):
             raise ValueError(f"collect must be 'none', 'flatten', 'first' or a function, not {self.collect!r}")
 
-    def deal(self, size: int, arguments: Arguments) -> list[Arguments]:
+    def split(self, size: int, arguments: Arguments) -> list[Arguments]:
         """The arguments of each rank that runs, in rank order."""
         args, kwargs = arguments
         if self.execute == "first":
             return [arguments]
         if callable(self.dispatch):
-            dealt = (self.dispatch(size, rank, *args, **kwargs) for rank in range(size))
-            return [(tuple(rank_args), dict(rank_kwargs)) for rank_args, rank_kwargs in dealt]
+            per_rank = (self.dispatch(size, rank, *args, **kwargs) for rank in range(size))
+            return [(tuple(rank_args), dict(rank_kwargs)) for rank_args, rank_kwargs in per_rank]
         if self.dispatch == "all":
             return [arguments] * size
         return [

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from swift.ray import timeouts
 from swift.ray.context import NODE_IP, NODE_NAME
-from swift.ray.protocol import Cluster, Script, Surroundings
-from swift.ray.topology import Position, Seat
+from swift.ray.protocol import Cluster, DriverEnvironment, Script
+from swift.ray.topology import ActorLocation, Position
 
 LOOPBACK = "127.0.0.1"
 GROUP_MARK = "SWIFT_GROUP_ID"
@@ -62,7 +62,7 @@ def private_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="swift-", dir=root if usable else "/tmp"))
 
 
-def capture(forward: Sequence[str]) -> Surroundings:
+def capture(forward: Sequence[str]) -> DriverEnvironment:
     """The driver's folder, import path and forwarded variables. `forward` adds names or patterns."""
     try:
         cwd = os.getcwd()
@@ -75,7 +75,7 @@ def capture(forward: Sequence[str]) -> Surroundings:
     }
     path = _import_path()
     libraries = tuple(entry for entry in path if Path(entry).name in ("site-packages", "dist-packages"))
-    return Surroundings(cwd, path, variables, libraries)
+    return DriverEnvironment(cwd, path, variables, libraries)
 
 
 def hash_seed(variables: Mapping[str, str]) -> str:
@@ -135,9 +135,11 @@ def _for_own_ray(folder: Path, gpus: Sequence[str] | None, token: str) -> dict[s
     }
 
 
-def for_rank(position: Position, seat: Seat, forwarded: Mapping[str, str], private: bool) -> dict[str, str]:
+def for_rank(
+    position: Position, location: ActorLocation, forwarded: Mapping[str, str], private: bool
+) -> dict[str, str]:
     """Torchrun's variables but for the store's address, with the rank's devices and threads."""
-    defaults = {"OMP_NUM_THREADS": str(max(1, seat.cores // position.local_world_size))}
+    defaults = {"OMP_NUM_THREADS": str(max(1, location.cores // position.local_world_size))}
     fixed = {
         "RANK": str(position.rank),
         "WORLD_SIZE": str(position.world_size),
@@ -147,18 +149,18 @@ def for_rank(position: Position, seat: Seat, forwarded: Mapping[str, str], priva
         "GROUP_WORLD_SIZE": str(position.nodes),
         "CUDA_VISIBLE_DEVICES": ",".join(position.gpus),
         "PYTHONHASHSEED": hash_seed(forwarded),
-        NODE_NAME: seat.name,
-        NODE_IP: seat.ip,
+        NODE_NAME: location.name,
+        NODE_IP: location.ip,
     }
     if position.nodes == 1:
         # Otherwise they use the host name's address, which may be public, or unreachable from the host itself.
         interface = "lo" if sys.platform == "linux" else "lo0"
         (fixed if private else defaults).update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
-    elif seat.interface:  # The one that Ray's own traffic has shown to work.
-        defaults["GLOO_SOCKET_IFNAME"] = seat.interface
+    elif location.interface:  # The one that Ray's own traffic has shown to work.
+        defaults["GLOO_SOCKET_IFNAME"] = location.interface
     if private:
         fixed["HOME"] = os.environ["SWIFT_REAL_HOME"]
-    return {**defaults, **forwarded, **seat.variables, **fixed}
+    return {**defaults, **forwarded, **location.variables, **fixed}
 
 
 def as_torchrun(variables: Mapping[str, str], script: Script) -> dict[str, str]:
@@ -180,16 +182,16 @@ def without_launchers(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in variables.items() if not _matches(name, _LAUNCHERS)}
 
 
-def apply(surroundings: Surroundings, variables: Mapping[str, str]) -> None:
+def apply(driver_env: DriverEnvironment, variables: Mapping[str, str]) -> None:
     """Make this process a rank."""
     for name in [name for name in os.environ if _matches(name, ("TORCHELASTIC_*", "NPROC_PER_NODE", "NNODES"))]:
         del os.environ[name]
     os.environ.update(variables)
     # A node's own installed packages come before the driver's, which it may see through a shared file system.
-    code = [entry for entry in surroundings.path if entry not in surroundings.libraries and os.path.exists(entry)]
-    sys.path[:] = dict.fromkeys([*code, *sys.path, *filter(os.path.exists, surroundings.libraries)])
-    if surroundings.cwd is not None and os.path.isdir(surroundings.cwd):
-        os.chdir(surroundings.cwd)
+    code = [entry for entry in driver_env.path if entry not in driver_env.libraries and os.path.exists(entry)]
+    sys.path[:] = dict.fromkeys([*code, *sys.path, *filter(os.path.exists, driver_env.libraries)])
+    if driver_env.cwd is not None and os.path.isdir(driver_env.cwd):
+        os.chdir(driver_env.cwd)
 
 
 def _import_path() -> tuple[str, ...]:

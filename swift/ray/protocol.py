@@ -32,7 +32,7 @@ class Cluster:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class DriverEnvironment:
     """What a rank takes over from the driver."""
 
     cwd: str | None
@@ -42,7 +42,7 @@ class Surroundings:
 
 
 @dataclass(frozen=True)
-class Job:
+class JobSpec:
     """The first request. The reply is the job's device groups, with defaults filled in."""
 
     cluster: Cluster
@@ -54,11 +54,11 @@ class Job:
     deadlines: Deadlines
     exp_name: str
     start_ahead: bool
-    surroundings: Surroundings
+    driver_env: DriverEnvironment
 
 
 @dataclass(frozen=True)
-class Build:
+class BuildInstance:
     """Give an instance ranks on one device group, and run its `__init__` there."""
 
     key: int
@@ -66,12 +66,12 @@ class Build:
     class_name: str
     roles: tuple[str, ...]
     payload: bytes
-    surroundings: Surroundings
+    driver_env: DriverEnvironment
     folder: Path | None
 
 
 @dataclass(frozen=True)
-class Run:
+class RunStep:
     """Run a step. The reply is the packed results, in rank order."""
 
     key: int
@@ -100,26 +100,26 @@ class Script:
 
 
 @dataclass(frozen=True)
-class Launch:
+class RunScript:
     """Run a script on a device group. The reply comes when all of its processes have ended."""
 
     script: Script
     device_group: str
-    surroundings: Surroundings
+    driver_env: DriverEnvironment
     environment: dict[str, str]  # All of the driver's, for ranks on its own host.
     host: str
     folder: Path | None
 
 
 @dataclass(frozen=True)
-class Stop:
+class SignalScript:
     """Pass a signal to the running script. It has no reply of its own."""
 
     signal: int
 
 
 @dataclass(frozen=True)
-class Convict:
+class AbortGroup:
     """End the group that ran the last step, for a fault that the driver found. The answer is the error."""
 
     diagnosis: Diagnosis
@@ -136,34 +136,34 @@ class Regroup:
 
 
 @dataclass(frozen=True)
-class Release:
+class ReleaseInstance:
     """End ranks whose instance is gone. There is no reply."""
 
     key: int
 
 
 @dataclass(frozen=True)
-class Reply:
+class RequestResult:
     value: Any
 
 
 @dataclass(frozen=True)
-class Message:
+class RankMessage:
     rank: int
     payload: bytes
 
 
 @dataclass(frozen=True)
-class Output:
+class RankOutput:
     rank: int
     text: str
     stderr: bool = False
 
 
 @dataclass(frozen=True)
-class Notice:
+class WarningText:
     text: str
 
 
-Question = Build | Run | Launch | Convict | Regroup
-Event = Message | Output | Notice
+ControllerRequest = BuildInstance | RunStep | RunScript | AbortGroup | Regroup
+ControllerEvent = RankMessage | RankOutput | WarningText

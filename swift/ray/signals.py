@@ -10,8 +10,8 @@ from types import FrameType
 
 from swift.ray import context
 
-_ECHO = 0.05  # Wrappers such as `timeout` deliver one signal twice: to the process, and to its group.
-_WORD_FROM_THE_DRIVER = 3.0
+_DUPLICATE_WINDOW = 0.05  # Wrappers such as `timeout` deliver one signal twice: to the process, and to its group.
+_DRIVER_NOTICE = 3.0
 
 
 class StopRequest:
@@ -44,7 +44,7 @@ def deferring_signals(
 
     def on_signal(number: int, _: FrameType | None) -> None:
         arrivals.append(time.monotonic())
-        if arrivals[-1] - arrivals[0] <= _ECHO:
+        if arrivals[-1] - arrivals[0] <= _DUPLICATE_WINDOW:
             request.make(number)
         else:
             request.withdraw()
@@ -62,7 +62,7 @@ def deferring_signals(
             signal.raise_signal(request.number)
 
 
-def shield() -> None:
+def block_sigterm() -> None:
     """A scheduler may send SIGTERM to all of a job's processes at once. Ray's must last until the ranks have saved.
 
     Every process that is started from here inherits this, and is ended with SIGKILL.
@@ -70,7 +70,7 @@ def shield() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
-def unshield() -> None:
+def unblock_sigterm() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
@@ -87,7 +87,7 @@ def outlast_the_jobs_sigterm() -> None:
         if is_for_us_alone.is_set() or os.getpid() != rank:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        (timer := threading.Timer(_WORD_FROM_THE_DRIVER, decide)).daemon = True
+        (timer := threading.Timer(_DRIVER_NOTICE, decide)).daemon = True
         timer.start()
 
     rank = os.getpid()

@@ -23,7 +23,7 @@ _MARK = "SWIFT_TETHER"
 _MOST_STACKS, _FRAMES = 10, 3
 
 
-class Tethered:
+class SupervisedProcess:
     def __init__(self, words: Sequence[str], variables: Mapping[str, str], log: Path) -> None:
         self._mark = uuid.uuid4().hex
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -72,7 +72,7 @@ class Tethered:
                     ]
         return lines
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         with suppress(OSError):
             return processes.tail(self.log, min(2**18, self.log.stat().st_size - self._log_start))
         return ""

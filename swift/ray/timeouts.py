@@ -16,22 +16,22 @@ PLACEMENT_NOTICE = 15.0
 REGROUP = 5.0  # For a lost node to come back, before a group goes on with fewer ranks.
 STOP = 5.0
 SHUTDOWN = 30.0  # For scripts' signal handlers that are still at work, as under torchrun.
-LAST_WORDS = 1.0  # For those handlers after a verdict.
+EXIT_HANDLERS = 1.0  # For those handlers after a verdict.
 TORCH = 20 * 86_400.0  # Torch's own default, out of the guard's way. In milliseconds it still fits 32 bits.
 STATUS_INTERVAL = 1.0
 STATUS_STALE = 60.0  # For a job on another host, whose process cannot be looked up.
 
 # Nodes that form a cluster of their own.
-NODE_BEAT = 0.25
+NODE_HEARTBEAT = 0.25
 HANDSHAKE = 15.0
-LATECOMERS = 10.0  # For nodes that are still starting, when the job is bound to fail.
+LATE_NODES = 10.0  # For nodes that are still starting, when the job is bound to fail.
 NODE_LOST = 90.0
 
 # The guard.
 PROBE_INTERVAL = 0.2
 POLL_INTERVAL = 0.1
-CRUISE_INTERVAL = 0.5  # For a group that keeps moving, where closer looks would only take CPU time from it.
-CRUISE_AFTER = 5.0
+STEADY_POLL_INTERVAL = 0.5  # For a group that keeps moving, where closer looks would only take CPU time from it.
+STEADY_AFTER = 5.0
 POLLED_PER_SECOND = 4096  # Ranks. Larger groups are polled less often, which bounds the controller's load.
 USAGE_WINDOW = 1.0  # CPU time comes in ticks of 10 ms, so a shorter window cannot tell 2% from nothing.
 ENTRIES_WHEN_WAITING = 0.8  # Reading the recorder's entries is slow, so only a rank at rest does it.

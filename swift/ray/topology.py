@@ -24,7 +24,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Seat:
+class ActorLocation:
     """Where Ray put an actor."""
 
     node: str
@@ -116,33 +116,33 @@ def shortage(wanted: Sequence[Block], nodes: Sequence[float], free: float) -> st
     return text
 
 
-def rank_order(seats: Sequence[Seat]) -> list[int]:
+def rank_order(locations: Sequence[ActorLocation]) -> list[int]:
     """Indices of the seats, by node and then by GPU, so that a node's ranks are contiguous."""
 
     def key(index: int) -> tuple[int, str, int, str]:
-        gpu = seats[index].gpu or ""
+        gpu = locations[index].gpu or ""
         # By length first, so that GPU 10 follows GPU 9.
-        return seats[index].node_rank or 0, seats[index].node, len(gpu), gpu
+        return locations[index].node_rank or 0, locations[index].node, len(gpu), gpu
 
-    return sorted(range(len(seats)), key=key)
+    return sorted(range(len(locations)), key=key)
 
 
-def hosts(seats: Sequence[Seat]) -> list[str]:
+def hosts(locations: Sequence[ActorLocation]) -> list[str]:
     """Names for reports. Containers on different nodes often share a host name."""
-    alike = len({seat.host for seat in seats}) < len({seat.ip for seat in seats})
-    return [f"{seat.host} ({seat.ip})" if alike else seat.host for seat in seats]
+    alike = len({location.host for location in locations}) < len({location.ip for location in locations})
+    return [f"{location.host} ({location.ip})" if alike else location.host for location in locations]
 
 
-def positions(seats: Sequence[Seat]) -> list[Position]:
+def positions(locations: Sequence[ActorLocation]) -> list[Position]:
     """The position of each seat, for seats in rank order."""
     nodes: defaultdict[str, list[int]] = defaultdict(list)
-    for rank, seat in enumerate(seats):
-        nodes[seat.node].append(rank)
+    for rank, location in enumerate(locations):
+        nodes[location.node].append(rank)
     result = []
     for node_rank, ranks in enumerate(nodes.values()):
-        gpus = tuple(gpu for rank in ranks if (gpu := seats[rank].gpu) is not None)
+        gpus = tuple(gpu for rank in ranks if (gpu := locations[rank].gpu) is not None)
         for local_rank, rank in enumerate(ranks):
-            result.append(Position(rank, len(seats), local_rank, len(ranks), node_rank, len(nodes), gpus))
+            result.append(Position(rank, len(locations), local_rank, len(ranks), node_rank, len(nodes), gpus))
     return result
 
 

@@ -5,29 +5,29 @@ from hypothesis import strategies as st
 from swift.config.devices import parse_device_groups
 from swift.ray import PlacementError, environment, topology
 from swift.ray.dispatch import Policy
-from swift.ray.topology import Block, Seat
+from swift.ray.topology import ActorLocation, Block
 
 
 @given(st.lists(st.integers()), st.integers(1, 9))
 def test_slices_are_contiguous_and_even(items, size):
-    dealt = Policy("default", dispatch="slice").deal(size, ((items, "whole"), {"pairs": tuple(items)}))
-    parts = [args[0] for args, _ in dealt]
+    per_rank = Policy("default", dispatch="slice").split(size, ((items, "whole"), {"pairs": tuple(items)}))
+    parts = [args[0] for args, _ in per_rank]
     assert len(parts) == size
     assert [item for part in parts for item in part] == items
     assert max(map(len, parts)) - min(map(len, parts)) <= 1
-    assert all(args[1] == "whole" and kwargs["pairs"] == tuple(args[0]) for args, kwargs in dealt)
+    assert all(args[1] == "whole" and kwargs["pairs"] == tuple(args[0]) for args, kwargs in per_rank)
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 15)), min_size=1, unique=True))
 def test_ranks_are_contiguous_by_node_and_local_rank_indexes_the_gpus(places):
-    seats = [Seat(node, "", "", 0, str(gpu), 8) for node, gpu in places]
-    ordered = [seats[index] for index in topology.rank_order(seats)]
-    assert [(seat.node, int(seat.gpu)) for seat in ordered] == sorted(places)
-    for rank, (seat, position) in enumerate(zip(ordered, topology.positions(ordered), strict=True)):
-        variables = environment.for_rank(position, seat, {}, private=False)
+    locations = [ActorLocation(node, "", "", 0, str(gpu), 8) for node, gpu in places]
+    ordered = [locations[index] for index in topology.rank_order(locations)]
+    assert [(location.node, int(location.gpu)) for location in ordered] == sorted(places)
+    for rank, (location, position) in enumerate(zip(ordered, topology.positions(ordered), strict=True)):
+        variables = environment.for_rank(position, location, {}, private=False)
         assert int(variables["RANK"]) == rank
-        assert variables["CUDA_VISIBLE_DEVICES"].split(",")[int(variables["LOCAL_RANK"])] == seat.gpu
-        assert int(variables["LOCAL_WORLD_SIZE"]) == sum(node == seat.node for node, _ in places)
+        assert variables["CUDA_VISIBLE_DEVICES"].split(",")[int(variables["LOCAL_RANK"])] == location.gpu
+        assert int(variables["LOCAL_WORLD_SIZE"]) == sum(node == location.node for node, _ in places)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from swift.llm.infer.supervision.replica import Endpoint, Remains, Vitals
 from swift.pipelines.launch import ROLE
 from swift.ray import GroupError, RayHelper, environment
 from swift.ray.driver import discovery
-from swift.ray.supervised_process import Tethered
+from swift.ray.supervised_process import SupervisedProcess
 from swift.system.resources import usable_cores
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class Order:
 @RayHelper.worker(group=ROLE)
 class EngineHost:
     def __init__(self) -> None:
-        self._engine: Tethered | None = None
+        self._engine: SupervisedProcess | None = None
 
     @property
     def _rank(self) -> int:
@@ -78,7 +78,7 @@ class EngineHost:
             bypass = ",".join(
                 filter(None, [variables.get("no_proxy") or variables.get("NO_PROXY"), "127.0.0.1,localhost"])
             )
-            self._engine = Tethered(words, variables | {"no_proxy": bypass, "NO_PROXY": bypass}, order.log)
+            self._engine = SupervisedProcess(words, variables | {"no_proxy": bypass, "NO_PROXY": bypass}, order.log)
 
     @RayHelper.function(group=ROLE)
     def look(self) -> Vitals | None:
@@ -97,7 +97,7 @@ class EngineHost:
             return None
         stacks, self._engine = engine.stacks() if with_stacks else [], None
         engine.end()
-        return Remains(swift.ray.node_name(), str(engine.log), engine.last_words(), tuple(stacks))
+        return Remains(swift.ray.node_name(), str(engine.log), engine.log_tail(), tuple(stacks))
 
 
 class EngineHosts:

@@ -13,7 +13,7 @@ from swift.llm.infer.engines.backends import find_vllm
 from swift.llm.infer.engines.splits import Layout, check_split
 from swift.llm.infer.trained import Adapter, find_adapters, source_for, with_recorded
 from swift.pipelines.export import merged_copy
-from swift.pipelines.launch import ROLE, Part, given_ranks, planned_ranks
+from swift.pipelines.launch import ROLE, LaunchRole, given_ranks, planned_ranks
 from swift.pipelines.terminal import Terminal
 from swift.ray.driver import discovery
 from swift.system.files import read_json
@@ -117,7 +117,7 @@ def _layout(flags: ServingFlags) -> tuple[Layout, bool]:
     return layout, on_ray
 
 
-def with_rank_count(plan: Plan[F], part: Part) -> F:
+def with_rank_count(plan: Plan[F], part: LaunchRole) -> F:
     """The launch flags that give the plan its devices. The guard watches only the hosts, whose steps are short."""
     flags = replace(plan.flags, stall_timeout=max(plan.flags.stall_timeout, 180), min_ranks=None)
     counted = flags.device_groups or given_ranks(flags) or part.head

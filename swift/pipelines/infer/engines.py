@@ -21,7 +21,7 @@ from swift.llm.infer.trained import Adapter, source_for, with_recorded
 from swift.llm.model.config import default_dtype, kv_cache_bytes_per_token
 from swift.pipelines.infer.engine_host import EngineHosts
 from swift.pipelines.infer.engine_plan import Plan, with_rank_count
-from swift.pipelines.launch import Part, cluster, given_ranks, report_idle, taking_part
+from swift.pipelines.launch import LaunchRole, cluster, given_ranks, report_idle, taking_part
 from swift.pipelines.run import DEFAULT_PARENT
 from swift.pipelines.terminal import Terminal
 from swift.ray import RayHelper, deferring_signals
@@ -52,12 +52,14 @@ class Logs:
         logger.warning("%s\nStarting it again (fault %d).", fault, self.faults)
 
 
-def joining(plan: Plan[Any]) -> AbstractContextManager[Part]:
+def joining(plan: Plan[Any]) -> AbstractContextManager[LaunchRole]:
     """With NNODES, only node 0 drives."""
     return taking_part(plan.flags, Path(plan.flags.output_dir or DEFAULT_PARENT).expanduser().resolve())
 
 
-def with_engines(plan: Plan[Any], part: Part, terminal: Terminal, work: Callable[[Pool, Prompters], Awaitable[T]]) -> T:
+def with_engines(
+    plan: Plan[Any], part: LaunchRole, terminal: Terminal, work: Callable[[Pool, Prompters], Awaitable[T]]
+) -> T:
     """Runs `work` once every engine has answered. No engine outlives this call."""
     with ExitStack() as stack:
         logs = stack.enter_context(_logs(plan.flags.output_dir))

@@ -12,7 +12,7 @@ from swift.llm.data.store.dropped_rows import LISTING
 from swift.llm.data.store.prepare import HELD_OUT
 from swift.llm.train.planning.plan import plan_job
 from swift.llm.train.tracking.run_record import RunRecord
-from swift.pipelines.launch import Part, launch, taking_part
+from swift.pipelines.launch import LaunchRole, launch, taking_part
 from swift.pipelines.terminal import Terminal
 from swift.pipelines.train.attempt import Attempt
 from swift.pipelines.train.checks import check_inputs, dry_run
@@ -31,7 +31,7 @@ def sft(args: TrainArguments) -> dict[str, Any]:
         return _drive(args, part, terminal) if part.drives else {}
 
 
-def _drive(args: TrainArguments, part: Part, terminal: Terminal) -> dict[str, Any]:
+def _drive(args: TrainArguments, part: LaunchRole, terminal: Terminal) -> dict[str, Any]:
     with ExitStack() as held, ExitStack() as stack:  # The folder is held until the ranks have ended.
         start_ranks = cache(lambda: stack.enter_context(launch(args, part)))
         origin = check_inputs(args, terminal, start_ranks)

@@ -13,10 +13,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from swift.config.devices import Device, DeviceGroups
 from swift.config.errors import SwiftError, UsageError
 from swift.ray import topology
-from swift.ray.protocol import Job
+from swift.ray.protocol import JobSpec
 
 
-def connect(job: Job, folder: Path) -> DeviceGroups:
+def connect(job: JobSpec, folder: Path) -> DeviceGroups:
     """Start or join the job's cluster, and return its device groups."""
     if job.cluster.private:
         assert job.groups is not None

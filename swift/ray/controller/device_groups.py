@@ -15,15 +15,20 @@ from swift.ray.controller.placement import Reservations
 from swift.ray.controller.rank_group import RankGroup
 from swift.ray.controller.script_group import ScriptGroup
 from swift.ray.errors import GroupError, LockstepError
-from swift.ray.lockstep.report.status_file import Board
+from swift.ray.lockstep.report.status_file import StatusWriter
 from swift.ray.lockstep.snapshot import Diagnosis
-from swift.ray.protocol import Build, Event, Job, Launch, Run
-from swift.ray.rank.actor import Call, Construct, Invoke
+from swift.ray.protocol import BuildInstance, ControllerEvent, JobSpec, RunScript, RunStep
+from swift.ray.rank.actor import Construct, Invoke, RankCall
 
 
-class Fleet:
+class GroupManager:
     def __init__(
-        self, job: Job, groups: DeviceGroups, folder: Path, emit: Callable[[Event], None], board: Board
+        self,
+        job: JobSpec,
+        groups: DeviceGroups,
+        folder: Path,
+        emit: Callable[[ControllerEvent], None],
+        board: StatusWriter,
     ) -> None:
         self._job, self._folder, self._emit, self._board = job, folder, emit, board
         self._devices = {group.name: group for group in groups.groups}
@@ -45,7 +50,7 @@ class Fleet:
             except SwiftError:
                 del self._spare[name]  # The first build tries again, and reports what goes wrong.
 
-    def build(self, request: Build) -> None:
+    def build(self, request: BuildInstance) -> None:
         group = self._spare.pop(request.device_group, None) or self._new_group(request.device_group)
         self._groups[request.key] = group
         if not group.started:
@@ -55,21 +60,21 @@ class Fleet:
                 del self._groups[request.key]
                 raise
         calls = [
-            Call(
+            RankCall(
                 "__init__",
                 self._log(group, rank, request.folder),
-                Construct(request.payload, request.roles, request.surroundings, variables),
+                Construct(request.payload, request.roles, request.driver_env, variables),
             )
-            for rank, variables in enumerate(group.variables(request.surroundings))
+            for rank, variables in enumerate(group.variables(request.driver_env))
         ]
         self._step(request.key, calls, False, request.folder)
 
-    def run(self, request: Run) -> list[bytes]:
+    def run(self, request: RunStep) -> list[bytes]:
         if request.key in self._failures:
             raise self._failures[request.key]
         group = self._groups[request.key]
         calls = [
-            Call(
+            RankCall(
                 request.name,
                 self._log(group, rank, request.folder),
                 Invoke(payload, request.address, keep_result=rank == 0 or not request.first_result_only),
@@ -78,9 +83,9 @@ class Fleet:
         ]
         return self._step(request.key, calls, request.alone, request.folder)
 
-    def launch(self, request: Launch) -> None:
+    def launch(self, request: RunScript) -> None:
         self._script = group = ScriptGroup(self._job, self._devices[request.device_group], self._folder, self._emit)
-        group.on_scene = partial(self._board.post, request.folder)
+        group.on_view = partial(self._board.post, request.folder)
         try:
             group.start(self._reservations.bundles(group.devices), request.script.port)
             group.run(request)
@@ -105,7 +110,7 @@ class Fleet:
         group.stop_signal = number
         return True
 
-    def convict(self, diagnosis: Diagnosis) -> NoReturn:
+    def abort(self, diagnosis: Diagnosis) -> NoReturn:
         group = self._groups.get(self._last_key)
         self._fail(self._last_key, LockstepError(replace(diagnosis, ranks=group.guard.ranks if group else ())))
 
@@ -129,9 +134,9 @@ class Fleet:
     def _start(self, group: RankGroup) -> None:
         group.start(self._reservations.bundles(group.devices))
 
-    def _step(self, key: int, calls: list[Call], alone: bool, folder: Path | None) -> list[bytes]:
+    def _step(self, key: int, calls: list[RankCall], alone: bool, folder: Path | None) -> list[bytes]:
         self._last_key = key
-        self._groups[key].on_scene = partial(self._board.post, folder)
+        self._groups[key].on_view = partial(self._board.post, folder)
         try:
             return self._groups[key].step(calls, alone)
         except GroupError as error:

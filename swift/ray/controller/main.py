@@ -20,25 +20,37 @@ from typing import TYPE_CHECKING, NoReturn
 
 from swift.config.errors import SwiftError
 from swift.ray import signals, timeouts
-from swift.ray.lockstep.report.status_file import Board
-from swift.ray.protocol import Build, Convict, Event, Job, Launch, Question, Regroup, Release, Reply, Run, Stop
+from swift.ray.lockstep.report.status_file import StatusWriter
+from swift.ray.protocol import (
+    AbortGroup,
+    BuildInstance,
+    ControllerEvent,
+    ControllerRequest,
+    JobSpec,
+    Regroup,
+    ReleaseInstance,
+    RequestResult,
+    RunScript,
+    RunStep,
+    SignalScript,
+)
 from swift.system import processes
 
 if TYPE_CHECKING:
-    from swift.ray.controller.device_groups import Fleet
+    from swift.ray.controller.device_groups import GroupManager
 
 
 class Controller:
     def __init__(self, connection: Connection, driver: int, folder: Path) -> None:
         self._connection, self._driver, self._folder = connection, driver, folder
-        self._requests: queue.SimpleQueue[Question | Release] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[ControllerRequest | ReleaseInstance] = queue.SimpleQueue()
         self._stopping = threading.Lock()
-        self._fleet: Fleet | None = None
+        self._fleet: GroupManager | None = None
         self._private = True
 
     def serve(self) -> NoReturn:
         try:
-            job: Job = self._connection.recv()
+            job: JobSpec = self._connection.recv()
             self._private = job.cluster.private
             threading.Thread(target=self._read_requests, daemon=True).start()
             threading.Thread(target=self._watch_driver, daemon=True).start()
@@ -50,38 +62,40 @@ class Controller:
         finally:
             self._stop()
 
-    def _serve(self, job: Job) -> NoReturn:
+    def _serve(self, job: JobSpec) -> NoReturn:
         # Importing Ray takes a second, during which the driver must already be able to stop us.
         from swift.ray.controller.cluster import connect
-        from swift.ray.controller.device_groups import Fleet
+        from swift.ray.controller.device_groups import GroupManager
 
         groups = connect(job, self._folder)
-        self._fleet = fleet = Fleet(job, groups, self._folder, self._emit, Board(self._driver, self._folder))
+        self._fleet = fleet = GroupManager(
+            job, groups, self._folder, self._emit, StatusWriter(self._driver, self._folder)
+        )
         signal.signal(signal.SIGUSR1, lambda *_: fleet.interrupt())
-        self._emit(Reply(groups))
+        self._emit(RequestResult(groups))
         if job.cluster.private and job.start_ahead:
             self._fleet.start_ahead()
         while True:
             try:
                 match self._requests.get():
-                    case Build() as build:
+                    case BuildInstance() as build:
                         self._fleet.build(build)
-                        self._emit(Reply(None))
-                    case Run() as run:
-                        self._emit(Reply(self._fleet.run(run)))
-                    case Launch() as launch:
+                        self._emit(RequestResult(None))
+                    case RunStep() as run:
+                        self._emit(RequestResult(self._fleet.run(run)))
+                    case RunScript() as launch:
                         self._fleet.launch(launch)
-                        self._emit(Reply(None))
-                    case Convict(diagnosis):
-                        self._fleet.convict(diagnosis)
+                        self._emit(RequestResult(None))
+                    case AbortGroup(diagnosis):
+                        self._fleet.abort(diagnosis)
                     case Regroup(name, at_least):
-                        self._emit(Reply(self._fleet.regroup(name, at_least)))
-                    case Release(key):
+                        self._emit(RequestResult(self._fleet.regroup(name, at_least)))
+                    case ReleaseInstance(key):
                         self._fleet.release(key)
             except SwiftError as error:
                 self._emit(error)
 
-    def _emit(self, event: Event | Reply | SwiftError) -> None:
+    def _emit(self, event: ControllerEvent | RequestResult | SwiftError) -> None:
         with suppress(OSError):  # The driver is gone, and another thread is already stopping.
             self._connection.send(event)
 
@@ -90,7 +104,7 @@ class Controller:
             with suppress(EOFError, OSError):
                 while True:
                     request = self._connection.recv()
-                    if not isinstance(request, Stop):
+                    if not isinstance(request, SignalScript):
                         self._requests.put(request)
                     elif self._fleet is None or not self._fleet.stop_script(request.signal):
                         break  # No script has started, so there is nothing to wait for.
@@ -123,5 +137,5 @@ def main() -> NoReturn:
     descriptor, driver, folder = sys.argv[1:]
     os.set_inheritable(int(descriptor), False)
     processes.adopt_orphans()
-    signals.shield()
+    signals.block_sigterm()
     Controller(Connection(int(descriptor)), int(driver), Path(folder)).serve()

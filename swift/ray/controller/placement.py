@@ -14,7 +14,7 @@ from swift.config.devices import DeviceGroup, DeviceGroups
 from swift.ray import timeouts, topology
 from swift.ray.controller import cluster
 from swift.ray.errors import PlacementError
-from swift.ray.protocol import Job, Notice
+from swift.ray.protocol import JobSpec, WarningText
 
 _FIRST_NOTICE = 1.0
 
@@ -37,10 +37,12 @@ class Bundle:
 class Reservations:
     """The job's devices. A device group is reserved at its first use, and all instances on it share that."""
 
-    def __init__(self, job: Job, groups: DeviceGroups, emit: Callable[[Notice], None]) -> None:
+    def __init__(self, job: JobSpec, groups: DeviceGroups, emit: Callable[[WarningText], None]) -> None:
         self._job, self._groups, self._emit = job, groups, emit
         self._held: dict[str, list[PlacementGroup]] = {}
-        self._doubted: dict[str, Any] = {}  # A ping for each node that fell silent. Ray takes a minute to drop one.
+        self._silent_nodes: dict[
+            str, Any
+        ] = {}  # A ping for each node that fell silent. Ray takes a minute to drop one.
         # Counted once, or the ranks of a lost node would crowd onto the others.
         self._cpus = sum(cluster.capacity("CPU")) if job.cpus_may_be_shared else None
 
@@ -56,7 +58,7 @@ class Reservations:
         whole = sum(placement.bundle_count for placement in held) == wanted.size and all(map(is_created, held))
         if whole and (self._job.cluster.private or not silent):
             return wanted
-        self._doubted |= {node: cluster.ping(node) for node in silent}
+        self._silent_nodes |= {node: cluster.ping(node) for node in silent}
         return self._reserve(wanted, at_least, renewing=True)
 
     def close(self) -> None:
@@ -89,7 +91,7 @@ class Reservations:
                     group = self._request(smaller)
             if shared and waited >= next_notice:
                 clock = f"{waited:.0f} of {limit:g} s"
-                self._emit(Notice(f"Waiting for room for {wanted.name!r} ({clock}): {self._shortage(wanted)}."))
+                self._emit(WarningText(f"Waiting for room for {wanted.name!r} ({clock}): {self._shortage(wanted)}."))
                 next_notice += timeouts.PLACEMENT_NOTICE
             if waited >= limit:
                 self._remove(group.name)
@@ -107,19 +109,19 @@ class Reservations:
 
     def _request(self, group: DeviceGroup) -> DeviceGroup:
         self._remove(group.name)
-        elsewhere = {"ray.io/node-id": f"!in({','.join(self._doubted)})"}
+        elsewhere = {"ray.io/node-id": f"!in({','.join(self._silent_nodes)})"}
         self._held[group.name] = [
             placement_group(
                 [{block.device: block.share}] * block.ranks,
                 "STRICT_PACK" if block.one_node else "PACK",
-                bundle_label_selector=[elsewhere] * block.ranks if self._doubted else None,
+                bundle_label_selector=[elsewhere] * block.ranks if self._silent_nodes else None,
             )
             for block in self._blocks(group)
         ]
         return group
 
     def _most_that_fits(self, wanted: DeviceGroup, at_least: int) -> DeviceGroup:
-        nodes = cluster.capacity(wanted.device, without=self._doubted.keys())
+        nodes = cluster.capacity(wanted.device, without=self._silent_nodes.keys())
         ours = sum(placement.bundle_count for placement in self._held[wanted.name] if is_created(placement))
         unused = int(cluster.free(wanted.device) / self._blocks(wanted)[0].share + 1e-6)
         sizes = range(min(wanted.size, ours + unused), at_least - 1, -1)
@@ -128,15 +130,15 @@ class Reservations:
 
     def _a_node_came_back(self) -> bool:
         back = False
-        for node, ping in list(self._doubted.items()):
+        for node, ping in list(self._silent_nodes.items()):
             with suppress(RayError):  # No answer yet, or Ray has dropped the node.
                 ray.get(ping, timeout=0)
-                del self._doubted[node]
+                del self._silent_nodes[node]
                 back = True
         return back
 
     def _shortage(self, group: DeviceGroup) -> str:
-        nodes = cluster.capacity(group.device, without=self._doubted.keys())
+        nodes = cluster.capacity(group.device, without=self._silent_nodes.keys())
         return topology.shortage(self._blocks(group), nodes, min(cluster.free(group.device), sum(nodes)))
 
 

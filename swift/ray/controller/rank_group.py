@@ -17,15 +17,15 @@ from swift.ray import environment, timeouts, topology
 from swift.ray.controller.placement import Bundle, is_created
 from swift.ray.errors import WorkerError, error_for
 from swift.ray.lockstep.guard import Guard
-from swift.ray.lockstep.judge.lost_nodes import Absence, blame_nodes
-from swift.ray.lockstep.observe.monitor import Monitor, Reading
-from swift.ray.lockstep.observe.rank_mailbox import Spool
-from swift.ray.lockstep.snapshot import Diagnosis, Scene
-from swift.ray.protocol import Event, Job, Message, Notice, Output, Surroundings
-from swift.ray.rank.actor import Call, Outcome, RankActor
+from swift.ray.lockstep.judge.lost_nodes import NodeSilence, blame_nodes
+from swift.ray.lockstep.observe.monitor import Monitor, RankReading
+from swift.ray.lockstep.observe.rank_mailbox import RankMailbox
+from swift.ray.lockstep.snapshot import Diagnosis, GroupView
+from swift.ray.protocol import ControllerEvent, DriverEnvironment, JobSpec, RankMessage, RankOutput, WarningText
+from swift.ray.rank.actor import RankActor, RankCall, RankOutcome
 
 # The bundle holds the whole GPU. An actor asks for a sliver, only to be told which one it is.
-_GPU_SLIVER = 0.001
+_GPU_FRACTION = 0.001
 _Rank: Any = ray.remote(RankActor)
 _Monitor: Any = ray.remote(Monitor)
 
@@ -33,14 +33,16 @@ _Monitor: Any = ray.remote(Monitor)
 class RankGroup:
     guard: Guard
 
-    def __init__(self, job: Job, devices: DeviceGroup, folder: Path, emit: Callable[[Event], None]) -> None:
+    def __init__(
+        self, job: JobSpec, devices: DeviceGroup, folder: Path, emit: Callable[[ControllerEvent], None]
+    ) -> None:
         self.devices = devices
         self.started = self.interrupted = False
-        self.on_scene: Callable[[Scene], None] = lambda _: None
+        self.on_view: Callable[[GroupView], None] = lambda _: None
         self._job, self._folder, self._emit = job, folder, emit
         self._id = uuid.uuid4().hex
         self._actors: list[Any] = []
-        self._seats: list[topology.Seat] = []
+        self._locations: list[topology.ActorLocation] = []
         self._nodes: dict[str, list[int]] = {}  # The ranks on each.
         self._monitors: dict[str, Any] = {}  # By node.
         self._polls: dict[Any, str] = {}  # The node of each reading that has been asked for.
@@ -49,64 +51,64 @@ class RankGroup:
         self._bundles: list[Bundle] = []
         self._told_to_stop = False
         self._master: dict[str, str] = {}
-        self._spools: dict[int, Spool] = {}
+        self._mailboxes: dict[int, RankMailbox] = {}
         self._judged = self._last_still = time.monotonic()
 
     @property
     def _interval(self) -> float:
-        cruising = self._judged - self._last_still > timeouts.CRUISE_AFTER
-        shortest = timeouts.CRUISE_INTERVAL if cruising else timeouts.POLL_INTERVAL
+        is_steady = self._judged - self._last_still > timeouts.STEADY_AFTER
+        shortest = timeouts.STEADY_POLL_INTERVAL if is_steady else timeouts.POLL_INTERVAL
         return max(shortest, self.devices.size / timeouts.POLLED_PER_SECOND)
 
     def start(self, bundles: list[Bundle], port: int = 0) -> None:
         self._bundles = bundles
         try:
-            self._seat_actors(bundles)
+            self._create_actors(bundles)
             self._start_monitors()
             self._open_rendezvous(port)
             self._join()
         except SwiftError:
             self.close()
             raise
-        pids = [seat.pid for seat in self._seats]
-        self.guard = Guard(list(zip(topology.hosts(self._seats), pids, strict=True)), self._job.deadlines)
+        pids = [location.pid for location in self._locations]
+        self.guard = Guard(list(zip(topology.hosts(self._locations), pids, strict=True)), self._job.deadlines)
         self.started = True
 
-    def variables(self, surroundings: Surroundings) -> list[dict[str, str]]:
+    def variables(self, driver_env: DriverEnvironment) -> list[dict[str, str]]:
         """Each rank's environment."""
         shared = self._master | {environment.GROUP_MARK: self._id}
         return [
-            environment.for_rank(position, seat, surroundings.variables, self._job.cluster.private) | shared
-            for position, seat in zip(topology.positions(self._seats), self._seats, strict=True)
+            environment.for_rank(position, location, driver_env.variables, self._job.cluster.private) | shared
+            for position, location in zip(topology.positions(self._locations), self._locations, strict=True)
         ]
 
-    def step(self, calls: list[Call], alone: bool) -> list[bytes]:
+    def step(self, calls: list[RankCall], alone: bool) -> list[bytes]:
         """Run the calls on the first ranks. Returns their results, or raises the guard's verdict."""
         guard, self._judged = self.guard, time.monotonic()
         self._asked = dict.fromkeys(self._asked, self._judged)
         guard.begin(calls[0].name, len(calls), alone, self._judged)
         running = {self._actors[rank].run.remote(guard.turn, call): rank for rank, call in enumerate(calls)}
-        outcomes: dict[int, Outcome] = {}
+        outcomes: dict[int, RankOutcome] = {}
         while True:
             for rank, outcome in self._gather(running):
                 outcomes[rank] = outcome
                 guard.returned(rank, outcome.snapshot, time.monotonic())
-            if not running and not guard.troubled:
+            if not running and not guard.has_failure:
                 break
             self._pass_on_interrupt()
             self._poll()
             self._judge()
 
-        if any(outcome.spooled for outcome in outcomes.values()):
+        if any(outcome.has_mail for outcome in outcomes.values()):
             self._drain()
         if guard.counts_in_doubt():
             running = {actor.inspect.remote(): rank for rank, actor in enumerate(self._actors)}
-            while running or guard.troubled:
+            while running or guard.has_failure:
                 for rank, snapshot in self._gather(running):
                     guard.returned(rank, snapshot, time.monotonic())
                 self._poll()
                 self._judge()
-        self.on_scene(guard.scene(time.monotonic()))
+        self.on_view(guard.view(time.monotonic()))
         return [outcomes[rank].result for rank in range(len(calls))]
 
     def close(self) -> set[str]:
@@ -126,29 +128,29 @@ class RankGroup:
                 ray.kill(actor)
         return answered
 
-    def _seat_actors(self, bundles: list[Bundle]) -> None:
+    def _create_actors(self, bundles: list[Bundle]) -> None:
         for index, bundle in enumerate(bundles):
             options = self._options(str(index), PlacementGroupSchedulingStrategy(bundle.placement, bundle.index))
-            gpus = _GPU_SLIVER if self.devices.device == "GPU" else 0
+            gpus = _GPU_FRACTION if self.devices.device == "GPU" else 0
             self._actors.append(_Rank.options(num_gpus=gpus, **options).remote())
-        seats = self._all([actor.seat.remote() for actor in self._actors])
-        order = topology.rank_order(seats)
+        locations = self._all([actor.location.remote() for actor in self._actors])
+        order = topology.rank_order(locations)
         self._actors = [self._actors[index] for index in order]
-        self._seats = [seats[index] for index in order]
+        self._locations = [locations[index] for index in order]
 
     def _start_monitors(self) -> None:
-        for rank, seat in enumerate(self._seats):
-            self._nodes.setdefault(seat.node, []).append(rank)
+        for rank, location in enumerate(self._locations):
+            self._nodes.setdefault(location.node, []).append(rank)
         root = self._folder if self._job.cluster.private else None
-        pids = [seat.pid for seat in self._seats]
+        pids = [location.pid for location in self._locations]
         for index, node in enumerate(self._nodes):
             options = self._options(f"monitor-{index}", NodeAffinitySchedulingStrategy(node, soft=False))
             self._monitors[node] = _Monitor.options(**options).remote(self._on_node(node, pids), self._id, root)
-        by_node = self._on_each_node(lambda node: self._monitors[node].spools.remote())
-        self._spools = {rank: spool for node_spools in by_node for rank, spool in node_spools.items()}
+        by_node = self._on_each_node(lambda node: self._monitors[node].mailboxes.remote())
+        self._mailboxes = {rank: mailbox for node_mailboxes in by_node for rank, mailbox in node_mailboxes.items()}
 
     def _open_rendezvous(self, port: int) -> None:
-        host = environment.LOOPBACK if len(self._nodes) == 1 else self._seats[0].ip
+        host = environment.LOOPBACK if len(self._nodes) == 1 else self._locations[0].ip
         (bound,) = self._all([self._actors[0].listen.remote(host, port)])
         if isinstance(bound, OSError):
             raise UsageError(
@@ -161,7 +163,7 @@ class RankGroup:
         for ranks, problem in zip(self._nodes.values(), problems, strict=True):
             if problem:
                 raise UsageError(
-                    f"The rendezvous at {host}:{bound} cannot be reached from {self._seats[ranks[0]].name}: "
+                    f"The rendezvous at {host}:{bound} cannot be reached from {self._locations[ranks[0]].name}: "
                     f"{problem}.\nThe nodes need all TCP ports open to each other. Check the firewall."
                 )
 
@@ -173,7 +175,7 @@ class RankGroup:
         rank_of = dict(zip(references, ranks or range(len(references)), strict=True))
         pending, deadline = references, time.monotonic() + timeouts.START
         while pending:
-            done, pending = ray.wait(pending, num_returns=len(pending), timeout=timeouts.CRUISE_INTERVAL)
+            done, pending = ray.wait(pending, num_returns=len(pending), timeout=timeouts.STEADY_POLL_INTERVAL)
             for reference in done:
                 try:
                     ray.get(reference)
@@ -186,7 +188,7 @@ class RankGroup:
         return list(ray.get(references))
 
     def _not_started(self, rank: int, why: RayError | str) -> SwiftError:
-        where = f" on {self._seats[rank].name}" if self._seats else f" on {self._bundles[rank].node_name()}"
+        where = f" on {self._locations[rank].name}" if self._locations else f" on {self._bundles[rank].node_name()}"
         if isinstance(why, RayTaskError):
             last = str(why).strip().splitlines()[-1]
             return UsageError(f"Rank {rank} cannot start{where}: {last}\nInstall the same packages on every node.")
@@ -197,11 +199,11 @@ class RankGroup:
         return {rank: pids[rank] for rank in self._nodes[node]}
 
     def _join(self) -> None:
-        surroundings = self._job.surroundings
+        driver_env = self._job.driver_env
         self._all(
             [
-                self._actors[rank].join.remote(self._spools[rank], surroundings, variables)
-                for rank, variables in enumerate(self.variables(surroundings))
+                self._actors[rank].join.remote(self._mailboxes[rank], driver_env, variables)
+                for rank, variables in enumerate(self.variables(driver_env))
             ]
         )
 
@@ -210,7 +212,7 @@ class RankGroup:
         options = {"name": name, "num_cpus": 0, "scheduling_strategy": strategy}
         if not self._job.cluster.private:
             # The seed must be there when Python starts. A private cluster's workers inherit it, which is faster.
-            seed = environment.hash_seed(self._job.surroundings.variables)
+            seed = environment.hash_seed(self._job.driver_env.variables)
             options["runtime_env"] = {"env_vars": {"PYTHONHASHSEED": seed, environment.GROUP_MARK: self._id}}
         return options
 
@@ -238,7 +240,7 @@ class RankGroup:
             node = self._polls.pop(reference)
             del self._asked[node]
             try:
-                readings: list[Reading] = ray.get(reference)
+                readings: list[RankReading] = ray.get(reference)
             except RayError as error:
                 self._lost.add(node)
                 for rank in self._nodes[node]:
@@ -247,11 +249,11 @@ class RankGroup:
             for reading in readings:
                 self.guard.observe(reading, time.monotonic())
                 if reading.output:
-                    self._emit(Output(reading.rank, reading.output))
+                    self._emit(RankOutput(reading.rank, reading.output))
                 if reading.errors:
-                    self._emit(Output(reading.rank, reading.errors, stderr=True))
+                    self._emit(RankOutput(reading.rank, reading.errors, stderr=True))
                 for payload in reading.messages:
-                    self._emit(Message(reading.rank, payload))
+                    self._emit(RankMessage(reading.rank, payload))
 
     def _drain(self, timeout: float | None = None) -> None:
         """Pass on all that the ranks have written so far. A reading that is under way may predate some of it."""
@@ -261,24 +263,26 @@ class RankGroup:
     def _judge(self) -> None:
         now = time.monotonic()
         if now - self._judged > timeouts.SILENT + 2 * self._interval:
-            self.guard.overlook(now - self._judged, now)
+            self.guard.discount_pause(now - self._judged, now)
             self._asked = dict.fromkeys(self._asked, now)
         self._judged = now
-        self.on_scene(scene := self.guard.scene(now))
-        if self.guard.troubled or scene.since_work > timeouts.USAGE_WINDOW + self._interval:
+        self.on_view(view := self.guard.view(now))
+        if self.guard.has_failure or view.since_work > timeouts.USAGE_WINDOW + self._interval:
             self._last_still = now
         if warning := self.guard.warning(now):
-            self._emit(Notice(warning))
+            self._emit(WarningText(warning))
         diagnosis = self.guard.verdict(now)
         if not self._job.cluster.private:
-            diagnosis = blame_nodes(diagnosis, scene, self._absences(now), self._job.deadlines)
+            diagnosis = blame_nodes(diagnosis, view, self._node_silences(now), self._job.deadlines)
         if diagnosis:
             self._drain(timeouts.SETTLE)
             raise error_for(diagnosis)
 
-    def _absences(self, now: float) -> list[Absence]:
+    def _node_silences(self, now: float) -> list[NodeSilence]:
         return [
-            Absence(self._seats[ranks[0]].name, tuple(ranks), now - self._asked.get(node, now), node in self._lost)
+            NodeSilence(
+                self._locations[ranks[0]].name, tuple(ranks), now - self._asked.get(node, now), node in self._lost
+            )
             for node, ranks in self._nodes.items()
         ]
 

@@ -7,54 +7,54 @@ from swift.ray import environment, timeouts, topology
 from swift.ray.controller.rank_group import RankGroup
 from swift.ray.errors import GroupError
 from swift.ray.lockstep.guard import Guard
-from swift.ray.protocol import Launch
+from swift.ray.protocol import RunScript
 
 
 class ScriptGroup(RankGroup):
     stop_signal: int | None = None  # Set from another thread, when the driver is told to stop.
 
-    def run(self, request: Launch) -> None:
+    def run(self, request: RunScript) -> None:
         """Returns when all processes have ended, or raises the guard's verdict."""
         self._launch(request)
         try:
             while self.stop_signal is None:
                 self._look()
                 self._judge()
-                if self.guard.all_gone and not self.guard.troubled:
+                if self.guard.all_gone and not self.guard.has_failure:
                     return
         except GroupError:
-            self._stop(signal.SIGTERM, idle=timeouts.LAST_WORDS, longest=timeouts.LAST_WORDS)
+            self._stop(signal.SIGTERM, idle=timeouts.EXIT_HANDLERS, longest=timeouts.EXIT_HANDLERS)
             raise
         self._stop(self.stop_signal, idle=timeouts.STOP, longest=timeouts.SHUTDOWN)
 
     def _join(self) -> None:
         """The actors stay light: it is their children that import torch."""
 
-    def _launch(self, request: Launch) -> None:
-        surroundings = request.surroundings
+    def _launch(self, request: RunScript) -> None:
+        driver_env = request.driver_env
         pids = self._all(
             [
                 actor.launch.remote(
                     request.script,
-                    self._spools[rank],
-                    surroundings.cwd,
-                    request.environment if self._is_drivers(seat, request) else None,
+                    self._mailboxes[rank],
+                    driver_env.cwd,
+                    request.environment if self._is_drivers(location, request) else None,
                     variables | environment.as_torchrun(variables, request.script),
                 )
-                for rank, (actor, seat, variables) in enumerate(
-                    zip(self._actors, self._seats, self.variables(surroundings), strict=True)
+                for rank, (actor, location, variables) in enumerate(
+                    zip(self._actors, self._locations, self.variables(driver_env), strict=True)
                 )
             ]
         )
         self._actors[0].serve.remote()  # As under torchrun, the store outlives rank 0's script.
         self._on_each_node(lambda node: self._monitors[node].follow.remote(self._on_node(node, pids)))
-        self.guard = Guard(list(zip(topology.hosts(self._seats), pids, strict=True)), self._job.deadlines)
+        self.guard = Guard(list(zip(topology.hosts(self._locations), pids, strict=True)), self._job.deadlines)
         self._judged = self._last_still = time.monotonic()
         self.guard.begin(request.script.name, len(pids), False, self._judged)
 
-    def _is_drivers(self, seat: topology.Seat, request: Launch) -> bool:
+    def _is_drivers(self, location: topology.ActorLocation, request: RunScript) -> bool:
         """A node that ran the command itself has an environment of its own."""
-        return self._job.cluster.private or (seat.host == request.host and seat.node_rank is None)
+        return self._job.cluster.private or (location.host == request.host and location.node_rank is None)
 
     def _look(self) -> None:
         time.sleep(self._interval)
@@ -66,7 +66,7 @@ class ScriptGroup(RankGroup):
         for monitor in self._monitors.values():
             monitor.signal.remote(number)
         while not self.guard.all_gone and (waited := time.monotonic() - began) < longest:
-            if min(waited, self.guard.scene(time.monotonic()).since_work) >= idle:
+            if min(waited, self.guard.view(time.monotonic()).since_work) >= idle:
                 break
             self._look()
         self._drain(timeouts.SETTLE)

@@ -22,7 +22,17 @@ from swift.ray import context, environment, timeouts
 from swift.ray.errors import GroupError
 from swift.ray.lockstep.report import status_file
 from swift.ray.lockstep.report.failure_report import write_failure
-from swift.ray.protocol import Job, Launch, Message, Notice, Output, Question, Release, Reply, Stop
+from swift.ray.protocol import (
+    ControllerRequest,
+    JobSpec,
+    RankMessage,
+    RankOutput,
+    ReleaseInstance,
+    RequestResult,
+    RunScript,
+    SignalScript,
+    WarningText,
+)
 from swift.system import processes
 
 log = logging.getLogger("swift.ray")
@@ -32,10 +42,10 @@ _CONTROLLER = "from swift.ray.controller.main import main; main()"
 _NO_DNS = "[c10d] The hostname of the client socket cannot be retrieved"  # Because we allow it no name server.
 
 
-class Link:
+class ControllerLink:
     """Starts a controller. Closing the link, or dying, makes the controller end everything that it started."""
 
-    def __init__(self, job: Job, gpus: Sequence[str] | None) -> None:
+    def __init__(self, job: JobSpec, gpus: Sequence[str] | None) -> None:
         self.closed = False
         self._job = job
         self._groups: DeviceGroups | None = None
@@ -69,7 +79,7 @@ class Link:
                 cluster = self._job.cluster
                 if not self._connection.poll(timeouts.START if cluster.private else timeouts.JOIN):
                     if cluster.private:
-                        raise SwiftError(f"Ray did not start within {timeouts.START:.0f} s.{self._last_words()}")
+                        raise SwiftError(f"Ray did not start within {timeouts.START:.0f} s.{self._log_tail()}")
                     raise UsageError(f"No Ray cluster answered at {cluster.address} within {timeouts.JOIN:.0f} s.")
                 answer = self._read_answer()
                 if isinstance(answer, SwiftError):
@@ -81,7 +91,7 @@ class Link:
         assert self._groups is not None
         return self._groups
 
-    def ask(self, request: Question) -> Any:
+    def ask(self, request: ControllerRequest) -> Any:
         with self._turn:
             if self.closed or os.getpid() != self._owner:
                 raise SwiftError("This worker's ranks have ended, by RayHelper.teardown() or an interrupt.")
@@ -91,7 +101,7 @@ class Link:
             try:
                 self.joined()
                 self._send(request)
-                answer = self._read_answer(copy_to=request.folder if isinstance(request, Launch) else None)
+                answer = self._read_answer(copy_to=request.folder if isinstance(request, RunScript) else None)
             except BaseException:
                 self.close()  # An interrupt leaves the ranks in mid-step, and a running method cannot be cancelled.
                 raise
@@ -110,7 +120,7 @@ class Link:
 
     def relay(self, number: int) -> None:
         """Pass a signal to the running script. A signal handler calls this, while `ask` waits."""
-        self._send(Stop(number))
+        self._send(SignalScript(number))
 
     def interrupt(self) -> None:
         """By a signal, since the handler that calls this may have cut into a message."""
@@ -124,7 +134,7 @@ class Link:
             return
         try:
             while self._released and not self._asking and not self.closed:
-                self._send(Release(self._released.pop()))
+                self._send(ReleaseInstance(self._released.pop()))
         finally:
             self._turn.release()
 
@@ -145,34 +155,34 @@ class Link:
             # We are called from `finally` or at exit, so the exception on its way out is how the job ended.
             status_file.conclude(self._run_folder, sys.exception() or getattr(sys, "last_value", None))
 
-    def _send(self, request: Question | Release | Stop) -> None:
+    def _send(self, request: ControllerRequest | ReleaseInstance | SignalScript) -> None:
         with suppress(ConnectionError):  # The next read says why the controller is gone.
             self._connection.send(request)
 
-    def _read_answer(self, copy_to: Path | None = None) -> Reply | SwiftError:
+    def _read_answer(self, copy_to: Path | None = None) -> RequestResult | SwiftError:
         while True:
             try:
                 event = self._connection.recv()
             except (EOFError, ConnectionError):
                 if self.closed:
                     raise SwiftError("RayHelper.teardown() ended the ranks during a step.") from None
-                raise SwiftError(f"The connection to Ray was lost.{self._last_words()}") from None
+                raise SwiftError(f"The connection to Ray was lost.{self._log_tail()}") from None
             match event:
-                case Message(rank, payload):
+                case RankMessage(rank, payload):
                     context.deliver(rank, payload)
-                case Output():
+                case RankOutput():
                     _show(event, copy_to)
-                case Notice(text):
+                case WarningText(text):
                     log.warning("%s", text)
-                case Reply() | SwiftError():
+                case RequestResult() | SwiftError():
                     return event
 
-    def _last_words(self) -> str:
+    def _log_tail(self) -> str:
         lines = processes.tail(self._folder / "controller.log").splitlines()[-8:]
         return "".join(f"\n  {line[:200]}" for line in lines)
 
 
-def _show(output: Output, copy_to: Path | None) -> None:
+def _show(output: RankOutput, copy_to: Path | None) -> None:
     lines = output.text.replace("\r\n", "\n").strip("\r").replace("\r", "\n").removesuffix("\n").split("\n")
     stream = sys.stderr if output.stderr else sys.stdout
     text = "".join(f"[rank {output.rank}] {line}\n" for line in lines if _NO_DNS not in line)

@@ -17,11 +17,11 @@ def pack(cls: type, value: object) -> bytes:
     return packed
 
 
-def pack_each(cls: type, dealt: list[Arguments]) -> list[bytes]:
+def pack_each(cls: type, per_rank: list[Arguments]) -> list[bytes]:
     """Pickle each rank's arguments, and those that ranks share only once."""
-    distinct = {id(arguments): arguments for arguments in dealt}
+    distinct = {id(arguments): arguments for arguments in per_rank}
     packed = {key: pack(cls, arguments) for key, arguments in distinct.items()}
-    return [packed[id(arguments)] for arguments in dealt]
+    return [packed[id(arguments)] for arguments in per_rank]
 
 
 @contextmanager

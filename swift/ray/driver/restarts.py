@@ -20,19 +20,19 @@ INCIDENTS = "incidents"
 
 
 @dataclass(frozen=True)
-class Fault:
+class FaultSignature:
     kind: str
     suspects: frozenset[int]
     step: int | None
     """None for a script, whose steps we cannot see."""
 
 
-def is_mishap(diagnosis: Diagnosis) -> bool:
+def is_transient(diagnosis: Diagnosis) -> bool:
     """A fault of a machine or the network, as opposed to one that the same code and data would repeat."""
-    return diagnosis.kind in ("rank_died", "stall") or (diagnosis.cause is not None and diagnosis.cause.victim)
+    return diagnosis.kind in ("rank_died", "stall") or (diagnosis.cause is not None and diagnosis.cause.secondary)
 
 
-def why_not_again(fault: Fault, earlier: list[Fault], limit: int) -> str | None:
+def refusal_to_restart(fault: FaultSignature, earlier: list[FaultSignature], limit: int) -> str | None:
     if len(earlier) >= limit:
         return f"--max_restarts {limit} is used up"
     if fault.step is not None and fault in earlier:
@@ -45,15 +45,15 @@ class Restarts:
     folder: Path
     limit: int
     min_ranks: int | None = None
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[FaultSignature] = field(default_factory=list)
 
     def recover(self, error: GroupError, step: int | None = None) -> int:
         """Finds devices for another attempt and returns their number, or raises `error` if there is to be none."""
         diagnosis, noticed = error.diagnosis, time.time()
-        if not self.limit or not is_mishap(diagnosis):
+        if not self.limit or not is_transient(diagnosis):
             raise error
-        fault = Fault(diagnosis.kind, frozenset(diagnosis.suspects), step)
-        if reason := why_not_again(fault, self.faults, self.limit):
+        fault = FaultSignature(diagnosis.kind, frozenset(diagnosis.suspects), step)
+        if reason := refusal_to_restart(fault, self.faults, self.limit):
             logger.warning("The job is not restarted: %s.", reason)
             raise error
         self.faults.append(fault)

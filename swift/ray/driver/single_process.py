@@ -25,7 +25,7 @@ def reported_alone(folder: Path | None, rank: int = 0) -> Iterator[None]:
         state = RankState(rank, socket.gethostname(), os.getpid(), Snapshot(raised=cause))
         diagnosis = Diagnosis("rank_error", f"Rank {rank} raised: {cause.summary}", (rank,), (state,), cause=cause)
         with suppress(OSError):  # A full disk may be the very failure that is being reported.
-            if folder is not None and not (cause.victim and (folder / "failure.json").exists()):
+            if folder is not None and not (cause.secondary and (folder / "failure.json").exists()):
                 write_failure(diagnosis, folder)
         if isinstance(error, SwiftError):
             raise

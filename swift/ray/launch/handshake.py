@@ -19,7 +19,7 @@ _LONGEST_LINE = 1 << 16
 
 
 @dataclass(frozen=True)
-class Offer:
+class NodeResources:
     """What a node brings to the job."""
 
     ranks: int
@@ -32,7 +32,7 @@ class Offer:
         return "GPU" if self.gpus else "CPU"
 
 
-class Line:
+class NodeConnection:
     """Any failure, garbage included, is an OSError."""
 
     def __init__(self, connection: socket.socket) -> None:

@@ -19,7 +19,7 @@ from swift.config.nodes import NodePlan
 from swift.ray import signals, timeouts
 from swift.ray.errors import PlacementError
 from swift.ray.launch import handshake
-from swift.ray.launch.handshake import Line, Offer
+from swift.ray.launch.handshake import NodeConnection, NodeResources
 from swift.ray.launch.ray_node import RayNode
 from swift.ray.protocol import Cluster
 
@@ -38,9 +38,9 @@ class _Member:
 
 
 class Head:
-    def __init__(self, plan: NodePlan, offer: Offer, shared_folder: Path, patience: float) -> None:
-        self._plan, self._offer = plan, offer
-        self._deadline, self._patience = time.monotonic() + patience, patience
+    def __init__(self, plan: NodePlan, resources: NodeResources, shared_folder: Path, timeout: float) -> None:
+        self._plan, self._resources = plan, resources
+        self._deadline, self._timeout = time.monotonic() + timeout, timeout
         self._members: dict[int, _Member] = {}
         self._refused: dict[int, str] = {}
         self._fatal: str | None = None
@@ -61,21 +61,21 @@ class Head:
         self._await(lambda _: True, "arrive")
         routes = [member.sees_us_at for member in list(self._members.values())]
         ip = next((ip for ip in routes if not ipaddress.ip_address(ip).is_loopback), _ONE_MACHINE)
-        node = self._stack.enter_context(closing(RayNode(0, self._offer, self._token, ip)))
+        node = self._stack.enter_context(closing(RayNode(0, self._resources, self._token, ip)))
         node.wait_until_ready()
         self._address, self._deadline = (ip, node.port), time.monotonic() + timeouts.START
-        self._patience = timeouts.START
+        self._timeout = timeouts.START
         self._await(lambda member: member.ready, "start Ray")
         self._formed = True
-        ranks = self._offer.ranks + sum(member.ranks for member in list(self._members.values()))
-        group = DeviceGroup("default", self._offer.device, tuple(range(ranks)), ("default",))
+        ranks = self._resources.ranks + sum(member.ranks for member in list(self._members.values()))
+        group = DeviceGroup("default", self._resources.device, tuple(range(ranks)), ("default",))
         return node.cluster, DeviceGroups((group,))
 
-    def dismiss(self, code: int, text: str) -> None:
+    def announce_exit(self, code: int, text: str) -> None:
         """A job that fails at once lingers a little, for nodes that are still starting."""
         self._end = {"code": code, "text": text[:4000]}
         expected = {*(self._members if self._formed or code > 128 else self._others)} - {*self._refused}
-        deadline = time.monotonic() + (timeouts.STOP if self._formed else timeouts.LATECOMERS)
+        deadline = time.monotonic() + (timeouts.STOP if self._formed else timeouts.LATE_NODES)
         with self._stack:
             while time.monotonic() < deadline and expected - {n for n, m in list(self._members.items()) if m.told}:
                 time.sleep(timeouts.POLL_INTERVAL)
@@ -100,7 +100,7 @@ class Head:
                 headline = f"{names.capitalize()} of {self._plan.nodes} did not {what} in {now - began:.0f} s."
                 raise PlacementError("\n".join([headline, *reasons]))
             if now >= next_notice:
-                logger.warning("Waiting for %s to %s (%.0f of %g s).", names, what, now - began, self._patience)
+                logger.warning("Waiting for %s to %s (%.0f of %g s).", names, what, now - began, self._timeout)
                 next_notice += 2 * timeouts.PLACEMENT_NOTICE
             time.sleep(timeouts.POLL_INTERVAL)
         if self._fatal:
@@ -123,10 +123,10 @@ class Head:
     def _accept(self, listener: socket.socket) -> None:
         with suppress(OSError):
             while True:
-                threading.Thread(target=self._attend, args=(listener.accept()[0],), daemon=True).start()
+                threading.Thread(target=self._serve_member, args=(listener.accept()[0],), daemon=True).start()
 
-    def _attend(self, connection: socket.socket) -> None:
-        with connection, suppress(OSError, KeyError, TypeError), closing(Line(connection)) as line:
+    def _serve_member(self, connection: socket.socket) -> None:
+        with connection, suppress(OSError, KeyError, TypeError), closing(NodeConnection(connection)) as line:
             challenge = secrets.token_hex(16)
             line.send(challenge=challenge, token_file=self._token_file)
             hello = line.receive(timeouts.HANDSHAKE)
@@ -134,7 +134,7 @@ class Head:
                 return
             name = f"Node {rank} ({line.peer_ip})"
             if not handshake.proves(hello["proof"], self._token, "member", challenge):
-                line.send(refused=self._turn_away(rank, name))
+                line.send(refused=self._reject(rank, name))
                 return
             with self._admitting:
                 if (problem := self._mismatch(rank, name, hello)) is None:
@@ -145,14 +145,14 @@ class Head:
                 self._refused[rank], self._fatal = problem, problem
                 return
             try:
-                self._converse(line, member, name)
+                self._exchange_heartbeats(line, member, name)
             finally:
                 if (
                     not member.told and self._members.get(rank) is member
                 ):  # Its place is free, for the same command started again.
                     del self._members[rank]
 
-    def _converse(self, line: Line, member: _Member, name: str) -> None:
+    def _exchange_heartbeats(self, line: NodeConnection, member: _Member, name: str) -> None:
         passed_on = False
         while not member.told:
             news = line.receive(timeouts.NODE_LOST)
@@ -165,7 +165,7 @@ class Head:
             line.send(address=self._address, end=end)
             member.told = end is not None
 
-    def _turn_away(self, rank: int, name: str) -> str:
+    def _reject(self, rank: int, name: str) -> str:
         """A stranger must not be able to end the job, so the real node still gets a moment."""
         if self._token_file:
             why = "does not see node 0's output folder, which holds the job's token. Share that folder between them"
@@ -173,18 +173,18 @@ class Head:
             why = "has a wrong token, or none. Give every node the same RAY_AUTH_TOKEN"
         if rank in self._others and rank not in self._members and self._address is None:
             self._refused[rank] = f"{name} {why}."
-            self._deadline = min(self._deadline, time.monotonic() + timeouts.LATECOMERS)
+            self._deadline = min(self._deadline, time.monotonic() + timeouts.LATE_NODES)
         return f"{name} {why}."
 
     def _mismatch(self, rank: int, name: str, hello: dict[str, Any]) -> str | None:
-        ours = {"NNODES": self._plan.nodes, "device": self._offer.device} | handshake.versions()
+        ours = {"NNODES": self._plan.nodes, "device": self._resources.device} | handshake.versions()
         for what, value in ours.items():
             if (theirs := hello["facts"].get(what)) != value:
                 return f"{name} has {what} {theirs}, and node 0 has {value}. Make them the same."
         # A node that was switched off or cut off closes no connection, so its silence frees its place.
         if (holder := self._members.get(rank)) and time.monotonic() - holder.heard < timeouts.SILENT:
             return f"{name} has the same NODE_RANK as another node. Give each its own."
-        if other := [flag for flag, digest in self._offer.flags.items() if hello["flags"].get(flag) != digest]:
+        if other := [flag for flag, digest in self._resources.flags.items() if hello["flags"].get(flag) != digest]:
             logger.warning("%s was given another --%s. Node 0's flags hold.", name, ", --".join(other))
         return None
 

@@ -14,20 +14,20 @@ from swift.config.nodes import NodePlan
 from swift.ray import signals, timeouts
 from swift.ray.errors import PlacementError
 from swift.ray.launch import handshake
-from swift.ray.launch.handshake import Line, Offer
+from swift.ray.launch.handshake import NodeConnection, NodeResources
 from swift.ray.launch.ray_node import RayNode
 
 logger = logging.getLogger(__name__)
 
 
-def serve(plan: NodePlan, offer: Offer, shared_folder: Path, patience: float) -> None:
+def serve(plan: NodePlan, resources: NodeResources, shared_folder: Path, timeout: float) -> None:
     """Returns if the job succeeded."""
-    line, greeting = _call(plan, patience)
+    line, greeting = _call(plan, timeout)
     with closing(line):
         try:
-            token = _introduce(line, greeting, plan, offer, shared_folder)
+            token = _authenticate(line, greeting, plan, resources, shared_folder)
             logger.warning("Node %d has joined the job. Its progress is shown on node 0.", plan.rank)
-            end = _lend(line, plan, offer, token)
+            end = _run_node(line, plan, resources, token)
         except OSError as error:
             why = f"it gave no answer for {timeouts.NODE_LOST:.0f} s" if isinstance(error, TimeoutError) else error
             raise SwiftError(f"Node {plan.rank} lost node 0 ({plan.master}), which drives the job: {why}.") from None
@@ -35,11 +35,11 @@ def serve(plan: NodePlan, offer: Offer, shared_folder: Path, patience: float) ->
         raise EndedElsewhereError(end["code"], end["text"])
 
 
-def _call(plan: NodePlan, patience: float) -> tuple[Line, dict[str, Any]]:
-    deadline = time.monotonic() + patience
+def _call(plan: NodePlan, timeout: float) -> tuple[NodeConnection, dict[str, Any]]:
+    deadline = time.monotonic() + timeout
     while True:
         try:
-            line = Line(socket.create_connection((plan.master, plan.port), timeouts.DIAL))
+            line = NodeConnection(socket.create_connection((plan.master, plan.port), timeouts.DIAL))
             try:
                 return line, line.receive(timeouts.HANDSHAKE)
             except OSError:
@@ -48,14 +48,16 @@ def _call(plan: NodePlan, patience: float) -> tuple[Line, dict[str, Any]]:
         except (OSError, UnicodeError) as error:
             if time.monotonic() >= deadline:
                 raise PlacementError(
-                    f"Node 0 did not answer at {plan.master}:{plan.port} in {patience:g} s: "
+                    f"Node 0 did not answer at {plan.master}:{plan.port} in {timeout:g} s: "
                     f"{getattr(error, 'strerror', None) or error}.\n"
                     "Check MASTER_ADDR and MASTER_PORT, or wait longer with --placement_timeout."
                 ) from None
-        time.sleep(timeouts.NODE_BEAT)
+        time.sleep(timeouts.NODE_HEARTBEAT)
 
 
-def _introduce(line: Line, greeting: dict[str, Any], plan: NodePlan, offer: Offer, folder: Path) -> str:
+def _authenticate(
+    line: NodeConnection, greeting: dict[str, Any], plan: NodePlan, resources: NodeResources, folder: Path
+) -> str:
     name = greeting.get("token_file")
     token = (_shared_token(folder, str(name)) if name else handshake.token_from_environment()) or secrets.token_hex()
     challenge = secrets.token_hex(16)
@@ -63,9 +65,9 @@ def _introduce(line: Line, greeting: dict[str, Any], plan: NodePlan, offer: Offe
         rank=plan.rank,
         proof=handshake.proof(token, "member", greeting.get("challenge")),
         challenge=challenge,
-        ranks=offer.ranks,
-        facts={"NNODES": plan.nodes, "device": offer.device} | handshake.versions(),
-        flags=offer.flags,
+        ranks=resources.ranks,
+        facts={"NNODES": plan.nodes, "device": resources.device} | handshake.versions(),
+        flags=resources.flags,
     )
     answer = line.receive(timeouts.NODE_LOST)
     if refusal := answer.get("refused"):
@@ -82,18 +84,18 @@ def _shared_token(folder: Path, name: str) -> str | None:
         with suppress(OSError, ValueError):
             if handshake.is_private(folder / name) and (token := (folder / name).read_text()):
                 return token
-        time.sleep(timeouts.NODE_BEAT)
+        time.sleep(timeouts.NODE_HEARTBEAT)
     return None
 
 
-def _lend(line: Line, plan: NodePlan, offer: Offer, token: str) -> dict[str, Any]:
+def _run_node(line: NodeConnection, plan: NodePlan, resources: NodeResources, token: str) -> dict[str, Any]:
     """A signal is node 0's to act on: it saves, and then dismisses every node."""
     node: RayNode | None = None
     try:
         with signals.deferring_signals(lambda _: None) as stop:
             while True:
                 state = node.state() if node else "absent"
-                problem = node.complaint() if node and state == "failed" else None
+                problem = node.startup_error() if node and state == "failed" else None
                 line.send(ready=state == "ready", problem=problem, signal=stop.number)
                 news = line.receive(timeouts.NODE_LOST)
                 if news["end"]:
@@ -105,8 +107,8 @@ def _lend(line: Line, plan: NodePlan, offer: Offer, token: str) -> dict[str, Any
                 if node is None and news["address"]:
                     ip, port = news["address"]
                     own_ip = ip if ipaddress.ip_address(line.own_ip).is_loopback else line.own_ip
-                    node = RayNode(plan.rank, offer, token, own_ip, head=(ip, port))
-                time.sleep(timeouts.NODE_BEAT)
+                    node = RayNode(plan.rank, resources, token, own_ip, head=(ip, port))
+                time.sleep(timeouts.NODE_HEARTBEAT)
     finally:
         if node is not None:
             node.close()

@@ -15,7 +15,7 @@ import psutil
 
 from swift.config.errors import SwiftError
 from swift.ray import environment, signals, timeouts
-from swift.ray.launch.handshake import Offer
+from swift.ray.launch.handshake import NodeResources
 from swift.ray.protocol import Cluster
 from swift.system import processes
 
@@ -30,15 +30,17 @@ _HEAD = ("--head", "--include-dashboard=false", "--no-monitor")
 class RayNode:
     """Starts in the background. Without a `head` to join, it is the head."""
 
-    def __init__(self, rank: int, offer: Offer, token: str, ip: str, head: tuple[str, int] | None = None) -> None:
-        self._folder, self._ip, self._ready, self._last_words = environment.private_folder(), ip, False, b""
+    def __init__(
+        self, rank: int, resources: NodeResources, token: str, ip: str, head: tuple[str, int] | None = None
+    ) -> None:
+        self._folder, self._ip, self._ready, self._log_tail = environment.private_folder(), ip, False, b""
         self.port = head[1] if head else _free_port()
         words = [f"--address={_join(*head)}"] if head else [*_HEAD, f"--port={self.port}"]
-        words += [f"--node-ip-address={ip}", f"--num-cpus={offer.ranks}", f"--num-gpus={len(offer.gpus)}"]
+        words += [f"--node-ip-address={ip}", f"--num-cpus={resources.ranks}", f"--num-gpus={len(resources.gpus)}"]
         words += [f"--temp-dir={self._folder}", "--disable-usage-stats", *(f"--{name}=0" for name in _ANY_PORT)]
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _KEEPER, str(self._folder), *words],
-            env=environment.for_node(self._folder, rank, offer.gpus, token) | {"RAY_START_HOOK": _HOOK},
+            env=environment.for_node(self._folder, rank, resources.gpus, token) | {"RAY_START_HOOK": _HOOK},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -55,14 +57,14 @@ class RayNode:
         ended, output = self._process.poll() is not None, self._process.stdout
         assert output is not None
         while select.select([output], [], [], 0)[0] and (chunk := output.read(4096)):
-            self._last_words += chunk
-        self._ready |= self._last_words.endswith(b"ready\n")
+            self._log_tail += chunk
+        self._ready |= self._log_tail.endswith(b"ready\n")
         if ended:
             return "gone" if self._ready else "failed"
         return "ready" if self._ready else "starting"
 
-    def complaint(self) -> str:
-        lines = self._last_words.decode(errors="replace").strip().splitlines()[-4:]
+    def startup_error(self) -> str:
+        lines = self._log_tail.decode(errors="replace").strip().splitlines()[-4:]
         return "Ray could not start:" + "".join(f"\n  {line[:200]}" for line in lines)
 
     def wait_until_ready(self) -> None:
@@ -70,7 +72,7 @@ class RayNode:
         while (state := self.state()) == "starting":
             time.sleep(timeouts.POLL_INTERVAL)
         if state != "ready":
-            raise SwiftError(self.complaint())
+            raise SwiftError(self.startup_error())
 
     def close(self) -> None:
         try:
@@ -89,7 +91,7 @@ def without_client_server(parameters: Any, head: bool) -> None:
 def keep() -> None:
     folder, *words = sys.argv[1:]
     processes.adopt_orphans()
-    signals.shield()
+    signals.block_sigterm()
     log, deadline = Path(folder, "start.log"), time.monotonic() + timeouts.JOIN * 2
     try:
         with log.open("wb") as output:

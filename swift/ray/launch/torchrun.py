@@ -20,12 +20,12 @@ from swift.ray import binding, context, signals, timeouts
 from swift.ray.binding import Address
 from swift.ray.dispatch import Arguments, Policy
 from swift.ray.driver.pickling import pack, pack_each
-from swift.ray.driver.session import Blueprint
+from swift.ray.driver.session import InstanceSpec
 from swift.ray.driver.single_process import reported_alone
 
 
 @dataclass(frozen=True)
-class _Order:
+class _StepOrder:
     payloads: list[bytes]
     folder: Path | None
     roles: tuple[str, ...] = ()
@@ -44,15 +44,15 @@ class _Signal:
 
 
 class _Rank:
-    def __init__(self, patience: float) -> None:
+    def __init__(self, timeout: float) -> None:
         import torch.distributed as dist
 
-        store, self.rank, self.size = next(dist.rendezvous("env://", timeout=timedelta(seconds=patience)))
+        store, self.rank, self.size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
         self._store = dist.PrefixStore(f"swift-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        self._patience = patience
+        self._timeout = timeout
         self._instance: Any = None
 
-    def _perform(self, order: _Order) -> Any:
+    def _perform(self, order: _StepOrder) -> Any:
         if self.rank >= len(order.payloads):
             return None
         arguments = pickle.loads(order.payloads[self.rank])
@@ -64,12 +64,12 @@ class _Rank:
     def _put(self, key: str, value: object) -> None:
         self._store.set(key, pickle.dumps(value))  # type: ignore[arg-type]
 
-    def _take(self, key: str, awaited: int, patience: float | None = None) -> Any:
+    def _take(self, key: str, awaited: int, timeout: float | None = None) -> Any:
         """It polls, since no signal handler runs during the store's own wait."""
-        began, patience = time.monotonic(), patience or self._patience
+        began, timeout = time.monotonic(), timeout or self._timeout
         while not self._store.check([key]):
-            if (waited := time.monotonic() - began) > patience:
-                raise SwiftError(f"Rank {self.rank} waited {patience:g} s for rank {awaited} (--ddp_timeout).")
+            if (waited := time.monotonic() - began) > timeout:
+                raise SwiftError(f"Rank {self.rank} waited {timeout:g} s for rank {awaited} (--ddp_timeout).")
             time.sleep(min(timeouts.POLL_INTERVAL, 0.001 + waited / 10))
         return pickle.loads(self._store.get(key))
 
@@ -77,25 +77,25 @@ class _Rank:
 class Leader(_Rank):
     """Rank 0. To a decorated class it stands in for a session and its ranks."""
 
-    def __init__(self, patience: float) -> None:
-        super().__init__(patience)
+    def __init__(self, timeout: float) -> None:
+        super().__init__(timeout)
         self._turns, self._heard = itertools.count(), 0
         self._listening, self._over = threading.Lock(), threading.Event()
-        self._trouble: Exception | None = None
+        self._listener_error: Exception | None = None
         threading.Thread(target=self._keep_listening, daemon=True).start()
 
-    def blueprint(self, cls: type, roles: tuple[str, ...], arguments: Arguments) -> Blueprint:
-        return Blueprint(cls, {"default": roles}, pack(cls, (cls, arguments)))
+    def spec(self, cls: type, roles: tuple[str, ...], arguments: Arguments) -> InstanceSpec:
+        return InstanceSpec(cls, {"default": roles}, pack(cls, (cls, arguments)))
 
-    def build(self, blueprint: Blueprint) -> "Leader":
-        self._run(_Order([blueprint.payload] * self.size, context.current.folder, blueprint.roles["default"]))
+    def build(self, spec: InstanceSpec) -> "Leader":
+        self._run(_StepOrder([spec.payload] * self.size, context.current.folder, spec.roles["default"]))
         return self
 
     def step(self, name: str, address: Address, policy: Policy, arguments: Arguments) -> Any:
-        payloads = pack_each(type(self._instance), policy.deal(self.size, arguments))
-        return policy.join(self._run(_Order(payloads, context.current.folder, address=address)))
+        payloads = pack_each(type(self._instance), policy.split(self.size, arguments))
+        return policy.join(self._run(_StepOrder(payloads, context.current.folder, address=address)))
 
-    def dismiss(self, code: int, text: str) -> None:
+    def announce_exit(self, code: int, text: str) -> None:
         """The store may live in this process, so the others get a moment to read it."""
         self._over.set()
         deadline = time.monotonic() + timeouts.STOP
@@ -104,7 +104,7 @@ class Leader(_Rank):
             for rank in range(1, self.size):
                 self._take(f"left/{rank}", rank, max(0.001, deadline - time.monotonic()))
 
-    def _run(self, order: _Order) -> list[Any]:
+    def _run(self, order: _StepOrder) -> list[Any]:
         self._put(f"order/{(turn := next(self._turns))}", order)
         results = [self._perform(order)]
         for rank in range(1, self.size):
@@ -114,8 +114,8 @@ class Leader(_Rank):
                 raise EndedElsewhereError(result.code, result.text)
         self._store.delete_key(f"order/{turn}")
         self._listen()
-        if self._trouble is not None:
-            raise self._trouble
+        if self._listener_error is not None:
+            raise self._listener_error
         return results[: len(order.payloads)]
 
     def _keep_listening(self) -> None:
@@ -123,7 +123,7 @@ class Leader(_Rank):
             while not self._over.wait(timeouts.POLL_INTERVAL):
                 self._listen()
         except Exception as error:
-            self._trouble = error
+            self._listener_error = error
 
     def _listen(self) -> None:
         with self._listening:
@@ -149,14 +149,14 @@ class Follower(_Rank):
                 for turn, order in self._orders():
                     if order.address is None and order.folder is not None:
                         stack.enter_context(divert(order.folder / "logs" / f"rank-{self.rank}.log"))
-                    self._obey(turn, order)
+                    self._run_order(turn, order)
             finally:
                 stop.withdraw()  # Our own end says more than the SIGTERM that torchrun sends after it.
                 context.current.post = None
                 with suppress(RuntimeError):
                     self._put(f"left/{self.rank}", None)
 
-    def _orders(self) -> Iterator[tuple[int, _Order]]:
+    def _orders(self) -> Iterator[tuple[int, _StepOrder]]:
         for turn in itertools.count():
             order = self._take(f"order/{turn}", 0)
             if isinstance(order, _Ending):
@@ -165,7 +165,7 @@ class Follower(_Rank):
                 return
             yield turn, order
 
-    def _obey(self, turn: int, order: _Order) -> None:
+    def _run_order(self, turn: int, order: _StepOrder) -> None:
         key = f"result/{turn}/{self.rank}"
         try:
             with reported_alone(order.folder, self.rank):

@@ -5,10 +5,10 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from swift.ray.lockstep.judge import compare, verdict
-from swift.ray.lockstep.observe.monitor import Reading
+from swift.ray.lockstep.observe.monitor import RankReading
 from swift.ray.lockstep.observe.usage import Activity
 from swift.ray.lockstep.report import failure_report
-from swift.ray.lockstep.snapshot import Death, Diagnosis, GroupId, RankState, Scene, Snapshot
+from swift.ray.lockstep.snapshot import Death, Diagnosis, GroupId, GroupView, RankState, Snapshot
 from swift.ray.timeouts import Deadlines
 
 
@@ -26,7 +26,7 @@ class Guard:
         self.turn += 1
         self._step, self._alone = step, alone
         self._moved = self._worked = now
-        self._trouble: float | None = None
+        self._failed_at: float | None = None
         self._next_warning = self._deadlines.warn
         self._met, self._next_notice = now, self._deadlines.warn  # `_met` is when a collective was last issued.
         self._worked_at: dict[int, float] = {}  # By rank.
@@ -51,9 +51,9 @@ class Guard:
         return len(self._gone) == len(self._ranks)
 
     @property
-    def troubled(self) -> bool:
+    def has_failure(self) -> bool:
         """A rank raised or died, so the step can only end in a verdict."""
-        return self._trouble is not None
+        return self._failed_at is not None
 
     def returned(self, rank: int, snapshot: Snapshot, now: float) -> None:
         state = self._ranks[rank]
@@ -65,18 +65,18 @@ class Guard:
         )
         self._move(now)
         if snapshot.raised:
-            self._note_trouble(now)
+            self._note_failure(now)
 
     def lost(self, rank: int, reason: str, now: float) -> None:
         """Ray has lost a rank. Its monitor, if it is still there, will tell more."""
         if self._ranks[rank].death is None:
-            cause = "Ray stopped it, as its node ran out of memory" if "low on memory" in reason else _gist(reason)
-            death = Death(cause, time.time(), hearsay=True)
+            cause = "Ray stopped it, as its node ran out of memory" if "low on memory" in reason else _summarize(reason)
+            death = Death(cause, time.time(), unconfirmed=True)
             self._ranks[rank] = replace(self._ranks[rank], death=death, finished=False)
         self._gone.add(rank)
-        self._note_trouble(now)
+        self._note_failure(now)
 
-    def observe(self, reading: Reading, now: float) -> None:
+    def observe(self, reading: RankReading, now: float) -> None:
         state = self._ranks[reading.rank]
         snapshot, moved, moves_bytes = state.snapshot, False, False
         # A reading may be older than the rank's last answer, or describe the step before this one.
@@ -95,7 +95,7 @@ class Guard:
         if reading.death is not None and (death is None or "out of memory" not in death.cause):
             death = reading.death
         if death or snapshot.raised:
-            self._note_trouble(now)
+            self._note_failure(now)
         if death or reading.exited:
             self._gone.add(reading.rank)
             working = False
@@ -105,7 +105,7 @@ class Guard:
             activity = reading.activity
             if snapshot.transfers != self._transfers.get(reading.rank, 0):
                 self._transfers[reading.rank], activity = snapshot.transfers, replace(activity, moving_bytes=True)
-            moves_bytes, computes = _effort(activity, snapshot, reading, reading.rank in self._depended_on)
+            moves_bytes, computes = _work_of(activity, snapshot, reading, reading.rank in self._depended_on)
             if working := moves_bytes or computes:
                 self._worked = self._worked_at[reading.rank] = now
             # That is all that can be seen of a job with no collectives. A loop that sleeps and prints is not enough.
@@ -123,7 +123,7 @@ class Guard:
             children=reading.children,
         )
 
-    def overlook(self, seconds: float, now: float) -> None:
+    def discount_pause(self, seconds: float, now: float) -> None:
         """Take a time in which nobody was looking, as when the driver was suspended, off the clocks."""
         self._moved, self._worked = min(now, self._moved + seconds), min(now, self._worked + seconds)
 
@@ -138,66 +138,68 @@ class Guard:
                 seen[group] = seen.get(group, 0) + 1
                 if issued.setdefault(group, count) != count or (self._alone and count):
                     return True
-        scene = self.scene(self._moved)
-        unseen = any(count and seen[group] != len(scene.members.get(group, ())) for group, count in issued.items())
-        return unseen or bool(compare.disagreements(scene))
+        view = self.view(self._moved)
+        unseen = any(count and seen[group] != len(view.members.get(group, ())) for group, count in issued.items())
+        return unseen or bool(compare.disagreements(view))
 
     def verdict(self, now: float) -> Diagnosis | None:
-        scene = self.scene(now)
-        running = [state.snapshot for state in scene.ranks if not state.finished]
+        view = self.view(now)
+        running = [state.snapshot for state in view.ranks if not state.finished]
         self._somebody_waits = any(snapshot.waiting or snapshot.unfinished for snapshot in running)
         overlap = any(snapshot.unfinished and not snapshot.blocked for snapshot in running)
-        self._depended_on = compare.depended_on(scene) if overlap else ()
-        return verdict.judge(scene, self._deadlines)
+        self._depended_on = compare.depended_on(view) if overlap else ()
+        return verdict.judge(view, self._deadlines)
 
     def warning(self, now: float) -> str | None:
         """Words for a group that has not moved for a while, at longer and longer intervals."""
-        scene = self.scene(now)
-        if self.troubled:
+        view = self.view(now)
+        if self.has_failure:
             return None
-        if scene.since_move < self._next_warning:
-            return self._kept_waiting(scene, now)
-        self._next_warning = max(self._next_warning, scene.since_move) * 4
+        if view.since_move < self._next_warning:
+            return self._slow_rank_warning(view, now)
+        self._next_warning = max(self._next_warning, view.since_move) * 4
         # A rank that writes now and then is idle in most windows.
         recently = now - self._deadlines.warn / 2
-        ranks = tuple(replace(s, working=self._worked_at.get(s.rank, recently) > recently) for s in scene.ranks)
+        ranks = tuple(replace(s, working=self._worked_at.get(s.rank, recently) > recently) for s in view.ranks)
         # Ranks that all work, with nobody waiting for them, are just a long step.
-        if all(state.working or state.finished for state in ranks) and scene.since_work < self._deadlines.warn / 2:
+        if all(state.working or state.finished for state in ranks) and view.since_work < self._deadlines.warn / 2:
             return None
-        return failure_report.warning(replace(scene, ranks=ranks), self._deadlines)
+        return failure_report.warning(replace(view, ranks=ranks), self._deadlines)
 
-    def scene(self, now: float) -> Scene:
-        since_trouble = 0.0 if self._trouble is None else now - self._trouble
+    def view(self, now: float) -> GroupView:
+        since_failure = 0.0 if self._failed_at is None else now - self._failed_at
         # Python takes long to shut down on a crowded machine. That counts as work only once nobody waits for it.
         if all(state.finished for state in self._ranks) and any(
             state.working and state.snapshot.ended for state in self._ranks
         ):
             self._worked = now
-        return Scene(self._step, tuple(self._ranks), self._alone, now - self._moved, now - self._worked, since_trouble)
+        return GroupView(
+            self._step, tuple(self._ranks), self._alone, now - self._moved, now - self._worked, since_failure
+        )
 
-    def _kept_waiting(self, scene: Scene, now: float) -> str | None:
+    def _slow_rank_warning(self, view: GroupView, now: float) -> str | None:
         """Words for ranks that report progress, which resets the other clocks, while others wait."""
         waited = now - self._met
-        if waited < self._next_notice or not any(state.collective and not state.finished for state in scene.ranks):
+        if waited < self._next_notice or not any(state.collective and not state.finished for state in view.ranks):
             return None
         recently = now - self._deadlines.warn / 2
-        slow = {rank for rank in compare.awaited(scene) if scene.ranks[rank].moved > recently}
+        slow = {rank for rank in compare.awaited(view) if view.ranks[rank].moved > recently}
         if not slow:
             return None
         self._next_notice = waited * 4
-        ranks = tuple(replace(state, working=state.rank in slow) for state in scene.ranks)
-        return failure_report.warning(replace(scene, ranks=ranks, since_move=waited), self._deadlines)
+        ranks = tuple(replace(state, working=state.rank in slow) for state in view.ranks)
+        return failure_report.warning(replace(view, ranks=ranks, since_move=waited), self._deadlines)
 
     def _move(self, now: float) -> None:
         self._moved = self._worked = now
         self._next_warning = self._deadlines.warn
 
-    def _note_trouble(self, now: float) -> None:
-        if self._trouble is None:
-            self._trouble = now
+    def _note_failure(self, now: float) -> None:
+        if self._failed_at is None:
+            self._failed_at = now
 
 
-def _effort(activity: Activity, snapshot: Snapshot, reading: Reading, is_depended_on: bool) -> tuple[bool, bool]:
+def _work_of(activity: Activity, snapshot: Snapshot, reading: RankReading, is_depended_on: bool) -> tuple[bool, bool]:
     """Whether a rank moves bytes, and whether it computes."""
     if reading.frozen:  # One call that keeps the GIL may as well be a runaway regular expression.
         return activity.moving_bytes, activity.children_computing
@@ -208,6 +210,6 @@ def _effort(activity: Activity, snapshot: Snapshot, reading: Reading, is_depende
     return activity.moving_bytes, activity.computing or (activity.computing_natively and not snapshot.unfinished)
 
 
-def _gist(reason: str) -> str:
+def _summarize(reason: str) -> str:
     lines = reason.strip().splitlines()
     return f"Ray says: {lines[-1].strip()[:200]}" if lines else "Ray lost it"

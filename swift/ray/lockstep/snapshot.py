@@ -54,7 +54,7 @@ class Awaited(NamedTuple):
     processes: frozenset[int] = frozenset()
     pipes: frozenset[int] = frozenset()  # By inode. The children that hold one are awaited.
     anyone: bool = False  # Some wait could not be traced, so heavy work counts wherever it is done.
-    strangers: frozenset[int] = frozenset()  # These children hold such a pipe only because they were forked.
+    unrelated: frozenset[int] = frozenset()  # These children hold such a pipe only because they were forked.
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Raised:
     traceback: str
     at: float
     stack: tuple[Frame, ...] = ()
-    victim: bool = False  # It only says that a peer went away.
+    secondary: bool = False  # It only says that a peer went away.
     timed_out: bool = False  # Torch gave up waiting for a peer, which makes it a victim too.
     fatal: bool = False  # It is still being handled, but no handler can stop it.
     exit_code: int | None = None  # Set for our own errors, whose message is all that the user needs.
@@ -94,7 +94,7 @@ class Death:
     stack: tuple[Frame, ...] = ()
     oversized: bool = False  # gloo aborted because it was sent more than it expected.
     timed_out: bool = False  # NCCL's watchdog aborted it, at torch's timeout.
-    hearsay: bool = False  # Ray has told of it, and the node's monitor has not.
+    unconfirmed: bool = False  # Ray has told of it, and the node's monitor has not.
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Snapshot:
     unfinished: frozenset[str] = frozenset()  # The backends that have an operation under way.
     issued: dict[GroupId, int] = field(default_factory=dict)  # In this step; gloo counts sends and receives too.
     members: dict[GroupId, tuple[int, ...] | range] = field(default_factory=dict)
-    meetings: tuple[int, int] = (0, 0)  # Calls begun of `init_process_group`, and of `new_group` since.
+    rendezvous_counts: tuple[int, int] = (0, 0)  # Calls begun of `init_process_group`, and of `new_group` since.
     entries: Entries | None = None  # Present only while they are up to date.
     threads: tuple[int, ...] = ()  # Python's side threads, by native id.
     helpers: tuple[Helper, ...] = ()
@@ -166,7 +166,7 @@ class RankState:
     @cached_property
     def collective(self) -> Collective | None:
         """The first unfinished collective, or the one that a lost peer cut short."""
-        cut_short = self.recent[-1] if self.recent and self.snapshot.raised and self.snapshot.raised.victim else None
+        cut_short = self.recent[-1] if self.recent and self.snapshot.raised and self.snapshot.raised.secondary else None
         return next((op for op in self.recent if not op.done), cut_short)
 
     @property
@@ -176,7 +176,7 @@ class RankState:
 
 
 @dataclass(frozen=True)
-class Scene:
+class GroupView:
     """A group at one moment. The clocks are seconds since any of its ranks last did the thing."""
 
     step: str
@@ -184,7 +184,7 @@ class Scene:
     alone: bool = False  # execute='first'
     since_move: float = 0.0  # A collective, a byte or reported progress.
     since_work: float = 0.0  # One of those, or computing.
-    since_trouble: float = 0.0  # Since the first error or death.
+    since_failure: float = 0.0  # Since the first error or death.
 
     @cached_property
     def members(self) -> dict[GroupId, tuple[int, ...] | range]:

@@ -22,7 +22,7 @@ _PACKAGE = os.path.dirname(_OURS.rstrip(os.sep)) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _RAY = re.compile(r"(^|-packages/)(python/)?ray/")
 _C10D = ("torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py")
-_MEETINGS = {"init_process_group", "new_group", "_new_process_group_helper", "_create_c10d_store"}
+_RENDEZVOUS_FUNCTIONS = {"init_process_group", "new_group", "_new_process_group_helper", "_create_c10d_store"}
 _PICKLING = {"_object_to_tensor", "_tensor_to_object"}
 _PEER_GONE = re.compile(
     r"connection (reset|closed|was likely closed)|broken pipe|socket closed|remote process exited|ncclRemoteError",
@@ -38,7 +38,7 @@ _CRASH_FRAME = re.compile(r'  File "(.+)", line (\d+) in (.+)')
 
 def from_places(places: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
     """Frames without the machinery that runs a step."""
-    return tuple(Frame(file, line, name, is_library(file)) for file, line, name in places if not is_machinery(file))
+    return tuple(Frame(file, line, name, is_library(file)) for file, line, name in places if not is_internal(file))
 
 
 @contextmanager
@@ -88,7 +88,7 @@ def waiting_in(stack: tuple[Frame, ...]) -> Wait | None:
     if not stack or not stack[0].file.endswith(_C10D) or stack[0].function in _PICKLING:
         return None
     functions = {frame.function for frame in stack if frame.file.endswith(_C10D)}
-    if functions & _MEETINGS:
+    if functions & _RENDEZVOUS_FUNCTIONS:
         return "rendezvous"
     # NCCL connects two ranks inside their first send or receive, so the asynchronous calls block too.
     if functions & {"recv", "irecv", "batch_isend_irecv"}:
@@ -106,7 +106,7 @@ def destroying(frame: FrameType) -> FrameType | None:
 
 def describe_error(error: BaseException) -> Raised:
     report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [frame for frame in report.stack if not is_machinery(frame.filename)]
+    report.stack[:] = [frame for frame in report.stack if not is_internal(frame.filename)]
     stack = from_places((frame.filename, frame.lineno or 0, frame.name) for frame in reversed(report.stack))
     text = "".join(report.format()).rstrip()
     if isinstance(error, SwiftError):
@@ -117,12 +117,12 @@ def describe_error(error: BaseException) -> Raised:
     from_torch = [words for words in chain if _FROM_TORCH.search(words)]
     gone = any(map(_PEER_GONE.search, from_torch))
     timed_out = not gone and any(map(_TIMED_OUT.search, from_torch))
-    return Raised(summary, text, time.time(), stack, victim=gone or timed_out, timed_out=timed_out)
+    return Raised(summary, text, time.time(), stack, secondary=gone or timed_out, timed_out=timed_out)
 
 
-def without_machinery(error: BaseException) -> BaseException:
+def without_internal_frames(error: BaseException) -> BaseException:
     entry = error.__traceback__
-    while entry is not None and is_machinery(entry.tb_frame.f_code.co_filename):
+    while entry is not None and is_internal(entry.tb_frame.f_code.co_filename):
         entry = entry.tb_next
     return error.with_traceback(entry)
 
@@ -133,7 +133,7 @@ def idling(stack: tuple[Frame, ...]) -> bool:
 
 
 @cache
-def is_machinery(file: str) -> bool:
+def is_internal(file: str) -> bool:
     return file.startswith(_OURS) or file in ("<string>", "<frozen runpy>") or bool(_RAY.search(file))
 
 

@@ -15,12 +15,12 @@ from ray import cloudpickle
 
 from swift.ray import binding, context, environment, signals
 from swift.ray.driver import discovery
-from swift.ray.lockstep.observe.probe import Probe
-from swift.ray.lockstep.observe.rank_mailbox import Spool
+from swift.ray.lockstep.observe.probe import RankProbe
+from swift.ray.lockstep.observe.rank_mailbox import RankMailbox
 from swift.ray.lockstep.snapshot import Snapshot
-from swift.ray.protocol import Script, Surroundings
+from swift.ray.protocol import DriverEnvironment, Script
 from swift.ray.rank import rendezvous, script_process
-from swift.ray.topology import Seat
+from swift.ray.topology import ActorLocation
 from swift.system.resources import usable_cores
 
 
@@ -28,7 +28,7 @@ from swift.system.resources import usable_cores
 class Construct:
     payload: bytes
     roles: tuple[str, ...]
-    surroundings: Surroundings
+    driver_env: DriverEnvironment
     variables: dict[str, str]
 
 
@@ -40,7 +40,7 @@ class Invoke:
 
 
 @dataclass(frozen=True)
-class Call:
+class RankCall:
     """One rank's part in a step. Without a `log`, its output goes to the driver's terminal."""
 
     name: str
@@ -49,34 +49,36 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RankOutcome:
     result: bytes
     snapshot: Snapshot
-    spooled: bool  # Messages or output are waiting at the monitor.
+    has_mail: bool  # Messages or output are waiting at the monitor.
 
 
 class RankActor:
     """It has no concurrency groups, so the user's code runs on the main thread, where signal handlers work."""
 
-    _probe: Probe
-    _spool: Spool
+    _probe: RankProbe
+    _mailbox: RankMailbox
 
     def __init__(self) -> None:
-        signals.unshield()
+        signals.unblock_sigterm()
         self._instance: Any = None
         self._listener: socket.socket | None = None
         self._store: object = None
         self._log: Path | None = None
-        self._spooled = 0
+        self._mailbox_size = 0
 
-    def seat(self) -> Seat:
+    def location(self) -> ActorLocation:
         runtime = ray.get_runtime_context()
         gpus = runtime.get_accelerator_ids().get("GPU", [])
         cores = usable_cores()
         ip, host = ray.util.get_node_ip_address(), socket.gethostname()
         gpu, own = str(gpus[0]) if gpus else None, environment.of_node()
         interface = os.environ.get("GLOO_SOCKET_IFNAME") or rendezvous.interface_of(ip)
-        return Seat(runtime.get_node_id(), ip, host, os.getpid(), gpu, cores, interface, own.rank, own.forwarded)
+        return ActorLocation(
+            runtime.get_node_id(), ip, host, os.getpid(), gpu, cores, interface, own.rank, own.forwarded
+        )
 
     def reach(self, host: str, port: int) -> str | None:
         """Why the rendezvous cannot be reached from here."""
@@ -94,33 +96,38 @@ class RankActor:
             self._store = rendezvous.serve(self._listener)
 
     def launch(
-        self, script: Script, spool: Spool, cwd: str | None, base: dict[str, str] | None, variables: dict[str, str]
+        self,
+        script: Script,
+        mailbox: RankMailbox,
+        cwd: str | None,
+        base: dict[str, str] | None,
+        variables: dict[str, str],
     ) -> int:
         """Leave being the rank to a child. Without the driver's environment as a `base`, it gets this node's."""
-        return script_process.start(script, spool, cwd, (base or environment.of_node().variables) | variables)
+        return script_process.start(script, mailbox, cwd, (base or environment.of_node().variables) | variables)
 
-    def join(self, spool: Spool, surroundings: Surroundings, variables: dict[str, str]) -> None:
+    def join(self, mailbox: RankMailbox, driver_env: DriverEnvironment, variables: dict[str, str]) -> None:
         """Become a rank. The variables come first, because torch reads some of them as it is imported."""
-        environment.apply(surroundings, variables)
-        self._spool = spool
-        self._redirect(spool.preamble)
-        self._probe = context.current.probe = Probe(spool)
+        environment.apply(driver_env, variables)
+        self._mailbox = mailbox
+        self._redirect(mailbox.preamble)
+        self._probe = context.current.probe = RankProbe(mailbox)
         host, port = variables["MASTER_ADDR"], int(variables["MASTER_PORT"])
         rendezvous.prepare(host, port, self._probe.recorder.begin_generation)
         self.serve()
         self._probe.start()
 
-    def run(self, turn: int, call: Call) -> Outcome:
+    def run(self, turn: int, call: RankCall) -> RankOutcome:
         result = b""
         self._probe.begin_step(turn, call.name)
         try:
-            self._redirect(call.log or self._spool.output)
+            self._redirect(call.log or self._mailbox.output)
             result = cloudpickle.dumps(self._perform(call.work))
         except BaseException as error:  # Also sys.exit(), which would end the actor with no word of why.
             print(self._probe.fail(error).traceback, file=sys.stderr)
         _flush()
-        before, self._spooled = self._spooled, self._spool.size()
-        return Outcome(result, self._probe.end_step(), self._spooled != before)
+        before, self._mailbox_size = self._mailbox_size, self._mailbox.size()
+        return RankOutcome(result, self._probe.end_step(), self._mailbox_size != before)
 
     def inspect(self) -> Snapshot:
         """A snapshot with the recorder's entries, for when the counts at a step's end are in doubt."""
@@ -130,7 +137,7 @@ class RankActor:
         if isinstance(work, Invoke):
             result = binding.call_in_rank(self._instance, work.address, pickle.loads(work.payload))
             return result if work.keep_result else None
-        environment.apply(work.surroundings, work.variables)
+        environment.apply(work.driver_env, work.variables)
         cls, arguments = pickle.loads(work.payload)
         self._instance = binding.build_in_rank(cls, work.roles, arguments)
         return None
@@ -144,13 +151,13 @@ class RankActor:
             log.parent.mkdir(parents=True, exist_ok=True)
             log.touch()
         except OSError:  # This node lacks the run folder, or it is full. The step may be about to say just that.
-            log = self._spool.output
+            log = self._mailbox.output
         with open(log, "ab") as file:
-            if self._log == self._spool.preamble:
+            if self._log == self._mailbox.preamble:
                 file.write(self._log.read_bytes())
             os.dup2(file.fileno(), 1)
             os.dup2(file.fileno(), 2)
-            self._spool.note_log(log, file.tell())
+            self._mailbox.note_log(log, file.tell())
         faulthandler.enable(2, all_threads=True)  # gloo aborts on a size mismatch, and this is all that is left.
         self._log = log
 

@@ -46,9 +46,9 @@ def serve(listener: socket.socket) -> object:
         )
 
 
-def prepare(host: str, port: int, on_meeting: Callable[[], None]) -> None:
+def prepare(host: str, port: int, on_rendezvous: Callable[[], None]) -> None:
     """Ready this process's torch for a life under the guard."""
-    _separate_meetings(host, port, on_meeting)
+    _isolate_rendezvous(host, port, on_rendezvous)
     # Only the guard enforces deadlines: torch's default would end a healthy wait, and blame its victim.
     for module in ("torch.distributed", "torch.distributed.constants", "torch.distributed.distributed_c10d"):
         for name in ("default_pg_timeout", "default_pg_nccl_timeout"):
@@ -56,7 +56,7 @@ def prepare(host: str, port: int, on_meeting: Callable[[], None]) -> None:
                 setattr(sys.modules[module], name, timedelta(seconds=timeouts.TORCH))
 
 
-def _separate_meetings(host: str, port: int, on_meeting: Callable[[], None]) -> None:
+def _isolate_rendezvous(host: str, port: int, on_rendezvous: Callable[[], None]) -> None:
     """Give each `init_process_group` at our store its own keys, and call `on_meeting` as any one begins.
 
     The store outlives `destroy_process_group`, and torch reuses its key names, so a second meeting would read
@@ -69,20 +69,20 @@ def _separate_meetings(host: str, port: int, on_meeting: Callable[[], None]) -> 
         return os.environ.get("MASTER_PORT") == str(port) if url.startswith("env:") else f":{port}?" in url
 
     def separated(handler: Handler) -> Handler:
-        def meet(url: str, **options: Any) -> Iterator[tuple[Any, int, int]]:
+        def rendezvous(url: str, **options: Any) -> Iterator[tuple[Any, int, int]]:
             on_the_side = is_initialized()  # Not all ranks need attend such a meeting.
             if not on_the_side:
-                on_meeting()
+                on_rendezvous()
             ours = is_ours(url)
             with _served_by_rank_0() if not ours else _without_dns() if host == LOOPBACK else nullcontext():
                 store, rank, world_size = next(handler(url, **options))
             if ours and not on_the_side:
-                store = PrefixStore(f"meeting-{next(meetings)}", store)
+                store = PrefixStore(f"meeting-{next(generations)}", store)
             yield store, rank, world_size
 
-        return meet
+        return rendezvous
 
-    meetings = itertools.count()
+    generations = itertools.count()
     handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
     for scheme in ("env", "tcp", "file"):
         handlers[scheme] = separated(handlers[scheme])

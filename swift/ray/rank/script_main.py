@@ -13,21 +13,21 @@ from types import ModuleType
 
 from swift.ray import context
 from swift.ray.lockstep import stacks
-from swift.ray.lockstep.observe.probe import Probe
-from swift.ray.lockstep.observe.rank_mailbox import Spool
+from swift.ray.lockstep.observe.probe import RankProbe
+from swift.ray.lockstep.observe.rank_mailbox import RankMailbox
 from swift.ray.protocol import Script
 from swift.ray.rank import rendezvous
 from swift.ray.rank.import_hooks import after_import
 
 
 def main() -> None:
-    spool, kind, target, *arguments = sys.argv[1:]
+    mailbox, kind, target, *arguments = sys.argv[1:]
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's workers hand down their own signal settings.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     faulthandler.enable(2, all_threads=True)
 
-    probe = context.current.probe = Probe(Spool(Path(spool)))
+    probe = context.current.probe = RankProbe(RankMailbox(Path(mailbox)))
     probe.begin_step(1, Script(target).name)
     probe.start()
     atexit.register(probe.stop)  # The first registered runs last: exit handlers may still issue collectives.
@@ -41,7 +41,7 @@ def main() -> None:
         _run_module(target) if kind == "module" else _run_path(target)
     except SystemExit as leaving:
         if leaving.code in (None, 0):
-            probe.parting = stacks.describe_error(leaving).stack
+            probe.exit_stack = stacks.describe_error(leaving).stack
         else:
             probe.fail(leaving)
             probe.publish(with_entries=True)
@@ -50,10 +50,10 @@ def main() -> None:
         # The report goes out first, because exit handlers and other threads may block for ever.
         raised = probe.fail(error)
         probe.publish(with_entries=True)
-        if raised.victim:
+        if raised.secondary:
             print(f"Stopped waiting for another rank: {raised.summary.splitlines()[0][:200]}", file=sys.stderr)
         else:
-            sys.excepthook(type(error), error, stacks.without_machinery(error).__traceback__)
+            sys.excepthook(type(error), error, stacks.without_internal_frames(error).__traceback__)
         sys.exit(1)
 
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Mapping
 from pathlib import Path
 
-from swift.ray.lockstep.observe.rank_mailbox import Spool
+from swift.ray.lockstep.observe.rank_mailbox import RankMailbox
 from swift.ray.protocol import Script
 
 # One expression, which leaves no name in `__main__`, and nothing of ours on the script's path.
@@ -20,12 +20,12 @@ _BOOTSTRAP = """(lambda sys: (
 ))(__import__("sys"))"""
 
 
-def start(script: Script, spool: Spool, cwd: str | None, variables: Mapping[str, str]) -> int:
+def start(script: Script, mailbox: RankMailbox, cwd: str | None, variables: Mapping[str, str]) -> int:
     """Returns the child's pid. Its output, and later its exit status, go to the spool."""
     bootstrap = " ".join(_BOOTSTRAP.format(root=str(Path(__file__).parents[3])).splitlines())
-    words = [str(spool.folder), "module" if script.module else "path", script.target, *script.arguments]
-    spool.note_log(spool.errors, 0)
-    with open(spool.output, "ab") as output, open(spool.errors, "ab") as errors:
+    words = [str(mailbox.folder), "module" if script.module else "path", script.target, *script.arguments]
+    mailbox.note_log(mailbox.errors, 0)
+    with open(mailbox.output, "ab") as output, open(mailbox.errors, "ab") as errors:
         child = subprocess.Popen(
             [sys.executable, "-u", "-c", bootstrap, *words],
             cwd=cwd if cwd and os.path.isdir(cwd) else None,
@@ -34,5 +34,5 @@ def start(script: Script, spool: Spool, cwd: str | None, variables: Mapping[str,
             stdout=output,
             stderr=errors,
         )
-    threading.Thread(target=lambda: spool.note_exit(child.wait()), daemon=True).start()
+    threading.Thread(target=lambda: mailbox.note_exit(child.wait()), daemon=True).start()
     return child.pid

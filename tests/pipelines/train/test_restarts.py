@@ -11,14 +11,14 @@ from runs import assert_same_run, failure, flags_for, losses, rank_pid, reached
 
 from swift import sft_main
 from swift.ray import timeouts
-from swift.ray.driver.restarts import Fault, is_mishap, why_not_again
-from swift.ray.lockstep.judge.lost_nodes import Absence, blame_nodes
-from swift.ray.lockstep.snapshot import Death, Diagnosis, Raised, RankState, Scene
+from swift.ray.driver.restarts import FaultSignature, is_transient, refusal_to_restart
+from swift.ray.lockstep.judge.lost_nodes import NodeSilence, blame_nodes
+from swift.ray.lockstep.snapshot import Death, Diagnosis, GroupView, Raised, RankState
 
 slow, full = pytest.mark.slow, pytest.mark.full
 TORCHRUN = (Path(sys.executable).with_name("torchrun"), "--master_addr=127.0.0.1", "--nproc_per_node=2", "-m", "swift")
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
-RESET = Raised("Connection reset by peer", "", 0, victim=True)
+RESET = Raised("Connection reset by peer", "", 0, secondary=True)
 
 
 @pytest.mark.parametrize(
@@ -32,24 +32,24 @@ RESET = Raised("Connection reset by peer", "", 0, victim=True)
     ],
 )
 def test_only_mishaps_are_retried(kind, cause, again):
-    assert is_mishap(Diagnosis(kind, "", (0,), (), cause=cause)) == again
+    assert is_transient(Diagnosis(kind, "", (0,), (), cause=cause)) == again
 
 
 def test_the_same_fault_at_the_same_step_is_not_retried():
     def died(rank, step):
-        return Fault("rank_died", frozenset({rank}), step)
+        return FaultSignature("rank_died", frozenset({rank}), step)
 
-    assert "twice at step 7" in why_not_again(died(1, 7), [died(1, 7), died(0, 3)], limit=3)
-    assert why_not_again(died(1, 8), [died(1, 7), died(0, 8)], limit=3) is None
-    assert why_not_again(died(1, None), [died(1, None)], limit=3) is None
-    assert "used up" in why_not_again(died(1, 8), [died(1, 7)], limit=1)
+    assert "twice at step 7" in refusal_to_restart(died(1, 7), [died(1, 7), died(0, 3)], limit=3)
+    assert refusal_to_restart(died(1, 8), [died(1, 7), died(0, 8)], limit=3) is None
+    assert refusal_to_restart(died(1, None), [died(1, None)], limit=3) is None
+    assert "used up" in refusal_to_restart(died(1, 8), [died(1, 7)], limit=1)
 
 
 def test_a_silent_node_is_blamed_only_when_nothing_else_works():
     def verdict(found, silent_for, since_work):
-        scene = Scene("train", tuple(map(RankState, range(4))), since_work=since_work)
-        nodes = [Absence("node a", (0, 1), 0), Absence("node b", (2, 3), silent_for)]
-        return blame_nodes(found, scene, nodes, timeouts.Deadlines())
+        view = GroupView("train", tuple(map(RankState, range(4))), since_work=since_work)
+        nodes = [NodeSilence("node a", (0, 1), 0), NodeSilence("node b", (2, 3), silent_for)]
+        return blame_nodes(found, view, nodes, timeouts.Deadlines())
 
     assert verdict(None, 60, 1) is None
     assert verdict(None, 1, 60) is None
@@ -59,11 +59,11 @@ def test_a_silent_node_is_blamed_only_when_nothing_else_works():
 
 
 def test_a_rank_that_only_ray_has_lost_waits_for_word_from_its_node():
-    def verdict(hearsay, silent_for):
-        ranks = (RankState(0), RankState(1, death=Death("", 0, hearsay=hearsay)))
-        nodes = [Absence("node a", (0,), 0), Absence("node b", (1,), silent_for)]
-        scene = Scene("train", ranks, since_trouble=max(timeouts.SETTLE, silent_for))
-        found = blame_nodes(Diagnosis("rank_died", "Rank 1 died", (1,), ranks), scene, nodes, timeouts.Deadlines())
+    def verdict(unconfirmed, silent_for):
+        ranks = (RankState(0), RankState(1, death=Death("", 0, unconfirmed=unconfirmed)))
+        nodes = [NodeSilence("node a", (0,), 0), NodeSilence("node b", (1,), silent_for)]
+        view = GroupView("train", ranks, since_failure=max(timeouts.SETTLE, silent_for))
+        found = blame_nodes(Diagnosis("rank_died", "Rank 1 died", (1,), ranks), view, nodes, timeouts.Deadlines())
         return found and found.summary
 
     assert verdict(True, 0.5) is None

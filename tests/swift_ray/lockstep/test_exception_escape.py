@@ -58,7 +58,7 @@ def inner():
 def test_an_exception_is_called_fatal_exactly_when_it_ends_the_script(tmp_path, monkeypatch, inner, outer):
     script, foreseen = tmp_path / "script.py", []
     script.write_text(PROGRAM.format(inner=textwrap.indent(INNER[inner], "    "), outer=OUTER[outer]))
-    monkeypatch.setattr(exception_escape, "is_machinery", lambda file: file != str(script))
+    monkeypatch.setattr(exception_escape, "is_internal", lambda file: file != str(script))
 
     def pause():
         foreseen.append(exception_escape.escapes(sys.exception(), sys._getframe(1)))

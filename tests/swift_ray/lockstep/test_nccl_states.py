@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from nccl_states import Process
 
 from swift.ray.lockstep.guard import Guard
-from swift.ray.lockstep.observe.monitor import Reading
-from swift.ray.lockstep.observe.probe import Probe
+from swift.ray.lockstep.observe.monitor import RankReading
+from swift.ray.lockstep.observe.probe import RankProbe
 from swift.ray.lockstep.observe.usage import Activity
 from swift.ray.lockstep.report import failure_report
 from swift.ray.timeouts import Deadlines
@@ -57,7 +57,7 @@ def look_at(process, place):
     exec(compile("\n" * 98 + f"def main(lock): {PLACES[place or 'item']}", "train.py", "exec"), names)
 
     def rank():
-        probes.append(Probe(SimpleNamespace(beat=lambda: None, write_snapshot=lambda _: None)))
+        probes.append(RankProbe(SimpleNamespace(touch_snapshot=lambda: None, write_snapshot=lambda _: None)))
         names["main"](lock)
 
     with lock, standing_in_for_torch(process):
@@ -80,7 +80,7 @@ def outcome(*ranks, until=BUSY + 20):
     snapshots = [replace(look_at(process, place), turn=guard.turn) for process, place, _ in ranks]
     for now in range(int(until)):
         for rank, (_, _, activity) in enumerate(ranks):
-            guard.observe(Reading(rank, snapshots[rank], activity=activity), now)
+            guard.observe(RankReading(rank, snapshots[rank], activity=activity), now)
         if found := guard.verdict(now):
             return found, now
     return None, None

@@ -5,10 +5,20 @@ from hypothesis import strategies as st
 
 from swift.ray.lockstep.guard import Guard
 from swift.ray.lockstep.judge.verdict import judge
-from swift.ray.lockstep.observe.monitor import Reading
+from swift.ray.lockstep.observe.monitor import RankReading
 from swift.ray.lockstep.observe.usage import Activity
 from swift.ray.lockstep.report import failure_report
-from swift.ray.lockstep.snapshot import Collective, Death, Entries, Frame, GroupId, Raised, RankState, Scene, Snapshot
+from swift.ray.lockstep.snapshot import (
+    Collective,
+    Death,
+    Entries,
+    Frame,
+    GroupId,
+    GroupView,
+    Raised,
+    RankState,
+    Snapshot,
+)
 from swift.ray.timeouts import Deadlines
 
 WORLD, OTHER = GroupId(1, "0", "gloo"), GroupId(1, "1", "gloo")
@@ -31,7 +41,7 @@ def rank_at(rank, size, count, *, stuck=False, finished=False, op="all_reduce", 
 
 
 def verdict(ranks, seconds=10.0):
-    return judge(Scene("train", tuple(ranks), False, seconds, seconds, seconds), DEADLINES)
+    return judge(GroupView("train", tuple(ranks), False, seconds, seconds, seconds), DEADLINES)
 
 
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=8), st.booleans())
@@ -74,7 +84,7 @@ def test_all_to_all_may_differ_in_size():
 @given(sizes_and_culprits)
 def test_victims_are_never_suspects_even_when_they_report_first(case):
     size, culprit = case
-    ranks = [rank_at(rank, size, 7, raised=Raised("reset", "", at=1.0, victim=True)) for rank in range(size)]
+    ranks = [rank_at(rank, size, 7, raised=Raised("reset", "", at=1.0, secondary=True)) for rank in range(size)]
     ranks[culprit] = replace(rank_at(culprit, size, 6), death=Death("SIGKILL", at=2.0))
     found = verdict(ranks)
     assert (found.kind, found.suspects) == ("rank_died", (culprit,))
@@ -107,9 +117,9 @@ def test_every_kind_of_work_has_a_bound_but_for_a_job_in_which_nobody_waits():
     def first_verdict(activity, peer=None):
         guard = Guard([("host", 1), ("host", 2)], Deadlines(stall=10, busy=50))
         guard.begin("load", 2, False, 0.0)
-        guard.observe(Reading(1, Snapshot(serial=1, turn=guard.turn, waiting=peer)), 0.0)
+        guard.observe(RankReading(1, Snapshot(serial=1, turn=guard.turn, waiting=peer)), 0.0)
         for now in range(100):
-            guard.observe(Reading(0, activity=activity), now)
+            guard.observe(RankReading(0, activity=activity), now)
             if guard.verdict(now):
                 return now
         return None
@@ -127,7 +137,7 @@ def test_a_late_snapshot_of_the_previous_step_is_not_held_against_this_one():
     guard.begin("train", 2, False, 0.0)
     late = Snapshot(serial=9, turn=guard.turn, entries=Entries(in_step=Collective(WORLD, 1, "barrier", done=True)))
     guard.begin("save", 1, True, 1.0)
-    guard.observe(Reading(0, late), 1.1)
+    guard.observe(RankReading(0, late), 1.1)
     assert guard.verdict(1.2) is None
 
 
@@ -193,7 +203,7 @@ def test_a_rank_that_fails_at_any_point_is_named(ranks, culprit, how):
 @given(sizes_and_culprits, st.sampled_from(["stall", "timeout"]))
 def test_the_rank_that_is_waited_for_is_named_and_not_those_who_wait(case, ending):
     size, culprit = case
-    gave_up = Raised("Timed out", "", at=1.0, victim=True, timed_out=True) if ending == "timeout" else None
+    gave_up = Raised("Timed out", "", at=1.0, secondary=True, timed_out=True) if ending == "timeout" else None
     ranks = [rank_at(rank, size, 7, stuck=True, raised=gave_up) for rank in range(size)]
     ranks[culprit] = rank_at(culprit, size, 6)
     found = verdict(ranks, seconds=DEADLINES.stall)

@@ -1,6 +1,6 @@
 """What to try, for each verdict."""
 
-from swift.ray.lockstep.snapshot import Kind, Scene
+from swift.ray.lockstep.snapshot import GroupView, Kind
 
 ADVICE: dict[Kind, str] = {
     "absent_rank": "Every rank must issue the same collectives.\n"
@@ -16,9 +16,9 @@ ADVICE: dict[Kind, str] = {
 _NIC = "Between nodes, set NCCL_SOCKET_IFNAME to a network interface over which all of them reach each other."
 
 
-def stall_advice(scene: Scene) -> str:
+def stall_advice(view: GroupView) -> str:
     """Better words than the usual ones, for the stalls that can be recognised."""
-    running = [state for state in scene.ranks if not state.finished]
+    running = [state for state in view.ranks if not state.finished]
     files = {frame.file for state in running for frame in state.stack}
     if any(file.endswith(("torch/utils/file_baton.py", "torch/utils/cpp_extension.py")) for file in files):
         return (

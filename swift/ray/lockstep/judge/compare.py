@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Container, Hashable, Mapping, Sequence
 
-from swift.ray.lockstep.snapshot import Collective, GroupId, RankState, Scene
+from swift.ray.lockstep.snapshot import Collective, GroupId, GroupView, RankState
 from swift.ray.lockstep.wording import place
 
 # In all other operations, such as all_to_all, scatter and NCCL's all_gather, sizes may differ by rank.
@@ -18,61 +18,61 @@ _WIDTHS = {
 }
 
 
-def holding_up(scene: Scene) -> list[int]:
+def holding_up(view: GroupView) -> list[int]:
     """The ranks that a still group is waiting for. Empty when all agree."""
-    running = [state for state in scene.ranks if not state.finished]
-    if frozen := [state.rank for state in running or scene.ranks if state.frozen]:
+    running = [state for state in view.ranks if not state.finished]
+    if frozen := [state.rank for state in running or view.ranks if state.frozen]:
         return frozen
-    if late := [rank for rank in awaited(scene) if not scene.ranks[rank].snapshot.blocked]:
+    if late := [rank for rank in awaited(view) if not view.ranks[rank].snapshot.blocked]:
         return late
     elsewhere = [state for state in running if not state.snapshot.waiting and not state.snapshot.unfinished]
-    if elsewhere and len(elsewhere) < len(scene.ranks):
+    if elsewhere and len(elsewhere) < len(view.ranks):
         return [state.rank for state in elsewhere]
     sides = take_sides({state.rank: (state.snapshot.blocked, _position(state)) for state in running})
     return minority(sides) or (sorted(rank for side in sides for rank in side) if len(sides) > 1 else [])
 
 
-def awaited(scene: Scene) -> list[int]:
+def awaited(view: GroupView) -> list[int]:
     """The ranks that have not issued an operation in which another rank is stuck."""
     stuck: dict[GroupId, int] = {}
-    for op in (op for state in scene.ranks if (op := state.collective)):
+    for op in (op for state in view.ranks if (op := state.collective)):
         stuck[op.group] = max(op.seq, stuck.get(op.group, 0))
     late = {
-        peer for state in scene.ranks for op in state.transfers if (peer := missing_peer(scene, state, op)) is not None
+        peer for state in view.ranks for op in state.transfers if (peer := missing_peer(view, state, op)) is not None
     }
     for group, seq in stuck.items():
-        for rank in members_of(scene, group):
-            inside = scene.ranks[rank].snapshot
+        for rank in members_of(view, group):
+            inside = view.ranks[rank].snapshot
             if inside.entries.counts.get(group, 0) < seq if inside.entries else not inside.unfinished:
                 late.add(rank)
     return sorted(late)
 
 
-def missing_peer(scene: Scene, state: RankState, transfer: Collective) -> int | None:
+def missing_peer(view: GroupView, state: RankState, transfer: Collective) -> int | None:
     """The other rank of an unfinished send or receive, unless it has the other half under way."""
-    if transfer.peer is None or transfer.peer >= len(scene.ranks):
+    if transfer.peer is None or transfer.peer >= len(view.ranks):
         return None
-    halves = scene.ranks[transfer.peer].transfers
+    halves = view.ranks[transfer.peer].transfers
     answered = any((op.group, op.peer) == (transfer.group, state.rank) and op.op != transfer.op for op in halves)
     return None if answered else transfer.peer
 
 
-def depended_on(scene: Scene) -> Container[int]:
+def depended_on(view: GroupView) -> Container[int]:
     """The ranks that some rank waits for. That may be any rank, if one waits with no entry in the recorder."""
-    if any(state.snapshot.waiting in _UNRECORDED or _on_unknown_handle(state) for state in scene.ranks):
-        return range(len(scene.ranks))
-    return set(awaited(scene))
+    if any(state.snapshot.waiting in _UNRECORDED or _on_unknown_handle(state) for state in view.ranks):
+        return range(len(view.ranks))
+    return set(awaited(view))
 
 
 def _on_unknown_handle(state: RankState) -> bool:
     return state.snapshot.waiting is not None and not state.snapshot.unfinished
 
 
-def disagreements(scene: Scene) -> dict[tuple[GroupId, int], dict[int, Collective]]:
+def disagreements(view: GroupView) -> dict[tuple[GroupId, int], dict[int, Collective]]:
     """What each rank issued wherever they differ, earliest first. gloo completes some of those, with wrong values."""
     first: dict[tuple[GroupId, int], Collective] = {}
     differing = set()
-    for state in scene.ranks:
+    for state in view.ranks:
         for op in state.recent:
             if not op.op:
                 continue
@@ -80,7 +80,7 @@ def disagreements(scene: Scene) -> dict[tuple[GroupId, int], dict[int, Collectiv
             same = op.op == other.op and op.sizes == other.sizes and op.dtypes == other.dtypes
             if not same and signature(op) != signature(other):
                 differing.add((op.group, op.seq))
-    issued = _issued_at(scene, differing)
+    issued = _issued_at(view, differing)
     return {key: by_rank for key, by_rank in issued.items() if len(set(map(signature, by_rank.values()))) > 1}
 
 
@@ -91,16 +91,16 @@ def _position(state: RankState) -> Hashable:
     return state.snapshot.waiting, place(state.stack)
 
 
-def contested(scene: Scene) -> dict[tuple[GroupId, int], dict[int, Collective]]:
+def contested(view: GroupView) -> dict[tuple[GroupId, int], dict[int, Collective]]:
     """What each rank issued at every sequence number where some rank is stuck, earliest first."""
-    stuck = {(op.group, op.seq) for state in scene.ranks for op in state.recent if not op.done}
-    stuck |= {(op.group, op.seq) for state in scene.ranks if (op := state.collective)}
-    return _issued_at(scene, stuck)
+    stuck = {(op.group, op.seq) for state in view.ranks for op in state.recent if not op.done}
+    stuck |= {(op.group, op.seq) for state in view.ranks if (op := state.collective)}
+    return _issued_at(view, stuck)
 
 
-def _issued_at(scene: Scene, keys: set[tuple[GroupId, int]]) -> dict[tuple[GroupId, int], dict[int, Collective]]:
+def _issued_at(view: GroupView, keys: set[tuple[GroupId, int]]) -> dict[tuple[GroupId, int], dict[int, Collective]]:
     issued: dict[tuple[GroupId, int], dict[int, Collective]] = {key: {} for key in sorted(keys)}
-    for state in scene.ranks if keys else ():
+    for state in view.ranks if keys else ():
         for op in state.recent:
             if op.op and (by_rank := issued.get((op.group, op.seq))) is not None:
                 by_rank[state.rank] = op
@@ -121,16 +121,16 @@ def size_in_bytes(op: Collective) -> int:
     return elements(op) * max((_WIDTHS.get(dtype, 1) for dtype in op.dtypes), default=1)
 
 
-def members_of(scene: Scene, group: GroupId) -> Sequence[int]:
+def members_of(view: GroupView, group: GroupId) -> Sequence[int]:
     """A group's ranks. Empty if it lived too briefly to be seen, or reaches beyond the ranks that we watch."""
-    members = scene.members.get(group, ())
-    return members if all(rank < len(scene.ranks) for rank in members[-1:]) else ()
+    members = view.members.get(group, ())
+    return members if all(rank < len(view.ranks) for rank in members[-1:]) else ()
 
 
-def take_sides(opinions: Mapping[int, Hashable]) -> list[list[int]]:
+def take_sides(values: Mapping[int, Hashable]) -> list[list[int]]:
     """Ranks that agree, the largest side first."""
     sides: defaultdict[Hashable, list[int]] = defaultdict(list)
-    for rank, opinion in opinions.items():
+    for rank, opinion in values.items():
         sides[opinion].append(rank)
     return sorted(sides.values(), key=len, reverse=True)
 

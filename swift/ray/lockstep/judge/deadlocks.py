@@ -5,18 +5,18 @@ from collections.abc import Mapping
 
 from swift.ray import timeouts
 from swift.ray.lockstep.judge import compare
-from swift.ray.lockstep.snapshot import Collective, Diagnosis, GroupId, RankState, Scene
+from swift.ray.lockstep.snapshot import Collective, Diagnosis, GroupId, GroupView, RankState
 from swift.ray.lockstep.wording import describe, group_name, name_ranks
 
 # A group and a sequence number. A send or a receive belongs to one rank, so it has that rank too.
 Key = tuple[GroupId, int, int | None]
 
 
-def find(scene: Scene) -> Diagnosis | None:
+def find(view: GroupView) -> Diagnosis | None:
     """Each rank of the circle is blocked in an operation that the next one cannot get to."""
-    if scene.since_work < timeouts.DEADLOCK:
+    if view.since_work < timeouts.DEADLOCK:
         return None
-    blocked = _blocked_in(scene)
+    blocked = _blocked_in(view)
     keys = {rank: (op.group, op.seq, None if op.peer is None else rank) for rank, op in blocked.items()}
     # The graph is over operations, not ranks, which keeps it small.
     waiters: defaultdict[Key, list[int]] = defaultdict(list)
@@ -24,7 +24,7 @@ def find(scene: Scene) -> Diagnosis | None:
         waiters[key].append(rank)
     awaits: dict[Key, Key] = {}
     for key, (waiter, *_) in waiters.items():
-        if (late := _held_up_by(scene, waiter, blocked)) is not None:
+        if (late := _held_up_by(view, waiter, blocked)) is not None:
             awaits[key] = keys[late]
     if not (cycle := _cycle(awaits)):
         return None
@@ -37,20 +37,20 @@ def find(scene: Scene) -> Diagnosis | None:
     suspects = compare.minority(sides) or sorted(rank for side in sides for rank in side)
     has_transfer = any(rank is not None for _, _, rank in cycle)
     where = "with a send or a receive" if has_transfer else "in different process groups"
-    summary = f"The ranks wait for each other {where}, in {scene.step}."
+    summary = f"The ranks wait for each other {where}, in {view.step}."
     advice = "Let one rank of each pair send first, or use batch_isend_irecv." if has_transfer else ""
-    return Diagnosis("deadlock", summary, tuple(suspects), scene.ranks, tuple(evidence), advice=advice)
+    return Diagnosis("deadlock", summary, tuple(suspects), view.ranks, tuple(evidence), advice=advice)
 
 
-def _blocked_in(scene: Scene) -> dict[int, Collective]:
+def _blocked_in(view: GroupView) -> dict[int, Collective]:
     blocked = {
         state.rank: state.recent[-1]
-        for state in scene.ranks
+        for state in view.ranks
         if state.snapshot.waiting == "collective" and state.recent and not state.recent[-1].done
     }
     # Which operation a handle, DDP's backward pass or a GPU waits for is unknown. That is moot once no rank is free.
-    if all(state.finished or state.snapshot.blocked or _in_backward(state) for state in scene.ranks):
-        for state in scene.ranks:
+    if all(state.finished or state.snapshot.blocked or _in_backward(state) for state in view.ranks):
+        for state in view.ranks:
             op = None if state.finished else state.operation
             # A GPU runs its operations in order, so there the oldest holds up the newest.
             if op and not _was_posted_ahead(op) and (state.rank not in blocked or op.group.backend == "nccl"):
@@ -58,14 +58,14 @@ def _blocked_in(scene: Scene) -> dict[int, Collective]:
     return blocked
 
 
-def _held_up_by(scene: Scene, waiter: int, blocked: Mapping[int, Collective]) -> int | None:
+def _held_up_by(view: GroupView, waiter: int, blocked: Mapping[int, Collective]) -> int | None:
     """A blocked rank that has not begun its part of the waiter's operation."""
     op = blocked[waiter]
     if op.peer is not None:
-        peer = compare.missing_peer(scene, scene.ranks[waiter], op)
+        peer = compare.missing_peer(view, view.ranks[waiter], op)
         return peer if peer in blocked else None
-    for rank in compare.members_of(scene, op.group):
-        entries = scene.ranks[rank].snapshot.entries
+    for rank in compare.members_of(view, op.group):
+        entries = view.ranks[rank].snapshot.entries
         if rank not in blocked or entries is None:
             continue
         if entries.lacks(op.group, op.seq):

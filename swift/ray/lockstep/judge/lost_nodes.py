@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from swift.ray import timeouts
-from swift.ray.lockstep.snapshot import Diagnosis, Kind, Scene
+from swift.ray.lockstep.snapshot import Diagnosis, GroupView, Kind
 from swift.ray.lockstep.wording import name_ranks
 from swift.ray.timeouts import Deadlines
 
@@ -12,7 +12,7 @@ _ADVICE = "Check that machine, and the network between it and the others."
 
 
 @dataclass(frozen=True)
-class Absence:
+class NodeSilence:
     name: str
     ranks: tuple[int, ...]
     silent_for: float
@@ -20,33 +20,33 @@ class Absence:
 
 
 def blame_nodes(
-    found: Diagnosis | None, scene: Scene, nodes: Sequence[Absence], deadlines: Deadlines
+    found: Diagnosis | None, view: GroupView, nodes: Sequence[NodeSilence], deadlines: Deadlines
 ) -> Diagnosis | None:
     """`found` is the verdict on the ranks alone, which may have seen only the echoes."""
     if found is None or found.kind == "stall":
         limit = min(timeouts.NODE_SILENT, 0.8 * deadlines.stall)
-        if silent := [node for node in nodes if min(node.silent_for, scene.since_work) >= limit]:
+        if silent := [node for node in nodes if min(node.silent_for, view.since_work) >= limit]:
             seconds = min(node.silent_for for node in silent)
-            what = f"gave no answer for {seconds:.0f} s in {scene.step}, and nothing moves: down, or cut off."
-            return _verdict("stall", silent, what, scene)
+            what = f"gave no answer for {seconds:.0f} s in {view.step}, and nothing moves: down, or cut off."
+            return _verdict("stall", silent, what, view)
         return found
-    echo = found.cause is not None and found.cause.victim
+    is_secondary = found.cause is not None and found.cause.secondary
     gone = [
         node
         for node in nodes
         if node.lost or node.silent_for >= 0.8 * timeouts.FIND_CAUSE
-        if echo or (found.kind == "rank_died" and {*node.ranks} & {*found.suspects})
+        if is_secondary or (found.kind == "rank_died" and {*node.ranks} & {*found.suspects})
     ]
     if gone:
-        return _verdict("rank_died", gone, f"went away in {scene.step}.", scene)
+        return _verdict("rank_died", gone, f"went away in {view.step}.", view)
     # Ray may lose a rank before it loses the rest of that node.
-    unconfirmed = {rank for rank in found.suspects if (death := scene.ranks[rank].death) and death.hearsay}
+    unconfirmed = {rank for rank in found.suspects if (death := view.ranks[rank].death) and death.unconfirmed}
     in_doubt = any(node.silent_for and unconfirmed & {*node.ranks} for node in nodes)
-    return None if in_doubt and scene.since_trouble < timeouts.FIND_CAUSE else found
+    return None if in_doubt and view.since_failure < timeouts.FIND_CAUSE else found
 
 
-def _verdict(kind: Kind, nodes: list[Absence], what: str, scene: Scene) -> Diagnosis:
+def _verdict(kind: Kind, nodes: list[NodeSilence], what: str, view: GroupView) -> Diagnosis:
     ranks = tuple(rank for node in nodes for rank in node.ranks)
     names = " and ".join(node.name for node in nodes[:3]) + f" and {len(nodes) - 3} more" * (len(nodes) > 3)
     summary = f"{names[0].upper()}{names[1:]}, with {name_ranks(ranks)}, {what}"
-    return Diagnosis(kind, summary, ranks, scene.ranks, advice=_ADVICE)
+    return Diagnosis(kind, summary, ranks, view.ranks, advice=_ADVICE)

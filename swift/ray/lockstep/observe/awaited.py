@@ -142,7 +142,7 @@ def _read_wait(innermost: FrameType, woke: bool) -> _Wait:
             ]
         for path in bytecode.paths([one for one in among if bytecode.line_of(one) in tested], scope):
             wait.subjects += filter(_is_shared_state, [_object_of(path)])
-        if stacks.is_library(file) and (owner := variables.get("self")) is not None and not _is_machinery(frame):
+        if stacks.is_library(file) and (owner := variables.get("self")) is not None and not _is_internal(frame):
             wait.owners.append(owner)
             if stacks.is_standard(file):
                 wait.subjects.append(owner)
@@ -151,7 +151,7 @@ def _read_wait(innermost: FrameType, woke: bool) -> _Wait:
             wait.joins |= frame.f_code.co_name == "join"
             wait.at_exit |= frame.f_code.co_name == "_shutdown"
         caller = frame.f_back
-        if caller is None or _is_machinery(caller):
+        if caller is None or _is_internal(caller):
             break
         # A loop that polls may sleep in a helper of its own.
         if not stacks.is_standard(file) and not (frame is innermost and sleeps and woke and not polls):
@@ -209,7 +209,7 @@ def _is_process(one: object) -> bool:
     return type(one).__name__ == "Popen"
 
 
-def _is_machinery(frame: FrameType) -> bool:
+def _is_internal(frame: FrameType) -> bool:
     code = frame.f_code
     starts_thread = code.co_filename == threading.__file__ and code.co_name in ("run", "_bootstrap_inner")
-    return starts_thread or stacks.is_machinery(code.co_filename)
+    return starts_thread or stacks.is_internal(code.co_filename)

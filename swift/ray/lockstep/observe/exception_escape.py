@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from types import CodeType, FrameType
 
-from swift.ray.lockstep.stacks import is_machinery
+from swift.ray.lockstep.stacks import is_internal
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _EXITS = {"sys.exit", "exit", "quit", "os._exit", "os.abort"}
@@ -34,7 +34,7 @@ def escapes(error: BaseException, innermost: FrameType) -> bool:
     kind: type[BaseException] | None = type(error)
     for frame in frames[handler:]:
         code = frame.f_code
-        if is_machinery(code.co_filename) or code.co_filename.startswith((contextlib.__file__, "<frozen importlib")):
+        if is_internal(code.co_filename) or code.co_filename.startswith((contextlib.__file__, "<frozen importlib")):
             continue
         blocks = _blocks_around(code.co_filename, frame.f_lineno or 0)
         if blocks is None or code.co_name == "__del__" or code.co_flags & inspect.CO_COROUTINE:

@@ -44,7 +44,7 @@ class Recorder:
     def begin_generation(self) -> None:
         self._generations.append(time.time_ns())
 
-    def meetings(self) -> tuple[int, int]:
+    def rendezvous_counts(self) -> tuple[int, int]:
         return len(self._generations), getattr(_world(), "group_count", 0)
 
     def left(self) -> bool:

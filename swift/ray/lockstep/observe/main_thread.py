@@ -57,8 +57,8 @@ class MainThread:
             found = search.awaited_by(self._thread)
             bystanders = frames.keys() - found.threads
             threads = frozenset(thread.native_id or 0 for thread in found.threads)
-            strangers = self._forks.strangers_to(found.pipes)
-            self.awaited = Awaited(threads, frozenset(found.processes), frozenset(found.pipes), found.anyone, strangers)
+            unrelated = self._forks.unrelated_to(found.pipes)
+            self.awaited = Awaited(threads, frozenset(found.processes), frozenset(found.pipes), found.anyone, unrelated)
             self.transfers += any(
                 connection in found.sockets
                 or (opener in found.threads and not any(search.can_reach(other, connection) for other in bystanders))

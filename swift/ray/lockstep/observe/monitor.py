@@ -14,7 +14,7 @@ import psutil
 from swift.ray import timeouts
 from swift.ray.environment import GROUP_MARK
 from swift.ray.lockstep import stacks
-from swift.ray.lockstep.observe.rank_mailbox import Spool, SpoolReader
+from swift.ray.lockstep.observe.rank_mailbox import MailboxReader, RankMailbox
 from swift.ray.lockstep.observe.usage import Activity, Meter
 from swift.ray.lockstep.snapshot import Awaited, Death, Frame, Frozen, Helper, Snapshot
 from swift.system import processes
@@ -33,7 +33,7 @@ _MOST_CHILDREN = 8
 
 
 @dataclass(frozen=True)
-class Reading:
+class RankReading:
     """The news of one rank since the last reading."""
 
     rank: int
@@ -54,25 +54,25 @@ class Monitor:
     def __init__(self, pids: dict[int, int], mark: str, root: Path | None) -> None:
         self._mark = mark
         self._folder = Path(tempfile.mkdtemp(prefix="swift-spool-", dir=root))
-        self._spools = {rank: Spool(self._folder / str(rank)) for rank in pids}
-        for spool in self._spools.values():
-            spool.create()
-        self._watches = [_Watch(rank, pid, self._spools[rank], script=False) for rank, pid in pids.items()]
+        self._mailboxes = {rank: RankMailbox(self._folder / str(rank)) for rank in pids}
+        for mailbox in self._mailboxes.values():
+            mailbox.create()
+        self._watches = [_Watch(rank, pid, self._mailboxes[rank], script=False) for rank, pid in pids.items()]
 
-    def spools(self) -> dict[int, Spool]:
-        return self._spools
+    def mailboxes(self) -> dict[int, RankMailbox]:
+        return self._mailboxes
 
     def follow(self, pids: dict[int, int]) -> None:
         """Watch the actors' children in their place."""
-        self._watches = [_Watch(rank, pid, self._spools[rank], script=True) for rank, pid in pids.items()]
+        self._watches = [_Watch(rank, pid, self._mailboxes[rank], script=True) for rank, pid in pids.items()]
 
-    def read(self) -> list[Reading]:
+    def read(self) -> list[RankReading]:
         """Ranks without news are left out."""
-        return [reading for watch in self._watches if (reading := watch.read()) != Reading(watch.rank)]
+        return [reading for watch in self._watches if (reading := watch.read()) != RankReading(watch.rank)]
 
     def interrupt(self) -> None:
-        for spool in self._spools.values():
-            spool.interrupt.touch()
+        for mailbox in self._mailboxes.values():
+            mailbox.interrupt.touch()
 
     def signal(self, number: int) -> None:
         """A rank that has raised is on its way out already, and is left to its exit handlers."""
@@ -83,16 +83,16 @@ class Monitor:
 
     def close(self) -> None:
         """End the ranks and all that they started."""
-        doomed = set(processes.marked(GROUP_MARK, self._mark))
+        targets = set(processes.marked(GROUP_MARK, self._mark))
         for watch in self._watches:
             if watch.process is not None:
-                doomed |= {watch.process, *watch.meter.children, *processes.descendants(watch.process)}
-        processes.kill(doomed)
+                targets |= {watch.process, *watch.meter.children, *processes.descendants(watch.process)}
+        processes.kill(targets)
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
 class _Watch:
-    def __init__(self, rank: int, pid: int, spool: Spool, script: bool) -> None:
+    def __init__(self, rank: int, pid: int, mailbox: RankMailbox, script: bool) -> None:
         self.rank = rank
         self.snapshot = Snapshot()
         self.process: psutil.Process | None = None
@@ -100,16 +100,16 @@ class _Watch:
             self.process = psutil.Process(pid)
             self.meter = Meter(self.process)
         self._pid, self._script = pid, script
-        self._reader, self._status = SpoolReader(spool), processes.ExitStatus(pid)
+        self._reader, self._status = MailboxReader(mailbox), processes.ExitStatus(pid)
         self._frozen_stack: tuple[Frame, ...] = ()
-        self._spied = 0.0
+        self._dumped_at = 0.0
         self._children: tuple[Helper, ...] = ()
         self._idle_windows = 0
         self._gone_since: float | None = None
-        self._end: Reading | None = None
+        self._end: RankReading | None = None
         self._oom_kills = _oom_kills()
 
-    def read(self) -> Reading:
+    def read(self) -> RankReading:
         # Death is checked first, so that the files are read after the rank's last write.
         alive = self._gone_since is None and self.process is not None and processes.alive(self.process)
         reader, fresh = self._reader, self._reader.snapshot()
@@ -119,7 +119,7 @@ class _Watch:
         output, errors = reader.output.read(whole_lines=mid_step), reader.errors.read(whole_lines=mid_step)
         return replace(news, snapshot=fresh, messages=tuple(reader.messages()), output=output, errors=errors)
 
-    def _look_from_outside(self) -> Reading:
+    def _look_from_outside(self) -> RankReading:
         is_fresh = self._reader.silence() < timeouts.SILENT
         # A silent probe's last snapshot may name a wait that has ended, such as one for a logger to start.
         awaited = self.snapshot.awaited if is_fresh else Awaited(anyone=True)
@@ -127,10 +127,12 @@ class _Watch:
             self._oom_kills = _oom_kills() if self.process and processes.alive(self.process) else self._oom_kills
             self._look_at_children(activity)
         if is_fresh:
-            return Reading(self.rank, activity=activity, children=self._children)
-        if time.monotonic() - self._spied > timeouts.SILENT:
-            self._frozen_stack, self._spied = stacks.from_outside(self._pid), time.monotonic()
-        return Reading(self.rank, activity=activity, stale=True, frozen=self._frozen(), frozen_stack=self._frozen_stack)
+            return RankReading(self.rank, activity=activity, children=self._children)
+        if time.monotonic() - self._dumped_at > timeouts.SILENT:
+            self._frozen_stack, self._dumped_at = stacks.from_outside(self._pid), time.monotonic()
+        return RankReading(
+            self.rank, activity=activity, stale=True, frozen=self._frozen(), frozen_stack=self._frozen_stack
+        )
 
     def _frozen(self) -> Frozen | None:
         with suppress(psutil.Error):
@@ -152,20 +154,20 @@ class _Watch:
             found = (Helper(f"process {pid}", "", stacks.from_outside(pid)) for pid in pids)
             self._children = tuple(child for child in found if child.stack and not stacks.idling(child.stack))
 
-    def _ending(self) -> Reading:
+    def _ending(self) -> RankReading:
         if self._end is None:
             self._gone_since = self._gone_since or time.monotonic()
             status = self._reader.exit_status() if self._script else self._status.read()
             # The status comes a moment later, when the parent has reaped the process.
-            patience = timeouts.SILENT if self._script else timeouts.POLL_INTERVAL
-            if status is None and time.monotonic() - self._gone_since < patience:
-                return Reading(self.rank)
+            timeout = timeouts.SILENT if self._script else timeouts.POLL_INTERVAL
+            if status is None and time.monotonic() - self._gone_since < timeout:
+                return RankReading(self.rank)
             clean = self._script and status == 0
-            self._end = Reading(self.rank, exited=clean, death=None if clean else self._autopsy(status))
+            self._end = RankReading(self.rank, exited=clean, death=None if clean else self._cause_of_death(status))
         return self._end
 
-    def _autopsy(self, status: int | None) -> Death:
-        log, at = self._reader.last_words(), time.time() - (time.monotonic() - (self._gone_since or 0.0))
+    def _cause_of_death(self, status: int | None) -> Death:
+        log, at = self._reader.log_tail(), time.time() - (time.monotonic() - (self._gone_since or 0.0))
         if (crash := _CRASH.search(log)) and (status is None or status < 0):
             return Death(_SIGNALS[crash[1]], at, stacks.from_crash(log), bool(_OVERSIZED.search(log)), _WATCHDOG in log)
         if status in (None, -signal.SIGKILL) and _oom_kills() > self._oom_kills:

@@ -17,27 +17,28 @@ from swift.ray.lockstep import stacks
 from swift.ray.lockstep.observe import async_waits, bytecode, exception_escape
 from swift.ray.lockstep.observe.flight_recorder import Counters, Recorder
 from swift.ray.lockstep.observe.main_thread import MainThread
-from swift.ray.lockstep.observe.rank_mailbox import PULSE, Spool
+from swift.ray.lockstep.observe.rank_mailbox import HEARTBEAT, RankMailbox
 from swift.ray.lockstep.snapshot import Entries, Frame, GroupId, Helper, Raised, Snapshot, Wait
 
-_AUDIT_SHARE = 0.002  # Of a rank's time, for reading the entries at the ends of healthy steps.
+_ENTRY_CHECK_SHARE = 0.002  # Of a rank's time, for reading the entries at the ends of healthy steps.
 _REFRESH_SHARE = 0.01  # Of a quiet rank's time, for reading NCCL's entries again.
 _FEW_RANKS = 64  # Up to here the whole ring is compared at a script's end.
 
 
-class Probe:
+class RankProbe:
     """Watches the thread that creates it."""
 
-    def __init__(self, spool: Spool) -> None:
+    def __init__(self, mailbox: RankMailbox) -> None:
         self.recorder = Recorder()
         self.progress = 0
-        self.parting: tuple[Frame, ...] = ()  # Where a script chose to exit.
+        self.exit_stack: tuple[Frame, ...] = ()  # Where a script chose to exit.
         self._notes: dict[threading.Thread, str] = {}
-        self.spool = spool
+        self.mailbox = mailbox
         self._pid, self._main, self._main_thread = os.getpid(), threading.get_ident(), threading.current_thread()
         self._follower = MainThread(self._main_thread)
         self._threads = [
-            threading.Thread(target=target, name="swift-probe", daemon=True) for target in (self._watch, self._pulse)
+            threading.Thread(target=target, name="swift-probe", daemon=True)
+            for target in (self._watch, self._send_heartbeats)
         ]
         self._publishing, self._sending = threading.RLock(), threading.Lock()
         self._last = Snapshot()
@@ -45,7 +46,7 @@ class Probe:
         self._counters_since = time.monotonic()
         self._collectives: dict[GroupId, int] = {}
         self._entries: Entries | None = None
-        self._next_audit = self._next_refresh = 0.0
+        self._next_entry_check = self._next_refresh = 0.0
         self._running = self._ended = False
         self._turn = 0
         self._calls: list[str] = []
@@ -61,8 +62,8 @@ class Probe:
         for thread in self._threads:
             thread.start()
         # These end a process with no chance to say where it was.
-        os._exit = self._after_last_look(os._exit, lambda *_: True)
-        os.kill = self._after_last_look(os.kill, lambda pid=0, number=0: bool(pid == self._pid and number))
+        os._exit = self._publishing_first(os._exit, lambda *_: True)
+        os.kill = self._publishing_first(os.kill, lambda pid=0, number=0: bool(pid == self._pid and number))
 
     def stop(self) -> None:
         """Write a script's last snapshot. No later one may be under way in torch while Python shuts down."""
@@ -85,7 +86,7 @@ class Probe:
         with self._publishing:
             self._running = False
             # gloo completes some mismatches in silence, so the entries are compared as often as is cheap.
-            snapshot = self.publish(with_entries=self._raised is not None or time.monotonic() >= self._next_audit)
+            snapshot = self.publish(with_entries=self._raised is not None or time.monotonic() >= self._next_entry_check)
             self._issued_before = self._counters.issued if self._counters else {}
         return snapshot
 
@@ -114,7 +115,7 @@ class Probe:
 
     def send(self, payload: bytes) -> None:
         with self._sending:
-            self.spool.append_message(payload)
+            self.mailbox.append_message(payload)
         self.progress += 1
 
     def publish(self, with_entries: bool = False) -> Snapshot:
@@ -125,13 +126,13 @@ class Probe:
                 snapshot = self._look(with_entries)
             with suppress(OSError):  # A full disk must not stop the step; its outcome carries the snapshot too.
                 if snapshot == self._last and self._last.serial:
-                    self.spool.beat()
+                    self.mailbox.touch_snapshot()
                 else:
                     self._last = replace(snapshot, serial=snapshot.serial + 1)
-                    self.spool.write_snapshot(self._last)
+                    self.mailbox.write_snapshot(self._last)
             return self._last
 
-    def _after_last_look(self, call: Callable[..., Any], ends_us: Callable[..., bool]) -> Any:
+    def _publishing_first(self, call: Callable[..., Any], ends_us: Callable[..., bool]) -> Any:
         @wraps(call)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if ends_us(*args[:2]):
@@ -147,11 +148,11 @@ class Probe:
                 if not self._ended:
                     self.publish()
 
-    def _pulse(self) -> None:
+    def _send_heartbeats(self) -> None:
         """A snapshot needs the GIL many times over, and a pulse once: so it tells a busy GIL from a held one."""
-        with open(self.spool.pulse, "r+b") as file, mmap.mmap(file.fileno(), PULSE.size) as memory:
+        with open(self.mailbox.heartbeat, "r+b") as file, mmap.mmap(file.fileno(), HEARTBEAT.size) as memory:
             while True:
-                memory[:] = PULSE.pack(time.monotonic())
+                memory[:] = HEARTBEAT.pack(time.monotonic())
                 time.sleep(timeouts.SILENT / 6)
 
     def _look(self, with_entries: bool) -> Snapshot:
@@ -161,7 +162,7 @@ class Probe:
             self._collectives |= counters.issued
         frames = sys._current_frames()
         frame = frames.get(self._main) if self._running else None
-        stack = stacks.from_frame(frame) or self.parting
+        stack = stacks.from_frame(frame) or self.exit_stack
         in_one_place = self._follower.seconds_at(stack, now) >= timeouts.ONE_PLACE
         leaving = self._leaving(frame)
         if with_entries or self._entries_due(counters, now, leaving, in_one_place):
@@ -186,7 +187,7 @@ class Probe:
             unfinished=unfinished,
             issued={group: count - self._issued_before.get(group, 0) for group, count in counters.issued.items()},
             members=dict(self.recorder.members),
-            meetings=self.recorder.meetings(),
+            rendezvous_counts=self.recorder.rendezvous_counts(),
             entries=self._entries,
             threads=tuple(thread.native_id or 0 for thread in others if self._is_side_thread(thread)),
             helpers=self._helpers(others, frames, awaited=stacks.idling(stack)),
@@ -214,7 +215,7 @@ class Probe:
         began = time.thread_time()
         self._entries = self.recorder.entries(self._began_ns, whole_ring)
         cost = time.thread_time() - began
-        self._next_audit = now + (cost / _AUDIT_SHARE if cost > 0.001 else 0.0)
+        self._next_entry_check = now + (cost / _ENTRY_CHECK_SHARE if cost > 0.001 else 0.0)
         # With an operation under way the rank is most likely waiting, and a timeout must be seen promptly.
         self._next_refresh = now + max(timeouts.ENTRIES_AGAIN, 0 if self._entries.unfinished else cost / _REFRESH_SHARE)
 

@@ -15,11 +15,11 @@ from swift.ray import timeouts
 from swift.ray.lockstep.snapshot import Snapshot
 
 _LENGTH = struct.Struct("<Q")
-PULSE = struct.Struct("<d")  # The time at which the rank's Python last let another thread run.
+HEARTBEAT = struct.Struct("<d")  # The time at which the rank's Python last let another thread run.
 
 
 @dataclass(frozen=True)
-class Spool:
+class RankMailbox:
     """One rank's folder. It lies in a folder that only its owner can enter, so its pickles can be trusted."""
 
     folder: Path
@@ -33,7 +33,7 @@ class Spool:
         return self.folder / "errors"
 
     @property
-    def pulse(self) -> Path:
+    def heartbeat(self) -> Path:
         return self.folder / "pulse"
 
     @property
@@ -59,7 +59,7 @@ class Spool:
         self.output.touch()
         self.errors.touch()
         self.messages.touch()
-        self.pulse.write_bytes(PULSE.pack(0.0))
+        self.heartbeat.write_bytes(HEARTBEAT.pack(0.0))
 
     def size(self) -> int:
         return self.output.stat().st_size + self.messages.stat().st_size
@@ -69,7 +69,7 @@ class Spool:
         draft.write_bytes(pickle.dumps(snapshot))
         draft.replace(self.snapshot)
 
-    def beat(self) -> None:
+    def touch_snapshot(self) -> None:
         os.utime(self.snapshot)
 
     def append_message(self, payload: bytes) -> None:
@@ -109,18 +109,18 @@ class Tail:
         return data.decode(errors="replace")
 
 
-class SpoolReader:
+class MailboxReader:
     """Each read returns what is new since the last."""
 
-    def __init__(self, spool: Spool) -> None:
-        self.spool = spool
-        self.output, self.errors = Tail(spool.output), Tail(spool.errors)
+    def __init__(self, mailbox: RankMailbox) -> None:
+        self.mailbox = mailbox
+        self.output, self.errors = Tail(mailbox.output), Tail(mailbox.errors)
         self._messages = 0
         self._snapshot = b""
 
     def snapshot(self) -> Snapshot | None:
         with suppress(FileNotFoundError):
-            if (data := self.spool.snapshot.read_bytes()) != self._snapshot:
+            if (data := self.mailbox.snapshot.read_bytes()) != self._snapshot:
                 self._snapshot = data
                 snapshot: Snapshot = pickle.loads(data)
                 return snapshot
@@ -129,23 +129,23 @@ class SpoolReader:
     def silence(self) -> float:
         """Seconds since the probe's last beat."""
         try:
-            return time.time() - self.spool.snapshot.stat().st_mtime
+            return time.time() - self.mailbox.snapshot.stat().st_mtime
         except FileNotFoundError:
             return 0.0
 
     def without_gil(self) -> float:
         """Seconds since the last pulse."""
-        last: float = PULSE.unpack(self.spool.pulse.read_bytes())[0]
+        last: float = HEARTBEAT.unpack(self.mailbox.heartbeat.read_bytes())[0]
         return time.monotonic() - last if last else 0.0
 
     def exit_status(self) -> int | None:
         try:
-            return int((self.spool.folder / "exit").read_text())
+            return int((self.mailbox.folder / "exit").read_text())
         except (OSError, ValueError):
             return None
 
     def messages(self) -> list[bytes]:
-        data, at, payloads = _read_from(self.spool.messages, self._messages), 0, []
+        data, at, payloads = _read_from(self.mailbox.messages, self._messages), 0, []
         while (start := at + _LENGTH.size) <= len(data):
             end = start + _LENGTH.unpack_from(data, at)[0]
             if end > len(data):
@@ -155,9 +155,9 @@ class SpoolReader:
         self._messages += at
         return payloads
 
-    def last_words(self, size: int = 65_536) -> str:
+    def log_tail(self, size: int = 65_536) -> str:
         try:
-            log, start = pickle.loads((self.spool.folder / "log").read_bytes())
+            log, start = pickle.loads((self.mailbox.folder / "log").read_bytes())
             return _read_from(log, max(start, log.stat().st_size - size)).decode(errors="replace")
         except (OSError, EOFError):
             return ""

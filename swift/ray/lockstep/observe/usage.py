@@ -113,7 +113,7 @@ class Meter:
 
 def _awaited_children(sample: _Sample, awaited: Awaited) -> set[int]:
     """Those that are named or that hold an awaited pipe, with all that they have started."""
-    found = {pid for pid in sample.parents.keys() - awaited.strangers if _holds_any(pid, awaited.pipes)}
+    found = {pid for pid in sample.parents.keys() - awaited.unrelated if _holds_any(pid, awaited.pipes)}
     found |= awaited.processes & sample.parents.keys()
     while more := {pid for pid, parent in sample.parents.items() if parent in found} - found:
         found |= more

@@ -7,7 +7,7 @@ from typing import Any
 
 from swift.ray.lockstep.judge.advice import ADVICE
 from swift.ray.lockstep.judge.compare import holding_up
-from swift.ray.lockstep.snapshot import Diagnosis, Frame, RankState, Scene
+from swift.ray.lockstep.snapshot import Diagnosis, Frame, GroupView, RankState
 from swift.ray.lockstep.wording import describe, dtype_name, frame_name, name_ranks, place, users_first
 from swift.ray.timeouts import Deadlines
 from swift.system.files import write_json
@@ -27,23 +27,23 @@ def render(diagnosis: Diagnosis) -> str:
     lines += [f"  {line}" for line in _shorten(diagnosis.evidence, _MOST_EVIDENCE, keep_first=_MOST_EVIDENCE - 2)]
     if cause is not None:
         lines += ["", *_shorten(cause.traceback.splitlines(), _MOST_TRACEBACK, keep_first=5)]
-    lines += ["", *_whereabouts(diagnosis.ranks, diagnosis.suspects, depth=1 if cause else 3), ""]
+    lines += ["", *_rank_lines(diagnosis.ranks, diagnosis.suspects, depth=1 if cause else 3), ""]
     lines += f"What to try: {diagnosis.advice or ADVICE[diagnosis.kind]}".splitlines()
     return "\n".join(line if len(line) <= _WIDEST else f"{line[:_WIDEST]}..." for line in lines)
 
 
-def warning(scene: Scene, deadlines: Deadlines) -> str:
-    if working := [state.rank for state in scene.ranks if state.working and not state.finished]:
+def warning(view: GroupView, deadlines: Deadlines) -> str:
+    if working := [state.rank for state in view.ranks if state.working and not state.finished]:
         headline = (
-            f"{scene.step} has waited {scene.since_move:.0f} s for {name_ranks(working)}, slow but working. "
+            f"{view.step} has waited {view.since_move:.0f} s for {name_ranks(working)}, slow but working. "
             f"The limit without progress is {deadlines.busy:g} s (--ddp_timeout)."
         )
     else:
         headline = (
-            f"Nothing has moved in {scene.step} for {scene.since_move:.0f} s. "
+            f"Nothing has moved in {view.step} for {view.since_move:.0f} s. "
             f"The limit is {deadlines.stall:g} s (--stall_timeout)."
         )
-    return "\n".join([headline, *_whereabouts(scene.ranks, working or holding_up(scene), depth=2)])
+    return "\n".join([headline, *_rank_lines(view.ranks, working or holding_up(view), depth=2)])
 
 
 def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
@@ -89,34 +89,34 @@ def write_failure(diagnosis: Diagnosis, folder: Path) -> None:
     write_json(folder / "failure.json", as_json(diagnosis))
 
 
-def _whereabouts(ranks: Sequence[RankState], suspects: Sequence[int], depth: int) -> list[str]:
+def _rank_lines(ranks: Sequence[RankState], suspects: Sequence[int], depth: int) -> list[str]:
     blamed = set(suspects)
     alike: defaultdict[tuple[bool, str, str, str], list[RankState]] = defaultdict(list)
     for state in ranks:
         alike[state.rank not in blamed, _condition(state), place(state.stack), _issued_at(state)].append(state)
-    parties = sorted(alike.items(), key=lambda item: (item[0][0], -len(item[1])))
+    rank_sets = sorted(alike.items(), key=lambda item: (item[0][0], -len(item[1])))
     several_hosts = len({state.host for state in ranks}) > 1
 
     lines = []
-    for (innocent, condition, _, issued_at), states in parties[:_MOST_PLACES]:
+    for (is_cleared, condition, _, issued_at), states in rank_sets[:_MOST_PLACES]:
         first = states[0]
         who = name_ranks(state.rank for state in states)
         if several_hosts and len({state.host for state in states}) == 1:
             who += f" on {first.host}"
         step = "" if first.snapshot.step.endswith(".py") else first.snapshot.step  # A script's name is in its frames.
         doing = "" if first.finished else ", ".join(filter(None, [step, first.snapshot.note]))
-        lines.append(f"  {who}{'' if innocent else ' (suspect)'}: {condition}{f' [{doing}]' if doing else ''}")
-        lines += [f"      {frame_name(frame)}" for frame in _telling(first.stack, depth)]
+        lines.append(f"  {who}{'' if is_cleared else ' (suspect)'}: {condition}{f' [{doing}]' if doing else ''}")
+        lines += [f"      {frame_name(frame)}" for frame in _relevant_frames(first.stack, depth)]
         if issued_at:
             lines.append(f"      issued at {issued_at}")
-        for helper in () if first.finished or (innocent and suspects) else first.helpers[:_MOST_HELPERS]:
+        for helper in () if first.finished or (is_cleared and suspects) else first.helpers[:_MOST_HELPERS]:
             lines.append(f"      {helper.name}{f' [{helper.note}]' if helper.note else ''}: {place(helper.stack)}")
-    if rest := parties[_MOST_PLACES:]:
+    if rest := rank_sets[_MOST_PLACES:]:
         lines.append(f"  {name_ranks(state.rank for _, states in rest for state in states)}: elsewhere")
     return lines
 
 
-def _telling(stack: Sequence[Frame], depth: int) -> list[Frame]:
+def _relevant_frames(stack: Sequence[Frame], depth: int) -> list[Frame]:
     """The user's innermost frames, and the library's frame that they ended up in."""
     frames = [frame for frame in stack if not frame.library][:depth]
     if stack and stack[0].library and (depth > 1 or not frames):
@@ -139,8 +139,8 @@ def _notes(state: RankState) -> str:
 def _condition(state: RankState) -> str:
     if state.snapshot.raised:
         error = state.snapshot.raised
-        what = "timed out" if error.timed_out else "lost a peer" if error.victim else "raised"
-        return f"{what} in {describe(op)}" if error.victim and (op := state.collective) else what
+        what = "timed out" if error.timed_out else "lost a peer" if error.secondary else "raised"
+        return f"{what} in {describe(op)}" if error.secondary and (op := state.collective) else what
     if state.death:
         return "aborted by gloo" if state.death.oversized else "died"
     if state.frozen:

@@ -11,7 +11,7 @@ import psutil
 
 from swift.ray import timeouts
 from swift.ray.lockstep.report.failure_report import rank_as_json
-from swift.ray.lockstep.snapshot import Scene
+from swift.ray.lockstep.snapshot import GroupView
 from swift.system import processes
 from swift.system.files import read_json, write_json
 
@@ -19,19 +19,19 @@ FILE = "status.json"
 POINTER = "run-folder"  # In a job's temporary folder, so that a running job is found from anywhere.
 
 
-class Board:
+class StatusWriter:
     """Written by a thread of its own, so that a slow file system cannot hold up the guard."""
 
     def __init__(self, driver: int, private_folder: Path) -> None:
         self._driver = {"host": socket.gethostname(), "pid": driver, "started": psutil.Process(driver).create_time()}
         self._pointer = private_folder / POINTER
-        self._latest: tuple[Path, Scene] | None = None
+        self._latest: tuple[Path, GroupView] | None = None
         self._writing = threading.Lock()
         threading.Thread(target=self._keep_writing, daemon=True).start()
 
-    def post(self, folder: Path | None, scene: Scene) -> None:
+    def post(self, folder: Path | None, view: GroupView) -> None:
         first = self._latest is None or self._latest[0] != folder
-        self._latest = None if folder is None else (folder, scene)
+        self._latest = None if folder is None else (folder, view)
         if first and folder is not None:
             self._pointer.write_text(str(folder))
             self._write()
@@ -52,9 +52,9 @@ class Board:
         with self._writing, suppress(OSError):
             if (latest := self._latest) is None:
                 return
-            folder, scene = latest
+            folder, view = latest
             now = time.monotonic()
-            ranks = [rank_as_json(state) | {"seconds_since_move": round(now - state.moved, 1)} for state in scene.ranks]
+            ranks = [rank_as_json(state) | {"seconds_since_move": round(now - state.moved, 1)} for state in view.ranks]
             document = {"state": "running", "updated": time.time(), "driver": self._driver, "ranks": ranks}
             write_json(folder / FILE, document)
 
