@@ -2,10 +2,10 @@
 
 from swift.ray.base import RayHelper, out_of_step
 from swift.ray.context import in_rank, interrupted, node_ip, node_name, note, progress, send
-from swift.ray.driver.restarts import Restarts
 from swift.ray.driver.single_process import reported_alone
 from swift.ray.errors import GroupError, LockstepError, PlacementError, WorkerError
 from swift.ray.protocol import Script
+from swift.ray.restarts import Restarts
 from swift.ray.signals import deferring_signals
 
 __all__ = [

@@ -11,9 +11,9 @@ from runs import assert_same_run, failure, flags_for, losses, rank_pid, reached
 
 from swift import sft_main
 from swift.ray import timeouts
-from swift.ray.driver.restarts import FaultSignature, is_transient, refusal_to_restart
 from swift.ray.lockstep.judge.lost_nodes import NodeSilence, blame_nodes
 from swift.ray.lockstep.snapshot import Death, Diagnosis, GroupView, Raised, RankState
+from swift.ray.restarts import FaultSignature, is_transient, refusal_to_restart
 
 slow, full = pytest.mark.slow, pytest.mark.full
 TORCHRUN = (Path(sys.executable).with_name("torchrun"), "--master_addr=127.0.0.1", "--nproc_per_node=2", "-m", "swift")
