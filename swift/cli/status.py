@@ -64,26 +64,32 @@ def find(given: str | None) -> dict[str, Any]:
 
 def render(status: dict[str, Any]) -> str:
     age = time.time() - status["updated"]
-    lines = [f"{status['folder']} {_HEADLINES[status['state']]}{f' (last news {age:.0f} s ago)' if age > 5 else ''}."]
+    lines = [f"{status['folder']} {_HEADLINES[status['state']]}{f' (last update {age:.0f} s ago)' if age > 5 else ''}."]
     lines += filter(None, [status.get("summary")])
-    if status["ranks"] and status["state"] != "finished":
+    if len(roles := status.get("roles", {})) > 1 and status["state"] != "finished":
+        for name, role in roles.items():
+            headline = _HEADLINES[
+                role["state"] if role["state"] == "failed" or status["state"] == "running" else "ended"
+            ]
+            lines += ["", f"Role {name} {headline}.", *filter(None, [role.get("summary")]), *_table(role["ranks"])]
+    elif status["ranks"] and status["state"] != "finished":
         lines += ["", *_table(status["ranks"])]
     lines += [f"Also running: {folder}" for folder in status.get("also_running", ())]
     return "\n".join(lines)
 
 
 def _table(ranks: list[dict[str, Any]]) -> list[str]:
-    parties: defaultdict[object, list[dict[str, Any]]] = defaultdict(list)
+    rank_sets: defaultdict[object, list[dict[str, Any]]] = defaultdict(list)
     for rank in ranks:
-        parties[rank["rank"] if len(ranks) <= _MOST_ROWS else (rank["state"], *rank["stack"][:1])].append(rank)
+        rank_sets[rank["rank"] if len(ranks) <= _MOST_ROWS else (rank["state"], *rank["stack"][:1])].append(rank)
     rows = [("rank", "pid", "step", "collectives", "moved", "state", "place")]
-    for party in sorted(parties.values(), key=len)[:_MOST_ROWS]:
-        first = party[0]
-        moved = [rank["seconds_since_move"] for rank in party if "seconds_since_move" in rank]
+    for alike in sorted(rank_sets.values(), key=len)[:_MOST_ROWS]:
+        first = alike[0]
+        moved = [rank["seconds_since_move"] for rank in alike if "seconds_since_move" in rank]
         rows.append(
             (
-                name_ranks(rank["rank"] for rank in party).partition(" ")[2],
-                str(first["pid"]) if len(party) == 1 else "",
+                name_ranks(rank["rank"] for rank in alike).partition(" ")[2],
+                str(first["pid"]) if len(alike) == 1 else "",
                 ", ".join(filter(None, [first["step"], first["note"]])),
                 str(first["collectives"]),
                 f"{max(moved):.0f} s ago" if moved else "",
@@ -93,7 +99,9 @@ def _table(ranks: list[dict[str, Any]]) -> list[str]:
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return lines + ["... and more; --json lists every rank."] * (len(parties) > _MOST_ROWS)
+    if len(rank_sets) > _MOST_ROWS:
+        lines.append("... and more; --json lists every rank.")
+    return lines
 
 
 def _status_of(folder: Path) -> dict[str, Any] | None:
@@ -106,7 +114,12 @@ def _status_of(folder: Path) -> dict[str, Any] | None:
     elif status is not None and status["state"] == "failed":
         with suppress(OSError, ValueError, KeyError):
             failure = read_json(folder / "failure.json")
-            status |= {name: failure[name] for name in ("kind", "suspects", "ranks")}
+            status |= {name: failure[name] for name in ("kind", "suspects", "role") if name in failure}
+            roles = status.get("roles", {})
+            failed = roles.get(failure.get("role") or next(iter(roles), None), status)
+            if failed["ranks"] == status["ranks"]:
+                status["ranks"] = failure["ranks"]
+            failed["ranks"] = failure["ranks"]
     return status and {"folder": str(folder)} | status
 
 

@@ -10,6 +10,7 @@ from swift.config.errors import UsageError
 
 Device = Literal["CPU", "GPU"]
 
+DEFAULT_ROLE = "default"
 EXAMPLE = '{"nproc_per_node": 2, "train": {"device": "GPU", "ranks": 2, "workers": ["default"]}}'
 MAX_RANKS = 1 << 20  # Keeps a mistyped count from filling memory before the placement check can refuse it.
 _GROUP_KEYS = ("device", "ranks", "workers")
@@ -38,11 +39,15 @@ class DeviceGroups:
     groups: tuple[DeviceGroup, ...]
     nproc_per_node: int | None = None
 
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return tuple(role for group in self.groups for role in group.workers)
+
     def group_of(self, role: str) -> DeviceGroup:
         for group in self.groups:
             if role in group.workers:
                 return group
-        known = ", ".join(repr(name) for group in self.groups for name in group.workers)
+        known = ", ".join(map(repr, self.roles))
         raise _mistake(f"no group lists {role!r} under 'workers' (they list {known}). Add it to one group.")
 
 

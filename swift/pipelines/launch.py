@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -62,10 +62,18 @@ def taking_part(
 
 
 @contextmanager
-def launch(flags: LaunchFlags, part: LaunchRole | None = None) -> Iterator[Ranks]:
-    """One rank runs in place. Several run on Ray, where the guard watches them, unless a torchrun owns them."""
-    part = part or LaunchRole()
+def launch(flags: LaunchFlags, part: LaunchRole | None = None, roles: Sequence[str] = ()) -> Iterator[Ranks]:
+    """One rank runs in place. Several run on Ray, where the guard watches them, unless a torchrun owns them.
+
+    `roles` are those that the job has beside the default one. They always need Ray.
+    """
+    part, roles = part or LaunchRole(), [role for role in roles if role != ROLE]
     if part.leader is not None:
+        if roles:
+            raise UsageError(
+                f"This job also needs ranks for {', '.join(map(repr, roles))}, which an outside torchrun cannot give. "
+                "Run it without torchrun, with NPROC_PER_NODE and NNODES."
+            )
         logger.warning(
             "Under torchrun there is no guard: a rank that stalls or falls out of step is not named, the others wait "
             "up to %g s (--ddp_timeout), and nothing is restarted. Use NPROC_PER_NODE and NNODES in its place.",
@@ -77,21 +85,25 @@ def launch(flags: LaunchFlags, part: LaunchRole | None = None) -> Iterator[Ranks
             yield Ranks(part.leader.size, _gpu_count(flags) > 0, on_ray=False, on_one_machine=False)
         finally:
             RayHelper.lead(None)
-    elif part.head is None and _rank_count(flags) == 1 and not flags.use_ray:
+    elif part.head is None and _rank_count(flags) == 1 and not flags.use_ray and not roles:
         report_idle(flags, (*_NEED_RAY, "ddp_timeout", "master_addr", "master_port"), "in one process")
         gpus = _gpu_count(flags)
         yield Ranks(1, gpus > 0, on_ray=False, gpus_of_each=1 if given_ranks(flags) else max(1, gpus))
     else:
-        with cluster(flags, part) as ranks:
+        with cluster(flags, part, roles=roles) as ranks:
             yield ranks
 
 
 @contextmanager
-def cluster(flags: LaunchFlags, part: LaunchRole, for_scripts: bool = False) -> Iterator[Ranks]:
+def cluster(
+    flags: LaunchFlags, part: LaunchRole, for_scripts: bool = False, roles: Sequence[str] = ()
+) -> Iterator[Ranks]:
     """Ranks on Ray, even if there is only one."""
+    roles = (ROLE, *roles)
     try:
         RayHelper.initialize(
-            **_placement(flags, part.head, for_scripts),
+            **_placement(flags, part.head, for_scripts, roles),
+            roles=roles,
             use_cpu=flags.use_cpu,
             placement_timeout=flags.placement_timeout,
             stall_timeout=flags.stall_timeout,
@@ -164,9 +176,9 @@ def _node_resources(flags: LaunchFlags) -> "NodeResources":
     return NodeResources(ranks, tuple(gpus[:ranks]), digests)
 
 
-def _placement(flags: LaunchFlags, head: "Head | None", for_scripts: bool) -> dict[str, Any]:
+def _placement(flags: LaunchFlags, head: "Head | None", for_scripts: bool, roles: tuple[str, ...]) -> dict[str, Any]:
     if head is not None:
-        address, offered = head.form()
+        address, offered = head.form(roles)
         return {"device_groups": flags.device_groups or offered, "address": address}
     count, plan = _rank_count(flags), NodePlan.read(flags, os.environ)
     if plan is None:

@@ -2,21 +2,22 @@
 
 import atexit
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, ParamSpec, TypeVar
 
-from swift.config.devices import Device, DeviceGroups, parse_count, parse_device_groups
+from swift.config.devices import DEFAULT_ROLE, Device, DeviceGroups, parse_count, parse_device_groups
 from swift.config.errors import UsageError
 from swift.ray import binding, context, timeouts
 from swift.ray.dispatch import Collect, Dispatch, Execute, Policy
 from swift.ray.errors import LockstepError
 from swift.ray.lockstep.report.failure_report import write_failure
 from swift.ray.lockstep.snapshot import Diagnosis
-from swift.ray.protocol import Cluster, Script
+from swift.ray.protocol import Cluster, RayOptions, Script
 
 if TYPE_CHECKING:
     from swift.ray.driver.session import Session
-    from swift.ray.launch.torchrun import Leader
 
 Class = TypeVar("Class", bound=type)
 Parameters = ParamSpec("Parameters")
@@ -27,7 +28,6 @@ class RayHelper:
     """The decorators only record. An instance built after `initialize` gets ranks; any other is a plain object."""
 
     _session: ClassVar["Session | None"] = None
-    _leader: ClassVar["Leader | None"] = None
 
     @staticmethod
     def worker(group: str | Sequence[str]) -> Callable[[Class], Class]:
@@ -65,20 +65,26 @@ class RayHelper:
         forward_env: Sequence[str] = (),
         exp_name: str | None = None,
         start_ahead: bool = True,
+        roles: Sequence[str] = (),
     ) -> None:
         """Join a cluster, or start a private one in the background. `docs/ray.md` describes the arguments."""
         if context.in_rank():
             return  # A rank imports the worker's module, which may call this at its top level.
-        from swift.ray.driver.session import Options, Session
+        from swift.ray.driver.session import Session
 
         if device_groups is not None and not isinstance(device_groups, DeviceGroups):
             device_groups = parse_device_groups(device_groups)
+        roles = (roles,) if isinstance(roles, str) else tuple(roles)
+        if device_groups is not None:
+            for role in roles:
+                device_groups.group_of(role)
         if stall_timeout <= 0 or ddp_timeout <= 0 or placement_timeout < 0:
             raise UsageError("stall_timeout and ddp_timeout must be above 0 seconds, and placement_timeout 0 or more.")
-        options = Options(
+        options = RayOptions(
             groups=device_groups,
             count=None if nproc_per_node is None else parse_count(nproc_per_node, "nproc_per_node"),
             nodes=nnodes,
+            roles=roles,
             address=address,
             private=private,
             use_cpu=use_cpu,
@@ -89,6 +95,7 @@ class RayHelper:
         )
         if RayHelper._session is None:
             RayHelper._session = Session(options)
+            binding.provider = binding.provider or RayHelper._session
             atexit.register(RayHelper.teardown)
         elif RayHelper._session.options != options:
             raise UsageError("RayHelper is already initialized with other arguments. Call RayHelper.teardown() first.")
@@ -100,17 +107,27 @@ class RayHelper:
         context.current.on_message = on_message
 
     @staticmethod
-    def run_script(script: Script, role: str = "default") -> None:
+    def run_script(script: Script, role: str = DEFAULT_ROLE) -> None:
         """Run a script on every rank of a role's group, as torchrun would, and wait until all have ended."""
         RayHelper._started().run_script(script, role)
 
     @staticmethod
-    def lead(leader: "Leader | None") -> None:
-        """Run the steps of new instances on an outside torchrun's ranks, of which this process is the first."""
-        RayHelper._leader, context.current.leads = leader, leader is not None
+    def submit(
+        step: Callable[Parameters, Result], /, *args: Parameters.args, **kwargs: Parameters.kwargs
+    ) -> Future[Result]:
+        """Start a step, or the construction of a worker class, without waiting. A local one runs at once."""
+        call, session = partial(step, *args, **kwargs), RayHelper._session
+        if isinstance(step, type) and session is not None and binding.provider is session:
+            return session.submit(call)
+        return binding.submit(call, getattr(step, "__self__", None))
 
     @staticmethod
-    def regroup(at_least: int | None = None, role: str = "default") -> int:
+    def lead(leader: binding.RankProvider | None) -> None:
+        """Run the steps of new instances on an outside torchrun's ranks, of which this process is the first."""
+        binding.provider, context.current.leads = leader or RayHelper._session, leader is not None
+
+    @staticmethod
+    def regroup(at_least: int | None = None, role: str = DEFAULT_ROLE) -> int:
         """After a failure, wait for devices in place of any that were lost. Returns the size of the next instance."""
         return RayHelper._started().regroup(role, at_least)
 
@@ -118,7 +135,7 @@ class RayHelper:
     def interrupt() -> None:
         """Make `swift.ray.interrupted()` true on every rank. A signal handler may call this during a step."""
         if RayHelper._session is not None:
-            RayHelper._session.interrupt()
+            RayHelper._session.link.notify("interrupt")
 
     @staticmethod
     def teardown() -> None:
@@ -126,15 +143,17 @@ class RayHelper:
         session, RayHelper._session = RayHelper._session, None
         RayHelper.attach()
         if session is not None:
+            if binding.provider is session:
+                binding.provider = None
             atexit.unregister(RayHelper.teardown)
             session.close()
 
     @staticmethod
-    def world_size(role: str = "default") -> int:
+    def world_size(role: str = DEFAULT_ROLE) -> int:
         return RayHelper._started().groups.group_of(role).size
 
     @staticmethod
-    def device(role: str = "default") -> Device:
+    def device(role: str = DEFAULT_ROLE) -> Device:
         return RayHelper._started().groups.group_of(role).device
 
     @staticmethod
@@ -144,12 +163,14 @@ class RayHelper:
         return RayHelper._session
 
 
-def out_of_step(summary: str, suspects: Sequence[int], evidence: Sequence[str] = (), advice: str = "") -> NoReturn:
-    """Report a `mismatch` that the driver found between steps, and end the group that ran the last one."""
+def out_of_step(
+    summary: str, suspects: Sequence[int], evidence: Sequence[str] = (), advice: str = "", role: str | None = None
+) -> NoReturn:
+    """Report a `mismatch` that the driver found between steps, and end the ranks of `role` or of the last step."""
     advice = advice or "Look for code, files or libraries that differ by rank or by machine."
     diagnosis = Diagnosis("mismatch", summary, tuple(suspects), (), tuple(evidence), advice=advice)
     if RayHelper._session is not None:
-        RayHelper._session.abort(diagnosis)
+        RayHelper._session.abort(diagnosis, role)
     if context.current.folder is not None:
         write_failure(diagnosis, context.current.folder)
     raise LockstepError(diagnosis)

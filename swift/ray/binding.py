@@ -6,26 +6,36 @@ So the wrappers hold no state: they only call functions of this module, which tr
 
 import functools
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from swift.config.errors import UsageError
 from swift.ray.context import named_call
-from swift.ray.dispatch import Arguments, Policy
+from swift.ray.dispatch import Address, Arguments, Policy
 
 _BINDING = "_swift_binding"  # On instances. One without it is local, and every call on it is plain.
 _ROLES = "_swift_roles"  # On classes.
 _STEP = "_swift_step"  # On decorated methods.
 _WRAPPED = "_swift_wrapped"  # On constructors.
 
-Address = tuple[int, str]
-"""A method, as its class's place in the MRO and its name. The name alone would find an override."""
-
 
 class Remote(Protocol):
     """The ranks behind one instance on the driver."""
 
     def step(self, name: str, address: Address, policy: Policy, arguments: Arguments) -> Any: ...
+
+    def submit(self, call: Callable[[], Any]) -> Future[Any]: ...
+
+
+class RankProvider(Protocol):
+    """Gives instances their ranks. It is a session on Ray, or rank 0 under an outside torchrun."""
+
+    def prepare(self, cls: type, roles: tuple[str, ...], arguments: Arguments) -> Callable[[], Remote]:
+        """Pickles the arguments now, and returns the function that builds the instance on its ranks."""
+
+
+provider: RankProvider | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +77,21 @@ def mark_step(function: Callable[..., Any], policy: Policy) -> Callable[..., Any
     return method
 
 
+def submit(call: Callable[[], Any], instance: object) -> Future[Any]:
+    remote = getattr(instance, "__dict__", {}).get(_BINDING)
+    return run_now(call) if remote is None or isinstance(remote, _Constructing) else remote.submit(call)
+
+
+def run_now(call: Callable[[], Any]) -> Future[Any]:
+    """Local steps stay on the calling thread, where Ctrl-C reaches them and torch's per-thread settings hold."""
+    future: Future[Any] = Future()
+    try:
+        future.set_result(call())
+    except Exception as error:
+        future.set_exception(error)
+    return future
+
+
 def build_in_rank(cls: type[Any], roles: tuple[str, ...], arguments: Arguments) -> Any:
     args, kwargs = arguments
     instance = cls.__new__(cls, *args, **kwargs)
@@ -102,18 +127,15 @@ def _wrap_constructor(cls: type[Any]) -> None:
 
 
 def _construct(instance: Any, init: Callable[..., None], arguments: Arguments) -> None:
-    from swift.ray.base import RayHelper
-
     args, kwargs = arguments
-    session = RayHelper._leader or RayHelper._session
-    if session is None or _BINDING in getattr(instance, "__dict__", {}):  # Under torchrun the driver is a rank too.
+    if provider is None or _BINDING in getattr(instance, "__dict__", {}):  # Under torchrun the driver is a rank too.
         init(*args, **kwargs)
         return
-    # Packed first, since the driver's own `__init__` may change its arguments.
-    spec = session.spec(type(instance), getattr(instance, _ROLES), arguments)
+    # The arguments are pickled first, since the driver's own `__init__` may change its arguments.
+    build = provider.prepare(type(instance), getattr(instance, _ROLES), arguments)
     _bind(instance, _Constructing(roles=()))
     init(*args, **kwargs)
-    _bind(instance, session.build(spec))
+    _bind(instance, build())
 
 
 def _call(instance: Any, step: Step, arguments: Arguments) -> Any:

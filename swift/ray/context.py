@@ -11,10 +11,24 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from swift.ray.lockstep.observe.probe import RankProbe
-    from swift.ray.signals import StopRequest
 
 
 NODE_NAME, NODE_IP = "SWIFT_NODE_NAME", "SWIFT_NODE_IP"
+
+
+class StopRequest:
+    def __init__(self, on_request: Callable[[int], None]) -> None:
+        self.number: int | None = None
+        self._on_request = on_request
+
+    def make(self, number: int) -> None:
+        if self.number is None:
+            self.number = number
+            self._on_request(number)
+
+    def withdraw(self) -> None:
+        """The block then ends without the signal."""
+        self.number = None
 
 
 @dataclass
@@ -26,7 +40,7 @@ class Context:
     on_message: Callable[[int, object], None] | None = None
     post: Callable[[object], None] | None = None  # To rank 0, under an outside torchrun.
     leads: bool = False  # This is that rank 0.
-    stop_request: "StopRequest | None" = None
+    stop_request: StopRequest | None = None
 
 
 current = Context()

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+Address = tuple[int, str]
+"""A method, as its class's place in the MRO and its name. The name alone would find an override."""
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Dispatch = Literal["all", "slice"] | Callable[..., tuple[Any, Any]]
 Execute = Literal["all", "first"]

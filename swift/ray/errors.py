@@ -1,5 +1,6 @@
 """How a group fails. The text of a `GroupError` is the whole failure report."""
 
+from swift.config.devices import DEFAULT_ROLE
 from swift.config.errors import SwiftError, UsageError
 from swift.ray.lockstep.report.failure_report import render
 from swift.ray.lockstep.snapshot import Diagnosis
@@ -15,6 +16,7 @@ class GroupError(SwiftError):
     def __init__(self, diagnosis: Diagnosis) -> None:
         super().__init__(diagnosis)
         self.diagnosis = diagnosis
+        self.role = diagnosis.role or DEFAULT_ROLE
 
     def __str__(self) -> str:
         return render(self.diagnosis)

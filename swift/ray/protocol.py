@@ -1,7 +1,7 @@
 """What the driver and its controller say to each other.
 
-The driver sends one request and reads events until a `Reply` or an exception. The user's objects stay packed
-as bytes on the way, so the controller never imports the user's code.
+Each request has a connection to itself, on which the driver reads events until a `RequestResult` or an exception.
+The user's objects stay pickled on the way, so the controller never imports the user's code.
 """
 
 import os
@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from swift.config.devices import DeviceGroups
-from swift.ray.binding import Address
+from swift.ray.dispatch import Address
 from swift.ray.lockstep.snapshot import Diagnosis
 from swift.ray.timeouts import Deadlines
+
+REQUEST_SOCKET = "requests"  # It lies in the job's private folder, which only its owner can enter.
 
 
 @dataclass(frozen=True)
@@ -20,11 +22,11 @@ class Cluster:
     """Where the ranks run."""
 
     address: str | None = None  # None starts a private cluster.
-    shared: bool = False  # Others use it too, so room may appear and CPUs are reserved in earnest.
+    shared: bool = False  # Others use it too, so room may appear later and each CPU rank reserves a whole CPU.
     namespace: str | None = None
     runtime_env: dict[str, Any] = field(default_factory=dict)
-    node_ip: str | None = None  # Ours, in a cluster that the job's nodes have formed.
-    variables: dict[str, str] = field(default_factory=dict)  # What the controller needs to get in.
+    node_ip: str | None = None  # This node's address, in a cluster that the job's nodes have formed.
+    variables: dict[str, str] = field(default_factory=dict)  # The controller needs these to authenticate.
 
     @property
     def private(self) -> bool:
@@ -38,49 +40,34 @@ class DriverEnvironment:
     cwd: str | None
     path: tuple[str, ...]
     variables: dict[str, str]
-    libraries: tuple[str, ...] = ()  # The parts of `path` that belong to the driver's Python installation.
+    libraries: tuple[str, ...] = ()  # These parts of `path` belong to the driver's Python installation.
+
+
+@dataclass(frozen=True)
+class RayOptions:
+    """The arguments of `RayHelper.initialize`."""
+
+    groups: DeviceGroups | None
+    count: int | None
+    nodes: int
+    roles: tuple[str, ...]
+    address: str | Cluster | None
+    private: bool
+    use_cpu: bool
+    deadlines: Deadlines
+    forward_env: tuple[str, ...]
+    exp_name: str
+    start_ahead: bool
 
 
 @dataclass(frozen=True)
 class JobSpec:
-    """The first request. The reply is the job's device groups, with defaults filled in."""
+    """The first message. The controller answers with the device groups, which it chooses if `groups` is None."""
 
+    options: RayOptions
     cluster: Cluster
     groups: DeviceGroups | None
-    count: int | None
-    nodes: int
-    use_cpu: bool
-    cpus_may_be_shared: bool
-    deadlines: Deadlines
-    exp_name: str
-    start_ahead: bool
     driver_env: DriverEnvironment
-
-
-@dataclass(frozen=True)
-class BuildInstance:
-    """Give an instance ranks on one device group, and run its `__init__` there."""
-
-    key: int
-    device_group: str
-    class_name: str
-    roles: tuple[str, ...]
-    payload: bytes
-    driver_env: DriverEnvironment
-    folder: Path | None
-
-
-@dataclass(frozen=True)
-class RunStep:
-    """Run a step. The reply is the packed results, in rank order."""
-
-    key: int
-    name: str
-    address: Address
-    payloads: list[bytes]
-    alone: bool  # execute='first'
-    first_result_only: bool
-    folder: Path | None
 
 
 @dataclass(frozen=True)
@@ -90,7 +77,7 @@ class Script:
     target: str
     arguments: tuple[str, ...] = ()
     module: bool = False
-    port: int = 0  # MASTER_PORT; 0 takes a free one.
+    port: int = 0  # This is MASTER_PORT, and 0 takes a free one.
     restarts: int = 0
     max_restarts: int = 0
 
@@ -100,46 +87,56 @@ class Script:
 
 
 @dataclass(frozen=True)
-class RunScript:
-    """Run a script on a device group. The reply comes when all of its processes have ended."""
-
-    script: Script
-    device_group: str
-    driver_env: DriverEnvironment
-    environment: dict[str, str]  # All of the driver's, for ranks on its own host.
-    host: str
+class ControllerRequest:
+    role: str
     folder: Path | None
 
 
 @dataclass(frozen=True)
-class SignalScript:
-    """Pass a signal to the running script. It has no reply of its own."""
-
-    signal: int
-
-
-@dataclass(frozen=True)
-class AbortGroup:
-    """End the group that ran the last step, for a fault that the driver found. The answer is the error."""
-
-    diagnosis: Diagnosis
-    folder: Path | None
-
-
-@dataclass(frozen=True)
-class Regroup:
-    """Find devices for a group that has failed. The reply is the job's device groups as they now are."""
-
-    device_group: str
-    at_least: int | None
-    folder: Path | None
-
-
-@dataclass(frozen=True)
-class ReleaseInstance:
-    """End ranks whose instance is gone. There is no reply."""
+class BuildInstance(ControllerRequest):
+    """Gives an instance ranks on one device group, and runs its `__init__` there."""
 
     key: int
+    roles: tuple[str, ...]
+    payload: bytes
+    driver_env: DriverEnvironment
+    released: tuple[int, ...]  # These instances are gone, and must have freed their devices first.
+
+
+@dataclass(frozen=True)
+class RunStep(ControllerRequest):
+    """Runs a step. The result is a list of each rank's pickled result."""
+
+    key: int
+    name: str
+    address: Address
+    payloads: list[bytes]
+    alone: bool  # The step has execute='first'.
+    first_result_only: bool
+
+
+@dataclass(frozen=True)
+class RunScript(ControllerRequest):
+    """Runs a script until all of its processes have ended."""
+
+    script: Script
+    driver_env: DriverEnvironment
+    environment: dict[str, str]  # Ranks on the driver's `host` get all of its variables.
+    host: str
+
+
+@dataclass(frozen=True)
+class AbortGroup(ControllerRequest):
+    """Ends the ranks that ran the role's last step, for a fault that the driver found. The answer is the error."""
+
+    diagnosis: Diagnosis
+
+
+@dataclass(frozen=True)
+class Regroup(ControllerRequest):
+    """Finds devices for a role that has failed. The result is its device group as that now is."""
+
+    at_least: int | None
 
 
 @dataclass(frozen=True)
@@ -165,5 +162,4 @@ class WarningText:
     text: str
 
 
-ControllerRequest = BuildInstance | RunStep | RunScript | AbortGroup | Regroup
 ControllerEvent = RankMessage | RankOutput | WarningText

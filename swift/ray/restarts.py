@@ -1,22 +1,25 @@
 """Which faults are worth another attempt, and the record that each leaves."""
 
 import logging
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
+from swift.config.devices import DEFAULT_ROLE
 from swift.config.errors import SwiftError
 from swift.ray.base import RayHelper
 from swift.ray.errors import GroupError
 from swift.ray.lockstep.report.failure_report import as_json
 from swift.ray.lockstep.snapshot import Diagnosis
-from swift.system.files import write_json
+from swift.system.files import read_json, write_json
 
 logger = logging.getLogger(__name__)
 
 INCIDENTS = "incidents"
+_COUNTING = threading.Lock()  # Roles that fail together may recover in different threads.
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class FaultSignature:
     suspects: frozenset[int]
     step: int | None
     """None for a script, whose steps we cannot see."""
+    role: str = DEFAULT_ROLE
 
 
 def is_transient(diagnosis: Diagnosis) -> bool:
@@ -48,30 +52,31 @@ class Restarts:
     faults: list[FaultSignature] = field(default_factory=list)
 
     def recover(self, error: GroupError, step: int | None = None) -> int:
-        """Finds devices for another attempt and returns their number, or raises `error` if there is to be none."""
+        """Finds devices for the failed role and returns their number, or raises `error` if there is to be none."""
         diagnosis, noticed = error.diagnosis, time.time()
         if not self.limit or not is_transient(diagnosis):
             raise error
-        fault = FaultSignature(diagnosis.kind, frozenset(diagnosis.suspects), step)
-        if reason := refusal_to_restart(fault, self.faults, self.limit):
-            logger.warning("The job is not restarted: %s.", reason)
-            raise error
-        self.faults.append(fault)
-        headline = diagnosis.summary.splitlines()[0]
-        logger.warning("%s: %s Restart %d of %d follows.", diagnosis.kind, headline, len(self.faults), self.limit)
+        fault = FaultSignature(diagnosis.kind, frozenset(diagnosis.suspects), step, error.role)
+        with _COUNTING:
+            if reason := refusal_to_restart(fault, self.faults, self.limit):
+                logger.warning("The job is not restarted: %s.", reason)
+                raise error
+            self.faults.append(fault)
+            logger.warning("%s Restart %d of %d follows.", str(error).splitlines()[0], len(self.faults), self.limit)
         try:
-            ranks = RayHelper.regroup(self.min_ranks)
+            ranks = RayHelper.regroup(self.min_ranks, error.role)
         except SwiftError as shortage:
             logger.warning("The job cannot be restarted. %s", shortage)
             raise error from None
-        with suppress(OSError):  # A full disk is reported by whatever needs it next.
+        with _COUNTING, suppress(OSError, ValueError):  # A full disk is reported by whatever needs it next.
             self._record(diagnosis, step, noticed, ranks)
         return ranks
 
     def _record(self, diagnosis: Diagnosis, step: int | None, noticed: float, ranks: int) -> None:
         """failure.json is for the fault that ended the job, so this one moves out of it."""
-        shelf, when = self.folder / INCIDENTS, datetime.fromtimestamp(noticed).astimezone()
+        incidents, when = self.folder / INCIDENTS, datetime.fromtimestamp(noticed).astimezone()
         facts = {"time": when.isoformat(timespec="seconds"), "training_step": step, "ranks_after": ranks}
-        number = len(list(shelf.glob("failure-*.json"))) + 1
-        write_json(shelf / f"failure-{number}.json", as_json(diagnosis) | facts)
-        (self.folder / "failure.json").unlink(missing_ok=True)
+        number = len(list(incidents.glob("failure-*.json"))) + 1
+        write_json(incidents / f"failure-{number}.json", as_json(diagnosis) | facts)
+        if read_json(failure := self.folder / "failure.json").get("role") in (None, diagnosis.role):
+            failure.unlink()

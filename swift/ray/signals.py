@@ -9,24 +9,10 @@ from contextlib import contextmanager
 from types import FrameType
 
 from swift.ray import context
+from swift.ray.context import StopRequest
 
 _DUPLICATE_WINDOW = 0.05  # Wrappers such as `timeout` deliver one signal twice: to the process, and to its group.
 _DRIVER_NOTICE = 3.0
-
-
-class StopRequest:
-    def __init__(self, on_request: Callable[[int], None]) -> None:
-        self.number: int | None = None
-        self._on_request = on_request
-
-    def make(self, number: int) -> None:
-        if self.number is None:
-            self.number = number
-            self._on_request(number)
-
-    def withdraw(self) -> None:
-        """The block then ends without the signal."""
-        self.number = None
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from swift.config.devices import Device, DeviceGroup, DeviceGroups
+from swift.config.devices import DEFAULT_ROLE, Device, DeviceGroup, DeviceGroups
 from swift.ray.errors import PlacementError
 
 DEFAULT_CPU_RANKS = 2
@@ -56,12 +56,14 @@ class Position:
     gpus: tuple[str, ...]
 
 
-def default_groups(count: int | None, gpus: int, use_cpu: bool, nodes: int = 1) -> DeviceGroups:
-    """One group for the role 'default': `count` ranks for each of `nodes`, or every GPU, or two CPU ranks."""
-    total = count and count * nodes
+def default_groups(
+    count: int | None, gpus: int, use_cpu: bool, nodes: int = 1, roles: Sequence[str] = ()
+) -> DeviceGroups:
+    """One group for 'default' and the other `roles`: `count` ranks per node, or every GPU, or two CPU ranks."""
+    total, workers = count and count * nodes, tuple(dict.fromkeys((DEFAULT_ROLE, *roles)))
     if gpus and not use_cpu:
-        return DeviceGroups((DeviceGroup("default", "GPU", tuple(range(total or gpus)), ("default",)),), count)
-    return DeviceGroups((DeviceGroup("default", "CPU", tuple(range(total or DEFAULT_CPU_RANKS)), ("default",)),))
+        return DeviceGroups((DeviceGroup("default", "GPU", tuple(range(total or gpus)), workers),), count)
+    return DeviceGroups((DeviceGroup("default", "CPU", tuple(range(total or DEFAULT_CPU_RANKS)), workers),))
 
 
 def fit_machine(groups: DeviceGroups, gpus: Sequence[str], memory: int) -> list[str]:

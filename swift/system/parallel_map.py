@@ -1,28 +1,20 @@
-"""An ordered, bounded `map` over worker processes.
-
-`multiprocessing` does not fit here. Forking is unsafe once Ray or the tokenizer has started threads, and spawning
-imports the user's script again, which would start their job a second time. These workers are fresh interpreters that
-import only what they are sent, and end when their connection closes, also if the parent is killed.
-"""
+"""An ordered, bounded `map` over worker processes, which import only what they are sent."""
 
 import os
 import pickle
-import subprocess
-import sys
 import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, closing, suppress
 from itertools import chain, islice
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from swift.config.errors import SwiftError
+from swift.system.child_process import ChildProcess
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-_BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 
 
 def parallel_map(
@@ -37,7 +29,7 @@ def parallel_map(
 
     with ExitStack() as stack:
         workers = [stack.enter_context(closing(_Worker())) for _ in first]
-        # Wrapped as bytes, so that no worker keeps us waiting while it imports what the function needs.
+        # The function travels as bytes, so that no worker keeps us waiting while it imports what the function needs.
         pickled = pickle.dumps(function)
         for worker in workers:
             worker.send(pickled)
@@ -53,9 +45,9 @@ def parallel_map(
             yield item, result
 
 
-def serve(descriptor: int) -> None:
-    """A worker's whole life."""
-    with Connection(descriptor) as connection, suppress(EOFError, ConnectionError):
+def serve(connection: Connection) -> None:
+    """Runs in a worker until its connection ends."""
+    with suppress(EOFError, ConnectionError):
         function = pickle.loads(connection.recv())
         while True:
             item = connection.recv()
@@ -69,41 +61,28 @@ def serve(descriptor: int) -> None:
             connection.send(reply)
 
 
-class _Worker:
+class _Worker(ChildProcess):
     def __init__(self) -> None:
-        self._connection, theirs = Pipe()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), *sys.path],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                # One core each. Their own process group keeps Ctrl-C for the parent, which then ends them.
-                env={**os.environ, "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"},
-                process_group=0,
-            )
+        one_core = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
+        super().__init__(f"{__name__}:serve", env=os.environ | one_core)
 
     def send(self, value: object) -> None:
         try:
-            self._connection.send(value)
+            self.connection.send(value)
         except ConnectionError:
             raise self._died() from None
 
     def receive(self) -> Any:
         try:
-            result, error = self._connection.recv()
+            result, error = self.connection.recv()
         except (EOFError, OSError):
             raise self._died() from None
         if error is not None:
             raise error
         return result
 
-    def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._connection.close()
-
     def _died(self) -> SwiftError:
         return SwiftError(
-            f"A process that prepares data ended with status {self._process.wait()}. "
+            f"A process that prepares data ended with status {self.close(grace=5)}. "
             "If memory is short, lower --dataset_num_proc; with 1, no process is started."
         )

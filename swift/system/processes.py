@@ -95,11 +95,11 @@ def kill_descendants() -> None:
                 pass
 
 
-def tail(log: Path, size: int = 32_768) -> str:
-    """The last words in a process's log."""
+def tail(log: Path, size: int, start: int = 0) -> str:
+    """The last `size` bytes of a log, without what an earlier process wrote before `start`."""
     try:
         with open(log, "rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+            file.seek(max(start, file.seek(0, os.SEEK_END) - size))
             return file.read().decode(errors="replace")
     except OSError:
         return ""

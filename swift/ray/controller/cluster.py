@@ -33,7 +33,8 @@ def connect(job: JobSpec, folder: Path) -> DeviceGroups:
         )
     except Exception as error:
         raise UsageError(f"Cannot join the Ray cluster at {job.cluster.address}: {_why(error)}") from None
-    return job.groups or topology.default_groups(job.count, int(sum(capacity("GPU"))), job.use_cpu, job.nodes)
+    options, gpus = job.options, int(sum(capacity("GPU")))
+    return job.groups or topology.default_groups(options.count, gpus, options.use_cpu, options.nodes, options.roles)
 
 
 def capacity(device: Device, without: Set[str] = frozenset()) -> list[float]:

@@ -1,141 +1,120 @@
 """The process that is Ray's driver on the user's behalf.
 
 Keeping Ray out of the user's process leaves that one its signal handlers, its HOME, its terminal and any Ray
-connection of its own. It also lets the cluster start while the driver reads data, and leaves someone to clean
-up after `kill -9`.
+connection of its own. It also lets the cluster start while the driver reads data, and it leaves a process that
+cleans up after `kill -9`.
 """
 
 import os
-import queue
 import shutil
 import signal
-import sys
 import threading
-import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from functools import partial
+from multiprocessing.connection import Connection, Listener
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from swift.config.errors import SwiftError
 from swift.ray import signals, timeouts
 from swift.ray.lockstep.report.status_file import StatusWriter
-from swift.ray.protocol import (
-    AbortGroup,
-    BuildInstance,
-    ControllerEvent,
-    ControllerRequest,
-    JobSpec,
-    Regroup,
-    ReleaseInstance,
-    RequestResult,
-    RunScript,
-    RunStep,
-    SignalScript,
-)
+from swift.ray.protocol import REQUEST_SOCKET, JobSpec, RequestResult
 from swift.system import processes
 
 if TYPE_CHECKING:
-    from swift.ray.controller.device_groups import GroupManager
+    from swift.ray.controller.group_manager import GroupManager
 
 
 class Controller:
-    def __init__(self, connection: Connection, driver: int, folder: Path) -> None:
-        self._connection, self._driver, self._folder = connection, driver, folder
-        self._requests: queue.SimpleQueue[ControllerRequest | ReleaseInstance] = queue.SimpleQueue()
+    """It serves each of the driver's connections in a thread, so that no request waits for another."""
+
+    def __init__(self, control: Connection, folder: Path) -> None:
+        self._control, self._driver, self._folder = control, os.getppid(), folder
         self._stopping = threading.Lock()
-        self._fleet: GroupManager | None = None
+        self._manager: GroupManager | None = None
         self._private = True
 
     def serve(self) -> NoReturn:
         try:
-            job: JobSpec = self._connection.recv()
+            job: JobSpec = self._control.recv()
             self._private = job.cluster.private
-            threading.Thread(target=self._read_requests, daemon=True).start()
-            threading.Thread(target=self._watch_driver, daemon=True).start()
-            self._serve(job)
-        except SwiftError as error:
-            self._emit(error)
-        except Exception:
-            self._emit(SwiftError(f"Ray's controller failed:\n{traceback.format_exc()}"))
+            _in_thread(self._read_notifications)
+            # Importing Ray takes a second, during which the driver must already be able to stop this process.
+            from swift.ray.controller.cluster import connect
+            from swift.ray.controller.group_manager import GroupManager
+
+            groups = connect(job, self._folder)
+            status = StatusWriter(self._driver, self._folder, groups.roles)
+            self._manager = manager = GroupManager(job, groups, self._folder, status)
+            listener = Listener(str(self._folder / REQUEST_SOCKET), backlog=128)
+            _send(self._control, groups)
+            while True:
+                _in_thread(self._serve_requests, listener.accept(), manager)
+        except Exception as error:
+            _send(self._control, _as_swift_error(error))
         finally:
             self._stop()
 
-    def _serve(self, job: JobSpec) -> NoReturn:
-        # Importing Ray takes a second, during which the driver must already be able to stop us.
-        from swift.ray.controller.cluster import connect
-        from swift.ray.controller.device_groups import GroupManager
+    def _serve_requests(self, connection: Connection, manager: "GroupManager") -> None:
+        with connection, suppress(EOFError, OSError):
+            while True:
+                request = connection.recv()
+                try:
+                    connection.send(RequestResult(manager.handle(request, partial(_send, connection))))
+                except Exception as error:
+                    connection.send(_as_swift_error(error))
+                    if not isinstance(error, SwiftError):  # After a bug of ours, no group's state can be trusted.
+                        self._stop()
 
-        groups = connect(job, self._folder)
-        self._fleet = fleet = GroupManager(
-            job, groups, self._folder, self._emit, StatusWriter(self._driver, self._folder)
-        )
-        signal.signal(signal.SIGUSR1, lambda *_: fleet.interrupt())
-        self._emit(RequestResult(groups))
-        if job.cluster.private and job.start_ahead:
-            self._fleet.start_ahead()
-        while True:
-            try:
-                match self._requests.get():
-                    case BuildInstance() as build:
-                        self._fleet.build(build)
-                        self._emit(RequestResult(None))
-                    case RunStep() as run:
-                        self._emit(RequestResult(self._fleet.run(run)))
-                    case RunScript() as launch:
-                        self._fleet.launch(launch)
-                        self._emit(RequestResult(None))
-                    case AbortGroup(diagnosis):
-                        self._fleet.abort(diagnosis)
-                    case Regroup(name, at_least):
-                        self._emit(RequestResult(self._fleet.regroup(name, at_least)))
-                    case ReleaseInstance(key):
-                        self._fleet.release(key)
-            except SwiftError as error:
-                self._emit(error)
-
-    def _emit(self, event: ControllerEvent | RequestResult | SwiftError) -> None:
-        with suppress(OSError):  # The driver is gone, and another thread is already stopping.
-            self._connection.send(event)
-
-    def _read_requests(self) -> None:
+    def _read_notifications(self) -> None:
+        """Stops the controller when the driver closes the connection or dies."""
         try:
             with suppress(EOFError, OSError):
                 while True:
-                    request = self._connection.recv()
-                    if not isinstance(request, SignalScript):
-                        self._requests.put(request)
-                    elif self._fleet is None or not self._fleet.stop_script(request.signal):
-                        break  # No script has started, so there is nothing to wait for.
+                    match self._control.recv():
+                        case "release", key if self._manager:
+                            _in_thread(self._manager.release, key)
+                        case "interrupt", _ if self._manager:
+                            self._manager.interrupt()
+                        case "signal", number if not (self._manager and self._manager.signal_scripts(number)):
+                            break  # No script has started, so there is nothing to wait for.
         finally:
             self._stop()
-
-    def _watch_driver(self) -> None:
-        """A dead driver's forked children may hold the socket open, so its end of file is not enough."""
-        while os.getppid() == self._driver:
-            time.sleep(timeouts.POLL_INTERVAL)
-        self._stop()
 
     def _stop(self) -> NoReturn:
         with self._stopping:
             try:
-                if self._fleet is not None and not self._private:
-                    # In a thread, because calls to a cluster that has gone away never return.
-                    leaving = threading.Thread(target=self._fleet.close, daemon=True)
-                    leaving.start()
-                    leaving.join(2 * timeouts.STOP)
+                if self._manager is not None:
+                    self._manager.status.stop()
+                    if not self._private:
+                        # Calls to a cluster that has gone away never return, hence the thread.
+                        _in_thread(self._manager.close).join(2 * timeouts.STOP)
                 processes.kill_descendants()
                 shutil.rmtree(self._folder, ignore_errors=True)
             finally:
-                # Our own session: it takes along whatever the main thread, still starting Ray, has just launched.
+                # The process group is our own. It includes whatever a thread that is still starting Ray has launched.
                 os.killpg(os.getpid(), signal.SIGKILL)
                 os._exit(1)
 
 
-def main() -> NoReturn:
-    descriptor, driver, folder = sys.argv[1:]
-    os.set_inheritable(int(descriptor), False)
+def _in_thread(function: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=function, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def _send(connection: Connection, event: object) -> None:
+    with suppress(OSError):  # The driver is gone, and another thread is already stopping.
+        connection.send(event)
+
+
+def _as_swift_error(error: Exception) -> SwiftError:
+    return error if isinstance(error, SwiftError) else SwiftError(f"Ray's controller failed:\n{traceback.format_exc()}")
+
+
+def main(control: Connection, folder: str) -> NoReturn:
     processes.adopt_orphans()
     signals.block_sigterm()
-    Controller(Connection(int(descriptor)), int(driver), Path(folder)).serve()
+    Controller(control, Path(folder)).serve()

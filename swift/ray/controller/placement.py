@@ -1,5 +1,6 @@
 """Reserves devices. Ray leaves a placement group that cannot fit pending for ever, so every wait here ends."""
 
+import threading
 import time
 from collections.abc import Callable, Set
 from contextlib import suppress
@@ -14,7 +15,9 @@ from swift.config.devices import DeviceGroup, DeviceGroups
 from swift.ray import timeouts, topology
 from swift.ray.controller import cluster
 from swift.ray.errors import PlacementError
-from swift.ray.protocol import JobSpec, WarningText
+from swift.ray.protocol import ControllerEvent, JobSpec, WarningText
+
+Emit = Callable[[ControllerEvent], None]
 
 _FIRST_NOTICE = 1.0
 
@@ -37,29 +40,40 @@ class Bundle:
 class Reservations:
     """The job's devices. A device group is reserved at its first use, and all instances on it share that."""
 
-    def __init__(self, job: JobSpec, groups: DeviceGroups, emit: Callable[[WarningText], None]) -> None:
-        self._job, self._groups, self._emit = job, groups, emit
+    def __init__(self, job: JobSpec, groups: DeviceGroups) -> None:
+        self._job, self._groups = job, groups
         self._held: dict[str, list[PlacementGroup]] = {}
-        self._silent_nodes: dict[
-            str, Any
-        ] = {}  # A ping for each node that fell silent. Ray takes a minute to drop one.
-        # Counted once, or the ranks of a lost node would crowd onto the others.
-        self._cpus = sum(cluster.capacity("CPU")) if job.cpus_may_be_shared else None
+        self._locks = {group.name: threading.Lock() for group in groups.groups}
+        # Each node that fell silent has a ping here, because Ray takes a minute to drop it.
+        self._silent_nodes: dict[str, Any] = {}
+        may_share_cpus = job.options.groups is None or not job.cluster.shared or job.cluster.node_ip
+        # The CPUs are counted once, or the ranks of a lost node would crowd onto the others.
+        self._cpus = sum(cluster.capacity("CPU")) if may_share_cpus else None
 
-    def bundles(self, group: DeviceGroup) -> list[Bundle]:
-        if group.name not in self._held:
-            self._reserve(group)
-        return [Bundle(held, index) for held in self._held[group.name] for index in range(held.bundle_count)]
+    def bundles(self, group: DeviceGroup, emit: Emit) -> list[Bundle]:
+        with self._locks[group.name]:
+            if group.name not in self._held:
+                self._reserve(group, emit)
+            return [Bundle(held, index) for held in self._held[group.name] for index in range(held.bundle_count)]
 
-    def renew(self, wanted: DeviceGroup, answered: Set[str], at_least: int | None) -> DeviceGroup:
-        """Keeps the devices if all their nodes have `answered`. Otherwise finds others, or settles for fewer."""
-        held = self._held.get(wanted.name, [])
-        silent = {node for placement in held for node in _nodes_of(placement)} - answered
-        whole = sum(placement.bundle_count for placement in held) == wanted.size and all(map(is_created, held))
-        if whole and (self._job.cluster.private or not silent):
-            return wanted
-        self._silent_nodes |= {node: cluster.ping(node) for node in silent}
-        return self._reserve(wanted, at_least, renewing=True)
+    def renew(
+        self, wanted: DeviceGroup, used: list[Bundle], answered: Set[str], in_use: bool, least: int | None, emit: Emit
+    ) -> DeviceGroup:
+        """Keeps the devices if all their nodes `answered` the failed ranks that `used` them.
+
+        Otherwise it finds others, or settles for `least`. That ends all ranks on the old ones, so a group that has
+        shrunk does not grow back while it is `in_use` by another role.
+        """
+        with self._locks[wanted.name]:
+            held = self._held.get(wanted.name, [])
+            size = sum(placement.bundle_count for placement in held)
+            silent = {node for placement in held for node in _nodes_of(placement)} - answered
+            is_replaced = bool(used) and used[0].placement not in held  # Another role has regrouped since.
+            is_healthy = all(map(is_created, held)) and (self._job.cluster.private or is_replaced or not silent)
+            if held and is_healthy and (size == wanted.size or in_use or is_replaced):
+                return replace(wanted, ranks=wanted.ranks[:size])
+            self._silent_nodes |= {node: cluster.ping(node) for node in silent}
+            return self._reserve(wanted, emit, least, renewing=True)
 
     def close(self) -> None:
         for name in list(self._held):
@@ -69,13 +83,15 @@ class Reservations:
         for placement in self._held.pop(name, []):
             remove_placement_group(placement)
 
-    def _reserve(self, wanted: DeviceGroup, at_least: int | None = None, renewing: bool = False) -> DeviceGroup:
+    def _reserve(
+        self, wanted: DeviceGroup, emit: Emit, at_least: int | None = None, renewing: bool = False
+    ) -> DeviceGroup:
         shared = self._job.cluster.shared
         if not shared and not at_least and not topology.fits(self._blocks(wanted), cluster.capacity(wanted.device)):
             raise PlacementError(
                 f"Device group {wanted.name!r} does not fit: {self._shortage(wanted)}.\nAsk for fewer ranks."
             )
-        limit = max(self._job.deadlines.placement, _FIRST_NOTICE) if shared else timeouts.RESERVE
+        limit = max(self._job.options.deadlines.placement, _FIRST_NOTICE) if shared else timeouts.RESERVE
         if self._job.cluster.private:
             limit = timeouts.START  # It was started to fit, so it can only be slow.
         start, next_notice, next_cut = time.monotonic(), _FIRST_NOTICE, min(timeouts.REGROUP, limit / 2)
@@ -91,7 +107,7 @@ class Reservations:
                     group = self._request(smaller)
             if shared and waited >= next_notice:
                 clock = f"{waited:.0f} of {limit:g} s"
-                self._emit(WarningText(f"Waiting for room for {wanted.name!r} ({clock}): {self._shortage(wanted)}."))
+                emit(WarningText(f"Waiting for room for {wanted.name!r} ({clock}): {self._shortage(wanted)}."))
                 next_notice += timeouts.PLACEMENT_NOTICE
             if waited >= limit:
                 self._remove(group.name)
@@ -133,7 +149,7 @@ class Reservations:
         for node, ping in list(self._silent_nodes.items()):
             with suppress(RayError):  # No answer yet, or Ray has dropped the node.
                 ray.get(ping, timeout=0)
-                del self._silent_nodes[node]
+                self._silent_nodes.pop(node, None)
                 back = True
         return back
 

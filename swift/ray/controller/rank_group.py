@@ -1,8 +1,9 @@
 """The actors of one instance on one device group: starting them, running a step, and ending them."""
 
+import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,32 +15,38 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from swift.config.devices import DeviceGroup
 from swift.config.errors import SwiftError, UsageError
 from swift.ray import environment, timeouts, topology
-from swift.ray.controller.placement import Bundle, is_created
-from swift.ray.errors import WorkerError, error_for
+from swift.ray.controller.placement import Bundle, Emit, Reservations, is_created
+from swift.ray.errors import GroupError, WorkerError, error_for
 from swift.ray.lockstep.guard import Guard
 from swift.ray.lockstep.judge.lost_nodes import NodeSilence, blame_nodes
 from swift.ray.lockstep.observe.monitor import Monitor, RankReading
 from swift.ray.lockstep.observe.rank_mailbox import RankMailbox
 from swift.ray.lockstep.snapshot import Diagnosis, GroupView
-from swift.ray.protocol import ControllerEvent, DriverEnvironment, JobSpec, RankMessage, RankOutput, WarningText
-from swift.ray.rank.actor import RankActor, RankCall, RankOutcome
+from swift.ray.protocol import DriverEnvironment, JobSpec, RankMessage, RankOutput, WarningText
+from swift.ray.rank.actor import Construct, Invoke, RankActor, RankOutcome
 
 # The bundle holds the whole GPU. An actor asks for a sliver, only to be told which one it is.
 _GPU_FRACTION = 0.001
 _Rank: Any = ray.remote(RankActor)
 _Monitor: Any = ray.remote(Monitor)
+_CREATING = threading.Lock()  # Ray exports a class when its first actor is created, and that is not thread-safe.
 
 
 class RankGroup:
     guard: Guard
 
-    def __init__(
-        self, job: JobSpec, devices: DeviceGroup, folder: Path, emit: Callable[[ControllerEvent], None]
-    ) -> None:
+    def __init__(self, job: JobSpec, devices: DeviceGroup, folder: Path) -> None:
         self.devices = devices
-        self.started = self.interrupted = False
+        self.started = self.interrupted = self.closed = False
+        self.turn = threading.Lock()  # Its holder may run a step, or close the group.
+        self.roles: tuple[str, ...] = ()
+        self.log_prefix: str | None = None
+        self.failure: GroupError | None = None
+        self.bundles: list[Bundle] = []
+        self.answered: set[str] = set()  # These nodes answered when the group was closed.
+        self.emit: Emit = lambda _: None
         self.on_view: Callable[[GroupView], None] = lambda _: None
-        self._job, self._folder, self._emit = job, folder, emit
+        self._job, self._deadlines, self._folder = job, job.options.deadlines, folder
         self._id = uuid.uuid4().hex
         self._actors: list[Any] = []
         self._locations: list[topology.ActorLocation] = []
@@ -48,7 +55,6 @@ class RankGroup:
         self._polls: dict[Any, str] = {}  # The node of each reading that has been asked for.
         self._asked: dict[str, float] = {}  # When, by node.
         self._lost: set[str] = set()
-        self._bundles: list[Bundle] = []
         self._told_to_stop = False
         self._master: dict[str, str] = {}
         self._mailboxes: dict[int, RankMailbox] = {}
@@ -58,20 +64,19 @@ class RankGroup:
     def _interval(self) -> float:
         is_steady = self._judged - self._last_still > timeouts.STEADY_AFTER
         shortest = timeouts.STEADY_POLL_INTERVAL if is_steady else timeouts.POLL_INTERVAL
-        return max(shortest, self.devices.size / timeouts.POLLED_PER_SECOND)
+        return max(shortest, len(self.bundles) / timeouts.POLLED_PER_SECOND)
 
-    def start(self, bundles: list[Bundle], port: int = 0) -> None:
-        self._bundles = bundles
+    def start(self, reservations: Reservations, port: int = 0) -> None:
         try:
-            self._create_actors(bundles)
+            self.bundles = reservations.bundles(self.devices, self.emit)
+            self._create_actors()
             self._start_monitors()
             self._open_rendezvous(port)
             self._join()
         except SwiftError:
             self.close()
             raise
-        pids = [location.pid for location in self._locations]
-        self.guard = Guard(list(zip(topology.hosts(self._locations), pids, strict=True)), self._job.deadlines)
+        self._watch([location.pid for location in self._locations])
         self.started = True
 
     def variables(self, driver_env: DriverEnvironment) -> list[dict[str, str]]:
@@ -82,12 +87,17 @@ class RankGroup:
             for position, location in zip(topology.positions(self._locations), self._locations, strict=True)
         ]
 
-    def step(self, calls: list[RankCall], alone: bool) -> list[bytes]:
-        """Run the calls on the first ranks. Returns their results, or raises the guard's verdict."""
+    def step(
+        self, name: str, work: Sequence[Construct | Invoke], folder: Path | None, alone: bool = False
+    ) -> list[bytes]:
+        """Runs the work on the first ranks. Returns their results, or raises the guard's verdict."""
         guard, self._judged = self.guard, time.monotonic()
         self._asked = dict.fromkeys(self._asked, self._judged)
-        guard.begin(calls[0].name, len(calls), alone, self._judged)
-        running = {self._actors[rank].run.remote(guard.turn, call): rank for rank, call in enumerate(calls)}
+        guard.begin(name, len(work), alone, self._judged)
+        running = {}
+        for rank, own in enumerate(work):
+            log = folder and folder / "logs" / f"{self.log_prefix}rank-{rank}.log"
+            running[self._actors[rank].run.remote(guard.turn, name, own, log)] = rank
         outcomes: dict[int, RankOutcome] = {}
         while True:
             for rank, outcome in self._gather(running):
@@ -109,12 +119,12 @@ class RankGroup:
                 self._poll()
                 self._judge()
         self.on_view(guard.view(time.monotonic()))
-        return [outcomes[rank].result for rank in range(len(calls))]
+        return [outcomes[rank].result for rank in range(len(work))]
 
-    def close(self) -> set[str]:
-        """Returns the nodes that answered."""
+    def close(self) -> None:
+        if self.closed:
+            return
         # Monitors go first: they kill the ranks' children too, and a stopped or blocked rank cannot resist them.
-        answered = set()
         with suppress(RayError):
             closing = {node: monitor.close.remote() for node, monitor in self._monitors.items()}
             deadline = time.monotonic() + timeouts.STOP
@@ -122,17 +132,21 @@ class RankGroup:
                 is_silent = time.monotonic() - self._asked.get(node, deadline) > timeouts.STOP
                 with suppress(RayError):
                     ray.get(reference, timeout=0 if is_silent else max(0, deadline - time.monotonic()))
-                    answered.add(node)
+                    self.answered.add(node)
         for actor in [*self._actors, *self._monitors.values()]:
             with suppress(RayError):
                 ray.kill(actor)
-        return answered
+        self.closed = True
 
-    def _create_actors(self, bundles: list[Bundle]) -> None:
-        for index, bundle in enumerate(bundles):
+    def _watch(self, pids: list[int]) -> None:
+        self.guard = Guard(list(zip(topology.hosts(self._locations), pids, strict=True)), self._deadlines)
+
+    def _create_actors(self) -> None:
+        for index, bundle in enumerate(self.bundles):
             options = self._options(str(index), PlacementGroupSchedulingStrategy(bundle.placement, bundle.index))
             gpus = _GPU_FRACTION if self.devices.device == "GPU" else 0
-            self._actors.append(_Rank.options(num_gpus=gpus, **options).remote())
+            with _CREATING:
+                self._actors.append(_Rank.options(num_gpus=gpus, **options).remote())
         locations = self._all([actor.location.remote() for actor in self._actors])
         order = topology.rank_order(locations)
         self._actors = [self._actors[index] for index in order]
@@ -141,11 +155,12 @@ class RankGroup:
     def _start_monitors(self) -> None:
         for rank, location in enumerate(self._locations):
             self._nodes.setdefault(location.node, []).append(rank)
-        root = self._folder if self._job.cluster.private else None
+        root, mark = self._folder if self._job.cluster.private else None, (environment.GROUP_MARK, self._id)
         pids = [location.pid for location in self._locations]
         for index, node in enumerate(self._nodes):
             options = self._options(f"monitor-{index}", NodeAffinitySchedulingStrategy(node, soft=False))
-            self._monitors[node] = _Monitor.options(**options).remote(self._on_node(node, pids), self._id, root)
+            with _CREATING:
+                self._monitors[node] = _Monitor.options(**options).remote(self._on_node(node, pids), mark, root)
         by_node = self._on_each_node(lambda node: self._monitors[node].mailboxes.remote())
         self._mailboxes = {rank: mailbox for node_mailboxes in by_node for rank, mailbox in node_mailboxes.items()}
 
@@ -181,14 +196,14 @@ class RankGroup:
                     ray.get(reference)
                 except RayError as error:
                     raise self._not_started(rank_of[reference], error) from None
-            if pending and not all(map(is_created, {bundle.placement for bundle in self._bundles})):
+            if pending and not all(map(is_created, {bundle.placement for bundle in self.bundles})):
                 raise self._not_started(rank_of[pending[0]], "a node was lost")
             if pending and time.monotonic() > deadline:
                 raise self._not_started(rank_of[pending[0]], f"no answer in {timeouts.START:.0f} s")
         return list(ray.get(references))
 
     def _not_started(self, rank: int, why: RayError | str) -> SwiftError:
-        where = f" on {self._locations[rank].name}" if self._locations else f" on {self._bundles[rank].node_name()}"
+        where = f" on {self._locations[rank].name}" if self._locations else f" on {self.bundles[rank].node_name()}"
         if isinstance(why, RayTaskError):
             last = str(why).strip().splitlines()[-1]
             return UsageError(f"Rank {rank} cannot start{where}: {last}\nInstall the same packages on every node.")
@@ -208,7 +223,7 @@ class RankGroup:
         )
 
     def _options(self, label: str, strategy: object) -> dict[str, Any]:
-        name = f"{self._job.exp_name}-{self.devices.name}-{self._id[:12]}-{label}"
+        name = f"{self._job.options.exp_name}-{self.devices.name}-{self._id[:12]}-{label}"
         options = {"name": name, "num_cpus": 0, "scheduling_strategy": strategy}
         if not self._job.cluster.private:
             # The seed must be there when Python starts. A private cluster's workers inherit it, which is faster.
@@ -249,16 +264,16 @@ class RankGroup:
             for reading in readings:
                 self.guard.observe(reading, time.monotonic())
                 if reading.output:
-                    self._emit(RankOutput(reading.rank, reading.output))
+                    self.emit(RankOutput(reading.rank, reading.output))
                 if reading.errors:
-                    self._emit(RankOutput(reading.rank, reading.errors, stderr=True))
+                    self.emit(RankOutput(reading.rank, reading.errors, stderr=True))
                 for payload in reading.messages:
-                    self._emit(RankMessage(reading.rank, payload))
+                    self.emit(RankMessage(reading.rank, payload))
 
     def _drain(self, timeout: float | None = None) -> None:
         """Pass on all that the ranks have written so far. A reading that is under way may predate some of it."""
         for _ in range(2 if self._polls else 1):
-            self._poll(timeout or self._job.deadlines.stall)
+            self._poll(timeout or self._deadlines.stall)
 
     def _judge(self) -> None:
         now = time.monotonic()
@@ -270,10 +285,10 @@ class RankGroup:
         if self.guard.has_failure or view.since_work > timeouts.USAGE_WINDOW + self._interval:
             self._last_still = now
         if warning := self.guard.warning(now):
-            self._emit(WarningText(warning))
+            self.emit(WarningText(warning))
         diagnosis = self.guard.verdict(now)
         if not self._job.cluster.private:
-            diagnosis = blame_nodes(diagnosis, view, self._node_silences(now), self._job.deadlines)
+            diagnosis = blame_nodes(diagnosis, view, self._node_silences(now), self._deadlines)
         if diagnosis:
             self._drain(timeouts.SETTLE)
             raise error_for(diagnosis)

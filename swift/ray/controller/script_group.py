@@ -6,7 +6,6 @@ import time
 from swift.ray import environment, timeouts, topology
 from swift.ray.controller.rank_group import RankGroup
 from swift.ray.errors import GroupError
-from swift.ray.lockstep.guard import Guard
 from swift.ray.protocol import RunScript
 
 
@@ -48,7 +47,7 @@ class ScriptGroup(RankGroup):
         )
         self._actors[0].serve.remote()  # As under torchrun, the store outlives rank 0's script.
         self._on_each_node(lambda node: self._monitors[node].follow.remote(self._on_node(node, pids)))
-        self.guard = Guard(list(zip(topology.hosts(self._locations), pids, strict=True)), self._job.deadlines)
+        self._watch(pids)
         self._judged = self._last_still = time.monotonic()
         self.guard.begin(request.script.name, len(pids), False, self._judged)
 

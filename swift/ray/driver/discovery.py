@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import socket
 import sys
 from contextlib import suppress
 from itertools import takewhile
@@ -11,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from swift.config.errors import UsageError
-from swift.ray import timeouts
+from swift.ray.network import unreachable
 from swift.ray.protocol import Cluster
 from swift.system import processes
 
@@ -90,15 +89,3 @@ def _started_here() -> str | None:
     except OSError:
         return None
     return None if unreachable(address) else address  # The note outlives a cluster that crashed.
-
-
-def unreachable(address: str) -> str | None:
-    """Why nothing answers at an address. Ray itself would retry for many minutes."""
-    host, _, port = address.rpartition("://")[2].rstrip("/").rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        return "expected HOST:PORT"
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), timeouts.DIAL).close()
-    except (OSError, UnicodeError) as error:
-        return str(getattr(error, "strerror", None) or error).lower()
-    return None

@@ -1,18 +1,25 @@
 """Pickles the user's classes and values for the ranks."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from contextlib import ExitStack
 from types import ModuleType
 
 from swift.ray.dispatch import Arguments
+
+_REGISTRY = threading.RLock()  # All threads share cloudpickle's list of modules that go by value.
 
 
 def pack(cls: type, value: object) -> bytes:
     """Pickle a value that goes to an instance of `cls`. Code that a rank could not import goes by value."""
     from ray import cloudpickle
 
-    with _by_value(_unimportable_modules(cls)):
+    with ExitStack() as stack:
+        for module in _unimportable_modules(cls):
+            stack.enter_context(_REGISTRY)
+            if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
         packed: bytes = cloudpickle.dumps(value)
     return packed
 
@@ -22,20 +29,6 @@ def pack_each(cls: type, per_rank: list[Arguments]) -> list[bytes]:
     distinct = {id(arguments): arguments for arguments in per_rank}
     packed = {key: pack(cls, arguments) for key, arguments in distinct.items()}
     return [packed[id(arguments)] for arguments in per_rank]
-
-
-@contextmanager
-def _by_value(modules: list[ModuleType]) -> Iterator[None]:
-    from ray import cloudpickle
-
-    added = [module for module in modules if module.__name__ not in cloudpickle.list_registry_pickle_by_value()]
-    for module in added:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        for module in added:
-            cloudpickle.unregister_pickle_by_value(module)
 
 
 def _unimportable_modules(cls: type) -> list[ModuleType]:

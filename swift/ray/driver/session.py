@@ -1,145 +1,109 @@
 """The driver's side of a job: everything between `RayHelper.initialize` and `teardown`."""
 
 import itertools
-import pickle
-import weakref
-from dataclasses import dataclass, replace
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from swift.config.devices import DeviceGroups
 from swift.config.errors import SwiftError
-from swift.ray import context, environment, topology
-from swift.ray.binding import Address
-from swift.ray.dispatch import Arguments, Policy
-from swift.ray.driver import discovery, scripts
-from swift.ray.driver.controller_link import ControllerLink, log
-from swift.ray.driver.pickling import pack, pack_each
+from swift.ray import context, environment, protocol, signals, topology
+from swift.ray.dispatch import Arguments
+from swift.ray.driver import discovery
+from swift.ray.driver.controller_link import ENDED, ControllerLink, log
+from swift.ray.driver.pickling import pack
+from swift.ray.driver.remote_instance import RemoteInstance, StepFuture
+from swift.ray.lockstep.report import status_file
 from swift.ray.lockstep.snapshot import Diagnosis
-from swift.ray.protocol import AbortGroup, BuildInstance, Cluster, JobSpec, Regroup, RunStep, Script
-from swift.ray.timeouts import Deadlines
 from swift.system.resources import total_memory
 
 
-@dataclass(frozen=True)
-class Options:
-    """The arguments of `RayHelper.initialize`."""
-
-    groups: DeviceGroups | None
-    count: int | None
-    nodes: int
-    address: str | Cluster | None
-    private: bool
-    use_cpu: bool
-    deadlines: Deadlines
-    forward_env: tuple[str, ...]
-    exp_name: str
-    start_ahead: bool
-
-
-@dataclass(frozen=True)
-class InstanceSpec:
-    """An instance that is yet to be built on the ranks."""
-
-    cls: type
-    roles: dict[str, tuple[str, ...]]  # By device group.
-    payload: bytes
-
-
 class Session:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: protocol.RayOptions) -> None:
         self.options = options
-        self._keys = itertools.count()
+        self._keys, self._connecting, self._closed = itertools.count(), threading.RLock(), False
         cluster = options.address
-        if not isinstance(cluster, Cluster):
+        if not isinstance(cluster, protocol.Cluster):
             cluster = discovery.choose_cluster(cluster, options.private)
         groups, self._gpus = options.groups, None
         if cluster.private:
             # This machine is the whole cluster, so the answer need not wait for Ray.
             gpus = discovery.local_gpus()
-            groups = groups or topology.default_groups(options.count, len(gpus), options.use_cpu, options.nodes)
+            groups = groups or topology.default_groups(
+                options.count, len(gpus), options.use_cpu, options.nodes, options.roles
+            )
             self._gpus = topology.fit_machine(groups, gpus, total_memory())
-        self._job = JobSpec(
-            cluster=cluster,
-            groups=groups,
-            count=options.count,
-            nodes=options.nodes,
-            use_cpu=options.use_cpu,
-            cpus_may_be_shared=options.groups is None or not cluster.shared or bool(cluster.node_ip),
-            deadlines=options.deadlines,
-            exp_name=options.exp_name,
-            start_ahead=options.start_ahead,
-            driver_env=environment.capture(options.forward_env),
-        )
-        self._link = ControllerLink(self._job, self._gpus)
-        self.groups: DeviceGroups = groups if groups and cluster.private else self._link.joined()
+        self._job = protocol.JobSpec(options, cluster, groups, environment.capture(options.forward_env))
+        self.link = ControllerLink(self._job, self._gpus)
+        self.groups: DeviceGroups = groups if groups and cluster.private else self.link.joined()
         if options.groups is None and not options.use_cpu and self.groups.groups[0].device == "CPU":
             size = self.groups.groups[0].size
             log.warning("There is no GPU, so the job runs on %d CPU rank%s.", size, "s" * (size > 1))
 
-    def spec(self, cls: type, roles: tuple[str, ...], arguments: Arguments) -> InstanceSpec:
+    def prepare(self, cls: type, roles: tuple[str, ...], arguments: Arguments) -> Callable[[], RemoteInstance]:
         groups = dict.fromkeys(self.groups.group_of(role) for role in roles)
-        by_group = {group.name: tuple(role for role in roles if role in group.workers) for group in groups}
-        return InstanceSpec(cls, by_group, pack(cls, (cls, arguments)))
+        keys = {tuple(role for role in roles if role in group.workers): next(self._keys) for group in groups}
+        return partial(self._build, cls, keys, pack(cls, (cls, arguments)))
 
-    def build(self, spec: InstanceSpec) -> "RemoteInstance":
-        self._reconnect()
-        keys = {name: next(self._keys) for name in spec.roles}
-        ranks = RemoteInstance(self._link, spec.cls, self.groups, keys)
-        driver_env = environment.capture(self.options.forward_env)
-        class_name, folder = spec.cls.__name__, context.current.folder
-        try:
-            for name, roles in spec.roles.items():
-                self._link.ask(BuildInstance(keys[name], name, class_name, roles, spec.payload, driver_env, folder))
-        except SwiftError:
-            ranks.release()
-            raise
-        return ranks
+    def submit(self, construct: Callable[[], Any]) -> StepFuture:
+        future = StepFuture(self.connect(), construct)
+        future.thread.start()
+        return future
 
-    def run_script(self, script: Script, role: str) -> None:
-        self._reconnect()
-        driver_env = environment.capture(self.options.forward_env)
-        scripts.run(self._link, script, self.groups.group_of(role).name, driver_env, context.current.folder)
+    def run_script(self, script: protocol.Script, role: str) -> None:
+        self.groups.group_of(role)
+        link, folder = self.connect(), context.current.folder
+        link.joined()
+        if folder is not None and not script.restarts:
+            for stale in (folder / "failure.json", *folder.glob("logs/rank-*.log")):
+                stale.unlink(missing_ok=True)
+        driver_env, variables = environment.capture(self.options.forward_env), environment.without_launchers(os.environ)
+        with signals.deferring_signals(partial(link.notify, "signal"), (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)):
+            link.ask(protocol.RunScript(role, folder, script, driver_env, variables, socket.gethostname()))
+        if folder is not None:
+            status_file.conclude(folder, None)
 
     def regroup(self, role: str, at_least: int | None) -> int:
-        self._reconnect()
-        self.groups = self._link.ask(Regroup(self.groups.group_of(role).name, at_least, context.current.folder))
-        return int(self.groups.group_of(role).size)
+        name = self.groups.group_of(role).name
+        renewed = self.connect().ask(protocol.Regroup(role, context.current.folder, at_least))
+        with self._connecting:  # Another thread may be regrouping another device group.
+            groups = (renewed if group.name == name else group for group in self.groups.groups)
+            self.groups = replace(self.groups, groups=tuple(groups))
+        return int(renewed.size)
 
-    def interrupt(self) -> None:
-        self._link.interrupt()
+    def abort(self, diagnosis: Diagnosis, role: str | None) -> None:
+        if role is not None:
+            self.groups.group_of(role)
+        if not self.link.closed:
+            self.link.ask(protocol.AbortGroup(role or self.link.last_role, context.current.folder, diagnosis))
 
-    def abort(self, diagnosis: Diagnosis) -> None:
-        if not self._link.closed:
-            self._link.ask(AbortGroup(diagnosis, context.current.folder))
+    def connect(self) -> ControllerLink:
+        """Starts a new controller if an interrupt ended the last one and the caller carried on."""
+        with self._connecting:
+            if self._closed:
+                raise SwiftError(ENDED)
+            if self.link.closed:
+                self.link = ControllerLink(replace(self._job, groups=self.groups), self._gpus)
+            return self.link
 
     def close(self) -> None:
-        self._link.close()
+        with self._connecting:
+            self._closed = True
+        self.link.close()
 
-    def _reconnect(self) -> None:
-        if self._link.closed:  # An interrupt ended the last controller, and the caller carried on.
-            self._link = ControllerLink(replace(self._job, groups=self.groups), self._gpus)
-
-
-class RemoteInstance:
-    """The ranks of one instance, on each of its device groups. They end when it is collected."""
-
-    def __init__(self, link: ControllerLink, cls: type, groups: DeviceGroups, keys: dict[str, int]) -> None:
-        self._link, self._cls, self._groups, self._keys = link, cls, groups, keys
-        self.release = weakref.finalize(self, link.release, tuple(keys.values()))
-        self.release.atexit = False
-
-    def step(self, name: str, address: Address, policy: Policy, arguments: Arguments) -> Any:
-        group = self._groups.group_of(policy.role)
-        request = RunStep(
-            key=self._keys[group.name],
-            name=name,
-            address=address,
-            payloads=pack_each(self._cls, policy.split(group.size, arguments)),
-            alone=policy.execute == "first",
-            first_result_only=policy.first_result_only,
-            folder=context.current.folder,
-        )
-        return policy.join([pickle.loads(result) for result in self._link.ask(request)])
-
-    def __reduce__(self) -> Any:
-        raise TypeError(f"a {self._cls.__name__} that has ranks cannot be copied or pickled; pass its data instead")
+    def _build(self, cls: type, keys: dict[tuple[str, ...], int], payload: bytes) -> RemoteInstance:
+        link, folder = self.connect(), context.current.folder
+        instance = RemoteInstance(link, cls, self.groups, {role: key for roles, key in keys.items() for role in roles})
+        driver_env, released = environment.capture(self.options.forward_env), tuple(link.released)
+        try:
+            for roles, key in keys.items():
+                link.ask(protocol.BuildInstance(roles[0], folder, key, roles, payload, driver_env, released))
+        except SwiftError:
+            instance.release()
+            raise
+        return instance

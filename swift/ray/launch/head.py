@@ -56,8 +56,8 @@ class Head:
             self._stack = stack.pop_all()
         threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
 
-    def form(self) -> tuple[Cluster, DeviceGroups]:
-        """Returns the cluster, and a group of all the ranks that its nodes offer."""
+    def form(self, roles: tuple[str, ...]) -> tuple[Cluster, DeviceGroups]:
+        """Returns the cluster, and a group of all its nodes' ranks that serves `roles`."""
         self._await(lambda _: True, "arrive")
         routes = [member.sees_us_at for member in list(self._members.values())]
         ip = next((ip for ip in routes if not ipaddress.ip_address(ip).is_loopback), _ONE_MACHINE)
@@ -68,7 +68,7 @@ class Head:
         self._await(lambda member: member.ready, "start Ray")
         self._formed = True
         ranks = self._resources.ranks + sum(member.ranks for member in list(self._members.values()))
-        group = DeviceGroup("default", self._resources.device, tuple(range(ranks)), ("default",))
+        group = DeviceGroup("default", self._resources.device, tuple(range(ranks)), roles)
         return node.cluster, DeviceGroups((group,))
 
     def announce_exit(self, code: int, text: str) -> None:

@@ -1,14 +1,13 @@
-"""One node's Ray processes, under a keeper that ends them when the command ends, by `kill -9` too."""
+"""One node's Ray processes, under a supervisor that ends them when the command ends, by `kill -9` too."""
 
 import os
-import select
 import shutil
 import socket
 import subprocess
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
+from multiprocessing.connection import Connection
 from typing import Any, Literal
 
 import psutil
@@ -18,8 +17,8 @@ from swift.ray import environment, signals, timeouts
 from swift.ray.launch.handshake import NodeResources
 from swift.ray.protocol import Cluster
 from swift.system import processes
+from swift.system.child_process import ChildProcess
 
-_KEEPER = f"from {__name__} import keep; keep()"
 _HOOK = f"{__name__}.without_client_server"
 _RAY = "from ray.scripts.scripts import main; main()"
 # Ray's usual ports are fixed, and would collide with any other node or cluster on the machine.
@@ -33,20 +32,15 @@ class RayNode:
     def __init__(
         self, rank: int, resources: NodeResources, token: str, ip: str, head: tuple[str, int] | None = None
     ) -> None:
-        self._folder, self._ip, self._ready, self._log_tail = environment.private_folder(), ip, False, b""
+        self._folder, self._ip, self._ready = environment.private_folder(), ip, False
+        self._failed = False
         self.port = head[1] if head else _free_port()
         words = [f"--address={_join(*head)}"] if head else [*_HEAD, f"--port={self.port}"]
         words += [f"--node-ip-address={ip}", f"--num-cpus={resources.ranks}", f"--num-gpus={len(resources.gpus)}"]
         words += [f"--temp-dir={self._folder}", "--disable-usage-stats", *(f"--{name}=0" for name in _ANY_PORT)]
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _KEEPER, str(self._folder), *words],
-            env=environment.for_node(self._folder, rank, resources.gpus, token) | {"RAY_START_HOOK": _HOOK},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            bufsize=0,
-            start_new_session=True,  # A terminal's Ctrl-C must leave the ranks to save.
-        )
+        variables = environment.for_node(self._folder, rank, resources.gpus, token) | {"RAY_START_HOOK": _HOOK}
+        log = self._folder / "start.log"
+        self._supervisor = ChildProcess(f"{__name__}:supervise", str(self._folder), *words, env=variables, log=log)
 
     @property
     def cluster(self) -> Cluster:
@@ -54,32 +48,27 @@ class RayNode:
         return Cluster(_join(self._ip, self.port), shared=True, node_ip=self._ip, variables=access)
 
     def state(self) -> Literal["starting", "ready", "failed", "gone"]:
-        ended, output = self._process.poll() is not None, self._process.stdout
-        assert output is not None
-        while select.select([output], [], [], 0)[0] and (chunk := output.read(4096)):
-            self._log_tail += chunk
-        self._ready |= self._log_tail.endswith(b"ready\n")
-        if ended:
+        ended = self._supervisor.exit_code is not None
+        with suppress(EOFError, OSError):
+            if self._supervisor.connection.poll():
+                self._ready = self._supervisor.connection.recv()
+                self._failed = not self._ready
+        if ended or self._failed:
             return "gone" if self._ready else "failed"
         return "ready" if self._ready else "starting"
 
     def startup_error(self) -> str:
-        lines = self._log_tail.decode(errors="replace").strip().splitlines()[-4:]
-        return "Ray could not start:" + "".join(f"\n  {line[:200]}" for line in lines)
+        return f"Ray could not start:{self._supervisor.last_lines(4)}"
 
     def wait_until_ready(self) -> None:
-        """The keeper bounds the wait."""
+        """The supervisor bounds the wait."""
         while (state := self.state()) == "starting":
             time.sleep(timeouts.POLL_INTERVAL)
         if state != "ready":
             raise SwiftError(self.startup_error())
 
     def close(self) -> None:
-        try:
-            self._process.communicate(timeout=3 * timeouts.STOP)  # It takes the end of its input as the order.
-        except subprocess.TimeoutExpired:
-            keeper = psutil.Process(self._process.pid)
-            processes.kill([*processes.descendants(keeper), keeper])
+        self._supervisor.close(grace=3 * timeouts.STOP)
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
@@ -88,33 +77,27 @@ def without_client_server(parameters: Any, head: bool) -> None:
     parameters.ray_client_server_port = None
 
 
-def keep() -> None:
-    folder, *words = sys.argv[1:]
+def supervise(parent: Connection, folder: str, *words: str) -> None:
+    """Tells the parent whether Ray has started. The parent sends nothing, so a readable connection has ended."""
     processes.adopt_orphans()
     signals.block_sigterm()
-    log, deadline = Path(folder, "start.log"), time.monotonic() + timeouts.JOIN * 2
+    deadline = time.monotonic() + timeouts.JOIN * 2
     try:
-        with log.open("wb") as output:
-            command = [sys.executable, "-P", "-c", _RAY, "start", *words]
-            starter = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        starter = subprocess.Popen([sys.executable, "-P", "-c", _RAY, "start", *words])
         while starter.poll() is None and time.monotonic() < deadline:
-            if _dismissed():
+            if parent.poll(timeouts.POLL_INTERVAL):
                 return
-        if starter.returncode != 0:
-            print(processes.tail(log, 2000) if starter.returncode else "It took too long.", flush=True)
-            return
-        raylets = [child for child in psutil.Process().children() if _is_raylet(child)]
-        print("ready", flush=True)
-        while all(map(processes.alive, raylets)) and not _dismissed():
+        if starter.returncode is None:
+            print("It took too long.", flush=True)
+        # After a failure this list is empty, and the log is kept until the parent has read it and closed.
+        raylets = [child for child in psutil.Process().children() if starter.returncode == 0 and _is_raylet(child)]
+        parent.send(starter.returncode == 0)
+        while all(map(processes.alive, raylets)) and not parent.poll(timeouts.POLL_INTERVAL):
             with suppress(ChildProcessError):
                 os.waitpid(-1, os.WNOHANG)
     finally:
         processes.kill_descendants()
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _dismissed() -> bool:
-    return bool(select.select([sys.stdin], [], [], timeouts.POLL_INTERVAL)[0])
 
 
 def _is_raylet(process: psutil.Process) -> bool:

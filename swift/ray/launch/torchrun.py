@@ -9,6 +9,7 @@ import pickle
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -17,10 +18,8 @@ from typing import Any
 
 from swift.config.errors import EndedElsewhereError, SwiftError
 from swift.ray import binding, context, signals, timeouts
-from swift.ray.binding import Address
-from swift.ray.dispatch import Arguments, Policy
+from swift.ray.dispatch import Address, Arguments, Policy
 from swift.ray.driver.pickling import pack, pack_each
-from swift.ray.driver.session import InstanceSpec
 from swift.ray.driver.single_process import reported_alone
 
 
@@ -84,12 +83,17 @@ class Leader(_Rank):
         self._listener_error: Exception | None = None
         threading.Thread(target=self._keep_listening, daemon=True).start()
 
-    def spec(self, cls: type, roles: tuple[str, ...], arguments: Arguments) -> InstanceSpec:
-        return InstanceSpec(cls, {"default": roles}, pack(cls, (cls, arguments)))
+    def prepare(self, cls: type, roles: tuple[str, ...], arguments: Arguments) -> Callable[[], "Leader"]:
+        payloads = [pack(cls, (cls, arguments))] * self.size
 
-    def build(self, spec: InstanceSpec) -> "Leader":
-        self._run(_StepOrder([spec.payload] * self.size, context.current.folder, spec.roles["default"]))
-        return self
+        def build() -> Leader:
+            self._run(_StepOrder(payloads, context.current.folder, roles))
+            return self
+
+        return build
+
+    def submit(self, call: Callable[[], Any]) -> Future[Any]:
+        return binding.run_now(call)
 
     def step(self, name: str, address: Address, policy: Policy, arguments: Arguments) -> Any:
         payloads = pack_each(type(self._instance), policy.split(self.size, arguments))

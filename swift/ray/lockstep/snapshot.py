@@ -200,3 +200,5 @@ class Diagnosis:
     evidence: tuple[str, ...] = ()
     cause: Raised | None = None
     advice: str = ""  # In place of the usual advice for its kind.
+    role: str | None = None
+    names_role: bool = False  # The job has several roles, so reports say which one failed.

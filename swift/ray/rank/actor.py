@@ -13,8 +13,8 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
-from swift.ray import binding, context, environment, signals
-from swift.ray.driver import discovery
+from swift.ray import binding, context, environment, network, signals
+from swift.ray.dispatch import Address
 from swift.ray.lockstep.observe.probe import RankProbe
 from swift.ray.lockstep.observe.rank_mailbox import RankMailbox
 from swift.ray.lockstep.snapshot import Snapshot
@@ -35,17 +35,8 @@ class Construct:
 @dataclass(frozen=True)
 class Invoke:
     payload: bytes
-    address: binding.Address
+    address: Address
     keep_result: bool
-
-
-@dataclass(frozen=True)
-class RankCall:
-    """One rank's part in a step. Without a `log`, its output goes to the driver's terminal."""
-
-    name: str
-    log: Path | None
-    work: Construct | Invoke
 
 
 @dataclass(frozen=True)
@@ -75,14 +66,14 @@ class RankActor:
         cores = usable_cores()
         ip, host = ray.util.get_node_ip_address(), socket.gethostname()
         gpu, own = str(gpus[0]) if gpus else None, environment.of_node()
-        interface = os.environ.get("GLOO_SOCKET_IFNAME") or rendezvous.interface_of(ip)
+        interface = os.environ.get("GLOO_SOCKET_IFNAME") or network.interface_of(ip)
         return ActorLocation(
             runtime.get_node_id(), ip, host, os.getpid(), gpu, cores, interface, own.rank, own.forwarded
         )
 
     def reach(self, host: str, port: int) -> str | None:
         """Why the rendezvous cannot be reached from here."""
-        return discovery.unreachable(f"{host}:{port}")
+        return network.unreachable(f"{host}:{port}")
 
     def listen(self, host: str, port: int) -> int | OSError:
         try:
@@ -117,12 +108,13 @@ class RankActor:
         self.serve()
         self._probe.start()
 
-    def run(self, turn: int, call: RankCall) -> RankOutcome:
+    def run(self, turn: int, name: str, work: Construct | Invoke, log: Path | None) -> RankOutcome:
+        """Runs this rank's part of a step. Without a `log`, its output goes to the driver's terminal."""
         result = b""
-        self._probe.begin_step(turn, call.name)
+        self._probe.begin_step(turn, name)
         try:
-            self._redirect(call.log or self._mailbox.output)
-            result = cloudpickle.dumps(self._perform(call.work))
+            self._redirect(log or self._mailbox.output)
+            result = cloudpickle.dumps(self._perform(work))
         except BaseException as error:  # Also sys.exit(), which would end the actor with no word of why.
             print(self._probe.fail(error).traceback, file=sys.stderr)
         _flush()

@@ -11,8 +11,6 @@ from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
-import psutil
-
 from swift.ray import timeouts
 from swift.ray.environment import AGENT_STORE, LOOPBACK
 
@@ -23,12 +21,6 @@ def listen(host: str, port: int) -> socket.socket:
     """Bind first and publish the port afterwards, so that nobody can take it in between."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
-
-
-def interface_of(ip: str) -> str | None:
-    if ip.startswith("127.") or ip == "::1":
-        return "lo"
-    return next((name for name, held in psutil.net_if_addrs().items() if ip in [one.address for one in held]), None)
 
 
 def serve(listener: socket.socket) -> object:

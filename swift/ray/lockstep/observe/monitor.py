@@ -12,7 +12,6 @@ from pathlib import Path
 import psutil
 
 from swift.ray import timeouts
-from swift.ray.environment import GROUP_MARK
 from swift.ray.lockstep import stacks
 from swift.ray.lockstep.observe.rank_mailbox import MailboxReader, RankMailbox
 from swift.ray.lockstep.observe.usage import Activity, Meter
@@ -51,9 +50,10 @@ class RankReading:
 
 
 class Monitor:
-    def __init__(self, pids: dict[int, int], mark: str, root: Path | None) -> None:
+    def __init__(self, pids: dict[int, int], mark: tuple[str, str], root: Path | None) -> None:
+        """All processes that the ranks start inherit `mark`, which is a variable and its value."""
         self._mark = mark
-        self._folder = Path(tempfile.mkdtemp(prefix="swift-spool-", dir=root))
+        self._folder = Path(tempfile.mkdtemp(prefix="swift-mailboxes-", dir=root))
         self._mailboxes = {rank: RankMailbox(self._folder / str(rank)) for rank in pids}
         for mailbox in self._mailboxes.values():
             mailbox.create()
@@ -83,7 +83,7 @@ class Monitor:
 
     def close(self) -> None:
         """End the ranks and all that they started."""
-        targets = set(processes.marked(GROUP_MARK, self._mark))
+        targets = set(processes.marked(*self._mark))
         for watch in self._watches:
             if watch.process is not None:
                 targets |= {watch.process, *watch.meter.children, *processes.descendants(watch.process)}

@@ -8,51 +8,25 @@ import pickle
 import struct
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from swift.ray import timeouts
 from swift.ray.lockstep.snapshot import Snapshot
+from swift.system import processes
 
 _LENGTH = struct.Struct("<Q")
 HEARTBEAT = struct.Struct("<d")  # The time at which the rank's Python last let another thread run.
 
 
-@dataclass(frozen=True)
 class RankMailbox:
     """One rank's folder. It lies in a folder that only its owner can enter, so its pickles can be trusted."""
 
-    folder: Path
-
-    @property
-    def output(self) -> Path:
-        return self.folder / "output"
-
-    @property
-    def errors(self) -> Path:
-        return self.folder / "errors"
-
-    @property
-    def heartbeat(self) -> Path:
-        return self.folder / "pulse"
-
-    @property
-    def preamble(self) -> Path:
-        """What a rank prints before its first step, when it is not yet known where its output should go."""
-        return self.folder / "preamble"
-
-    @property
-    def interrupt(self) -> Path:
-        """The one file that goes the other way: it exists once the driver has been asked to stop."""
-        return self.folder / "interrupt"
-
-    @property
-    def messages(self) -> Path:
-        return self.folder / "messages"
-
-    @property
-    def snapshot(self) -> Path:
-        return self.folder / "snapshot"
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.output, self.errors, self.messages = folder / "output", folder / "errors", folder / "messages"
+        self.snapshot, self.heartbeat = folder / "snapshot", folder / "heartbeat"
+        self.preamble = folder / "preamble"  # It holds what the rank prints before its first step names a log.
+        self.interrupt = folder / "interrupt"  # The monitor creates it once the driver has been asked to stop.
 
     def create(self) -> None:
         self.folder.mkdir()
@@ -96,7 +70,8 @@ class Tail:
         size = self._path.stat().st_size
         if size == self._offset:
             return ""
-        self._offset *= size > self._offset  # Opening /dev/stdout for writing empties the file.
+        if size < self._offset:  # Opening /dev/stdout for writing empties the file.
+            self._offset = 0
         data, now = _read_from(self._path, self._offset), time.monotonic()
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         if end or self._held_since is None:
@@ -158,7 +133,7 @@ class MailboxReader:
     def log_tail(self, size: int = 65_536) -> str:
         try:
             log, start = pickle.loads((self.mailbox.folder / "log").read_bytes())
-            return _read_from(log, max(start, log.stat().st_size - size)).decode(errors="replace")
+            return processes.tail(log, size, start)
         except (OSError, EOFError):
             return ""
 

@@ -21,9 +21,10 @@ _WIDEST = 300
 
 def render(diagnosis: Diagnosis) -> str:
     cause = diagnosis.cause
+    role = f" in role {diagnosis.role!r}" if diagnosis.names_role else ""
     if cause is not None and cause.exit_code is not None:
-        return f"{cause.summary} (on {name_ranks(diagnosis.suspects)})"
-    lines = [f"{diagnosis.kind}: {diagnosis.summary.splitlines()[0]}"]
+        return f"{cause.summary} (on {name_ranks(diagnosis.suspects)}{role})"
+    lines = [f"{diagnosis.kind}{role}: {diagnosis.summary.splitlines()[0]}"]
     lines += [f"  {line}" for line in _shorten(diagnosis.evidence, _MOST_EVIDENCE, keep_first=_MOST_EVIDENCE - 2)]
     if cause is not None:
         lines += ["", *_shorten(cause.traceback.splitlines(), _MOST_TRACEBACK, keep_first=5)]
@@ -47,13 +48,15 @@ def warning(view: GroupView, deadlines: Deadlines) -> str:
 
 
 def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
-    document = {
+    document: dict[str, Any] = {
         "kind": diagnosis.kind,
         "summary": diagnosis.summary,
         "suspects": sorted(diagnosis.suspects),
         "ranks": [rank_as_json(state) for state in diagnosis.ranks],
         "evidence": list(diagnosis.evidence),
     }
+    if diagnosis.names_role:
+        document["role"] = diagnosis.role
     return document | ({"traceback": diagnosis.cause.traceback} if diagnosis.cause else {})
 
 
