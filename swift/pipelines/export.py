@@ -18,7 +18,7 @@ from swift.llm.checkpoint.run_folder import check_writable
 from swift.llm.data.chat.renderer import Renderer, chosen_tool_format
 from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.data.store.inputs import read_system_prompt
-from swift.llm.infer.standalone import Defaults
+from swift.llm.infer.standalone import PromptDefaults
 from swift.llm.infer.trained import (
     Adapter,
     find_adapters,
@@ -121,7 +121,9 @@ def _write_prompting(
     if reading.use_chat_template:
         template = ChatTemplate(preprocessor.tokenizer, vision=preprocessor.vision)
         renderer = Renderer(template, tool_format=chosen_tool_format(reading.agent_template, template))
-        defaults = Defaults(renderer, read_system_prompt(reading.system), template_variables(args, adapter, template))
+        defaults = PromptDefaults(
+            renderer, read_system_prompt(reading.system), template_variables(args, adapter, template)
+        )
         stops, notices = template.stops.tokens, defaults.write_into(preprocessor)
     elif system := read_system_prompt(reading.system):
         notices.append(f"Begin each text with the training's system prompt: {system!r}")

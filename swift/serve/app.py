@@ -18,20 +18,20 @@ from swift.llm.data.bad_rows import BadRowError, quote
 from swift.llm.data.chat.conversation import ParseOptions, parse_conversation
 from swift.llm.infer.messages import Answer, Piece, Prompt, Request, RequestError
 from swift.llm.infer.prompts import Prompter
-from swift.llm.infer.supervision.pool import SET_ASIDE, Pool
+from swift.llm.infer.supervision.pool import SET_ASIDE, EnginePool
 from swift.serve.deadlines import Handler, read_body
-from swift.serve.metrics import Metrics
-from swift.serve.protocol import Body, ChatBody, CompletionBody
+from swift.serve.metrics import ServerMetrics
+from swift.serve.protocol import ChatBody, CompletionBody, RequestBody
 from swift.serve.replies import ChatReplies, Json, Replies, error_body
 
 logger = logging.getLogger(__name__)
 
 
 def build_app(
-    pool: Pool, models: Mapping[str, Prompter], args: DeployArguments, log: Callable[[str], None]
+    pool: EnginePool, models: Mapping[str, Prompter], args: DeployArguments, log: Callable[[str], None]
 ) -> web.Application:
     routes = _Routes(pool, models, args, log)
-    app = web.Application(middlewares=[routes.guard], client_max_size=int(args.max_request_mb * 2**20))
+    app = web.Application(middlewares=[routes.handle_errors], client_max_size=int(args.max_request_mb * 2**20))
     app.add_routes(
         [
             web.get("/health", routes.health),
@@ -47,16 +47,16 @@ def build_app(
 
 class _Routes:
     def __init__(
-        self, pool: Pool, models: Mapping[str, Prompter], args: DeployArguments, log: Callable[[str], None]
+        self, pool: EnginePool, models: Mapping[str, Prompter], args: DeployArguments, log: Callable[[str], None]
     ) -> None:
         self._pool, self._models, self._args, self._log = pool, models, args, log
         pool.forgives = True
-        self._started, self._under_way, self.metrics = int(time.time()), 0, Metrics(pool)
+        self._started, self._under_way, self.metrics = int(time.time()), 0, ServerMetrics(pool)
         for prompter in models.values():
             prompter.media_files = replace(prompter.media_files, reads_files=False, fetches_urls=args.allow_media_urls)
 
     @web.middleware
-    async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def handle_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         began, status = time.monotonic(), 499  # The client has left.
         try:
             try:
@@ -116,7 +116,13 @@ class _Routes:
         return await self._reply(request, body, Replies(name, body.logprobs is not None), prompter, makers, settings)
 
     async def _reply(
-        self, request: web.Request, body: Body, replies: Replies, prompter: Prompter, makers: list[Any], settings: Json
+        self,
+        request: web.Request,
+        body: RequestBody,
+        replies: Replies,
+        prompter: Prompter,
+        makers: list[Any],
+        settings: Json,
     ) -> web.StreamResponse:
         count, most = body.n * len(makers), self._pool.capacity + self._args.max_queue
         if (settings["logprobs"] or 0) > self._args.max_logprobs:
@@ -203,7 +209,9 @@ class _Routes:
         return {"id": name, "object": "model", "created": self._started, "owned_by": "swift"}
 
 
-def _requests(body: Body, prompter: Prompter, prompts: list[Prompt], settings: Json, label: str) -> list[Request]:
+def _requests(
+    body: RequestBody, prompter: Prompter, prompts: list[Prompt], settings: Json, label: str
+) -> list[Request]:
     settings |= body.model_dump(
         include={"temperature", "repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos"}
     )

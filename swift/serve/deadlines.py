@@ -26,7 +26,7 @@ class _Connection:
     """Checks are counted and not seconds, so that a pause of the server is not held against its clients."""
 
 
-class Deadlines:
+class ClientTimeouts:
     """aiohttp has no deadline for a write, and only its recent releases have one for a connection's first headers."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class Deadlines:
         finally:
             connection.is_handled, connection.stalled_checks = False, 0
 
-    async def enforce(self, server: web.Server) -> None:
+    async def enforce(self, server: web.EngineServer) -> None:
         """Runs until it is cancelled."""
         while True:
             await asyncio.sleep(STALL_TIMEOUT / _CHECKS_PER_TIMEOUT)

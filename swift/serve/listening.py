@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from swift.serve.deadlines import Deadlines, limit_send_buffers
+from swift.serve.deadlines import ClientTimeouts, limit_send_buffers
 
 _TO_FINISH = 5.0  # Seconds for the requests under way, when the server is stopped.
 _OPEN_FILES = 2**16
@@ -15,7 +15,7 @@ _OPEN_FILES = 2**16
 
 async def listen(app: web.Application, listener: socket.socket, on_ready: Callable[[str], None]) -> None:
     """Serves until it is cancelled. `on_ready` is given the server's URL."""
-    deadlines = Deadlines()
+    deadlines = ClientTimeouts()
     app.middlewares.insert(0, deadlines.track)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_TO_FINISH)
     await runner.setup()

@@ -5,11 +5,11 @@ from functools import partial
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from swift.llm.infer.supervision.pool import Pool
+from swift.llm.infer.supervision.pool import EnginePool
 
 
-class Metrics:
-    def __init__(self, pool: Pool) -> None:
+class ServerMetrics:
+    def __init__(self, pool: EnginePool) -> None:
         self._registry = registry = CollectorRegistry()
         self._requests = Counter(
             "swift_requests", "Requests, by status; 499 if the client left.", ["status"], registry=registry
@@ -23,7 +23,7 @@ class Metrics:
             lambda: pool.waiting
         )
         readings = {
-            "swift_answers_running": ("Answers in an engine.", lambda replica: len(replica.flights)),
+            "swift_answers_running": ("Answers in an engine.", lambda replica: len(replica.attempts)),
             "swift_engine_ready": ("1 while it answers.", lambda replica: replica.ready),
             "swift_engine_restarts": ("Times that it was started again.", lambda replica: replica.restarts),
         }

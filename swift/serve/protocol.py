@@ -85,4 +85,4 @@ class CompletionBody(_Common):
         return list(self.prompt) if is_several else [self.prompt]
 
 
-Body = ChatBody | CompletionBody
+RequestBody = ChatBody | CompletionBody

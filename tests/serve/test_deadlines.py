@@ -22,7 +22,7 @@ def get(path):
     return f"GET {path} HTTP/1.1\r\nHost: a\r\n\r\n".encode()
 
 
-class Server:
+class EngineServer:
     def __init__(self):
         self.stream_ended, self.streamed = asyncio.Event(), 0
         self.app = web.Application()
@@ -68,7 +68,7 @@ class Server:
 def play(monkeypatch):
     monkeypatch.setattr(deadlines, "STALL_TIMEOUT", TIMEOUT)
     monkeypatch.setattr(deadlines, "BODY_TIMEOUT", TIMEOUT)
-    return lambda scene: asyncio.run(Server().run(scene))
+    return lambda scene: asyncio.run(EngineServer().run(scene))
 
 
 async def rest(reader):

@@ -15,7 +15,7 @@ class RequestError(Exception):
 
 
 @dataclass(frozen=True)
-class Shown:
+class EncodedMedia:
     """An image or a video, by value, since the engine may be on another machine."""
 
     kind: MediaKind
@@ -30,7 +30,7 @@ class Prompt:
     length: int
     """With the placeholders of the media grown."""
     text: str = ""
-    media: tuple[Shown, ...] = ()
+    media: tuple[EncodedMedia, ...] = ()
 
 
 @dataclass(frozen=True)

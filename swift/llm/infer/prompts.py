@@ -24,7 +24,7 @@ from swift.llm.data.media_references import MARKS, Media
 from swift.llm.data.rows import Sequence
 from swift.llm.data.store.encoder import MOST_CHARACTERS_A_TOKEN
 from swift.llm.data.store.inputs import read_system_prompt
-from swift.llm.infer.messages import Prompt, Request, RequestError, Sampling, Shown
+from swift.llm.infer.messages import EncodedMedia, Prompt, Request, RequestError, Sampling
 from swift.llm.infer.parsing.parsers import Parsers
 from swift.llm.infer.parsing.reply import ReplyParser
 from swift.llm.infer.trained import Adapter, template_variables
@@ -104,7 +104,7 @@ class Prompter:
         kept = ids[-self._limit :] if self.flags.truncation_strategy == "left" else ids[: self._limit]
         return Prompt(tuple(kept), len(kept))
 
-    def trial(self) -> Request:
+    def warmup(self) -> Request:
         """Two tokens, since the second takes another path through an engine than the first."""
         prompt = self.of_ids(self._encode("Hello", add_special_tokens=False)[:1])
         if self.preprocessor.vision and self.flags.admits_images:
@@ -125,15 +125,15 @@ class Prompter:
         with self._tokenizing:
             return list(self.preprocessor.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-    def _by_value(self, media: Media) -> Shown:
+    def _by_value(self, media: Media) -> EncodedMedia:
         """An image is decoded and sized here, so that every backend sees the pixels that training did."""
         assert self.preprocessor.vision is not None
         if media.kind == "image":
             self.preprocessor.vision.image_as_cut(media).save(file := io.BytesIO(), "PNG", compress_level=1)
-            return Shown("image", (base64.b64encode(file.getvalue()).decode(),))
+            return EncodedMedia("image", (base64.b64encode(file.getvalue()).decode(),))
         if self.flags.on_vllm:
             raise BadRowError("videos need --infer_backend transformers.")
-        return Shown(
+        return EncodedMedia(
             "video",
             tuple(base64.b64encode(Path(path).read_bytes()).decode() for path in media.sources),
             media.in_frames,

@@ -94,7 +94,7 @@ _SLOT = "\0"
 
 
 @dataclass(frozen=True)
-class Defaults:
+class PromptDefaults:
     """How a model is prompted here, when the caller says nothing."""
 
     renderer: Renderer

@@ -11,10 +11,10 @@ from swift.config.infer import InferArguments
 from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.infer.batch.questions import Question, Questions
-from swift.llm.infer.batch.results import Results
+from swift.llm.infer.batch.results import ResultFile
 from swift.llm.infer.messages import Answer, Piece, RequestError
 from swift.llm.infer.prompts import Prompter
-from swift.llm.infer.supervision.pool import Pool
+from swift.llm.infer.supervision.pool import EnginePool
 from swift.pipelines.terminal import Terminal
 from swift.system.resources import usable_cores
 from swift.system.text import printable
@@ -23,8 +23,8 @@ _WINDOW = 32  # How far beyond a slow row the others may get, in engines' worths
 _REPORT_EVERY = 10.0
 
 
-class Batch:
-    def __init__(self, flags: InferArguments, questions: Questions, results: Results, terminal: Terminal) -> None:
+class BatchRunner:
+    def __init__(self, flags: InferArguments, questions: Questions, results: ResultFile, terminal: Terminal) -> None:
         self._flags, self._questions, self._results, self._terminal = flags, questions, results, terminal
         self._system = read_system_prompt(flags.system)
         columns = (
@@ -48,7 +48,7 @@ class Batch:
         if done := self._results.written + len(self._results.early):
             self._terminal.line("resuming", f"{done:,} of {self._questions.count:,} rows are answered already")
 
-    async def run(self, pool: Pool, prompter: Prompter) -> None:
+    async def run(self, pool: EnginePool, prompter: Prompter) -> None:
         """A sliding window: a row goes in as soon as another is done."""
         results, at_once = self._results, 1 if self._flags.stream else pool.capacity * 5 // 4 + 1
         self._task = self._bar.add_task("", total=self._questions.count, completed=results.written)
@@ -72,7 +72,7 @@ class Batch:
         seconds = time.monotonic() - self._began
         self._terminal.line("generated", f"{self._tokens:,} tokens in {seconds:.1f} s")
 
-    async def _answer(self, index: int, question: Question, pool: Pool, prompter: Prompter) -> None:
+    async def _answer(self, index: int, question: Question, pool: EnginePool, prompter: Prompter) -> None:
         flags, outcome = self._flags, Answer() if question.conversation else question.fault
         reply = None
         try:

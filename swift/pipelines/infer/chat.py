@@ -13,7 +13,7 @@ from swift.llm.data.media_references import TAG
 from swift.llm.infer.messages import Piece, RequestError
 from swift.llm.infer.parsing.reply import Reply, ReplyParser
 from swift.llm.infer.prompts import Prompter
-from swift.llm.infer.supervision.pool import Pool
+from swift.llm.infer.supervision.pool import EnginePool
 from swift.pipelines.terminal import Terminal
 from swift.system.text import printable
 
@@ -23,7 +23,7 @@ _HELP = (
 )
 
 
-async def chat(pool: Pool, prompter: Prompter, flags: InferArguments, terminal: Terminal) -> None:
+async def chat(pool: EnginePool, prompter: Prompter, flags: InferArguments, terminal: Terminal) -> None:
     lines, system, multi_line = _Lines(terminal), prompter.system, False
     row: dict[str, list[Any]] = {"messages": [], "images": [], "videos": []}
     terminal.line("chat", _HELP + " Write <image> where one belongs." * bool(prompter.preprocessor.vision))
@@ -43,7 +43,7 @@ async def chat(pool: Pool, prompter: Prompter, flags: InferArguments, terminal: 
                 try:
                     conversation = parse_conversation(asked, system, ParseOptions(needs_answer=False))
                     prompt = prompter.of_conversation(conversation)
-                    shown = _Shown(prompter.parser(conversation, prompt), terminal)
+                    shown = _AnswerPrinter(prompter.parser(conversation, prompt), terminal)
                     seed = flags.seed + len(asked["messages"]) if flags.changed("seed") else None
                     request = prompter.request("the chat", prompt, seed=seed, include_stop_str_in_output=True)
                     answer = await pool.answer(request, None if flags.stream is False else shown.add)
@@ -56,7 +56,7 @@ async def chat(pool: Pool, prompter: Prompter, flags: InferArguments, terminal: 
                 row = asked | {"messages": [*asked["messages"], shown.reply.as_openai()]}
 
 
-class _Shown:
+class _AnswerPrinter:
     """An answer on its way to the terminal. Reasoning that is separate is dim, and ends with a blank line."""
 
     def __init__(self, parser: ReplyParser, terminal: Terminal) -> None:

@@ -15,13 +15,13 @@ from swift.llm.data.store.cache import file_identity
 from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.data.store.prepare import HELD_OUT
 from swift.llm.infer.batch.questions import Questions
-from swift.llm.infer.batch.results import Results, unfinished_in
+from swift.llm.infer.batch.results import ResultFile, unfinished_in
 from swift.llm.infer.batch.scores import score
 from swift.llm.infer.prompts import Prompter
 from swift.llm.infer.trained import source_for, weights_identity
-from swift.pipelines.infer.batch import Batch
+from swift.pipelines.infer.batch import BatchRunner
 from swift.pipelines.infer.chat import chat
-from swift.pipelines.infer.engine_plan import Plan, after_merging, make_plan
+from swift.pipelines.infer.engine_plan import EnginePlan, after_merging, make_plan
 from swift.pipelines.infer.engines import Prompters, joining, with_engines
 from swift.pipelines.terminal import Terminal
 from swift.system.files import read_json
@@ -57,8 +57,8 @@ def infer(args: InferArguments) -> dict[str, Any]:
                 return {}
             questions = Questions(flags)
             job = _facts(plan, questions)
-            with closing(Results(_result_path(plan, job), job)) as results:
-                batch = Batch(flags, questions, results, terminal)
+            with closing(ResultFile(_result_path(plan, job), job)) as results:
+                batch = BatchRunner(flags, questions, results, terminal)
                 batch.check_earlier_lines()
                 if results.written < questions.count:
                     with_engines(
@@ -73,7 +73,7 @@ def _last(prompters: Prompters) -> Prompter:
     return [*prompters.values()][-1]
 
 
-def _with_data(plan: Plan[InferArguments]) -> InferArguments:
+def _with_data(plan: EnginePlan[InferArguments]) -> InferArguments:
     flags = plan.flags
     if flags.val_dataset or not flags.load_data_args:
         return flags
@@ -86,7 +86,7 @@ def _with_data(plan: Plan[InferArguments]) -> InferArguments:
     return replace(flags, val_dataset=tuple(specs), **kept)
 
 
-def _facts(plan: Plan[InferArguments], questions: Questions) -> dict[str, str]:
+def _facts(plan: EnginePlan[InferArguments], questions: Questions) -> dict[str, str]:
     """All that decides the answers. The backend and the devices do not, so a job may go on with others."""
     flags = plan.flags
     source = source_for(flags, None)
@@ -101,7 +101,7 @@ def _facts(plan: Plan[InferArguments], questions: Questions) -> dict[str, str]:
     return {name: hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16] for name, value in facts.items()}
 
 
-def _result_path(plan: Plan[InferArguments], job: dict[str, str]) -> Path:
+def _result_path(plan: EnginePlan[InferArguments], job: dict[str, str]) -> Path:
     if plan.flags.result_path:
         return Path(plan.flags.result_path).expanduser().absolute()
     is_writable = plan.checkpoint and os.access(plan.checkpoint, os.W_OK)
@@ -111,7 +111,7 @@ def _result_path(plan: Plan[InferArguments], job: dict[str, str]) -> Path:
     return unfinished_in(folder, job) or folder / f"{time.strftime('%Y%m%d-%H%M%S')}.jsonl"
 
 
-def _conclude(flags: InferArguments, results: Results, terminal: Terminal) -> dict[str, Any]:
+def _conclude(flags: InferArguments, results: ResultFile, terminal: Terminal) -> dict[str, Any]:
     errors = (line["error"] for line in results.lines() if "error" in line)
     first = [error for _, error in zip(range(3), errors, strict=False)]
     failed = len(first) + sum(1 for _ in errors)

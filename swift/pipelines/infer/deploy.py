@@ -8,7 +8,7 @@ from dataclasses import replace
 from swift.config.errors import UsageError
 from swift.config.infer import DeployArguments
 from swift.config.nodes import number_in
-from swift.llm.infer.supervision.pool import Pool
+from swift.llm.infer.supervision.pool import EnginePool
 from swift.pipelines.infer.engine_plan import after_merging, make_plan
 from swift.pipelines.infer.engines import Prompters, joining, with_engines
 from swift.pipelines.terminal import Terminal
@@ -29,7 +29,7 @@ def deploy(args: DeployArguments) -> None:
             terminal.line("dry run", f"no weights were loaded; it would listen at {args.host}:{port}")
             return
 
-        async def serve(pool: Pool, prompters: Prompters) -> None:
+        async def serve(pool: EnginePool, prompters: Prompters) -> None:
             models = {label or name: prompter for label, prompter in prompters.items()}
             app = build_app(pool, models, args, lambda text: terminal.line("request", text) if args.verbose else None)
             await listen(app, listener, lambda url: terminal.line("ready", f"{url}/v1 serves {', '.join(models)}"))

@@ -10,7 +10,7 @@ from swift.config.errors import UsageError
 from swift.config.infer import ServingFlags
 from swift.config.nodes import NodePlan, under_torchrun
 from swift.llm.infer.engines.backends import find_vllm
-from swift.llm.infer.engines.splits import Layout, check_split
+from swift.llm.infer.engines.splits import EngineLayout, check_split
 from swift.llm.infer.trained import Adapter, find_adapters, source_for, with_recorded
 from swift.pipelines.export import merged_copy
 from swift.pipelines.launch import ROLE, LaunchRole, given_ranks, planned_ranks
@@ -24,12 +24,12 @@ F = TypeVar("F", bound=ServingFlags)
 
 
 @dataclass(frozen=True)
-class Plan(Generic[F]):
+class EnginePlan(Generic[F]):
     given: F
     flags: F
     """With what training recorded."""
     adapters: tuple[Adapter, ...]
-    layout: Layout
+    layout: EngineLayout
     on_ray: bool
     name: str
     vllm: str = ""
@@ -54,7 +54,7 @@ class Plan(Generic[F]):
                 terminal.line(label, text)
 
 
-def make_plan(given: F, terminal: Terminal) -> Plan[F]:
+def make_plan(given: F, terminal: Terminal) -> EnginePlan[F]:
     if under_torchrun(os.environ):
         raise UsageError("This command starts its own processes. Run it without torchrun, with NPROC_PER_NODE.")
     given, adapters = find_adapters(given)
@@ -72,10 +72,10 @@ def make_plan(given: F, terminal: Terminal) -> Plan[F]:
         _check_for_vllm(flags)
     vllm = find_vllm(flags) if flags.on_vllm and not flags.dry_run else ""
     name = os.path.basename(os.path.abspath(flags.model)).removeprefix("hf::").removeprefix("ms::")
-    return Plan(given, flags, tuple(adapters), layout, on_ray, name, vllm)
+    return EnginePlan(given, flags, tuple(adapters), layout, on_ray, name, vllm)
 
 
-def after_merging(plan: Plan[F], terminal: Terminal) -> Plan[F]:
+def after_merging(plan: EnginePlan[F], terminal: Terminal) -> EnginePlan[F]:
     if not plan.flags.merge_lora or not plan.adapters:
         return plan
     # The engine will compute in float32 there, and weights rounded to 16 bits would change its answers.
@@ -89,11 +89,11 @@ def after_merging(plan: Plan[F], terminal: Terminal) -> Plan[F]:
     return replace(plan, given=given, flags=with_recorded(given, None), adapters=())
 
 
-def _layout(flags: ServingFlags) -> tuple[Layout, bool]:
+def _layout(flags: ServingFlags) -> tuple[EngineLayout, bool]:
     """A count of ranks is the total of devices. Also returns whether Ray is needed."""
-    layout = Layout()
+    layout = EngineLayout()
     if flags.on_vllm:
-        layout = Layout(
+        layout = EngineLayout(
             flags.vllm_tensor_parallel_size, flags.vllm_pipeline_parallel_size, flags.vllm_data_parallel_size or 1
         )
     count = given_ranks(flags)
@@ -102,12 +102,14 @@ def _layout(flags: ServingFlags) -> tuple[Layout, bool]:
         devices = planned_ranks(flags).count
     else:
         devices = count * (nodes.nodes if nodes else 1) if count else layout.devices
-    if devices % layout.of_a_replica or (flags.on_vllm and flags.vllm_data_parallel_size and devices != layout.devices):
+    if devices % layout.devices_per_replica or (
+        flags.on_vllm and flags.vllm_data_parallel_size and devices != layout.devices
+    ):
         raise UsageError(
             f"The job has {devices} devices, and {layout} takes {layout.devices}. NPROC_PER_NODE counts all of a "
             "node's devices, and each replica takes tensor parallel x pipeline parallel of them."
         )
-    layout = replace(layout, replicas=devices // layout.of_a_replica)
+    layout = replace(layout, replicas=devices // layout.devices_per_replica)
     on_ray = flags.use_ray or nodes is not None or layout.replicas > 1
     if not on_ray and 0 < gpus < devices and not flags.dry_run:
         raise UsageError(f"The engine needs {devices} GPUs, and this machine has {gpus}.")
@@ -117,11 +119,11 @@ def _layout(flags: ServingFlags) -> tuple[Layout, bool]:
     return layout, on_ray
 
 
-def with_rank_count(plan: Plan[F], part: LaunchRole) -> F:
+def with_rank_count(plan: EnginePlan[F], part: LaunchRole) -> F:
     """The launch flags that give the plan its devices. The guard watches only the hosts, whose steps are short."""
     flags = replace(plan.flags, stall_timeout=max(plan.flags.stall_timeout, 180), min_ranks=None)
     counted = flags.device_groups or given_ranks(flags) or part.head
-    if counted or (flags.use_ray and plan.layout.of_a_replica == 1 and not flags.vllm_data_parallel_size):
+    if counted or (flags.use_ray and plan.layout.devices_per_replica == 1 and not flags.vllm_data_parallel_size):
         return flags
     if flags.use_ray and planned_ranks(flags).on_gpu:  # They may lie on several nodes.
         return replace(

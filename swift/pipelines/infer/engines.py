@@ -16,11 +16,11 @@ from swift.llm.infer.engines import backends
 from swift.llm.infer.engines.splits import tower_does_not_divide
 from swift.llm.infer.prompts import Prompter
 from swift.llm.infer.supervision.faults import EngineError, Fault
-from swift.llm.infer.supervision.pool import Pool, running
+from swift.llm.infer.supervision.pool import EnginePool, running
 from swift.llm.infer.trained import Adapter, source_for, with_recorded
 from swift.llm.model.config import default_dtype, kv_cache_bytes_per_token
 from swift.pipelines.infer.engine_host import EngineHosts
-from swift.pipelines.infer.engine_plan import Plan, with_rank_count
+from swift.pipelines.infer.engine_plan import EnginePlan, with_rank_count
 from swift.pipelines.launch import LaunchRole, cluster, given_ranks, report_idle, taking_part
 from swift.pipelines.run import DEFAULT_PARENT
 from swift.pipelines.terminal import Terminal
@@ -38,7 +38,7 @@ _NEED_RAY = ("ray_exp_name", "forward_env", "placement_timeout", "master_addr", 
 
 
 @dataclass
-class Logs:
+class FaultLog:
     folder: Path
     faults: int = 0
 
@@ -52,13 +52,13 @@ class Logs:
         logger.warning("%s\nStarting it again (fault %d).", fault, self.faults)
 
 
-def joining(plan: Plan[Any]) -> AbstractContextManager[LaunchRole]:
+def joining(plan: EnginePlan[Any]) -> AbstractContextManager[LaunchRole]:
     """With NNODES, only node 0 drives."""
     return taking_part(plan.flags, Path(plan.flags.output_dir or DEFAULT_PARENT).expanduser().resolve())
 
 
 def with_engines(
-    plan: Plan[Any], part: LaunchRole, terminal: Terminal, work: Callable[[Pool, Prompters], Awaitable[T]]
+    plan: EnginePlan[Any], part: LaunchRole, terminal: Terminal, work: Callable[[EnginePool, Prompters], Awaitable[T]]
 ) -> T:
     """Runs `work` once every engine has answered. No engine outlives this call."""
     with ExitStack() as stack:
@@ -67,7 +67,7 @@ def with_engines(
         if plan.on_ray:  # Ray starts in the background while the tokenizer is read.
             ranks = stack.enter_context(cluster(with_rank_count(plan, part), part))
             RayHelper.attach(logs.folder)
-            on_gpu, size = ranks.on_gpu, plan.layout.of_a_replica
+            on_gpu, size = ranks.on_gpu, plan.layout.devices_per_replica
             if ranks.count % size:
                 raise UsageError(f"The nodes have {ranks.count} devices in all, and each replica takes {size}.")
             plan = replace(plan, layout=replace(plan.layout, replicas=ranks.count // size))
@@ -78,20 +78,20 @@ def with_engines(
         with terminal.divert(logs.folder / "logs" / "driver.log"):
             prompters = _prompters(plan)
             backend = _backend(plan, prompters[None], on_gpu)
-            trials = [prompter.trial() for prompter in prompters.values()]
+            warmups = [prompter.warmup() for prompter in prompters.values()]
         hosts = stack.enter_context(
             closing(EngineHosts(backend, plan.layout, plan.on_ray, on_gpu, logs.folder / "logs", counted))
         )
         terminal.line("starting", f"logs are in {logs.folder / 'logs'}")
 
         async def main() -> T:
-            async with running(backend, hosts, plan.layout.replicas, plan.flags, trials, logs.restarting) as pool:
+            async with running(backend, hosts, plan.layout.replicas, plan.flags, warmups, logs.restarting) as pool:
                 return await work(pool, prompters)
 
         return _until_a_signal(main)
 
 
-def _prompters(plan: Plan[Any]) -> Prompters:
+def _prompters(plan: EnginePlan[Any]) -> Prompters:
     """Each adapter is prompted as it was trained."""
     of_the_base = {
         name: getattr(plan.flags, name)
@@ -113,11 +113,11 @@ def _prompters(plan: Plan[Any]) -> Prompters:
     return prompters
 
 
-def _backend(plan: Plan[Any], prompter: Prompter, on_gpu: bool) -> backends.Backend:
+def _backend(plan: EnginePlan[Any], prompter: Prompter, on_gpu: bool) -> backends.Backend:
     preprocessor = prompter.preprocessor
     flags = replace(plan.flags, torch_dtype=plan.flags.torch_dtype or default_dtype(preprocessor.config, on_gpu))
     source = source_for(flags, next(iter(plan.adapters), None))
-    weights = backends.Weights(flags, source, plan.adapters, preprocessor.limits, on_gpu)
+    weights = backends.EngineModel(flags, source, plan.adapters, preprocessor.limits, on_gpu)
     if not flags.on_vllm:
         return backends.Transformers(weights)
     if plan.adapters:
@@ -134,11 +134,11 @@ def _backend(plan: Plan[Any], prompter: Prompter, on_gpu: bool) -> backends.Back
 
 
 @contextmanager
-def _logs(given: str | None) -> Iterator[Logs]:
+def _logs(given: str | None) -> Iterator[FaultLog]:
     with run_folder(
         Path(given or tempfile.mkdtemp(prefix="swift-logs-")).expanduser().resolve(), add_version=False
     ) as folder:
-        logs = Logs(folder)
+        logs = FaultLog(folder)
         try:
             with reporting_full_disk("the results or the logs"):
                 yield logs

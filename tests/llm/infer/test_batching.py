@@ -10,7 +10,7 @@ from toy_models import toy_tokenizer
 
 from swift.llm.data.rows import Sequence
 from swift.llm.infer.engines.local import scheduler
-from swift.llm.infer.engines.local.decode_batch import Cohort
+from swift.llm.infer.engines.local.decode_batch import DecodeBatch
 from swift.llm.infer.engines.local.generation import Generation
 from swift.llm.infer.messages import Answer, Sampling
 
@@ -64,9 +64,9 @@ def test_answers_that_come_and_go_equal_those_of_generate(name, room):
 
 
 def test_answers_that_outgrow_the_cache_wait_and_go_on(monkeypatch):
-    monkeypatch.setattr(scheduler, "_FORESEEN_TOKENS", 0)
-    model, evicted, evict = tiny_causal_lm(), [], Cohort.evict
-    monkeypatch.setattr(Cohort, "evict", lambda self: evicted.append(1) or evict(self))
+    monkeypatch.setattr(scheduler, "_EXPECTED_TOKENS", 0)
+    model, evicted, evict = tiny_causal_lm(), [], DecodeBatch.evict
+    monkeypatch.setattr(DecodeBatch, "evict", lambda self: evicted.append(1) or evict(self))
     roomy, tight = (
         run(model, [generation([20 + n] * 5, max_tokens=30) for n in range(5)], room) for room in (10**6, 60)
     )
@@ -97,7 +97,7 @@ def test_pieces_are_whole_characters_and_end_at_the_stop(text, stop, keep):
     ids = TOKENIZER.encode(text, add_special_tokens=False)
     member = generation([20], max_tokens=len(ids), stop=(stop,), include_stop_str_in_output=keep)
     for token in ids:
-        if not member.over:
+        if not member.done:
             member.add(token, torch.zeros(1))
     before, found, _ = text.partition(stop)
     assert (member.answer.text, member.answer.finish_reason) == (before + found * keep, "stop" if found else "length")

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from swift.config.errors import UsageError
-from swift.llm.infer.batch.results import Results
+from swift.llm.infer.batch.results import ResultFile
 from swift.llm.infer.batch.scores import rouge, score
 
 JOB = {"the model": "a"}
@@ -15,14 +15,14 @@ JOB = {"the model": "a"}
 @given(st.permutations(range(8)), st.sets(st.integers(0, 7)))
 def test_no_answer_is_lost_or_doubled_in_any_order_with_any_kills(tmp_path_factory, order, kills):
     path = tmp_path_factory.mktemp("results") / "out.jsonl"
-    results = Results(path, JOB)
+    results = ResultFile(path, JOB)
     for done, index in enumerate(order, start=1):
         results.add(index, {"id": index, "text": "a\u2028b"})
         if index in kills:
             results.close()
             for torn in path, path.with_name(".out.jsonl.job"):
                 torn.write_bytes(torn.read_bytes() + b'{"resp')
-            results = Results(path, JOB)
+            results = ResultFile(path, JOB)
         assert {*filter(results.has, range(8))} == {*order[:done]}
     assert [line["id"] for line in results.lines()] == list(range(8))
     results.close()
@@ -30,17 +30,17 @@ def test_no_answer_is_lost_or_doubled_in_any_order_with_any_kills(tmp_path_facto
 
 def test_another_jobs_file_is_left_alone(tmp_path):
     (foreign := tmp_path / "foreign.jsonl").write_text("precious")
-    with closing(Results(path := tmp_path / "out.jsonl", JOB)) as results:
+    with closing(ResultFile(path := tmp_path / "out.jsonl", JOB)) as results:
         results.add(0, {"id": 0})
         with pytest.raises(UsageError, match="Another job is writing"):
-            Results(path, JOB)
+            ResultFile(path, JOB)
     for file, cause in (foreign, "another job. It"), (path, "differs in: the model"):
         with pytest.raises(UsageError, match=cause):
-            Results(file, {"the model": "b"})
+            ResultFile(file, {"the model": "b"})
     assert (foreign.read_text(), path.read_text()) == ("precious", '{"id": 0}\n')
     path.write_text("precious")
     with pytest.raises(UsageError, match="not this job's"):
-        Results(path, JOB)
+        ResultFile(path, JOB)
     assert path.read_text() == "precious"
 
 

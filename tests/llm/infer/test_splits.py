@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from swift.cli.main import main
 from swift.config.errors import UsageError
-from swift.llm.infer.engines.splits import Layout, check_split, working_layouts
+from swift.llm.infer.engines.splits import EngineLayout, check_split, working_layouts
 
 QWEN_72B = {"hidden_size": 8192, "num_attention_heads": 64, "num_key_value_heads": 8, "intermediate_size": 29568}
 GPTQ = {"quant_method": "gptq", "group_size": 128, "desc_act": False}
@@ -46,18 +46,18 @@ def test_a_cut_group_is_refused_from_llama_factorys_yaml_with_nothing_heavy_impo
 @pytest.mark.parametrize(
     ("changes", "layout", "verdict"),
     [
-        ({}, Layout(16), None),
-        ({}, Layout(3), "64 attention heads"),
-        ({"num_attention_heads": 48, "num_key_value_heads": 8}, Layout(6), "key-value heads"),
-        ({"intermediate_size": 1001}, Layout(2), "MLP width 1,001"),
-        ({"quantization_config": GPTQ}, Layout(1, 7), None),
-        ({"quantization_config": GPTQ | {"group_size": 64}}, Layout(2), None),
-        ({"quantization_config": GPTQ | {"group_size": -1, "desc_act": True}}, Layout(8), None),
-        ({"quantization_config": GPTQ | {"desc_act": True}}, Layout(1), "desc_act"),
-        ({"quantization_config": FP8}, Layout(2), "FP8 blocks"),
-        ({"model_type": "llava", **TOWER}, Layout(8), "tower's 12 heads"),
-        ({"model_type": "qwen2_5_vl", **TOWER}, Layout(8), None),
-        ({"model_type": "idefics3"}, Layout(1, 2), "no pipeline stages"),
+        ({}, EngineLayout(16), None),
+        ({}, EngineLayout(3), "64 attention heads"),
+        ({"num_attention_heads": 48, "num_key_value_heads": 8}, EngineLayout(6), "key-value heads"),
+        ({"intermediate_size": 1001}, EngineLayout(2), "MLP width 1,001"),
+        ({"quantization_config": GPTQ}, EngineLayout(1, 7), None),
+        ({"quantization_config": GPTQ | {"group_size": 64}}, EngineLayout(2), None),
+        ({"quantization_config": GPTQ | {"group_size": -1, "desc_act": True}}, EngineLayout(8), None),
+        ({"quantization_config": GPTQ | {"desc_act": True}}, EngineLayout(1), "desc_act"),
+        ({"quantization_config": FP8}, EngineLayout(2), "FP8 blocks"),
+        ({"model_type": "llava", **TOWER}, EngineLayout(8), "tower's 12 heads"),
+        ({"model_type": "qwen2_5_vl", **TOWER}, EngineLayout(8), None),
+        ({"model_type": "idefics3"}, EngineLayout(1, 2), "no pipeline stages"),
     ],
 )
 def test_only_what_is_certain_to_fail_is_refused(changes, layout, verdict):
@@ -70,7 +70,7 @@ def test_only_what_is_certain_to_fail_is_refused(changes, layout, verdict):
 
 def test_experts_give_only_a_doubt():
     config = QWEN_72B | {"num_experts": 64, "moe_intermediate_size": 768, "quantization_config": FP8}
-    assert "may refuse" in check_split(config, Layout(4))[0]
+    assert "may refuse" in check_split(config, EngineLayout(4))[0]
 
 
 @given(st.integers(1, 64), st.integers(1, 8), st.integers(1, 300))
@@ -82,7 +82,7 @@ def test_every_layout_on_offer_uses_all_devices_and_cuts_nothing(devices, heads,
         "quantization_config": GPTQ,
     }
     layouts = working_layouts(config, devices)
-    assert Layout(1, 1, devices) in layouts
+    assert EngineLayout(1, 1, devices) in layouts
     assert all(one.devices == devices and heads % one.tensor == groups % one.tensor == 0 for one in layouts)
 
 

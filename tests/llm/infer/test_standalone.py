@@ -10,7 +10,7 @@ from swift.llm.data.chat import tool_formats
 from swift.llm.data.chat.conversation import ParseOptions, parse_conversation
 from swift.llm.data.chat.renderer import Renderer
 from swift.llm.data.chat.template import ChatTemplate
-from swift.llm.infer.standalone import Defaults
+from swift.llm.infer.standalone import PromptDefaults
 from swift.llm.model.loading.preprocessor import Preprocessor
 
 SYSTEM = "Say \"{{ 1 + 1 }}\" {% raw %} \\n é 🙂\r\n{# CONTENT(x) SYSTEM #} strftime_now('%Y') {% generation %} it's"
@@ -33,7 +33,7 @@ QUICK = ("gemma", "nemotron_3_nano", "lfm2", "gptoss", "phi3")
 def exported(make, system=SYSTEM, tool_format=None):
     tokenizer = make()
     renderer = Renderer(ChatTemplate(tokenizer), tool_format=tool_format)
-    notices = Defaults(renderer, system, {"enable_thinking": False}).write_into(
+    notices = PromptDefaults(renderer, system, {"enable_thinking": False}).write_into(
         Preprocessor(None, tokenizer, None, None)
     )
     return tokenizer, notices
@@ -71,5 +71,5 @@ def test_vllm_still_sees_which_variables_a_caller_may_set():
 
 def test_what_cannot_be_written_into_the_template_is_said():
     tokenizer = toy_tokenizer("chatml")
-    defaults = Defaults(Renderer(ChatTemplate(tokenizer)), None, {"reasoning-effort": "high"})
+    defaults = PromptDefaults(Renderer(ChatTemplate(tokenizer)), None, {"reasoning-effort": "high"})
     assert "reasoning-effort" in defaults.write_into(Preprocessor(None, tokenizer, None, None))[0]

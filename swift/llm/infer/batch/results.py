@@ -20,9 +20,9 @@ _OPENING = b'{"response": '
 _SLACK = 1024  # Lines of the hidden file that are no longer needed, before it is written anew.
 
 
-class Results:
+class ResultFile:
     def __init__(self, path: Path, job: Mapping[str, Any]) -> None:
-        self.path, self._job, self._side = path, dict(job), _side_of(path)
+        self.path, self._job, self._job_path = path, dict(job), _job_path_of(path)
         self.early: dict[int, str] = {}
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -35,15 +35,15 @@ class Results:
         try:
             if not take_lock(self._file.fileno()):
                 raise UsageError(f"Another job is writing to {path}. Give this one its own --result_path.")
-            self._read_side()
+            self._read_job_file()
             self.written = self._drop_a_torn_line()
         except UsageError:
             self._file.close()
             raise
         self.early = {index: line for index, line in self.early.items() if index >= self.written}
-        self._spool: BinaryIO | None = None
-        self._spooled = 0
-        self._rewrite_side(finished=False)
+        self._job_file: BinaryIO | None = None
+        self._buffered_lines = 0
+        self._rewrite_job_file(finished=False)
         self._write_what_is_due()
 
     def has(self, index: int) -> bool:
@@ -56,16 +56,16 @@ class Results:
 
     def add(self, index: int, line: Mapping[str, Any]) -> None:
         self.early[index] = text = json_line(line)
-        if index != self.written and self._spool:
-            self._spool.write(json_line([index, text]).encode())
-            self._spool.flush()
-            self._spooled += 1
+        if index != self.written and self._job_file:
+            self._job_file.write(json_line([index, text]).encode())
+            self._job_file.flush()
+            self._buffered_lines += 1
         self._write_what_is_due()
-        if self._spooled > 2 * len(self.early) + _SLACK:
-            self._rewrite_side(finished=False)
+        if self._buffered_lines > 2 * len(self.early) + _SLACK:
+            self._rewrite_job_file(finished=False)
 
     def finish(self) -> None:
-        self._rewrite_side(finished=True)
+        self._rewrite_job_file(finished=True)
 
     def discard(self) -> None:
         self.written, self.early = 0, {}
@@ -73,8 +73,8 @@ class Results:
     def close(self) -> None:
         if not self.written and not self.early:
             self.path.unlink(missing_ok=True)
-            self._side.unlink(missing_ok=True)
-        for file in filter(None, (self._spool, self._file)):
+            self._job_path.unlink(missing_ok=True)
+        for file in filter(None, (self._job_file, self._file)):
             with suppress(OSError):  # A full disk has been reported already.
                 file.close()
 
@@ -84,14 +84,14 @@ class Results:
             self.written += 1
         self._file.flush()
 
-    def _read_side(self) -> None:
-        header, *spooled = (
-            [*map(_parsed, self._side.read_bytes().splitlines()), None] if self._side.is_file() else [None]
+    def _read_job_file(self) -> None:
+        header, *buffered = (
+            [*map(_parsed, self._job_path.read_bytes().splitlines()), None] if self._job_path.is_file() else [None]
         )
         theirs = header.get("job") if isinstance(header, dict) else None
         if theirs == self._job:
-            self.early = {entry[0]: entry[1] for entry in spooled if isinstance(entry, list)}
-        elif self.path.stat().st_size or (any(spooled) and not self._is_new):
+            self.early = {entry[0]: entry[1] for entry in buffered if isinstance(entry, list)}
+        elif self.path.stat().st_size or (any(buffered) and not self._is_new):
             other = [name for name, value in self._job.items() if theirs and theirs.get(name) != value]
             why = f", which differs in: {', '.join(other)}" if other else ""
             raise UsageError(
@@ -110,28 +110,28 @@ class Results:
         self._file.truncate(size)
         return count
 
-    def _rewrite_side(self, finished: bool) -> None:
+    def _rewrite_job_file(self, finished: bool) -> None:
         os.fsync(self._file.fileno())  # The lines that it forgets must be safe.
         header = {"format_version": FORMAT_VERSION, "job": self._job, "finished": finished}
-        with replacing(self._side) as draft:
-            spool = draft.open("wb")
-            spool.writelines(json_line(line).encode() for line in (header, *self.early.items()))
-            spool.flush()
-            os.fsync(spool.fileno())
-        if self._spool:
-            self._spool.close()
-        self._spool, self._spooled = spool, len(self.early)
+        with replacing(self._job_path) as draft:
+            file = draft.open("wb")
+            file.writelines(json_line(line).encode() for line in (header, *self.early.items()))
+            file.flush()
+            os.fsync(file.fileno())
+        if self._job_file:
+            self._job_file.close()
+        self._job_file, self._buffered_lines = file, len(self.early)
 
 
 def unfinished_in(folder: Path, job: Mapping[str, Any]) -> Path | None:
     for path in sorted(folder.glob("*.jsonl"), reverse=True):
-        with suppress(OSError), _side_of(path).open("rb") as file:
+        with suppress(OSError), _job_path_of(path).open("rb") as file:
             if _parsed(file.readline()) == {"format_version": FORMAT_VERSION, "job": job, "finished": False}:
                 return path
     return None
 
 
-def _side_of(path: Path) -> Path:
+def _job_path_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.job")
 
 

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from swift.config.errors import UsageError
 from swift.config.infer import ServingFlags
 from swift.config.media import MediaLimits
-from swift.llm.infer.engines.splits import Layout
+from swift.llm.infer.engines.splits import EngineLayout
 from swift.llm.infer.messages import Piece, Request, RequestError, Token
 from swift.llm.infer.trained import Adapter
 from swift.llm.model.loading.source import ModelSource
@@ -27,7 +27,7 @@ _VERBATIM = "{% for part in messages[0].content %}{% if part.type == 'text' %}{{
 
 
 @dataclass(frozen=True)
-class Place:
+class EnginePlacement:
     """One node's part in a replica."""
 
     host: str
@@ -44,7 +44,7 @@ class Backend(Protocol):
     def capacity(self) -> int:
         """Requests that one engine takes at once."""
 
-    def command(self, place: Place) -> tuple[list[str], dict[str, str]]:
+    def command(self, placement: EnginePlacement) -> tuple[list[str], dict[str, str]]:
         """The words and variables that start it. This runs on the engine's node."""
 
     def ask(self, request: Request, streaming: bool) -> tuple[str, dict[str, Any]]:
@@ -54,7 +54,7 @@ class Backend(Protocol):
 
 
 @dataclass(frozen=True)
-class Weights:
+class EngineModel:
     flags: ServingFlags
     source: ModelSource
     adapters: tuple[Adapter, ...]
@@ -64,15 +64,15 @@ class Weights:
 
 @dataclass(frozen=True)
 class Transformers:
-    weights: Weights
+    weights: EngineModel
 
     @property
     def capacity(self) -> int:
         return self.weights.flags.max_batch_size
 
-    def command(self, place: Place) -> tuple[list[str], dict[str, str]]:
+    def command(self, placement: EnginePlacement) -> tuple[list[str], dict[str, str]]:
         with tempfile.NamedTemporaryFile(prefix="swift-engine-", delete=False) as file:  # The engine removes it.
-            pickle.dump((replace(self.weights, source=self.weights.source.here()), place), file)
+            pickle.dump((replace(self.weights, source=self.weights.source.here()), placement), file)
         words = [sys.executable, "-P", "-m", "swift.llm.infer.engines.local.server", file.name]
         return words, {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
@@ -87,24 +87,24 @@ class Transformers:
 
 @dataclass(frozen=True)
 class Vllm:
-    weights: Weights
-    layout: Layout
+    weights: EngineModel
+    layout: EngineLayout
     executable: str
     context: int
     options: Mapping[str, Any] = field(default_factory=dict)
     """The flags that follow from the model."""
-    bytes_a_token: int = 0
+    kv_bytes_per_token: int = 0
 
     @property
     def capacity(self) -> int:
         return self.weights.flags.vllm_max_num_seqs
 
-    def command(self, place: Place) -> tuple[list[str], dict[str, str]]:
+    def command(self, placement: EnginePlacement) -> tuple[list[str], dict[str, str]]:
         flags, adapters = self.weights.flags, self.weights.adapters
         options: dict[str, Any] = {
             "served_model_name": _BASE,
-            "host": place.host,
-            "port": place.port,
+            "host": placement.host,
+            "port": placement.port,
             "dtype": flags.torch_dtype,
             "tensor_parallel_size": self.layout.tensor,
             "pipeline_parallel_size": self.layout.pipeline,
@@ -122,16 +122,16 @@ class Vllm:
         if adapters:
             options |= {"enable_lora": True, "max_lora_rank": max(adapter.rank_limit or 0 for adapter in adapters)}
             options |= {"max_loras": min(len(adapters), 8), "lora_modules": [f"{a.key}={a.folder}" for a in adapters]}
-        if place.nodes > 1:
-            options |= {"nnodes": place.nodes, "node_rank": place.node, "distributed_executor_backend": "mp"}
+        if placement.nodes > 1:
+            options |= {"nnodes": placement.nodes, "node_rank": placement.node, "distributed_executor_backend": "mp"}
             options |= {
-                "master_addr": place.master[0],
-                "master_port": place.master[1],
-                "headless": place.node > 0 or None,
+                "master_addr": placement.master[0],
+                "master_port": placement.master[1],
+                "headless": placement.node > 0 or None,
             }
         variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
         if not self.weights.on_gpu:
-            options |= self._for_cpus(place)
+            options |= self._for_cpus(placement)
             variables["VLLM_CPU_OMP_THREADS_BIND"] = os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         options |= {name.replace("-", "_"): value for name, value in (flags.vllm_engine_kwargs or {}).items()}
         # Its compilers and helpers lie beside it.
@@ -139,12 +139,12 @@ class Vllm:
         words = [word for name, value in options.items() for word in _as_words(name, value)]
         return [self.executable, "serve", str(self.weights.source.here().folder), *words], variables
 
-    def _for_cpus(self, place: Place) -> dict[str, Any]:
+    def _for_cpus(self, placement: EnginePlacement) -> dict[str, Any]:
         """Left alone, each rank would claim nine tenths of the host's memory, and try the largest image for minutes."""
         options: dict[str, Any] = {"skip_mm_profiling": "mm_processor_kwargs" in self.options or None}
         if "VLLM_CPU_KVCACHE_SPACE" not in os.environ and not self.weights.flags.vllm_gpu_memory_utilization:
-            needed = max(2**27, self.bytes_a_token * self.context * self.capacity)
-            options["kv_cache_memory_bytes"] = int(min(needed, free_memory() * place.share / 4))
+            needed = max(2**27, self.kv_bytes_per_token * self.context * self.capacity)
+            options["kv_cache_memory_bytes"] = int(min(needed, free_memory() * placement.share / 4))
         return options
 
     def ask(self, request: Request, streaming: bool) -> tuple[str, dict[str, Any]]:

@@ -13,18 +13,18 @@ _TOWER_IS_ALWAYS_CUT = ("llava", "llava_next", "llava_onevision", "gemma3", "pal
 
 
 @dataclass(frozen=True)
-class Layout:
+class EngineLayout:
     tensor: int = 1
     pipeline: int = 1
     replicas: int = 1
 
     @property
-    def of_a_replica(self) -> int:
+    def devices_per_replica(self) -> int:
         return self.tensor * self.pipeline
 
     @property
     def devices(self) -> int:
-        return self.of_a_replica * self.replicas
+        return self.devices_per_replica * self.replicas
 
     def __str__(self) -> str:
         replicas = f"{self.replicas} replica{'s' * (self.replicas > 1)}"
@@ -32,17 +32,17 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Finding:
+class SplitProblem:
     text: str
     certain: bool = True
     remedy: str = ""
 
 
-def check_split(config: Config, layout: Layout, with_tower: bool = True) -> list[str]:
+def check_split(config: Config, layout: EngineLayout, with_tower: bool = True) -> list[str]:
     """Returns the doubts, and raises if there is more than doubt."""
-    found = list(findings(config, layout, with_tower))
-    if not (faults := [finding for finding in found if finding.certain]):
-        return [f"vLLM may refuse this split: {finding.text}." for finding in found]
+    found = list(split_problems(config, layout, with_tower))
+    if not (faults := [problem for problem in found if problem.certain]):
+        return [f"vLLM may refuse this split: {problem.text}." for problem in found]
     devices = f"{layout.devices} GPU{'s' * (layout.devices > 1)}"
     lines = [
         f"vLLM cannot run this model with tensor parallel {layout.tensor} and pipeline parallel {layout.pipeline}:"
@@ -55,39 +55,40 @@ def check_split(config: Config, layout: Layout, with_tower: bool = True) -> list
     raise UsageError("\n".join([*lines, *dict.fromkeys(fault.remedy for fault in faults if fault.remedy)]))
 
 
-def working_layouts(config: Config, devices: int, with_tower: bool = True) -> list[Layout]:
+def working_layouts(config: Config, devices: int, with_tower: bool = True) -> list[EngineLayout]:
     """Those with the fewest replicas first, since the model may need all the memory."""
     divisors = [number for number in range(devices, 0, -1) if devices % number == 0]
-    layouts = (Layout(tp, size // tp, devices // size) for size in divisors for tp in divisors if size % tp == 0)
+    layouts = (EngineLayout(tp, size // tp, devices // size) for size in divisors for tp in divisors if size % tp == 0)
     layers = _text(config).get("num_hidden_layers") or devices
     return [
         layout
         for layout in layouts
-        if layout.pipeline <= layers and not any(finding.certain for finding in findings(config, layout, with_tower))
+        if layout.pipeline <= layers
+        and not any(problem.certain for problem in split_problems(config, layout, with_tower))
     ]
 
 
-def findings(config: Config, layout: Layout, with_tower: bool = True) -> Iterator[Finding]:
+def split_problems(config: Config, layout: EngineLayout, with_tower: bool = True) -> Iterator[SplitProblem]:
     text, parts = _text(config), layout.tensor
     heads, shared = _first(text, "num_attention_heads", "n_head"), _first(text, "num_key_value_heads")
     if heads % parts:
-        yield Finding(f"its {heads} attention heads cannot be shared by {parts}")
+        yield SplitProblem(f"its {heads} attention heads cannot be shared by {parts}")
     if shared and shared % parts and parts % shared and not text.get("kv_lora_rank"):
-        yield Finding(f"its {shared} key-value heads and {parts} do not divide each other")
+        yield SplitProblem(f"its {shared} key-value heads and {parts} do not divide each other")
     # vLLM has kernels that pad or regroup experts, so their widths give only doubts.
     dense = not any(_first(text, name) > 1 for name in ("num_experts", "num_local_experts", "n_routed_experts"))
     width = _first(text, "intermediate_size") if dense else _first(text, "moe_intermediate_size", "intermediate_size")
     if width % parts:
-        yield Finding(f"its MLP width {width:,} cannot be shared by {parts}", dense)
+        yield SplitProblem(f"its MLP width {width:,} cannot be shared by {parts}", dense)
     attention = heads * _first(text, "head_dim") or _first(text, "hidden_size")
     sizes = {"MLP width": (width, dense), "attention width": (attention, True)}
     yield from _of_quantizing(config.get("quantization_config") or text.get("quantization_config") or {}, sizes, parts)
     if with_tower and tower_does_not_divide(config, parts) and config.get("model_type") in _TOWER_IS_ALWAYS_CUT:
         tower = config["vision_config"]
         if (count := _first(tower, "num_attention_heads")) % parts:
-            yield Finding(f"its vision tower's {count} heads cannot be shared by {parts}")
+            yield SplitProblem(f"its vision tower's {count} heads cannot be shared by {parts}")
     if layout.pipeline > 1 and config.get("model_type") in _WITHOUT_STAGES:
-        yield Finding(f"vLLM has no pipeline stages for {config['model_type']} models")
+        yield SplitProblem(f"vLLM has no pipeline stages for {config['model_type']} models")
 
 
 def tower_does_not_divide(config: Config, parts: int) -> bool:
@@ -96,11 +97,11 @@ def tower_does_not_divide(config: Config, parts: int) -> bool:
     return any(_first(tower, name) % parts for name in ("num_heads", "num_attention_heads", "intermediate_size"))
 
 
-def _of_quantizing(settings: Config, sizes: Mapping[str, tuple[int, bool]], parts: int) -> Iterator[Finding]:
+def _of_quantizing(settings: Config, sizes: Mapping[str, tuple[int, bool]], parts: int) -> Iterator[SplitProblem]:
     method = str(settings.get("quant_method")).lower()
     group = _first(settings, "group_size", "q_group_size") if method in ("gptq", "awq") else 0
     if group > 0 and method == "gptq" and settings.get("desc_act"):
-        yield Finding(
+        yield SplitProblem(
             "it is quantized by GPTQ with desc_act and groups", remedy="Or quantize it again without desc_act."
         )
     blocks = settings.get("weight_block_size") if method == "fp8" else None
@@ -111,14 +112,14 @@ def _of_quantizing(settings: Config, sizes: Mapping[str, tuple[int, bool]], part
             padded = -(-size // (unit * parts)) * unit * parts
             smaller = next((one for one in (64, 32) if size // parts % one == 0 and not blocks), None)
             groups = f"with groups of {smaller}, or " if smaller else ""
-            yield Finding(
+            yield SplitProblem(
                 f"its {what} {size:,} / {parts} = {size // parts:,} is no multiple of its {name} of {unit}",
                 certain and not any(word in spared for word in ("down_proj", "o_proj", "'mlp'", "'self_attn'")),
                 f"Or quantize it again {groups}after padding the {what} to {padded:,}.",
             )
 
 
-def _as_flags(layout: Layout) -> str:
+def _as_flags(layout: EngineLayout) -> str:
     flags = f"--vllm_tensor_parallel_size {layout.tensor} --vllm_pipeline_parallel_size {layout.pipeline}"
     return flags + f" --vllm_data_parallel_size {layout.replicas}" * (layout.replicas > 1)
 

@@ -13,31 +13,31 @@ from swift.config.infer import ServingFlags
 from swift.llm.infer.engines.backends import Backend
 from swift.llm.infer.messages import Answer, Piece, Request, RequestError
 from swift.llm.infer.supervision.faults import EngineError, Fault
-from swift.llm.infer.supervision.replica import Flight, Hosts, Loss, Replica
+from swift.llm.infer.supervision.replica import AttemptFailure, Hosts, Replica, RequestAttempt
 
 SET_ASIDE = "request_set_aside"
 _MOST_DROPS = 3
-_FORGOTTEN_AFTER = 3600.0
+_RESET_RESTARTS_AFTER = 3600.0
 _LONGEST_LINE = 2**22
 
 
 @dataclass
-class Pool:
+class EnginePool:
     replicas: list[Replica]
-    room: int
+    replica_capacity: int
     """In each replica."""
     forgives: bool = False
     """Restarts that a request is found to have caused do not count, so that no client can end a server."""
     _set_aside: dict[int, str] = field(default_factory=dict)
-    _waiting: deque[tuple[Flight, asyncio.Future[Replica]]] = field(default_factory=deque)
+    _waiting: deque[tuple[RequestAttempt, asyncio.Future[Replica]]] = field(default_factory=deque)
 
     @property
     def capacity(self) -> int:
-        return self.room * len(self.replicas)
+        return self.replica_capacity * len(self.replicas)
 
     @property
     def waiting(self) -> int:
-        return sum(not place.done() for _, place in self._waiting)
+        return sum(not slot.done() for _, slot in self._waiting)
 
     async def answer(
         self,
@@ -46,51 +46,53 @@ class Pool:
         on_retry: Callable[[], None] | None = None,
     ) -> Answer:
         """Once text has gone to `on_piece` there is no second try, unless `on_retry` can take it back."""
-        felled, drops, alone = list[Replica](), 0, False
+        failed_on, drops, alone = list[Replica](), 0, False
         while not (verdict := self._set_aside.get(hash(request.prompt)) if self._set_aside else None):
-            flight = Flight(request, on_piece, alone)
-            replica, loss = await self._fly(flight, first=bool(felled or drops))
-            if loss is None:
-                return flight.answer
-            felled, drops = felled + [replica] * (loss == "engine_failed"), drops + (loss == "dropped")
-            if alone and loss == "engine_failed":
+            attempt = RequestAttempt(request, on_piece, alone)
+            replica, failure = await self._send(attempt, first=bool(failed_on or drops))
+            if failure is None:
+                return attempt.answer
+            failed_on, drops = failed_on + [replica] * (failure == "engine_failed"), drops + (failure == "dropped")
+            if alone and failure == "engine_failed":
                 self._set_aside[hash(request.prompt)] = (
-                    f"set aside, since it has brought the engine down twice: it {flight.why}."
+                    f"set aside, since it has brought the engine down twice: it {attempt.why}."
                 )
-                for replica in felled if self.forgives else ():
-                    replica.charged -= 1
-            elif drops == _MOST_DROPS or (on_piece and not on_retry and (flight.answer.text or flight.answer.tokens)):
-                raise RequestError(f"the engine gave no whole answer: {flight.why}.", 500)
+                for replica in failed_on if self.forgives else ():
+                    replica.counted_restarts -= 1
+            elif drops == _MOST_DROPS or (on_piece and not on_retry and (attempt.answer.text or attempt.answer.tokens)):
+                raise RequestError(f"the engine gave no whole answer: {attempt.why}.", 500)
             elif on_retry:
                 on_retry()
             # With an engine to itself, a suspect cannot be blamed for another's doing.
-            alone = alone or flight.suspect or len(felled) > 1
+            alone = alone or attempt.suspect or len(failed_on) > 1
         raise RequestError(verdict, 500, SET_ASIDE)
 
     def dispatch(self) -> None:
         while self._waiting:
-            flight, place = self._waiting[0]
-            if not place.done():
-                free = [replica for replica in self.replicas if replica.ready and self._admits(replica, flight)]
+            attempt, slot = self._waiting[0]
+            if not slot.done():
+                free = [replica for replica in self.replicas if replica.ready and self._admits(replica, attempt)]
                 if not free:
                     return
-                (replica := min(free, key=lambda replica: len(replica.flights))).flights.add(flight)
-                place.set_result(replica)
+                (replica := min(free, key=lambda replica: len(replica.attempts))).attempts.add(attempt)
+                slot.set_result(replica)
             self._waiting.popleft()
 
-    def _admits(self, replica: Replica, flight: Flight) -> bool:
-        others = replica.flights
-        return not others or (not flight.alone and len(others) < self.room and not next(iter(others)).alone)
+    def _admits(self, replica: Replica, attempt: RequestAttempt) -> bool:
+        others = replica.attempts
+        return not others or (
+            not attempt.alone and len(others) < self.replica_capacity and not next(iter(others)).alone
+        )
 
-    async def _fly(self, flight: Flight, first: bool) -> tuple[Replica, Loss | None]:
-        place: asyncio.Future[Replica] = asyncio.Future()
-        self._waiting.insert(0 if first else len(self._waiting), (flight, place))
+    async def _send(self, attempt: RequestAttempt, first: bool) -> tuple[Replica, AttemptFailure | None]:
+        slot: asyncio.Future[Replica] = asyncio.Future()
+        self._waiting.insert(0 if first else len(self._waiting), (attempt, slot))
         try:
             self.dispatch()
-            return (chosen := await place), await chosen.fly(flight)
+            return (chosen := await slot), await chosen.send(attempt)
         finally:
             for replica in self.replicas:
-                replica.flights.discard(flight)
+                replica.attempts.discard(attempt)
             self.dispatch()
 
 
@@ -100,45 +102,45 @@ async def running(
     hosts: Hosts,
     count: int,
     flags: ServingFlags,
-    trials: Sequence[Request],
+    warmups: Sequence[Request],
     report: Callable[[Fault], None],
-) -> AsyncIterator[Pool]:
+) -> AsyncIterator[EnginePool]:
     """Yields once all engines are ready. An engine that cannot be kept going ends the block with an `EngineError`."""
 
-    async def keep(replica: Replica, started: asyncio.Event) -> None:
-        if fault := await replica.start(trials):
+    async def supervise(replica: Replica, started: asyncio.Event) -> None:
+        if fault := await replica.start(warmups):
             raise EngineError(fault, "It never answered a request, so it is not started again.")
         started.set()
         while True:
             if fault is None:
                 replica.ready = True
                 pool.dispatch()
-                since, fault = time.monotonic(), await replica.watch()
-                replica.charged *= time.monotonic() - since < _FORGOTTEN_AFTER
+                since, fault = time.monotonic(), await replica.monitor()
+                replica.counted_restarts *= time.monotonic() - since < _RESET_RESTARTS_AFTER
                 assert fault is not None
-            for flight in replica.flights:
-                flight.settle("engine_failed")
+            for attempt in replica.attempts:
+                attempt.settle("engine_failed")
             await asyncio.sleep(0.1)  # For a request that has just been set aside to say so.
-            if replica.charged >= flags.max_restarts:
+            if replica.counted_restarts >= flags.max_restarts:
                 raise EngineError(fault, f"It has been restarted {flags.max_restarts} times, which is --max_restarts.")
-            replica.restarts, replica.charged = replica.restarts + 1, replica.charged + 1
+            replica.restarts, replica.counted_restarts = replica.restarts + 1, replica.counted_restarts + 1
             report(fault)
-            fault = await replica.start(trials)
+            fault = await replica.start(warmups)
 
     # A connection that is kept would now and then be closed by the server just as it is used.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(
         connector=connector, timeout=aiohttp.ClientTimeout(), read_bufsize=_LONGEST_LINE
     ) as http:
-        pool = Pool([Replica(number, backend, hosts, http, flags) for number in range(count)], backend.capacity)
+        pool = EnginePool([Replica(number, backend, hosts, http, flags) for number in range(count)], backend.capacity)
         try:
             async with asyncio.TaskGroup() as group:
                 events = [asyncio.Event() for _ in pool.replicas]
-                keepers = [group.create_task(keep(*pair)) for pair in zip(pool.replicas, events, strict=True)]
+                supervisors = [group.create_task(supervise(*pair)) for pair in zip(pool.replicas, events, strict=True)]
                 for event in events:
                     await event.wait()
                 yield pool
-                for keeper in keepers:
-                    keeper.cancel()
+                for supervisor in supervisors:
+                    supervisor.cancel()
         except BaseExceptionGroup as errors:
             raise errors.exceptions[0] from None

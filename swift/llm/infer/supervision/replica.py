@@ -1,4 +1,4 @@
-"""One engine: the requests in it, and the watch over it."""
+"""One engine: the requests in it, and the monitor over it."""
 
 import asyncio
 import json
@@ -16,11 +16,11 @@ from swift.llm.infer.engines.backends import Backend
 from swift.llm.infer.messages import Answer, Piece, Request, RequestError
 from swift.llm.infer.supervision.faults import Fault, root_error
 
-_LOOK_EVERY = 0.5
+_POLL_INTERVAL = 0.5
 _PING = aiohttp.ClientTimeout(total=2)
-_LAST_WORDS = 1.5  # For an engine that has broken a connection to die of the same cause.
+_EXIT_GRACE = 1.5  # For an engine that has broken a connection to die of the same cause.
 
-Loss = Literal["dropped", "engine_failed"]
+AttemptFailure = Literal["dropped", "engine_failed"]
 
 
 @dataclass(frozen=True)
@@ -30,22 +30,22 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
-class Vitals:
+class EngineStatus:
     """Of an engine's processes on one node."""
 
     node: str
     ending: str | None = None
     """How they ended."""
-    is_users_mistake: bool = False
-    effort: float = 0.0
+    is_usage_error: bool = False
+    busy_seconds: float = 0.0
     """Seconds in which they were seen working."""
 
 
 @dataclass(frozen=True)
-class Remains:
+class EngineOutput:
     node: str
     log: str
-    last_words: str
+    log_tail: str
     stacks: tuple[str, ...] = ()
 
 
@@ -55,13 +55,13 @@ class Hosts(Protocol):
     def start(self, replica: int) -> Awaitable[Endpoint]:
         """Ends what is left of the replica first."""
 
-    def look(self, replica: int) -> Awaitable[list[Vitals]]: ...
+    def poll(self, replica: int) -> Awaitable[list[EngineStatus]]: ...
 
-    def end(self, replica: int, with_stacks: bool) -> Awaitable[list[Remains]]: ...
+    def end(self, replica: int, with_stacks: bool) -> Awaitable[list[EngineOutput]]: ...
 
 
 @dataclass(eq=False)
-class Flight:
+class RequestAttempt:
     """One try at a request."""
 
     request: Request
@@ -69,13 +69,13 @@ class Flight:
     alone: bool = False
     answer: Answer = field(default_factory=Answer)
     began: float = 0.0
-    heard: float = 0.0
-    broke: float | None = None
+    last_token_at: float = 0.0
+    broken_at: float | None = None
     why: str = "no reply came"
     suspect: bool = False
-    outcome: asyncio.Future[Loss | None] = field(default_factory=asyncio.Future)
+    outcome: asyncio.Future[AttemptFailure | None] = field(default_factory=asyncio.Future)
 
-    def settle(self, outcome: Loss | RequestError | None) -> None:
+    def settle(self, outcome: AttemptFailure | RequestError | None) -> None:
         if not self.outcome.done():
             self.outcome.set_exception(outcome) if isinstance(outcome, Exception) else self.outcome.set_result(outcome)
 
@@ -85,81 +85,81 @@ class Replica:
         self, number: int, backend: Backend, hosts: Hosts, http: aiohttp.ClientSession, flags: ServingFlags
     ) -> None:
         self.number, self.ready, self.restarts = number, False, 0
-        self.charged = 0
+        self.counted_restarts = 0
         """The restarts that count towards the limit."""
-        self.flights: set[Flight] = set()
+        self.attempts: set[RequestAttempt] = set()
         self._backend, self._hosts, self._http, self._flags = backend, hosts, http, flags
         self._endpoint = Endpoint("", "")
         self._silence = 0.0
         self._newest_finished = 0.0  # When it began.
 
-    async def start(self, trials: Sequence[Request]) -> Fault | None:
+    async def start(self, warmups: Sequence[Request]) -> Fault | None:
         """It is ready only once it has answered them."""
         self._endpoint, self._silence = await self._hosts.start(self.number), 0.0
         if fault := await self._wait_for_the_server():
             return fault
-        for trial in trials:
-            self.flights.add(flight := Flight(trial))
-            flying = asyncio.ensure_future(self.fly(flight))
+        for warmup in warmups:
+            self.attempts.add(attempt := RequestAttempt(warmup))
+            sending = asyncio.ensure_future(self.send(attempt))
             try:
-                fault = await self.watch(until=flying.done)
-                if not fault and await flying:
-                    raise RequestError(flight.why)
+                fault = await self.monitor(until=sending.done)
+                if not fault and await sending:
+                    raise RequestError(attempt.why)
             except RequestError as error:
-                fault = await self._fault("engine_died", f"failed its first request: {str(error).rstrip('.')}")
+                fault = await self._end_with_fault("engine_died", f"failed its first request: {str(error).rstrip('.')}")
             finally:
-                flying.cancel()
-                self.flights.discard(flight)
+                sending.cancel()
+                self.attempts.discard(attempt)
             if fault:
                 return fault
         return None
 
-    async def fly(self, flight: Flight) -> Loss | None:
-        flight.began = flight.heard = time.monotonic()
-        reading = asyncio.ensure_future(self._read(flight))
+    async def send(self, attempt: RequestAttempt) -> AttemptFailure | None:
+        attempt.began = attempt.last_token_at = time.monotonic()
+        reading = asyncio.ensure_future(self._read(attempt))
         try:
-            return await flight.outcome
+            return await attempt.outcome
         finally:
-            reading.cancel()  # Which closes the connection, and so frees the place in the engine.
+            reading.cancel()  # Which closes the connection, and so frees the slot in the engine.
 
-    async def watch(self, until: Callable[[], bool] = lambda: False) -> Fault | None:
-        before, patience = time.monotonic(), self._flags.stall_timeout
+    async def monitor(self, until: Callable[[], bool] = lambda: False) -> Fault | None:
+        before, timeout = time.monotonic(), self._flags.stall_timeout
         while not until():
-            await asyncio.sleep(_LOOK_EVERY if self.ready else _LOOK_EVERY / 10)
-            if fault := await self._death(await self._hosts.look(self.number)):
+            await asyncio.sleep(_POLL_INTERVAL if self.ready else _POLL_INTERVAL / 10)
+            if fault := await self._check_exit(await self._hosts.poll(self.number)):
                 return fault
             status, now = await self._ping(), time.monotonic()
             if status not in (200, None):
-                await asyncio.sleep(_LAST_WORDS)
-                return await self._fault("engine_died", f"has failed its own health check ({status})")
+                await asyncio.sleep(_EXIT_GRACE)
+                return await self._end_with_fault("engine_died", f"has failed its own health check ({status})")
             # Summed, since impatient clients may leave before the deadline. Capped, since we may have been suspended.
-            if self.flights or status is None:
-                self._silence += min(now - before, _LOOK_EVERY + 3)
+            if self.attempts or status is None:
+                self._silence += min(now - before, _POLL_INTERVAL + 3)
             before = now
-            if self._silence > patience:
-                return await self._fault("stall", f"has produced no token for {patience:g} s (--stall_timeout)")
-            for flight in self.flights if status == 200 else ():
-                overtaken = now - flight.heard > patience and self._newest_finished > flight.began > 0
-                if overtaken or now - (flight.broke or now) > _LAST_WORDS:
-                    flight.settle("dropped")
+            if self._silence > timeout:
+                return await self._end_with_fault("stall", f"has produced no token for {timeout:g} s (--stall_timeout)")
+            for attempt in self.attempts if status == 200 else ():
+                overtaken = now - attempt.last_token_at > timeout and self._newest_finished > attempt.began > 0
+                if overtaken or now - (attempt.broken_at or now) > _EXIT_GRACE:
+                    attempt.settle("dropped")
         return None
 
     async def _wait_for_the_server(self) -> Fault | None:
         began = worked = time.monotonic()
-        effort = 0.0
+        busy_seconds = 0.0
         while await self._ping() != 200:
-            await asyncio.sleep(_LOOK_EVERY / 2)
-            if fault := await self._death(vitals := await self._hosts.look(self.number)):
+            await asyncio.sleep(_POLL_INTERVAL / 2)
+            if fault := await self._check_exit(statuses := await self._hosts.poll(self.number)):
                 return fault
-            now, total = time.monotonic(), sum(one.effort for one in vitals)
-            if total != effort:
-                worked, effort = now, total
+            now, total = time.monotonic(), sum(one.busy_seconds for one in statuses)
+            if total != busy_seconds:
+                worked, busy_seconds = now, total
             if now - worked > self._flags.stall_timeout:
-                return await self._fault(
+                return await self._end_with_fault(
                     "stall", f"has done no work for {now - worked:.0f} s while starting (--stall_timeout)"
                 )
             if now - began > self._flags.ddp_timeout:
-                return await self._fault("stall", f"has not started in {now - began:.0f} s (--ddp_timeout)")
+                return await self._end_with_fault("stall", f"has not started in {now - began:.0f} s (--ddp_timeout)")
         return None
 
     async def _ping(self) -> int | None:
@@ -168,32 +168,32 @@ class Replica:
                 return response.status
         return None
 
-    async def _death(self, vitals: list[Vitals]) -> Fault | None:
-        if (dead := next((one for one in vitals if one.ending), None)) is None:
+    async def _check_exit(self, statuses: list[EngineStatus]) -> Fault | None:
+        if (dead := next((one for one in statuses if one.ending), None)) is None:
             return None
-        fault = await self._fault("engine_died", f"on {dead.node} {dead.ending}")
-        if dead.is_users_mistake:
+        fault = await self._end_with_fault("engine_died", f"on {dead.node} {dead.ending}")
+        if dead.is_usage_error:
             raise UsageError(next(reversed(fault.evidence), fault.summary))
         return fault
 
-    async def _fault(self, kind: Literal["engine_died", "stall"], what: str) -> Fault:
+    async def _end_with_fault(self, kind: Literal["engine_died", "stall"], what: str) -> Fault:
         """Ends the engine."""
-        self.ready, flights = False, sorted(self.flights, key=lambda flight: flight.began)
-        remains = await self._hosts.end(self.number, with_stacks=kind == "stall")
+        self.ready, attempts = False, sorted(self.attempts, key=lambda attempt: attempt.began)
+        outputs = await self._hosts.end(self.number, with_stacks=kind == "stall")
         telling = next(
-            (one for one in remains if "Traceback" in one.last_words), next(iter(remains), Remains("", "", ""))
+            (one for one in outputs if "Traceback" in one.log_tail), next(iter(outputs), EngineOutput("", "", ""))
         )
-        evidence = [line for one in remains for line in one.stacks] or root_error(telling.last_words)
+        evidence = [line for one in outputs for line in one.stacks] or root_error(telling.log_tail)
         # What kills an engine mostly does so before its first token.
-        unproven = [flight for flight in flights if not flight.answer.texts]
-        for flight in flights:
-            flight.suspect, flight.why = flight in unproven or len(flights) == 1, what
-        rows = tuple(flight.request.label for flight in flights)
-        log = f"{telling.log} on {telling.node}" if len(remains) > 1 else telling.log
+        unproven = [attempt for attempt in attempts if not attempt.answer.texts]
+        for attempt in attempts:
+            attempt.suspect, attempt.why = attempt in unproven or len(attempts) == 1, what
+        rows = tuple(attempt.request.label for attempt in attempts)
+        log = f"{telling.log} on {telling.node}" if len(outputs) > 1 else telling.log
         return Fault(kind, f"Engine {self.number} {what}.", tuple(evidence), rows, log)
 
-    async def _read(self, flight: Flight) -> None:
-        route, body = self._backend.ask(flight.request, streaming=flight.on_piece is not None)
+    async def _read(self, attempt: RequestAttempt) -> None:
+        route, body = self._backend.ask(attempt.request, streaming=attempt.on_piece is not None)
         headers = {"Authorization": f"Bearer {self._endpoint.key}"}
         try:
             async with self._http.post(self._endpoint.url + route, json=body, headers=headers) as response:
@@ -201,45 +201,45 @@ class Replica:
                     raise _refusal(await response.text(), response.status)
                 async for line in response.content:
                     if line.startswith(b"data: {"):
-                        self._take(flight, json.loads(line[6:]))
-            if flight.answer.finish_reason:
-                self._newest_finished = max(self._newest_finished, flight.began)
-                return flight.settle(None)
-            flight.why = "its reply broke off"
+                        self._take(attempt, json.loads(line[6:]))
+            if attempt.answer.finish_reason:
+                self._newest_finished = max(self._newest_finished, attempt.began)
+                return attempt.settle(None)
+            attempt.why = "its reply broke off"
         except RequestError as error:
             if error.status < 500:
                 self._silence = 0.0
-                return flight.settle(error)
-            flight.why = str(error)
+                return attempt.settle(error)
+            attempt.why = str(error)
         except (aiohttp.ClientError, ValueError, LookupError, TypeError) as error:
-            flight.why = f"its reply broke off ({type(error).__name__})"
-        flight.broke = time.monotonic()  # The watch decides whether the engine has failed, or only this reply.
+            attempt.why = f"its reply broke off ({type(error).__name__})"
+        attempt.broken_at = time.monotonic()  # The monitor decides whether the engine has failed, or only this reply.
         return None
 
-    def _take(self, flight: Flight, event: dict[str, Any]) -> None:
+    def _take(self, attempt: RequestAttempt, event: dict[str, Any]) -> None:
         if "error" in event:
             raise _refusal(json.dumps(event), 500)
-        piece, most = self._backend.read(event), flight.request.sampling.logprobs
+        piece, most = self._backend.read(event), attempt.request.sampling.logprobs
         if piece.tokens:  # vLLM adds the chosen token to the likeliest.
             piece = replace(piece, tokens=tuple(replace(token, top=token.top[:most]) for token in piece.tokens))
         if piece.finish_reason and piece.ids:
-            piece = replace(piece, text=_last_text(flight, piece))
-        piece = replace(piece, text=_without(flight.request.hidden, piece.text))
-        flight.answer.add(piece)
-        flight.heard, self._silence = time.monotonic(), 0.0
-        if flight.on_piece:
-            flight.on_piece(piece)
+            piece = replace(piece, text=_last_text(attempt, piece))
+        piece = replace(piece, text=_without(attempt.request.hidden, piece.text))
+        attempt.answer.add(piece)
+        attempt.last_token_at, self._silence = time.monotonic(), 0.0
+        if attempt.on_piece:
+            attempt.on_piece(piece)
 
 
-def _last_text(flight: Flight, last: Piece) -> str:
+def _last_text(attempt: RequestAttempt, last: Piece) -> str:
     """As transformers gives it. vLLM withholds text that ends in half a character, and may spell out the stop token."""
-    request, ids, text = flight.request, [*flight.answer.ids, *last.ids], last.text
+    request, ids, text = attempt.request, [*attempt.answer.ids, *last.ids], last.text
     is_ended = last.finish_reason == "stop"
     if request.decode is None or (is_ended and ids[-1] not in request.sampling.stop_token_ids):
         return text
     text = text.removesuffix(request.decode(ids[-1:])) if is_ended else text
     whole = _without(request.hidden, request.decode(ids[: len(ids) - is_ended]))
-    shown = flight.answer.text + _without(request.hidden, text)
+    shown = attempt.answer.text + _without(request.hidden, text)
     return text + whole[len(shown) :] if whole.startswith(shown) and whole.endswith("\ufffd") else text
 
 

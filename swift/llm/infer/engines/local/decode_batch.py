@@ -16,10 +16,10 @@ from swift.llm.model.structure import base_of
 _GROWTH = 64
 
 
-class _RoomyLayer(DynamicLayer):
-    """Keeps room ahead, where transformers' own copies all of itself for each token."""
+class _PreallocatedLayer(DynamicLayer):
+    """Keeps buffer ahead, where transformers' own copies all of itself for each token."""
 
-    _room: tuple[torch.Tensor, ...] = ()
+    _buffers: tuple[torch.Tensor, ...] = ()
 
     def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         keys, values, start = key_states, value_states, self.get_seq_length()
@@ -28,11 +28,11 @@ class _RoomyLayer(DynamicLayer):
             self.lazy_initialization(keys, values)
             self.hold(keys, values)
             return keys, values
-        if not self._room or stop > self._room[0].shape[2]:
-            self._room = tuple(F.pad(held, (0, 0, 0, stop - start + _GROWTH)) for held in self.held)
-        for room, new in zip(self._room, (keys, values), strict=True):
-            room[:, :, start:stop] = new
-        self.keys, self.values = (room[:, :, :stop] for room in self._room)
+        if not self._buffers or stop > self._buffers[0].shape[2]:
+            self._buffers = tuple(F.pad(held, (0, 0, 0, stop - start + _GROWTH)) for held in self.held)
+        for buffer, new in zip(self._buffers, (keys, values), strict=True):
+            buffer[:, :, start:stop] = new
+        self.keys, self.values = (buffer[:, :, :stop] for buffer in self._buffers)
         return self.keys, self.values
 
     @property
@@ -40,10 +40,10 @@ class _RoomyLayer(DynamicLayer):
         return self.keys, self.values
 
     def hold(self, keys: torch.Tensor, values: torch.Tensor) -> None:
-        self.keys, self.values, self._room = keys, values, ()
+        self.keys, self.values, self._buffers = keys, values, ()
 
 
-class Runner:
+class ModelRunner:
     """A model, and what has been learned of how to call it."""
 
     def __init__(self, model: Any) -> None:
@@ -64,10 +64,10 @@ class Runner:
         return self.base(**inputs, use_cache=True, return_dict=True)
 
 
-class Cohort:
+class DecodeBatch:
     """Building one reads the prompts, and gives each its first token. A prompt with media comes alone."""
 
-    def __init__(self, run: Runner, members: list[Generation]) -> None:
+    def __init__(self, run: ModelRunner, members: list[Generation]) -> None:
         self._run, self.members, self.adapter = run, members, members[0].adapter
         width = max(member.length for member in members)
         lines = [torch.tensor(member.prompt.ids.tolist() + member.ids) for member in members]
@@ -78,7 +78,7 @@ class Cohort:
             known = inspect.signature(index).parameters
             positions, _ = index(ids, **{name: value for name, value in media.items() if name in known})
         self._next = positions.reshape(-1, *ids.shape).amax((0, 2)) + 1
-        self._cache: Any = Cache(layer_class_to_replicate=_RoomyLayer) if run.can_join else None
+        self._cache: Any = Cache(layer_class_to_replicate=_PreallocatedLayer) if run.can_join else None
         self._forward(input_ids=ids, position_ids=positions, attention_mask=self._mask, **media)
 
     @property
@@ -89,14 +89,14 @@ class Cohort:
         self._mask = F.pad(self._mask, (0, 1), value=1)
         ids = torch.tensor([member.ids[-1:] for member in self.members], device=self._run.device)
         # One that rides along could pass the last position that the model has.
-        is_going = torch.tensor([not member.over for member in self.members], device=self._run.device)
+        is_going = torch.tensor([not member.done for member in self.members], device=self._run.device)
         positions, self._next = (self._next * is_going)[:, None], self._next + 1
         has_attention = self._run.can_join or "position_ids" in self._run.accepts
         self._forward(input_ids=ids, position_ids=positions, attention_mask=self._mask if has_attention else None)
 
-    def shed(self) -> None:
+    def drop_finished(self) -> None:
         """That copies the cache, so the finished ride along until they are an eighth."""
-        kept = [index for index, member in enumerate(self.members) if not member.over]
+        kept = [index for index, member in enumerate(self.members) if not member.done]
         if len(kept) <= len(self.members) * 7 / 8:
             self._keep(kept)
 
@@ -106,22 +106,22 @@ class Cohort:
         self._keep(list(range(len(self.members) - 1)))
         return last
 
-    def absorb(self, others: Iterable["Cohort"]) -> None:
-        cohorts = [self, *others]
-        for cohort in cohorts:
-            cohort._keep([index for index, member in enumerate(cohort.members) if not member.over])
-        if not (cohorts := [cohort for cohort in cohorts if cohort.members]):
+    def merge(self, others: Iterable["DecodeBatch"]) -> None:
+        batches = [self, *others]
+        for batch in batches:
+            batch._keep([index for index, member in enumerate(batch.members) if not member.done])
+        if not (batches := [batch for batch in batches if batch.members]):
             return
-        width = max(cohort.width for cohort in cohorts)
-        for layers in zip(*(cohort._cache.layers for cohort in cohorts), strict=True):
+        width = max(batch.width for batch in batches)
+        for layers in zip(*(batch._cache.layers for batch in batches), strict=True):
             halves = zip(*(layer.held for layer in layers), strict=True)
             layers[0].hold(
                 *(torch.cat([F.pad(one, (0, 0, width - one.shape[2], 0)) for one in half]) for half in halves)
             )
-        self._cache = cohorts[0]._cache
-        self._mask = torch.cat([F.pad(cohort._mask, (width - cohort.width, 0)) for cohort in cohorts])
-        self._next = torch.cat([cohort._next for cohort in cohorts])
-        self.members = [member for cohort in cohorts for member in cohort.members]
+        self._cache = batches[0]._cache
+        self._mask = torch.cat([F.pad(batch._mask, (width - batch.width, 0)) for batch in batches])
+        self._next = torch.cat([batch._next for batch in batches])
+        self.members = [member for batch in batches for member in batch.members]
 
     def _keep(self, kept: list[int]) -> None:
         if kept and len(kept) < len(self.members):
@@ -151,5 +151,5 @@ class Cohort:
         self._cache = next(value for value in outputs.values() if isinstance(value, Cache))
         logits = outputs.logits[:, -1].float()
         for member, token, own in zip(self.members, choose(logits, self.members).tolist(), logits, strict=True):
-            if not member.over:
+            if not member.done:
                 member.add(token, own)

@@ -22,7 +22,7 @@ class Generation:
     adapter: str | None
     tokenizer: Any
     send: Callable[[Piece], None]
-    over: bool = False
+    done: bool = False
     """Finished, or no longer wanted."""
     ids: list[int] = field(default_factory=list)
 
@@ -30,7 +30,7 @@ class Generation:
         self._window: list[int] = self.prompt.ids[-_CONTEXT:].tolist()
         self._read = len(self._window)
         self._held = ""
-        self.dice = random.Random(self.sampling.seed)  # Its own, so that its neighbours do not matter.
+        self.rng = random.Random(self.sampling.seed)  # Its own, so that its neighbours do not matter.
 
     @property
     def length(self) -> int:
@@ -41,23 +41,23 @@ class Generation:
         return set(self.prompt.ids.tolist())
 
     def add(self, token: int, logits: torch.Tensor) -> None:
-        how = self.sampling
+        sampling = self.sampling
         self.ids.append(token)
-        is_end = token in how.stop_token_ids and not how.ignore_eos
-        reason = "stop" if is_end else "length" if len(self.ids) >= how.max_tokens else None
+        is_end = token in sampling.stop_token_ids and not sampling.ignore_eos
+        reason = "stop" if is_end else "length" if len(self.ids) >= sampling.max_tokens else None
         self._window += [] if is_end else [token]
         text = self._held + self._new_text(flush=reason is not None)
-        if stops := [(at, stop) for stop in how.stop if (at := text.find(stop)) >= 0]:
+        if stops := [(at, stop) for stop in sampling.stop if (at := text.find(stop)) >= 0]:
             at, stop = min(stops)
-            text, reason = text[: at + len(stop) * how.include_stop_str_in_output], "stop"
+            text, reason = text[: at + len(stop) * sampling.include_stop_str_in_output], "stop"
         # What may be the start of a stop has to wait.
         keep = (
             0
             if reason
-            else max((n for stop in how.stop for n in range(len(stop)) if text.endswith(stop[:n])), default=0)
+            else max((n for stop in sampling.stop for n in range(len(stop)) if text.endswith(stop[:n])), default=0)
         )
         text, self._held = text[: len(text) - keep], text[len(text) - keep :]
-        self.over |= reason is not None
+        self.done |= reason is not None
         self.send(Piece(text, self._scored(token, logits), reason, len(self.ids)))
 
     def _new_text(self, flush: bool) -> str:

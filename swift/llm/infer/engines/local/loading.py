@@ -7,7 +7,7 @@ import torch
 from peft.tuners.lora.layer import ParamWrapper
 
 from swift.config.errors import UsageError, first_line
-from swift.llm.infer.engines.backends import Weights
+from swift.llm.infer.engines.backends import EngineModel
 from swift.llm.model.adapters.files import read_weights
 from swift.llm.model.adapters.tuning import prepare_for
 from swift.llm.model.config import kv_cache_bytes_per_token, usable_attention
@@ -30,7 +30,7 @@ class _WeightFirstLinear(torch.nn.Linear):
         return (output if self.bias is None else output.add_(self.bias)).view(*input.shape[:-1], -1)
 
 
-def load(weights: Weights, share: float) -> tuple[Any, int]:
+def load(weights: EngineModel, share: float) -> tuple[Any, int]:
     """Also returns how many tokens its cache may hold."""
     flags, source = weights.flags, weights.source
     device, dtype = torch.device("cuda:0" if weights.on_gpu else "cpu"), getattr(torch, str(flags.torch_dtype))
@@ -51,7 +51,7 @@ def load(weights: Weights, share: float) -> tuple[Any, int]:
     return model.eval().requires_grad_(False), int(room)
 
 
-def _with_adapters(model: Any, weights: Weights) -> Any:
+def _with_adapters(model: Any, weights: EngineModel) -> Any:
     is_alone, rows = [adapter.name for adapter in weights.adapters] == [None], vocabulary_rows(model)
     saved = {}
     for adapter in weights.adapters:

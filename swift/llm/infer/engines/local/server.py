@@ -21,7 +21,7 @@ from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.media.processor import MediaProcessor
 from swift.llm.data.media_references import Media
 from swift.llm.data.rows import Attachment, Sequence
-from swift.llm.infer.engines.backends import KEY, Place, Weights
+from swift.llm.infer.engines.backends import KEY, EngineModel, EnginePlacement
 from swift.llm.infer.engines.local.generation import Generation
 from swift.llm.infer.engines.local.loading import load
 from swift.llm.infer.engines.local.scheduler import Scheduler
@@ -32,19 +32,19 @@ from swift.system.malloc_tuning import reusing_freed_tensors
 _GATHER = 0.02  # Seconds that an idle engine waits for the rest of a burst.
 
 
-class Server:
-    def __init__(self, weights: Weights) -> None:
+class EngineServer:
+    def __init__(self, weights: EngineModel) -> None:
         source = weights.source
         processor = source.processor() if is_multimodal(source.config()) else None
         self._vision = MediaProcessor(processor, weights.limits) if processor else None
         self._tokenizer = source.tokenizer()
         self.arrivals: queue.SimpleQueue[Generation] = queue.SimpleQueue()
 
-    async def listen(self, place: Place) -> None:
+    async def listen(self, placement: EnginePlacement) -> None:
         app = web.Application(client_max_size=2**31)
         app.add_routes([web.get("/health", self._health), web.post("/generate", self._generate)])
         await (runner := web.AppRunner(app, handler_cancellation=True, access_log=None)).setup()
-        await web.TCPSite(runner, place.host, place.port, backlog=1024).start()
+        await web.TCPSite(runner, placement.host, placement.port, backlog=1024).start()
 
     async def _health(self, request: web.Request) -> web.Response:
         return web.Response()
@@ -73,7 +73,7 @@ class Server:
                 if piece.finish_reason:
                     return response
         finally:
-            generation.over = True
+            generation.done = True
 
     def _sequence(self, prompt: dict[str, Any]) -> Sequence:
         ids = np.array(prompt["ids"], np.int32)
@@ -93,15 +93,15 @@ class Server:
 
 
 def main(path: Path) -> NoReturn:
-    weights, place = pickle.loads(path.read_bytes())
+    weights, placement = pickle.loads(path.read_bytes())
     path.unlink()
     try:
-        scheduler, server = Scheduler(*load(weights, place.share)), Server(weights)
+        scheduler, server = Scheduler(*load(weights, placement.share)), EngineServer(weights)
     except UsageError as error:
         print(f"\n{' '.join(str(error).split())}", flush=True)
         sys.exit(error.exit_code)
     loop = asyncio.new_event_loop()
-    loop.run_until_complete(server.listen(place))
+    loop.run_until_complete(server.listen(placement))
     threading.Thread(target=loop.run_forever, daemon=True).start()
     with reusing_freed_tensors():
         while True:
