@@ -22,17 +22,20 @@ class TrainedFlags(ModelFlags):
     adapters: tuple[str, ...] = flag(
         (),
         "A LoRA adapter's folder; deploy also takes several NAME=FOLDER.",
+        affects="answers",
         aliases=("lora_modules", "adapter_name_or_path"),
     )
-    ckpt_dir: str | None = flag(None, "A checkpoint of either kind: an adapter, or a whole model.")
-    load_args: bool = flag(True, "Take the base model, its precision and the prompt's settings from args.json.")
-    merge_lora: bool = flag(False, "Merge the adapter into its base model, in <adapter>-merged.")
+    ckpt_dir: str | None = flag(None, "A checkpoint of either kind: an adapter, or a whole model.", affects="answers")
+    load_args: bool = flag(
+        True, "Take the base model, its precision and the prompt's settings from args.json.", affects="answers"
+    )
+    merge_lora: bool = flag(False, "Merge the adapter into its base model, in <adapter>-merged.", affects="rounding")
     # These have no default here, so that a flag can overrule args.json whichever value it has.
     bnb_4bit_quant_type: Literal["nf4", "fp4"] | None = flag(  # type: ignore[assignment]
-        None, "The 4-bit number format. Unset: as in training, or else nf4."
+        None, "The 4-bit number format. Unset: as in training, or else nf4.", affects="weights"
     )
     bnb_4bit_use_double_quant: bool | None = flag(  # type: ignore[assignment]
-        None, "Quantize the scales too. Unset: as in training, or else true."
+        None, "Quantize the scales too. Unset: as in training, or else true.", affects="weights"
     )
 
     def __post_init__(self) -> None:
@@ -45,22 +48,48 @@ class TrainedFlags(ModelFlags):
 class SamplingFlags(Flags):
     """Answers"""
 
-    max_new_tokens: int | None = flag(None, "Token limit of an answer. Unset: the end of the context.", at_least=1)
-    temperature: float | None = flag(None, "0 is greedy. Unset: as in generation_config.json.", at_least=0)
-    top_k: int | None = flag(None, "Sample among this many tokens; 0 for all. Unset: likewise.", at_least=-1)
-    top_p: float | None = flag(None, "Sample within this much probability. Unset: likewise.", above=0)
-    repetition_penalty: float | None = flag(None, "1 is none. Unset: likewise.", above=0)
-    stop_words: tuple[str, ...] = flag((), "More texts that end an answer. `infer` leaves them in it.")
-    enable_thinking: bool | None = flag(None, "Passed to the chat template. Unset: as in training, or its own default.")
-    separate_reasoning: bool = flag(False, "Take reasoning in <think> tags out of the answer, into reasoning_content.")
+    max_new_tokens: int | None = flag(
+        None, "Token limit of an answer. Unset: the end of the context.", affects="answers", at_least=1
+    )
+    temperature: float | None = flag(
+        None, "0 is greedy. Unset: as in generation_config.json.", affects="answers", at_least=0
+    )
+    top_k: int | None = flag(
+        None, "Sample among this many tokens; 0 for all. Unset: likewise.", affects="answers", at_least=-1
+    )
+    top_p: float | None = flag(
+        None, "Sample within this much probability. Unset: likewise.", affects="answers", above=0
+    )
+    repetition_penalty: float | None = flag(None, "1 is none. Unset: likewise.", affects="answers", above=0)
+    stop_words: tuple[str, ...] = flag(
+        (), "More texts that end an answer. `infer` leaves them in it.", affects="answers"
+    )
+    enable_thinking: bool | None = flag(
+        None, "Passed to the chat template. Unset: as in training, or its own default.", affects="answers"
+    )
+    separate_reasoning: bool = flag(
+        False, "Take reasoning in <think> tags out of the answer, into reasoning_content.", affects="answers"
+    )
     reasoning_parser: str | None = flag(
-        None, "Any name means separate_reasoning: markers come from the model.", aliases=("vllm_reasoning_parser",)
+        None,
+        "Any name means separate_reasoning: markers come from the model.",
+        affects="answers",
+        aliases=("vllm_reasoning_parser",),
     )
-    max_length: int | None = flag(None, "Token limit of a prompt. Unset: the model's limit.", at_least=1)
+    max_length: int | None = flag(
+        None, "Token limit of a prompt. Unset: the model's limit.", affects="answers", at_least=1
+    )
     truncation_strategy: Literal["delete", "left", "right"] = flag(
-        "delete", "What happens to a prompt over max_length: it gets an error, or is cut on that side."
+        "delete",
+        "What happens to a prompt over max_length: it gets an error, or is cut on that side.",
+        affects="answers",
     )
-    seed: int = flag(42, "Seed of sampling. In `infer` each row has its own, made of this and its number.", at_least=0)
+    seed: int = flag(
+        42,
+        "Seed of sampling. In `infer` each row has its own, made of this and its number.",
+        affects="answers",
+        at_least=0,
+    )
     num_beams: int = unsupported("there is no beam search", harmless=1)
 
     def __post_init__(self) -> None:
@@ -78,35 +107,67 @@ class EngineFlags(Flags):
     """Engines"""
 
     infer_backend: Literal["transformers", "vllm"] = flag(
-        "transformers", "What generates.", spellings={"pt": "transformers", "huggingface": "transformers"}
+        "transformers",
+        "What generates.",
+        affects="rounding",
+        spellings={"pt": "transformers", "huggingface": "transformers"},
     )
-    max_batch_size: int = flag(128, "Most rows at once in a transformers engine, as memory allows.", at_least=1)
-    vllm_executable: str | None = flag(None, "The vllm command, which may be another environment's; also SWIFT_VLLM.")
+    max_batch_size: int = flag(
+        128, "Most rows at once in a transformers engine, as memory allows.", affects="rounding", at_least=1
+    )
+    vllm_executable: str | None = flag(
+        None, "The vllm command, which may be another environment's; also SWIFT_VLLM.", affects="nothing"
+    )
     vllm_tensor_parallel_size: int = flag(
-        1, "GPUs that share each layer.", aliases=("tensor_parallel_size",), at_least=1
+        1, "GPUs that share each layer.", affects="rounding", aliases=("tensor_parallel_size",), at_least=1
     )
-    vllm_pipeline_parallel_size: int = flag(1, "Stages of layers.", aliases=("pipeline_parallel_size",), at_least=1)
-    vllm_data_parallel_size: int | None = flag(None, "Replicas. Unset: as many as the devices hold.", at_least=1)
+    vllm_pipeline_parallel_size: int = flag(
+        1, "Stages of layers.", affects="nothing", aliases=("pipeline_parallel_size",), at_least=1
+    )
+    vllm_data_parallel_size: int | None = flag(
+        None, "Replicas. Unset: as many as the devices hold.", affects="nothing", at_least=1
+    )
     vllm_gpu_memory_utilization: float | None = flag(
         None,
         "Share of each GPU's memory. Unset: vLLM's own.",
+        affects="nothing",
         aliases=("gpu_memory_utilization", "vllm_gpu_util"),
         above=0,
     )
     vllm_max_model_len: int | None = flag(
-        None, "Context length. Unset: max_model_len, or the model's.", aliases=("vllm_maxlen",), at_least=2
+        None,
+        "Context length. Unset: max_model_len, or the model's.",
+        affects="answers",
+        aliases=("vllm_maxlen",),
+        at_least=2,
     )
-    vllm_max_num_seqs: int = flag(256, "Most rows at once in a vLLM engine.", aliases=("max_num_seqs",), at_least=1)
-    vllm_enforce_eager: bool = flag(False, "Neither compile nor use CUDA graphs.", aliases=("enforce_eager",))
+    vllm_max_num_seqs: int = flag(
+        256, "Most rows at once in a vLLM engine.", affects="rounding", aliases=("max_num_seqs",), at_least=1
+    )
+    vllm_enforce_eager: bool = flag(
+        False, "Neither compile nor use CUDA graphs.", affects="rounding", aliases=("enforce_eager",)
+    )
     vllm_limit_mm_per_prompt: Mapping[str, Any] | None = flag(
-        None, 'Most media in a prompt, as in {"image": 2}.', aliases=("limit_mm_per_prompt",)
+        None, 'Most media in a prompt, as in {"image": 2}.', affects="validation", aliases=("limit_mm_per_prompt",)
     )
-    vllm_enable_prefix_caching: bool | None = flag(None, "Unset: vLLM's own.", aliases=("enable_prefix_caching",))
-    vllm_disable_custom_all_reduce: bool = flag(False, "Use NCCL alone.", aliases=("disable_custom_all_reduce",))
-    vllm_engine_kwargs: Mapping[str, Any] | None = flag(None, 'More flags for `vllm serve`, as in {"block_size": 32}.')
-    max_restarts: int = flag(3, "Times that an engine is started again after it dies or stalls.", at_least=0)
-    output_dir: str | None = flag(None, "Folder for the engines' logs. Unset: a temporary one, kept after a fault.")
-    dry_run: bool = flag(False, "Check the flags and the split, and print the plan. It needs only config.json.")
+    vllm_enable_prefix_caching: bool | None = flag(
+        None, "Unset: vLLM's own.", affects="rounding", aliases=("enable_prefix_caching",)
+    )
+    vllm_disable_custom_all_reduce: bool = flag(
+        False, "Use NCCL alone.", affects="rounding", aliases=("disable_custom_all_reduce",)
+    )
+    vllm_engine_kwargs: Mapping[str, Any] | None = flag(
+        None, 'More flags for `vllm serve`, as in {"block_size": 32}.', affects="rounding"
+    )
+    max_restarts: int = flag(
+        3, "Times that an engine is started again after it dies or stalls.", affects="nothing", at_least=0
+    )
+    output_dir: str | None = flag(
+        None, "Folder for the engines' logs. Unset: a temporary one, kept after a fault.", affects="nothing"
+    )
+    dry_run: bool = flag(
+        False, "Check the flags and the split, and print the plan. It needs only config.json.", affects="nothing"
+    )
     vllm_max_lora_rank: int | None = needless("the limit is set from the adapter")
     device_map: str | None = needless("each replica has its own GPUs, and a single one spreads the layers over all")
     sglang_tp_size: int | None = unsupported(_BACKENDS)
@@ -119,12 +180,23 @@ class ServingFlags(LaunchFlags, EngineFlags, SamplingFlags, ReadingFlags, Traine
     """What `infer` and `deploy` share."""
 
     stall_timeout: float = flag(
-        180.0, "Seconds with no token, or no work while starting, before an engine is ended.", above=0
+        180.0,
+        "Seconds with no token, or no work while starting, before an engine is ended.",
+        affects="nothing",
+        above=0,
     )
-    ddp_timeout: float = flag(1800.0, "Seconds that an engine may take to start, even if it is working.", above=0)
+    ddp_timeout: float = flag(
+        1800.0, "Seconds that an engine may take to start, even if it is working.", affects="nothing", above=0
+    )
     use_chat_template: bool | None = flag(  # type: ignore[assignment]
-        None, "False joins the messages as raw text. Unset: as in training, or else true."
+        None, "False joins the messages as raw text. Unset: as in training, or else true.", affects="tokens"
     )
+
+    serves_clients = False
+
+    @property
+    def context_length(self) -> int | None:
+        return (self.on_vllm and self.vllm_max_model_len) or self.max_model_len
 
     @property
     def on_vllm(self) -> bool:
@@ -153,18 +225,25 @@ class ServingFlags(LaunchFlags, EngineFlags, SamplingFlags, ReadingFlags, Traine
 class InferArguments(ServingFlags):
     """Rows and results"""
 
-    val_dataset: tuple[str, ...] = flag((), "The rows to answer. Unset: a chat in the terminal.")
-    val_dataset_sample: int | None = flag(None, "Answer only this many rows, drawn by data_seed.", at_least=1)
+    val_dataset: tuple[str, ...] = flag((), "The rows to answer. Unset: a chat in the terminal.", affects="answers")
+    val_dataset_sample: int | None = flag(
+        None, "Answer only this many rows, drawn by data_seed.", affects="answers", at_least=1
+    )
     load_data_args: bool = flag(
-        False, "Answer the validation rows of the checkpoint's run.", aliases=("load_dataset_config",)
+        False,
+        "Answer the validation rows of the checkpoint's run.",
+        affects="answers",
+        aliases=("load_dataset_config",),
     )
     result_path: str | None = flag(
-        None, "A JSONL file. Unset: infer_result/<time>.jsonl, in the checkpoint or result/."
+        None, "A JSONL file. Unset: infer_result/<time>.jsonl, in the checkpoint or result/.", affects="nothing"
     )
-    metric: Literal["acc", "rouge"] | None = flag(None, "Score the answers against the rows' own.")
-    logprobs: bool = flag(False, "Record each token's log-probability.")
-    top_logprobs: int = flag(0, "And those of this many likeliest tokens.", at_least=0, below=21)
-    stream: bool | None = flag(None, "Print answers as they come, one row at a time. Unset: only in a chat.")
+    metric: Literal["acc", "rouge"] | None = flag(None, "Score the answers against the rows' own.", affects="nothing")
+    logprobs: bool = flag(False, "Record each token's log-probability.", affects="answers")
+    top_logprobs: int = flag(0, "And those of this many likeliest tokens.", affects="answers", at_least=0, below=21)
+    stream: bool | None = flag(
+        None, "Print answers as they come, one row at a time. Unset: only in a chat.", affects="nothing"
+    )
     write_batch_size: int | None = needless("each answer is written as it finishes")
     remove_unused_columns: bool | None = needless("a row's other columns are always kept")
 
@@ -181,16 +260,26 @@ class InferArguments(ServingFlags):
 class DeployArguments(ServingFlags):
     """The server"""
 
-    host: str = flag("127.0.0.1", "The address to listen at; 0.0.0.0 for all.")
-    port: int | None = flag(None, "Also API_PORT. Unset: 8000.", at_least=0, below=65536)
-    served_model_name: str | None = flag(None, "The model's id in requests. Unset: the last part of its name.")
-    api_key: str | None = flag(None, "The bearer key of every route but /health; API_KEY is safer.", secret=True)
-    max_logprobs: int = flag(20, "Most alternatives that a request may ask for.", at_least=0, below=21)
-    max_queue: int = flag(1024, "Answers that may wait for a place in an engine. More get 429.", at_least=0)
-    max_request_mb: float = flag(32.0, "MiB in a request's body. More gets 413.", above=0)
-    allow_media_urls: bool = flag(False, "Let requests make this machine fetch images by URL.")
-    verbose: bool = flag(True, "Print a line for each request, without its text.")
+    host: str = flag("127.0.0.1", "The address to listen at; 0.0.0.0 for all.", affects="nothing")
+    port: int | None = flag(None, "Also API_PORT. Unset: 8000.", affects="nothing", at_least=0, below=65536)
+    served_model_name: str | None = flag(
+        None, "The model's id in requests. Unset: the last part of its name.", affects="nothing"
+    )
+    api_key: str | None = flag(
+        None, "The bearer key of every route but /health; API_KEY is safer.", affects="nothing", secret=True
+    )
+    max_logprobs: int = flag(
+        20, "Most alternatives that a request may ask for.", affects="nothing", at_least=0, below=21
+    )
+    max_queue: int = flag(
+        1024, "Answers that may wait for a place in an engine. More get 429.", affects="nothing", at_least=0
+    )
+    max_request_mb: float = flag(32.0, "MiB in a request's body. More gets 413.", affects="nothing", above=0)
+    allow_media_urls: bool = flag(False, "Let requests make this machine fetch images by URL.", affects="nothing")
+    verbose: bool = flag(True, "Print a line for each request, without its text.", affects="nothing")
     log_interval: int | None = needless("/metrics has the statistics")
+
+    serves_clients = True
 
     def idle_flags(self) -> list[str]:
         return super().idle_flags() + self.without_effect(
@@ -202,9 +291,11 @@ class DeployArguments(ServingFlags):
 class ExportArguments(TrainedFlags):
     """The merged folder"""
 
-    output_dir: str | None = flag(None, "Where it goes. Unset: <adapter>-merged.")
-    exist_ok: bool = flag(False, "Replace the model in a folder that exists.")
-    max_shard_size: str = flag("5GB", "Size of each file of weights, and about the memory that merging takes.")
+    output_dir: str | None = flag(None, "Where it goes. Unset: <adapter>-merged.", affects="nothing")
+    exist_ok: bool = flag(False, "Replace the model in a folder that exists.", affects="nothing")
+    max_shard_size: str = flag(
+        "5GB", "Size of each file of weights, and about the memory that merging takes.", affects="nothing"
+    )
     safe_serialization: bool = unsupported("weights are written only as safetensors", harmless=True)
     push_to_hub: bool = unsupported("nothing is uploaded", harmless=False)
     to_cached_dataset: bool = unsupported("training caches its prepared rows by itself", harmless=False)

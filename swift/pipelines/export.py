@@ -19,18 +19,12 @@ from swift.llm.data.chat.renderer import Renderer, chosen_tool_format
 from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.infer.standalone import PromptDefaults
-from swift.llm.infer.trained import (
-    Adapter,
-    find_adapters,
-    source_for,
-    template_variables,
-    weights_identity,
-    with_recorded,
-)
+from swift.llm.infer.trained import Adapter, template_variables, weights_identity
 from swift.llm.model.config import quantized_by
 from swift.llm.model.loading import stop_tokens
 from swift.llm.model.loading.preprocessor import Preprocessor
 from swift.llm.model.loading.source import ModelSource
+from swift.pipelines.recorded_flags import find_adapters, source_for, with_recorded
 from swift.pipelines.terminal import Terminal
 from swift.system.files import cannot_write, draft_folder, read_json, sync, write_json
 from swift.system.text import without_secrets
@@ -54,13 +48,12 @@ def merged_copy(flags: TrainedFlags, adapter: Adapter, terminal: Terminal) -> Pa
     """An earlier one serves, if it was made of the same weights."""
     names = [field.name for field in fields(TrainedFlags) if not field.name.startswith("quant_")]
     args = ExportArguments(**{name: getattr(flags, name) for name in names})
+    target = _target(args, adapter)
     with suppress(UsageError):
-        if read_json(_target(args, adapter) / "args.json").get("merged_from") == _origin(args, adapter):
-            return _target(args, adapter)
-    if _target(args, adapter).exists():
-        raise UsageError(
-            f"{_target(args, adapter)} was merged from other weights, or in another precision. Move it away."
-        )
+        if read_json(target / "args.json").get("merged_from") == _origin(args, adapter):
+            return target
+    if target.exists():
+        raise UsageError(f"{target} was merged from other weights, or in another precision. Move it away.")
     return _merge(args, adapter, terminal)
 
 
@@ -82,7 +75,7 @@ def _merge(given: ExportArguments, adapter: Adapter, terminal: Terminal) -> Path
         with draft_folder(target) as draft:
             with terminal.divert(Path(os.devnull)):
                 _write_model(args, source, adapter, draft)
-                notices = _write_prompting(args, source, adapter, recorded if args.load_args else {}, draft)
+                notices = _write_prompting(args, source, recorded if args.load_args else {}, draft)
             write_json(draft / "args.json", without_secrets(recorded) | own)
             sync(*draft.iterdir(), draft)
             _move_into_place(draft, target)
@@ -109,9 +102,7 @@ def _write_model(args: ExportArguments, source: ModelSource, adapter: Adapter, f
         shutil.copyfile(path, folder / path.name)
 
 
-def _write_prompting(
-    args: ExportArguments, source: ModelSource, adapter: Adapter, recorded: dict[str, Any], folder: Path
-) -> list[str]:
+def _write_prompting(args: ExportArguments, source: ModelSource, recorded: dict[str, Any], folder: Path) -> list[str]:
     """Writes the tokenizer and the stop tokens. Returns what a caller must know that they cannot hold."""
     given = {name: recorded[name] for name in _OF_READING if recorded.get(name) is not None}
     reading = ReadingFlags(**given)
@@ -121,9 +112,7 @@ def _write_prompting(
     if reading.use_chat_template:
         template = ChatTemplate(preprocessor.tokenizer, vision=preprocessor.vision)
         renderer = Renderer(template, tool_format=chosen_tool_format(reading.agent_template, template))
-        defaults = PromptDefaults(
-            renderer, read_system_prompt(reading.system), template_variables(args, adapter, template)
-        )
+        defaults = PromptDefaults(renderer, read_system_prompt(reading.system), template_variables(recorded, template))
         stops, notices = template.stops.tokens, defaults.write_into(preprocessor)
     elif system := read_system_prompt(reading.system):
         notices.append(f"Begin each text with the training's system prompt: {system!r}")

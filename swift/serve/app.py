@@ -7,13 +7,12 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from aiohttp import web
 
-from swift.config.infer import DeployArguments
 from swift.llm.data.bad_rows import BadRowError, quote
 from swift.llm.data.chat.conversation import ParseOptions, parse_conversation
 from swift.llm.infer.messages import Answer, Piece, Prompt, Request, RequestError
@@ -27,11 +26,19 @@ from swift.serve.replies import ChatReplies, Json, Replies, error_body
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    api_key: str | None = field(repr=False)
+    max_queue: int
+    max_logprobs: int
+    max_request_mb: float
+
+
 def build_app(
-    pool: EnginePool, models: Mapping[str, Prompter], args: DeployArguments, log: Callable[[str], None]
+    pool: EnginePool, models: Mapping[str, Prompter], settings: ServerSettings, log: Callable[[str], None]
 ) -> web.Application:
-    routes = _Routes(pool, models, args, log)
-    app = web.Application(middlewares=[routes.handle_errors], client_max_size=int(args.max_request_mb * 2**20))
+    routes = _Routes(pool, models, settings, log)
+    app = web.Application(middlewares=[routes.handle_errors], client_max_size=int(settings.max_request_mb * 2**20))
     app.add_routes(
         [
             web.get("/health", routes.health),
@@ -47,13 +54,10 @@ def build_app(
 
 class _Routes:
     def __init__(
-        self, pool: EnginePool, models: Mapping[str, Prompter], args: DeployArguments, log: Callable[[str], None]
+        self, pool: EnginePool, models: Mapping[str, Prompter], settings: ServerSettings, log: Callable[[str], None]
     ) -> None:
-        self._pool, self._models, self._args, self._log = pool, models, args, log
-        pool.forgives = True
+        self._pool, self._models, self._settings, self._log = pool, models, settings, log
         self._started, self._under_way, self.metrics = int(time.time()), 0, ServerMetrics(pool)
-        for prompter in models.values():
-            prompter.media_files = replace(prompter.media_files, reads_files=False, fetches_urls=args.allow_media_urls)
 
     @web.middleware
     async def handle_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -97,12 +101,12 @@ class _Routes:
         conversation = parse_conversation(row, prompter.system, ParseOptions(needs_answer=False))
         parser_for = partial(prompter.parser, conversation, separates=body.separate_reasoning)
         replies = ChatReplies(name, body.logprobs, parser_for, None if body.parallel_tool_calls else 1)
-        settings = {
+        overrides = {
             "max_tokens": body.max_completion_tokens or body.max_tokens,
             "logprobs": body.top_logprobs if body.logprobs else None,
         }
         return await self._reply(
-            request, body, replies, prompter, [partial(prompter.of_conversation, conversation)], settings
+            request, body, replies, prompter, [partial(prompter.of_conversation, conversation)], overrides
         )
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
@@ -112,8 +116,8 @@ class _Routes:
             partial(prompter.of_text, one) if isinstance(one, str) else partial(prompter.of_ids, one)
             for one in body.prompts
         ]
-        settings = {"max_tokens": body.max_tokens, "logprobs": body.logprobs}
-        return await self._reply(request, body, Replies(name, body.logprobs is not None), prompter, makers, settings)
+        overrides = {"max_tokens": body.max_tokens, "logprobs": body.logprobs}
+        return await self._reply(request, body, Replies(name, body.logprobs is not None), prompter, makers, overrides)
 
     async def _reply(
         self,
@@ -122,11 +126,11 @@ class _Routes:
         replies: Replies,
         prompter: Prompter,
         makers: list[Any],
-        settings: Json,
+        overrides: Json,
     ) -> web.StreamResponse:
-        count, most = body.n * len(makers), self._pool.capacity + self._args.max_queue
-        if (settings["logprobs"] or 0) > self._args.max_logprobs:
-            raise RequestError(f"At most {self._args.max_logprobs} alternatives are given for a token.")
+        count, most = body.n * len(makers), self._pool.capacity + self._settings.max_queue
+        if (overrides["logprobs"] or 0) > self._settings.max_logprobs:
+            raise RequestError(f"At most {self._settings.max_logprobs} alternatives are given for a token.")
         if count > most:
             raise RequestError(f"The request asks for {count} answers, and the server takes {most} at once.")
         if self._under_way + count > most:
@@ -134,7 +138,7 @@ class _Routes:
         self._under_way += count
         try:
             prompts = replies.prompts = [await asyncio.to_thread(make) for make in makers]
-            asked = _requests(body, prompter, prompts, settings, replies.head["id"])
+            asked = _requests(body, prompter, prompts, overrides, replies.head["id"])
             if body.stream:
                 return await self._stream(request, replies, asked, prompts, bool(body.stream_options.include_usage))
             answers = await self._answers(asked)
@@ -191,7 +195,7 @@ class _Routes:
 
     def _check_key(self, request: web.Request) -> None:
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        wanted = self._args.api_key
+        wanted = self._settings.api_key
         is_right = scheme.lower() == "bearer" and hmac.compare_digest(
             key.encode(errors="replace"), (wanted or "").encode()
         )
@@ -210,19 +214,19 @@ class _Routes:
 
 
 def _requests(
-    body: RequestBody, prompter: Prompter, prompts: list[Prompt], settings: Json, label: str
+    body: RequestBody, prompter: Prompter, prompts: list[Prompt], overrides: Json, label: str
 ) -> list[Request]:
-    settings |= body.model_dump(
+    overrides |= body.model_dump(
         include={"temperature", "repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos"}
     )
-    settings["stop"] = (
+    overrides["stop"] = (
         *prompter.sampling.stop,
         *filter(None, [body.stop] if isinstance(body.stop, str) else body.stop),
     )
-    settings["top_k"] = body.top_k and min(max(0, body.top_k), len(prompter.preprocessor.tokenizer))
-    settings["top_p"] = None if body.top_p is None else max(body.top_p, 1e-6)
+    overrides["top_k"] = body.top_k and min(max(0, body.top_k), len(prompter.preprocessor.tokenizer))
+    overrides["top_p"] = None if body.top_p is None else max(body.top_p, 1e-6)
     seeds = [None if body.seed is None else (body.seed + index) % 2**63 for index in range(body.n)]
-    return [prompter.request(label, prompt, seed=seed, **settings) for prompt in prompts for seed in seeds]
+    return [prompter.request(label, prompt, seed=seed, **overrides) for prompt in prompts for seed in seeds]
 
 
 def _status_of(error: BaseException) -> int:

@@ -43,7 +43,7 @@ class ClientTimeouts:
         finally:
             connection.is_handled, connection.stalled_checks = False, 0
 
-    async def enforce(self, server: web.EngineServer) -> None:
+    async def enforce(self, server: web.Server) -> None:
         """Runs until it is cancelled."""
         while True:
             await asyncio.sleep(STALL_TIMEOUT / _CHECKS_PER_TIMEOUT)

@@ -11,6 +11,7 @@ from swift import TrainArguments
 from swift.cli.main import main
 from swift.cli.parser import parse
 from swift.config.errors import UsageError
+from swift.config.infer import DeployArguments, ExportArguments, InferArguments
 from swift.config.train import PretrainArguments, PreviewArguments
 from swift.llm.train.planning.deepspeed_config import adopt_settings, check_schedule
 
@@ -46,7 +47,9 @@ def test_a_subclass_keeps_its_own_checks():
     assert dataclasses.replace(Seeded(**REQUIRED), lora_rank=2).seed == 7
 
 
-@pytest.mark.parametrize("command", [PretrainArguments, PreviewArguments, TrainArguments])
+@pytest.mark.parametrize(
+    "command", [PretrainArguments, PreviewArguments, TrainArguments, InferArguments, DeployArguments, ExportArguments]
+)
 def test_every_flag_declares_what_it_affects(command):
     working = [field for field in dataclasses.fields(command) if field.metadata["state"] == "works"]
     assert [field.name for field in working if not field.metadata["affects"]] == []

@@ -5,15 +5,16 @@ import io
 import os
 import tempfile
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from swift.config.infer import ServingFlags
+from swift.config.media import MediaLimits
 from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.chat.conversation import Conversation, Message
 from swift.llm.data.chat.placeholders import attach_media, check_media
@@ -36,41 +37,71 @@ from swift.llm.model.loading.stop_tokens import generation_config
 _UNSTATED_CONTEXT = 4096
 
 
-class Prompter:
-    """For one model, or one adapter on it. Its methods may run in several threads."""
+@dataclass(frozen=True, kw_only=True)
+class PromptSettings:
+    use_chat_template: bool
+    system: str | None
+    agent_template: str | None
+    enable_thinking: bool | None
+    separates_reasoning: bool
+    context_length: int | None
+    max_length: int | None
+    truncation_strategy: str
+    media_limits: MediaLimits
+    admits_images: bool
+    on_vllm: bool
+    serves_clients: bool
+    allow_media_urls: bool = True
+    max_new_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    repetition_penalty: float | None
+    stop_words: tuple[str, ...]
 
-    def __init__(self, flags: ServingFlags, source: ModelSource, adapter: Adapter | None) -> None:
-        self.flags, self.adapter = flags, adapter
-        self.preprocessor = preprocessor = Preprocessor.of(source, flags.media_limits, bool(flags.use_chat_template))
-        self.system = read_system_prompt(flags.system)
+
+class Prompter:
+    """Builds the requests for one model, or for one adapter on it. Its methods may run in several threads."""
+
+    def __init__(
+        self, settings: PromptSettings, source: ModelSource, adapter: Adapter | None, recorded: Mapping[str, Any]
+    ) -> None:
+        """`recorded` is the checkpoint's `args.json`."""
+        self._settings, self.adapter = settings, adapter
+        self.preprocessor = preprocessor = Preprocessor.of(source, settings.media_limits, settings.use_chat_template)
+        self.system = read_system_prompt(settings.system)
         template = ChatTemplate(preprocessor.tokenizer, vision=preprocessor.vision)
         self._renderer = Renderer(
-            template, not flags.use_chat_template, tool_format=chosen_tool_format(flags.agent_template, template)
+            template, not settings.use_chat_template, tool_format=chosen_tool_format(settings.agent_template, template)
         )
-        self._options = template_variables(flags, adapter, template)
-        if flags.enable_thinking is not None:
-            self._options |= {"enable_thinking": flags.enable_thinking}
-        self.parsers = Parsers(preprocessor.tokenizer, template if flags.use_chat_template else None)
-        asked = (flags.on_vllm and flags.vllm_max_model_len) or flags.max_model_len
-        self.context = (
-            asked or context_length(preprocessor.config) or max(_UNSTATED_CONTEXT, 2 * (flags.max_length or 0))
-        )
-        self._limit = min(flags.max_length or NO_LENGTH_LIMIT, self.context - 1)
-        self.sampling = _default_sampling(flags, source, preprocessor, template, self.context)
+        self._options = template_variables(recorded, template)
+        if settings.enable_thinking is not None:
+            self._options |= {"enable_thinking": settings.enable_thinking}
+        self.parsers = Parsers(preprocessor.tokenizer, template if settings.use_chat_template else None)
+        stated = settings.context_length or context_length(preprocessor.config)
+        self.context = stated or max(_UNSTATED_CONTEXT, 2 * (settings.max_length or 0))
+        self._limit = min(settings.max_length or NO_LENGTH_LIMIT, self.context - 1)
+        self.sampling = _default_sampling(settings, source, preprocessor, template, self.context)
         self._hidden = _hidden_tokens(preprocessor.tokenizer, self.sampling.stop_token_ids)
-        self.media_files = MediaFiles(Path(), os.environ.get("ROOT_IMAGE_DIR"), preprocessor.limits.url_timeout)
+        self._media_files = MediaFiles(
+            Path(),
+            os.environ.get("ROOT_IMAGE_DIR"),
+            preprocessor.limits.url_timeout,
+            reads_files=not settings.serves_clients,
+            fetches_urls=settings.allow_media_urls,
+        )
         self._tokenizing = threading.Lock()
 
-    def request(self, label: str, prompt: Prompt, **settings: Any) -> Request:
-        """Settings that are None keep their defaults."""
-        sampling = replace(self.sampling, **{name: value for name, value in settings.items() if value is not None})
+    def request(self, label: str, prompt: Prompt, **overrides: Any) -> Request:
+        """Overrides that are None leave the default sampling as it is."""
+        sampling = replace(self.sampling, **{name: value for name, value in overrides.items() if value is not None})
         sampling = replace(sampling, max_tokens=min(sampling.max_tokens, self.context - prompt.length))
         decode = partial(self.preprocessor.tokenizer.decode, skip_special_tokens=sampling.skip_special_tokens)
         return Request(label, prompt, sampling, self.adapter.key if self.adapter else None, decode, self._hidden)
 
     def parser(self, conversation: Conversation, prompt: Prompt, separates: bool | None = None) -> ReplyParser:
         """For one answer. `separates` overrules --separate_reasoning."""
-        separates = self.flags.separates_reasoning if separates is None else separates
+        separates = self._settings.separates_reasoning if separates is None else separates
         in_text = self._renderer.tool_format_for(conversation) is not None
         return self.parsers.for_answer(prompt.ids, conversation.tools, separates, in_text)
 
@@ -84,7 +115,7 @@ class Prompter:
             return self.of_ids(ids)
         with tempfile.TemporaryDirectory() as scratch:
             files, plain = (
-                replace(self.media_files, downloads=Path(scratch)),
+                replace(self._media_files, downloads=Path(scratch)),
                 Sequence(np.array(ids), np.zeros(len(ids), bool)),
             )
             if (attached := (sequence := attach_media(plain, labeled, vision, files, source)).attachment) is None:
@@ -99,15 +130,15 @@ class Prompter:
     def of_ids(self, ids: list[int]) -> Prompt:
         if not ids or min(ids) < 0 or max(ids) >= len(self.preprocessor.tokenizer):
             raise RequestError("the prompt is empty, or has a token that the model lacks.")
-        if len(ids) > self._limit and self.flags.truncation_strategy == "delete":
+        if len(ids) > self._limit and self._settings.truncation_strategy == "delete":
             raise self._too_long(f"{len(ids):,}", "Shorten it, or set --truncation_strategy to left or right")
-        kept = ids[-self._limit :] if self.flags.truncation_strategy == "left" else ids[: self._limit]
+        kept = ids[-self._limit :] if self._settings.truncation_strategy == "left" else ids[: self._limit]
         return Prompt(tuple(kept), len(kept))
 
     def warmup(self) -> Request:
         """Two tokens, since the second takes another path through an engine than the first."""
         prompt = self.of_ids(self._encode("Hello", add_special_tokens=False)[:1])
-        if self.preprocessor.vision and self.flags.admits_images:
+        if self.preprocessor.vision and self._settings.admits_images:
             question = Message("user", f"{MARKS['image']}What is this?", media=(Media("image"),))
             with suppress(RequestError):  # Too long, so no image would be let in anyway.
                 prompt = self.of_conversation(Conversation((question,)))
@@ -115,9 +146,9 @@ class Prompter:
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if len(text) > (most := MOST_CHARACTERS_A_TOKEN * self._limit):
-            if self.flags.truncation_strategy == "delete":
+            if self._settings.truncation_strategy == "delete":
                 raise self._too_long(f"over {self._limit:,}", "Shorten it")
-            text = text[-most:] if self.flags.truncation_strategy == "left" else text[:most]
+            text = text[-most:] if self._settings.truncation_strategy == "left" else text[:most]
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -131,7 +162,7 @@ class Prompter:
         if media.kind == "image":
             self.preprocessor.vision.image_as_cut(media).save(file := io.BytesIO(), "PNG", compress_level=1)
             return EncodedMedia("image", (base64.b64encode(file.getvalue()).decode(),))
-        if self.flags.on_vllm:
+        if self._settings.on_vllm:
             raise BadRowError("videos need --infer_backend transformers.")
         return EncodedMedia(
             "video",
@@ -145,21 +176,21 @@ class Prompter:
 
 
 def _default_sampling(
-    flags: ServingFlags, source: ModelSource, preprocessor: Preprocessor, template: ChatTemplate, context: int
+    settings: PromptSettings, source: ModelSource, preprocessor: Preprocessor, template: ChatTemplate, context: int
 ) -> Sampling:
     own = generation_config(source.folder, preprocessor.config, preprocessor.tokenizer, template.stops.tokens)
     ends = ends if isinstance(ends := own.get("eos_token_id", []), list) else [ends]
 
     def setting(name: str, usual: float) -> Any:
-        return next(value for value in (getattr(flags, name), own.get(name), usual) if value is not None)
+        return next(value for value in (getattr(settings, name), own.get(name), usual) if value is not None)
 
     return Sampling(
-        max_tokens=flags.max_new_tokens or context,
-        temperature=setting("temperature", 1.0) if own.get("do_sample") else flags.temperature or 0.0,
+        max_tokens=settings.max_new_tokens or context,
+        temperature=setting("temperature", 1.0) if own.get("do_sample") else settings.temperature or 0.0,
         top_k=max(0, setting("top_k", 0)),
         top_p=setting("top_p", 1.0),
         repetition_penalty=setting("repetition_penalty", 1.0),
-        stop=tuple(filter(None, flags.stop_words)),
+        stop=tuple(filter(None, settings.stop_words)),
         stop_token_ids=tuple(sorted(ends)),
     )
 

@@ -2,38 +2,22 @@
 
 import re
 import zlib
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from swift.config.data import ReadingFlags
 from swift.config.errors import UsageError
 from swift.config.flags import TEMPLATE_VARIABLES
-from swift.config.infer import TrainedFlags
-from swift.config.model import ModelFlags
-from swift.llm.checkpoint import latest
 from swift.llm.checkpoint.integrity import FileFacts
-from swift.llm.model.loading.source import ModelSource, find_model
-from swift.llm.model.settings import SourceSettings
 from swift.system.files import read_json
 
 if TYPE_CHECKING:
     from swift.llm.data.chat.template import ChatTemplate
 
-F = TypeVar("F", bound=TrainedFlags)
-
-# Never trust_remote_code or external_plugins: a folder does not get to say that its code may run.
-_OF_THE_PROMPT = ("system", "use_chat_template", "agent_template", "max_pixels", "model_kwargs", "torch_dtype")
-_OF_THE_BASE = ("model", "model_revision", "use_hf", "new_special_tokens", "rope_scaling", "max_model_len")
-_OF_QUANTIZING = ("quant_method", "quant_bits", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
-_USUAL: dict[str, Any] = {
-    "use_chat_template": ReadingFlags.use_chat_template,
-    "bnb_4bit_quant_type": ModelFlags.bnb_4bit_quant_type,
-    "bnb_4bit_use_double_quant": ModelFlags.bnb_4bit_use_double_quant,
-}
-_OF_A_TOWER = re.compile(r"visual|vision|projector|connector|merger")
+_VISION_TOWER = re.compile(r"visual|vision|projector|connector|merger")
 _VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
@@ -74,7 +58,7 @@ class Adapter:
             "has trainable tokens": config.get("trainable_token_indices"),
             "has an alpha for each module": config.get("alpha_pattern") or config.get("rank_pattern"),
             f"has a rank above {_VLLM_RANKS[-1]}": self.rank_limit is None,
-            "adapts the vision tower, which vLLM would pass over": any(map(_OF_A_TOWER.search, self._keys())),
+            "adapts the vision tower, which vLLM would pass over": any(map(_VISION_TOWER.search, self._keys())),
         }
         return next((reason for reason, holds in reasons.items() if holds), None) or self.why_it_changes_the_base()
 
@@ -88,59 +72,11 @@ class Adapter:
             raise UsageError(f"{path} is damaged: {error}.") from None
 
 
-def find_adapters(flags: F) -> tuple[F, list[Adapter]]:
-    """Also settles what `--ckpt_dir` is, and moves an adapter that was given as `--model`."""
-    specs = list(flags.adapters)
-    for name in ("ckpt_dir", "model"):
-        given = getattr(flags, name)
-        folder = _checkpoint_in(given, name) if given and (name == "ckpt_dir" or Path(given).is_dir()) else None
-        if folder and (folder / "adapter_config.json").is_file():
-            specs.append(str(folder))
-            flags = replace(flags, adapters=(*specs,), ckpt_dir=None, model="" if name == "model" else flags.model)
-        elif folder and (name == "ckpt_dir" or folder != Path(given).absolute()):
-            flags = replace(flags, model=str(folder), ckpt_dir=None)
-    adapters: list[Adapter] = []
-    for spec in specs:
-        label, _, path = spec.partition("=") if "=" in spec and not Path(spec).exists() else (None, "", spec)
-        if not ((folder := _checkpoint_in(path, "adapters")) / "adapter_config.json").is_file():
-            raise UsageError(f"--adapters {path} has no adapter_config.json. A whole model goes after --model.")
-        if any(other.name == label for other in adapters):
-            raise UsageError("Each of several adapters needs a name of its own, as in --adapters a=DIR b=DIR.")
-        adapters.append(Adapter(label, folder))
-    return flags, adapters
-
-
-def with_recorded(flags: F, adapter: Adapter | None, quantized: bool = True) -> F:
-    """Flags that were left alone take their values from training."""
-    folder, recorded = _folder_of(flags, adapter), _recorded(flags, adapter)
-    names = _OF_THE_PROMPT + (_OF_THE_BASE + _OF_QUANTIZING * quantized if adapter else ("new_special_tokens",))
-    if adapter:
-        recorded["model"] = recorded.get("model") or adapter.config.get("base_model_name_or_path")
-        if flags.model:  # These belong to the model that was recorded.
-            recorded |= {"model_revision": None, "use_hf": None}
-        elif not recorded["model"]:
-            raise UsageError(f"The adapter in {folder} does not name its base model. Add --model.")
-        elif recorded["model"].startswith("/") and not Path(recorded["model"]).exists():
-            raise UsageError(f"The adapter's base model {recorded['model']} is not there. Give its place with --model.")
-        if "swift_version" in recorded:  # For ms-swift this is the default, and no choice.
-            recorded["use_hf"] = recorded.get("use_hf") or None
-    values = _USUAL | {name: recorded[name] for name in names if recorded.get(name) not in (None, [], {})}
-    return replace(flags, **{name: values[name] for name in values if hasattr(flags, name) and not flags.changed(name)})
-
-
-def template_variables(flags: TrainedFlags, adapter: Adapter | None, template: "ChatTemplate") -> dict[str, Any]:
-    """Those of training. A checkpoint that does not record them is taken to have been trained without reasoning."""
-    recorded = _recorded(flags, adapter)
+def template_variables(recorded: Mapping[str, Any], template: "ChatTemplate") -> dict[str, Any]:
+    """Reads them from `args.json`. A checkpoint that records none is taken to have been trained without reasoning."""
     if isinstance(variables := recorded.get(TEMPLATE_VARIABLES), dict):
         return dict(variables)
     return dict(template.usual_options()) if recorded else {}
-
-
-def source_for(flags: TrainedFlags, adapter: Adapter | None, with_weights: bool = True) -> ModelSource:
-    """An adapter's own tokenizer has the chat template, the tokens and the image limits of its training."""
-    source = find_model(flags.settings(SourceSettings), with_weights)
-    has_own = adapter and (adapter.folder / "tokenizer_config.json").is_file()
-    return replace(source, tokenizer_folder=adapter.folder) if adapter and has_own else source
 
 
 def weights_identity(folder: Path) -> list[Any]:
@@ -152,21 +88,3 @@ def weights_identity(folder: Path) -> list[Any]:
     ]
     small = sorted(path for pattern in ("*config.json", "chat_template.*") for path in folder.glob(pattern))
     return [weights, *(zlib.crc32(path.read_bytes()) for path in small)]
-
-
-def _folder_of(flags: TrainedFlags, adapter: Adapter | None) -> Path:
-    return adapter.folder if adapter else Path(flags.model).expanduser()
-
-
-def _recorded(flags: TrainedFlags, adapter: Adapter | None) -> dict[str, Any]:
-    path = _folder_of(flags, adapter) / "args.json"
-    return read_json(path) if flags.load_args and path.is_file() else {}
-
-
-def _checkpoint_in(given: str, flag: str) -> Path:
-    """A run folder stands for its newest checkpoint."""
-    folder = Path(given).expanduser().absolute()
-    if not folder.is_dir():
-        raise UsageError(f"--{flag} {given}: there is no such folder.")
-    is_one = (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
-    return folder if is_one else latest.find_in(folder) or folder

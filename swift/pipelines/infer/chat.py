@@ -44,7 +44,7 @@ async def chat(pool: EnginePool, prompter: Prompter, flags: InferArguments, term
                     conversation = parse_conversation(asked, system, ParseOptions(needs_answer=False))
                     prompt = prompter.of_conversation(conversation)
                     shown = _AnswerPrinter(prompter.parser(conversation, prompt), terminal)
-                    seed = flags.seed + len(asked["messages"]) if flags.changed("seed") else None
+                    seed = flags.seed + len(asked["messages"]) if "seed" in flags.given else None
                     request = prompter.request("the chat", prompt, seed=seed, include_stop_str_in_output=True)
                     answer = await pool.answer(request, None if flags.stream is False else shown.add)
                 except (BadRowError, RequestError) as error:

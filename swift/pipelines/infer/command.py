@@ -1,38 +1,27 @@
 """`swift infer`: answers a file of rows, or chats in the terminal."""
 
-import hashlib
 import json
 import os
 import time
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from swift.config.errors import SwiftError, UsageError
 from swift.config.infer import InferArguments
-from swift.llm.data.store.cache import file_identity
-from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.data.store.prepare import HELD_OUT
-from swift.llm.infer.batch.questions import Questions
+from swift.llm.infer.batch.questions import Questions, QuestionSettings
 from swift.llm.infer.batch.results import ResultFile, unfinished_in
 from swift.llm.infer.batch.scores import score
 from swift.llm.infer.prompts import Prompter
-from swift.llm.infer.trained import source_for, weights_identity
 from swift.pipelines.infer.batch import BatchRunner
 from swift.pipelines.infer.chat import chat
 from swift.pipelines.infer.engine_plan import EnginePlan, after_merging, make_plan
 from swift.pipelines.infer.engines import Prompters, joining, with_engines
+from swift.pipelines.infer.job_identity import job_identity
 from swift.pipelines.terminal import Terminal
 from swift.system.files import read_json
-
-_SHAPE_THE_ANSWERS = (
-    *("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "stop_words", "seed", "enable_thinking"),
-    *("max_length", "truncation_strategy", "use_chat_template", "agent_template", "logprobs", "top_logprobs"),
-    *("columns", "encoding", "val_dataset_sample", "data_seed", "bits", "rope_scaling"),
-    *("torch_dtype", "max_model_len", "vllm_max_model_len", "new_special_tokens"),
-)
-_AND_IN_4_BITS = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "bnb_4bit_compute_dtype")
 
 
 def infer(args: InferArguments) -> dict[str, Any]:
@@ -55,8 +44,8 @@ def infer(args: InferArguments) -> dict[str, Any]:
                     lambda pool, each: chat(pool, _last(each), flags, terminal),
                 )
                 return {}
-            questions = Questions(flags)
-            job = _facts(plan, questions)
+            questions = Questions(flags.settings(QuestionSettings))
+            job = job_identity(plan.flags, plan.adapters, questions)
             with closing(ResultFile(_result_path(plan, job), job)) as results:
                 batch = BatchRunner(flags, questions, results, terminal)
                 batch.check_earlier_lines()
@@ -84,21 +73,6 @@ def _with_data(plan: EnginePlan[InferArguments]) -> InferArguments:
         raise UsageError(f"The run of {plan.checkpoint} had no validation rows. Give --val_dataset.")
     kept: dict[str, Any] = {name: getattr(flags, name) or recorded.get(name) for name in ("columns", "encoding")}
     return replace(flags, val_dataset=tuple(specs), **kept)
-
-
-def _facts(plan: EnginePlan[InferArguments], questions: Questions) -> dict[str, str]:
-    """All that decides the answers. The backend and the devices do not, so a job may go on with others."""
-    flags = plan.flags
-    source = source_for(flags, None)
-    facts = {f"--{name}": getattr(flags, name) for name in _SHAPE_THE_ANSWERS + _AND_IN_4_BITS * (flags.bits == 4)} | {
-        "the model": weights_identity(source.folder),
-        "the adapter": [weights_identity(adapter.folder) for adapter in plan.adapters],
-        "the data": [[one.sample, *map(file_identity, one.paths())] for one in questions.sources],
-        "the prompt": [read_system_prompt(flags.system), source.overrides.chat_template],
-        "the image limits": asdict(flags.media_limits) | {"url_timeout": 0},
-    }
-    facts |= {"--separate_reasoning": True} if flags.separates_reasoning else {}
-    return {name: hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16] for name, value in facts.items()}
 
 
 def _result_path(plan: EnginePlan[InferArguments], job: dict[str, str]) -> Path:

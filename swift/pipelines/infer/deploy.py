@@ -4,6 +4,7 @@ import ipaddress
 import os
 import socket
 from dataclasses import replace
+from functools import partial
 
 from swift.config.errors import UsageError
 from swift.config.infer import DeployArguments
@@ -12,7 +13,7 @@ from swift.llm.infer.supervision.pool import EnginePool
 from swift.pipelines.infer.engine_plan import after_merging, make_plan
 from swift.pipelines.infer.engines import Prompters, joining, with_engines
 from swift.pipelines.terminal import Terminal
-from swift.serve.app import build_app
+from swift.serve.app import ServerSettings, build_app
 from swift.serve.listening import listen
 
 
@@ -31,7 +32,8 @@ def deploy(args: DeployArguments) -> None:
 
         async def serve(pool: EnginePool, prompters: Prompters) -> None:
             models = {label or name: prompter for label, prompter in prompters.items()}
-            app = build_app(pool, models, args, lambda text: terminal.line("request", text) if args.verbose else None)
+            log = partial(terminal.line, "request") if args.verbose else lambda _: None
+            app = build_app(pool, models, args.settings(ServerSettings), log)
             await listen(app, listener, lambda url: terminal.line("ready", f"{url}/v1 serves {', '.join(models)}"))
 
         with joining(plan) as part:

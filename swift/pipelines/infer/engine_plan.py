@@ -11,9 +11,10 @@ from swift.config.infer import ServingFlags
 from swift.config.nodes import NodePlan, under_torchrun
 from swift.llm.infer.engines.backends import find_vllm
 from swift.llm.infer.engines.splits import EngineLayout, check_split
-from swift.llm.infer.trained import Adapter, find_adapters, source_for, with_recorded
+from swift.llm.infer.trained import Adapter
 from swift.pipelines.export import merged_copy
 from swift.pipelines.launch import ROLE, LaunchRole, given_ranks, planned_ranks
+from swift.pipelines.recorded_flags import find_adapters, source_for, with_recorded
 from swift.pipelines.terminal import Terminal
 from swift.ray.driver import discovery
 from swift.system.files import read_json
@@ -70,7 +71,7 @@ def make_plan(given: F, terminal: Terminal) -> EnginePlan[F]:
     _check_adapters(flags, adapters)
     if flags.on_vllm:
         _check_for_vllm(flags)
-    vllm = find_vllm(flags) if flags.on_vllm and not flags.dry_run else ""
+    vllm = find_vllm(flags.vllm_executable) if flags.on_vllm and not flags.dry_run else ""
     name = os.path.basename(os.path.abspath(flags.model)).removeprefix("hf::").removeprefix("ms::")
     return EnginePlan(given, flags, tuple(adapters), layout, on_ray, name, vllm)
 

@@ -14,14 +14,17 @@ from swift.config.errors import UsageError
 from swift.llm.checkpoint.run_folder import run_folder
 from swift.llm.infer.engines import backends
 from swift.llm.infer.engines.splits import tower_does_not_divide
-from swift.llm.infer.prompts import Prompter
+from swift.llm.infer.prompts import Prompter, PromptSettings
 from swift.llm.infer.supervision.faults import EngineError, Fault
 from swift.llm.infer.supervision.pool import EnginePool, running
-from swift.llm.infer.trained import Adapter, source_for, with_recorded
+from swift.llm.infer.supervision.replica import SupervisionSettings
+from swift.llm.infer.trained import Adapter
 from swift.llm.model.config import default_dtype, kv_cache_bytes_per_token
+from swift.llm.model.settings import LoadSettings
 from swift.pipelines.infer.engine_host import EngineHosts
-from swift.pipelines.infer.engine_plan import EnginePlan, with_rank_count
+from swift.pipelines.infer.engine_plan import EnginePlan, F, with_rank_count
 from swift.pipelines.launch import LaunchRole, cluster, given_ranks, report_idle, taking_part
+from swift.pipelines.recorded_flags import BASE_MODEL_FLAGS, recorded_args, source_for, with_recorded
 from swift.pipelines.run import DEFAULT_PARENT
 from swift.pipelines.terminal import Terminal
 from swift.ray import RayHelper, deferring_signals
@@ -84,8 +87,10 @@ def with_engines(
         )
         terminal.line("starting", f"logs are in {logs.folder / 'logs'}")
 
+        settings = plan.flags.settings(SupervisionSettings)
+
         async def main() -> T:
-            async with running(backend, hosts, plan.layout.replicas, plan.flags, warmups, logs.restarting) as pool:
+            async with running(backend, hosts, plan.layout.replicas, settings, warmups, logs.restarting) as pool:
                 return await work(pool, prompters)
 
         return _until_a_signal(main)
@@ -93,17 +98,15 @@ def with_engines(
 
 def _prompters(plan: EnginePlan[Any]) -> Prompters:
     """Each adapter is prompted as it was trained."""
-    of_the_base = {
-        name: getattr(plan.flags, name)
-        for name in ("model", "model_revision", "use_hf", "rope_scaling", "max_model_len")
-    }
+    base = {name: getattr(plan.flags, name) for name in BASE_MODEL_FLAGS}
     adapters: dict[str | None, Adapter | None] = {None: None, **{adapter.name: adapter for adapter in plan.adapters}}
     prompters = {}
     for name, adapter in adapters.items():
-        flags = with_recorded(replace(plan.given, **of_the_base), adapter)
+        flags = with_recorded(replace(plan.given, **base), adapter)
         if adapter and flags.new_special_tokens != plan.flags.new_special_tokens:
             raise UsageError(f"The adapter in {adapter.folder} has other added tokens than the first. Serve it alone.")
-        prompters[name] = Prompter(flags, source_for(flags, adapter), adapter)
+        source, recorded = source_for(flags, adapter), recorded_args(flags, adapter)
+        prompters[name] = Prompter(flags.settings(PromptSettings), source, adapter, recorded)
     limits = [one.preprocessor.vision.settings for one in prompters.values() if one.preprocessor.vision]
     if any(own != limits[0] for own in limits):
         logger.warning(
@@ -113,23 +116,31 @@ def _prompters(plan: EnginePlan[Any]) -> Prompters:
     return prompters
 
 
-def _backend(plan: EnginePlan[Any], prompter: Prompter, on_gpu: bool) -> backends.Backend:
+def _backend(plan: EnginePlan[F], prompter: Prompter, on_gpu: bool) -> backends.Backend:
     preprocessor = prompter.preprocessor
     flags = replace(plan.flags, torch_dtype=plan.flags.torch_dtype or default_dtype(preprocessor.config, on_gpu))
     source = source_for(flags, next(iter(plan.adapters), None))
-    weights = backends.EngineModel(flags, source, plan.adapters, preprocessor.limits, on_gpu)
+    weights = backends.EngineModel(flags.settings(LoadSettings), source, plan.adapters, preprocessor.limits, on_gpu)
     if not flags.on_vllm:
-        return backends.Transformers(weights)
+        return backends.Transformers(weights, flags.max_batch_size)
     if plan.adapters:
         from swift.llm.model.adapters.tuning import check_adapter  # slow to import
 
         for adapter in plan.adapters:  # vLLM would pass over the modules that it does not find.
             check_adapter(source, adapter.folder, for_vllm=True)
-    options = backends.vllm_options(flags, source, preprocessor.vision.settings if preprocessor.vision else None)
+    image_settings = preprocessor.vision.settings if preprocessor.vision else None
+    options = backends.vllm_options(source, bool(flags.rope_scaling), image_settings)
     if tower_does_not_divide(read_json(source.folder / "config.json"), plan.layout.tensor):
         options["mm_encoder_tp_mode"] = "data"
-    return backends.Vllm(
-        weights, plan.layout, plan.vllm, prompter.context, options, kv_cache_bytes_per_token(preprocessor.config, 4)
+    return flags.settings(
+        backends.Vllm,
+        weights=weights,
+        layout=plan.layout,
+        executable=plan.vllm,
+        capacity=flags.vllm_max_num_seqs,
+        context=prompter.context,
+        options=options,
+        kv_bytes_per_token=kv_cache_bytes_per_token(preprocessor.config, 4),
     )
 
 

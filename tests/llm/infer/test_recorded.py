@@ -5,7 +5,8 @@ import json
 import pytest
 
 from swift import InferArguments
-from swift.llm.infer.trained import Adapter, with_recorded
+from swift.llm.infer.trained import Adapter
+from swift.pipelines.recorded_flags import with_recorded
 
 
 @pytest.mark.parametrize(

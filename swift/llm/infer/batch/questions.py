@@ -7,7 +7,6 @@ from itertools import chain, islice
 from typing import Any, Self
 
 from swift.config.errors import UsageError
-from swift.config.infer import InferArguments
 from swift.llm.data import columns
 from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.chat import layouts
@@ -79,31 +78,36 @@ class Question:
         return json.dumps(theirs) == json.dumps(self.kept)  # As text, since NaN equals nothing.
 
 
+@dataclass(frozen=True, kw_only=True)
+class QuestionSettings(ReaderSettings):
+    val_dataset: tuple[str, ...]
+    val_dataset_sample: int | None
+    data_seed: int
+    strict: bool
+
+
 class Questions:
-    def __init__(self, args: InferArguments) -> None:
-        self.sources, self._args = (
-            [DataSource.parse(spec, args.settings(ReaderSettings)) for spec in args.val_dataset],
-            args,
-        )
-        self.parsing = ParseOptions(args.columns or {}, needs_answer=False)
+    def __init__(self, settings: QuestionSettings) -> None:
+        self.sources = [DataSource.parse(spec, settings) for spec in settings.val_dataset]
+        self._seed = settings.data_seed
+        self.parsing = ParseOptions(settings.columns or {}, needs_answer=False)
         first = [Question.of(record, self.parsing, None) for record in islice(self._all(), _LOOKED_AT)]
         if not first:
-            raise UsageError(f"{', '.join(args.val_dataset)}: there are no rows in it.")
-        if (bad := next((one for one in first if one.fault), None)) and (
-            args.strict or all(one.fault for one in first)
-        ):
-            raise UsageError(f"{bad.source}: {bad.fault}")
+            raise UsageError(f"{', '.join(settings.val_dataset)}: there are no rows in it.")
+        bad = [question for question in first if question.fault]
+        if bad and (settings.strict or len(bad) == len(first)):
+            raise UsageError(f"{bad[0].source}: {bad[0].fault}")
         self._size = sum(1 for _ in self._all())
-        self.count = min(self._size, args.val_dataset_sample or self._size)
+        self.count = min(self._size, settings.val_dataset_sample or self._size)
 
     def records(self) -> Iterator[Record]:
         if self.count == self._size:
             return self._all()
-        taken, _ = draw(self._size, self.count, 0.0, self._args.data_seed)
+        taken, _ = draw(self._size, self.count, 0.0, self._seed)
         return (record for record, copies in zip(self._all(), taken, strict=False) if copies)
 
     def _all(self) -> Iterator[Record]:
-        selections = chain.from_iterable(source.selections(0.0, self._args.data_seed) for source in self.sources)
+        selections = chain.from_iterable(source.selections(0.0, self._seed) for source in self.sources)
         return (selection.record for selection in selections for _ in range(selection.copies))
 
 

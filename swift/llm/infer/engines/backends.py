@@ -7,17 +7,17 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from swift.config.errors import UsageError
-from swift.config.infer import ServingFlags
 from swift.config.media import MediaLimits
 from swift.llm.infer.engines.splits import EngineLayout
 from swift.llm.infer.messages import Piece, Request, RequestError, Token
 from swift.llm.infer.trained import Adapter
 from swift.llm.model.loading.source import ModelSource
+from swift.llm.model.settings import LoadSettings
 from swift.system.resources import free_memory
 
 KEY = "VLLM_API_KEY"
@@ -55,7 +55,7 @@ class Backend(Protocol):
 
 @dataclass(frozen=True)
 class EngineModel:
-    flags: ServingFlags
+    load: LoadSettings
     source: ModelSource
     adapters: tuple[Adapter, ...]
     limits: MediaLimits
@@ -65,10 +65,7 @@ class EngineModel:
 @dataclass(frozen=True)
 class Transformers:
     weights: EngineModel
-
-    @property
-    def capacity(self) -> int:
-        return self.weights.flags.max_batch_size
+    capacity: int
 
     def command(self, placement: EnginePlacement) -> tuple[list[str], dict[str, str]]:
         with tempfile.NamedTemporaryFile(prefix="swift-engine-", delete=False) as file:  # The engine removes it.
@@ -85,38 +82,46 @@ class Transformers:
         return Piece(event["text"], tokens, event["finish_reason"], event["generated"])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Vllm:
+    """The fields that begin with `vllm_` are the flags of those names."""
+
     weights: EngineModel
     layout: EngineLayout
     executable: str
+    capacity: int
     context: int
-    options: Mapping[str, Any] = field(default_factory=dict)
-    """The flags that follow from the model."""
-    kv_bytes_per_token: int = 0
-
-    @property
-    def capacity(self) -> int:
-        return self.weights.flags.vllm_max_num_seqs
+    options: Mapping[str, Any]
+    """These are the options of `vllm serve` that follow from the model."""
+    kv_bytes_per_token: int
+    stall_timeout: float
+    trust_remote_code: bool
+    vllm_gpu_memory_utilization: float | None
+    vllm_enable_prefix_caching: bool | None
+    vllm_limit_mm_per_prompt: Mapping[str, Any] | None
+    vllm_enforce_eager: bool
+    vllm_disable_custom_all_reduce: bool
+    vllm_engine_kwargs: Mapping[str, Any] | None
 
     def command(self, placement: EnginePlacement) -> tuple[list[str], dict[str, str]]:
-        flags, adapters = self.weights.flags, self.weights.adapters
+        adapters = self.weights.adapters
         options: dict[str, Any] = {
             "served_model_name": _BASE,
             "host": placement.host,
             "port": placement.port,
-            "dtype": flags.torch_dtype,
+            "dtype": self.weights.load.torch_dtype,
             "tensor_parallel_size": self.layout.tensor,
             "pipeline_parallel_size": self.layout.pipeline,
             "max_model_len": self.context,
             "max_num_seqs": self.capacity,
-            "gpu_memory_utilization": flags.vllm_gpu_memory_utilization,
-            "enable_prefix_caching": flags.vllm_enable_prefix_caching,
-            "limit_mm_per_prompt": _with_numbers(flags.vllm_limit_mm_per_prompt),
-            "enforce_eager": flags.vllm_enforce_eager or None,
-            "disable_custom_all_reduce": flags.vllm_disable_custom_all_reduce or None,
-            "trust_remote_code": flags.trust_remote_code or None,
+            "gpu_memory_utilization": self.vllm_gpu_memory_utilization,
+            "enable_prefix_caching": self.vllm_enable_prefix_caching,
+            "limit_mm_per_prompt": _with_numbers(self.vllm_limit_mm_per_prompt),
+            "enforce_eager": self.vllm_enforce_eager or None,
+            "disable_custom_all_reduce": self.vllm_disable_custom_all_reduce or None,
+            "trust_remote_code": self.trust_remote_code or None,
             "generation_config": "vllm",  # Each request carries its own.
+            "quantization": "bitsandbytes" if self.weights.load.bits else None,
             **self.options,
         }
         if adapters:
@@ -133,7 +138,7 @@ class Vllm:
         if not self.weights.on_gpu:
             options |= self._for_cpus(placement)
             variables["VLLM_CPU_OMP_THREADS_BIND"] = os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-        options |= {name.replace("-", "_"): value for name, value in (flags.vllm_engine_kwargs or {}).items()}
+        options |= {name.replace("-", "_"): value for name, value in (self.vllm_engine_kwargs or {}).items()}
         # Its compilers and helpers lie beside it.
         variables["PATH"] = os.pathsep.join([os.path.dirname(self.executable), os.environ.get("PATH", os.defpath)])
         words = [word for name, value in options.items() for word in _as_words(name, value)]
@@ -142,7 +147,7 @@ class Vllm:
     def _for_cpus(self, placement: EnginePlacement) -> dict[str, Any]:
         """Left alone, each rank would claim nine tenths of the host's memory, and try the largest image for minutes."""
         options: dict[str, Any] = {"skip_mm_profiling": "mm_processor_kwargs" in self.options or None}
-        if "VLLM_CPU_KVCACHE_SPACE" not in os.environ and not self.weights.flags.vllm_gpu_memory_utilization:
+        if "VLLM_CPU_KVCACHE_SPACE" not in os.environ and not self.vllm_gpu_memory_utilization:
             needed = max(2**27, self.kv_bytes_per_token * self.context * self.capacity)
             options["kv_cache_memory_bytes"] = int(min(needed, free_memory() * placement.share / 4))
         return options
@@ -157,7 +162,7 @@ class Vllm:
         body |= {"stream_options": {"include_usage": True}, "add_special_tokens": False, "return_token_ids": True}
         body |= {"stop_token_ids": ()} if sampling.ignore_eos else {}
         body |= {"seed": None} if not sampling.temperature else {}
-        if not streaming and self.weights.flags.stall_timeout >= 60:  # Only the watch reads these, and each costs time.
+        if not streaming and self.stall_timeout >= 60:  # Only the watch reads these, and each costs time.
             body["stream_interval"] = 16
         if not prompt.media:
             return "/v1/completions", body | {"prompt": prompt.ids}
@@ -185,11 +190,9 @@ class Vllm:
         )
 
 
-def vllm_options(flags: ServingFlags, source: ModelSource, image_settings: Mapping[str, Any] | None) -> dict[str, Any]:
+def vllm_options(source: ModelSource, scales_rope: bool, image_settings: Mapping[str, Any] | None) -> dict[str, Any]:
     options: dict[str, Any] = {}
-    if flags.bits:
-        options["quantization"] = "bitsandbytes"
-    if flags.rope_scaling:
+    if scales_rope:
         config = source.config()
         text = config.get_text_config(decoder=True)
         stretched = {"rope_parameters": text.rope_parameters, "max_position_embeddings": text.max_position_embeddings}
@@ -203,8 +206,8 @@ def vllm_options(flags: ServingFlags, source: ModelSource, image_settings: Mappi
     return options
 
 
-def find_vllm(flags: ServingFlags) -> str:
-    given = flags.vllm_executable or os.environ.get("SWIFT_VLLM")
+def find_vllm(executable: str | None) -> str:
+    given = executable or os.environ.get("SWIFT_VLLM")
     places = [os.path.expanduser(given)] if given else [str(Path(sys.executable).with_name("vllm")), "vllm"]
     if found := next(filter(None, map(shutil.which, places)), None):
         return os.path.abspath(found)

@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from swift.config.infer import ServingFlags
 from swift.llm.infer.engines.backends import Backend
 from swift.llm.infer.messages import Answer, Piece, Request, RequestError
 from swift.llm.infer.supervision.faults import EngineError, Fault
-from swift.llm.infer.supervision.replica import AttemptFailure, Hosts, Replica, RequestAttempt
+from swift.llm.infer.supervision.replica import AttemptFailure, Hosts, Replica, RequestAttempt, SupervisionSettings
 
 SET_ASIDE = "request_set_aside"
 _MOST_DROPS = 3
@@ -26,8 +25,7 @@ class EnginePool:
     replicas: list[Replica]
     replica_capacity: int
     """In each replica."""
-    forgives: bool = False
-    """Restarts that a request is found to have caused do not count, so that no client can end a server."""
+    settings: SupervisionSettings
     _set_aside: dict[int, str] = field(default_factory=dict)
     _waiting: deque[tuple[RequestAttempt, asyncio.Future[Replica]]] = field(default_factory=deque)
 
@@ -57,7 +55,7 @@ class EnginePool:
                 self._set_aside[hash(request.prompt)] = (
                     f"set aside, since it has brought the engine down twice: it {attempt.why}."
                 )
-                for replica in failed_on if self.forgives else ():
+                for replica in failed_on if self.settings.serves_clients else ():
                     replica.counted_restarts -= 1
             elif drops == _MOST_DROPS or (on_piece and not on_retry and (attempt.answer.text or attempt.answer.tokens)):
                 raise RequestError(f"the engine gave no whole answer: {attempt.why}.", 500)
@@ -101,7 +99,7 @@ async def running(
     backend: Backend,
     hosts: Hosts,
     count: int,
-    flags: ServingFlags,
+    settings: SupervisionSettings,
     warmups: Sequence[Request],
     report: Callable[[Fault], None],
 ) -> AsyncIterator[EnginePool]:
@@ -121,8 +119,10 @@ async def running(
             for attempt in replica.attempts:
                 attempt.settle("engine_failed")
             await asyncio.sleep(0.1)  # For a request that has just been set aside to say so.
-            if replica.counted_restarts >= flags.max_restarts:
-                raise EngineError(fault, f"It has been restarted {flags.max_restarts} times, which is --max_restarts.")
+            if replica.counted_restarts >= settings.max_restarts:
+                raise EngineError(
+                    fault, f"It has been restarted {settings.max_restarts} times, which is --max_restarts."
+                )
             replica.restarts, replica.counted_restarts = replica.restarts + 1, replica.counted_restarts + 1
             report(fault)
             fault = await replica.start(warmups)
@@ -132,7 +132,8 @@ async def running(
     async with aiohttp.ClientSession(
         connector=connector, timeout=aiohttp.ClientTimeout(), read_bufsize=_LONGEST_LINE
     ) as http:
-        pool = EnginePool([Replica(number, backend, hosts, http, flags) for number in range(count)], backend.capacity)
+        replicas = [Replica(number, backend, hosts, http, settings) for number in range(count)]
+        pool = EnginePool(replicas, backend.capacity, settings)
         try:
             async with asyncio.TaskGroup() as group:
                 events = [asyncio.Event() for _ in pool.replicas]

@@ -11,7 +11,6 @@ from typing import Any, Literal, Protocol
 import aiohttp
 
 from swift.config.errors import UsageError
-from swift.config.infer import ServingFlags
 from swift.llm.infer.engines.backends import Backend
 from swift.llm.infer.messages import Answer, Piece, Request, RequestError
 from swift.llm.infer.supervision.faults import Fault, root_error
@@ -21,6 +20,15 @@ _PING = aiohttp.ClientTimeout(total=2)
 _EXIT_GRACE = 1.5  # For an engine that has broken a connection to die of the same cause.
 
 AttemptFailure = Literal["dropped", "engine_failed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SupervisionSettings:
+    stall_timeout: float
+    ddp_timeout: float
+    max_restarts: int
+    serves_clients: bool
+    """A server does not count the restarts that a bad request has caused, so that no client can end it."""
 
 
 @dataclass(frozen=True)
@@ -82,13 +90,13 @@ class RequestAttempt:
 
 class Replica:
     def __init__(
-        self, number: int, backend: Backend, hosts: Hosts, http: aiohttp.ClientSession, flags: ServingFlags
+        self, number: int, backend: Backend, hosts: Hosts, http: aiohttp.ClientSession, settings: SupervisionSettings
     ) -> None:
         self.number, self.ready, self.restarts = number, False, 0
         self.counted_restarts = 0
         """The restarts that count towards the limit."""
         self.attempts: set[RequestAttempt] = set()
-        self._backend, self._hosts, self._http, self._flags = backend, hosts, http, flags
+        self._backend, self._hosts, self._http, self._settings = backend, hosts, http, settings
         self._endpoint = Endpoint("", "")
         self._silence = 0.0
         self._newest_finished = 0.0  # When it began.
@@ -123,7 +131,7 @@ class Replica:
             reading.cancel()  # Which closes the connection, and so frees the slot in the engine.
 
     async def monitor(self, until: Callable[[], bool] = lambda: False) -> Fault | None:
-        before, timeout = time.monotonic(), self._flags.stall_timeout
+        before, timeout = time.monotonic(), self._settings.stall_timeout
         while not until():
             await asyncio.sleep(_POLL_INTERVAL if self.ready else _POLL_INTERVAL / 10)
             if fault := await self._check_exit(await self._hosts.poll(self.number)):
@@ -154,11 +162,11 @@ class Replica:
             now, total = time.monotonic(), sum(one.busy_seconds for one in statuses)
             if total != busy_seconds:
                 worked, busy_seconds = now, total
-            if now - worked > self._flags.stall_timeout:
+            if now - worked > self._settings.stall_timeout:
                 return await self._end_with_fault(
                     "stall", f"has done no work for {now - worked:.0f} s while starting (--stall_timeout)"
                 )
-            if now - began > self._flags.ddp_timeout:
+            if now - began > self._settings.ddp_timeout:
                 return await self._end_with_fault("stall", f"has not started in {now - began:.0f} s (--ddp_timeout)")
         return None
 

@@ -13,7 +13,6 @@ from swift.llm.model.adapters.tuning import prepare_for
 from swift.llm.model.config import kv_cache_bytes_per_token, usable_attention
 from swift.llm.model.loading.load import load_model, loading_options
 from swift.llm.model.loading.vocabulary import grow_vocabulary, vocabulary_rows
-from swift.llm.model.settings import LoadSettings
 from swift.llm.train.memory.probe import free_bytes
 
 _SHARE_FOR_THE_CACHE = 0.3  # Joining and shedding copy parts of it, and prompts need room to be read.
@@ -32,15 +31,15 @@ class _WeightFirstLinear(torch.nn.Linear):
 
 def load(weights: EngineModel, share: float) -> tuple[Any, int]:
     """Also returns how many tokens its cache may hold."""
-    flags, source = weights.flags, weights.source
-    device, dtype = torch.device("cuda:0" if weights.on_gpu else "cpu"), getattr(torch, str(flags.torch_dtype))
+    settings, source = weights.load, weights.source
+    device, dtype = torch.device("cuda:0" if weights.on_gpu else "cpu"), getattr(torch, str(settings.torch_dtype))
     options = loading_options(
-        flags.settings(LoadSettings), source.config(), device, spread=weights.on_gpu and torch.cuda.device_count() > 1
+        settings, source.config(), device, spread=weights.on_gpu and torch.cuda.device_count() > 1
     )
     options |= {"device_map": {"": device}} if weights.on_gpu and "device_map" not in options else {}
     # An adapter is added to the experts' weights, so MXFP4 is dequantized for it as it is in training.
     options["to_train"] = any(adapter.config.get("target_parameters") for adapter in weights.adapters)
-    model = load_model(source, dtype, usable_attention(flags.attn_impl, weights.on_gpu), **options)
+    model = load_model(source, dtype, usable_attention(settings.attn_impl, weights.on_gpu), **options)
     grow_vocabulary(model, source)
     room = _SHARE_FOR_THE_CACHE * free_bytes(device) * (1 if weights.on_gpu else share)
     room //= kv_cache_bytes_per_token(model.config, dtype.itemsize)
