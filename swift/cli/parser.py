@@ -63,7 +63,7 @@ def build_parser(cls: type[Flags], command: str, about: str, usage: str = _USAGE
 
 
 def sections(cls: type[Flags]) -> dict[str, list["dataclasses.Field[Any]"]]:
-    """Each flag under the title of the class that first declares it."""
+    """Groups the flags by the title of the class that first declares each."""
     left, found = {field.name: field for field in dataclasses.fields(cls)}, {}
     for section in reversed(cls.__mro__):
         if fields := [left.pop(name) for name in inspect.get_annotations(section) if name in left]:
@@ -72,7 +72,7 @@ def sections(cls: type[Flags]) -> dict[str, list["dataclasses.Field[Any]"]]:
 
 
 def describe(field: "dataclasses.Field[Any]") -> str:
-    """A flag's help, with its choices and its default."""
+    """Returns a flag's help, with its choices and its default."""
     text = str(field.metadata["help"])
     kind = without_none(field.type)
     item = get_args(kind)[0] if get_origin(kind) is tuple else kind

@@ -2,13 +2,13 @@
 
 
 class SwiftError(Exception):
-    """A failure whose message says what happened, where, and how to mend it."""
+    """Its message says what happened, where, and how to fix it."""
 
     exit_code = 1
 
 
 class UsageError(SwiftError, ValueError):
-    """Bad flags, data or placement."""
+    """The flags, the data or the placement are wrong."""
 
     exit_code = 2
 
@@ -22,7 +22,7 @@ class EndedElsewhereError(SwiftError):
 
 
 class Terminated(BaseException):
-    """SIGTERM. Like Ctrl-C it unwinds the stack, so that everything started is ended."""
+    """It is raised on SIGTERM. Like Ctrl-C it unwinds the stack, so that everything that was started is ended."""
 
 
 def first_line(error: BaseException) -> str:
@@ -30,7 +30,7 @@ def first_line(error: BaseException) -> str:
 
 
 def outcome(error: BaseException | None) -> tuple[int, str]:
-    """The exit code of a job that ends in `error`, and its last words."""
+    """Returns the exit code and the final message of a job that ends in `error`."""
     match error:
         case None:
             return 0, ""

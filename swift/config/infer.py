@@ -30,7 +30,7 @@ class TrainedFlags(ModelFlags):
         True, "Take the base model, its precision and the prompt's settings from args.json.", affects="answers"
     )
     merge_lora: bool = flag(False, "Merge the adapter into its base model, in <adapter>-merged.", affects="rounding")
-    # These have no default here, so that a flag can overrule args.json whichever value it has.
+    # These are unset by default, since a checkpoint's args.json supplies them.
     bnb_4bit_quant_type: Literal["nf4", "fp4"] | None = flag(  # type: ignore[assignment]
         None, "The 4-bit number format. Unset: as in training, or else nf4.", affects="weights"
     )
@@ -55,14 +55,16 @@ class SamplingFlags(Flags):
         None, "0 is greedy. Unset: as in generation_config.json.", affects="answers", at_least=0
     )
     top_k: int | None = flag(
-        None, "Sample among this many tokens; 0 for all. Unset: likewise.", affects="answers", at_least=-1
+        None, "Top-k sampling; 0 for all tokens. Unset: as in generation_config.json.", affects="answers", at_least=-1
     )
     top_p: float | None = flag(
-        None, "Sample within this much probability. Unset: likewise.", affects="answers", above=0
+        None, "Nucleus sampling. Unset: as in generation_config.json.", affects="answers", above=0
     )
-    repetition_penalty: float | None = flag(None, "1 is none. Unset: likewise.", affects="answers", above=0)
+    repetition_penalty: float | None = flag(
+        None, "1 is no penalty. Unset: as in generation_config.json.", affects="answers", above=0
+    )
     stop_words: tuple[str, ...] = flag(
-        (), "More texts that end an answer. `infer` leaves them in it.", affects="answers"
+        (), "More strings that end an answer. `infer` keeps them in the answer.", affects="answers"
     )
     enable_thinking: bool | None = flag(
         None, "Passed to the chat template. Unset: as in training, or its own default.", affects="answers"
@@ -72,7 +74,7 @@ class SamplingFlags(Flags):
     )
     reasoning_parser: str | None = flag(
         None,
-        "Any name means separate_reasoning: markers come from the model.",
+        "Any name turns on separate_reasoning; the markers come from the model.",
         affects="answers",
         aliases=("vllm_reasoning_parser",),
     )
@@ -80,16 +82,9 @@ class SamplingFlags(Flags):
         None, "Token limit of a prompt. Unset: the model's limit.", affects="answers", at_least=1
     )
     truncation_strategy: Literal["delete", "left", "right"] = flag(
-        "delete",
-        "What happens to a prompt over max_length: it gets an error, or is cut on that side.",
-        affects="answers",
+        "delete", "A prompt over max_length gets an error, or is cut on that side.", affects="answers"
     )
-    seed: int = flag(
-        42,
-        "Seed of sampling. In `infer` each row has its own, made of this and its number.",
-        affects="answers",
-        at_least=0,
-    )
+    seed: int = flag(42, "Sampling seed. `infer` derives one per row from it.", affects="answers", at_least=0)
     num_beams: int = unsupported("there is no beam search", harmless=1)
 
     def __post_init__(self) -> None:
@@ -108,7 +103,7 @@ class EngineFlags(Flags):
 
     infer_backend: Literal["transformers", "vllm"] = flag(
         "transformers",
-        "What generates.",
+        "The engine that generates.",
         affects="rounding",
         spellings={"pt": "transformers", "huggingface": "transformers"},
     )
@@ -119,17 +114,17 @@ class EngineFlags(Flags):
         None, "The vllm command, which may be another environment's; also SWIFT_VLLM.", affects="nothing"
     )
     vllm_tensor_parallel_size: int = flag(
-        1, "GPUs that share each layer.", affects="rounding", aliases=("tensor_parallel_size",), at_least=1
+        1, "Tensor parallel GPUs per replica.", affects="rounding", aliases=("tensor_parallel_size",), at_least=1
     )
     vllm_pipeline_parallel_size: int = flag(
-        1, "Stages of layers.", affects="nothing", aliases=("pipeline_parallel_size",), at_least=1
+        1, "Pipeline parallel stages.", affects="nothing", aliases=("pipeline_parallel_size",), at_least=1
     )
     vllm_data_parallel_size: int | None = flag(
         None, "Replicas. Unset: as many as the devices hold.", affects="nothing", at_least=1
     )
     vllm_gpu_memory_utilization: float | None = flag(
         None,
-        "Share of each GPU's memory. Unset: vLLM's own.",
+        "Share of each GPU's memory. Unset: vLLM's default.",
         affects="nothing",
         aliases=("gpu_memory_utilization", "vllm_gpu_util"),
         above=0,
@@ -151,22 +146,23 @@ class EngineFlags(Flags):
         None, 'Most media in a prompt, as in {"image": 2}.', affects="validation", aliases=("limit_mm_per_prompt",)
     )
     vllm_enable_prefix_caching: bool | None = flag(
-        None, "Unset: vLLM's own.", affects="rounding", aliases=("enable_prefix_caching",)
+        None,
+        "Reuse the KV cache of shared prefixes. Unset: vLLM's default.",
+        affects="rounding",
+        aliases=("enable_prefix_caching",),
     )
     vllm_disable_custom_all_reduce: bool = flag(
-        False, "Use NCCL alone.", affects="rounding", aliases=("disable_custom_all_reduce",)
+        False, "Use only NCCL for all-reduce.", affects="rounding", aliases=("disable_custom_all_reduce",)
     )
     vllm_engine_kwargs: Mapping[str, Any] | None = flag(
         None, 'More flags for `vllm serve`, as in {"block_size": 32}.', affects="rounding"
     )
-    max_restarts: int = flag(
-        3, "Times that an engine is started again after it dies or stalls.", affects="nothing", at_least=0
-    )
+    max_restarts: int = flag(3, "Restarts of an engine that dies or stalls.", affects="nothing", at_least=0)
     output_dir: str | None = flag(
         None, "Folder for the engines' logs. Unset: a temporary one, kept after a fault.", affects="nothing"
     )
     dry_run: bool = flag(
-        False, "Check the flags and the split, and print the plan. It needs only config.json.", affects="nothing"
+        False, "Check the flags and the layout, and print the plan. It needs only config.json.", affects="nothing"
     )
     vllm_max_lora_rank: int | None = needless("the limit is set from the adapter")
     device_map: str | None = needless("each replica has its own GPUs, and a single one spreads the layers over all")
@@ -180,10 +176,7 @@ class ServingFlags(LaunchFlags, EngineFlags, SamplingFlags, ReadingFlags, Traine
     """What `infer` and `deploy` share."""
 
     stall_timeout: float = flag(
-        180.0,
-        "Seconds with no token, or no work while starting, before an engine is ended.",
-        affects="nothing",
-        above=0,
+        180.0, "Seconds without progress before an engine is ended.", affects="nothing", above=0
     )
     ddp_timeout: float = flag(
         1800.0, "Seconds that an engine may take to start, even if it is working.", affects="nothing", above=0
@@ -207,9 +200,7 @@ class ServingFlags(LaunchFlags, EngineFlags, SamplingFlags, ReadingFlags, Traine
         return not self.on_vllm or str((self.vllm_limit_mm_per_prompt or {}).get("image")) != "0"
 
     def idle_flags(self) -> list[str]:
-        of_vllm = [
-            name for name in self.__dataclass_fields__ if name.startswith("vllm_") and name != "vllm_max_lora_rank"
-        ]
+        of_vllm = [name for name in vars(self) if name.startswith("vllm_") and name != "vllm_max_lora_rank"]
         return super().idle_flags() + self.without_effect(
             (not self.on_vllm, "without --infer_backend vllm", " ".join(of_vllm)),
             (self.on_vllm, "with vLLM, which chooses its own kernels", "attn_impl experts_impl"),
@@ -238,9 +229,11 @@ class InferArguments(ServingFlags):
     result_path: str | None = flag(
         None, "A JSONL file. Unset: infer_result/<time>.jsonl, in the checkpoint or result/.", affects="nothing"
     )
-    metric: Literal["acc", "rouge"] | None = flag(None, "Score the answers against the rows' own.", affects="nothing")
+    metric: Literal["acc", "rouge"] | None = flag(
+        None, "Score the answers against the rows' labels.", affects="nothing"
+    )
     logprobs: bool = flag(False, "Record each token's log-probability.", affects="answers")
-    top_logprobs: int = flag(0, "And those of this many likeliest tokens.", affects="answers", at_least=0, below=21)
+    top_logprobs: int = flag(0, "Also record this many likeliest tokens.", affects="answers", at_least=0, below=21)
     stream: bool | None = flag(
         None, "Print answers as they come, one row at a time. Unset: only in a chat.", affects="nothing"
     )
@@ -261,20 +254,16 @@ class DeployArguments(ServingFlags):
     """The server"""
 
     host: str = flag("127.0.0.1", "The address to listen at; 0.0.0.0 for all.", affects="nothing")
-    port: int | None = flag(None, "Also API_PORT. Unset: 8000.", affects="nothing", at_least=0, below=65536)
+    port: int | None = flag(None, "The port; also API_PORT. Unset: 8000.", affects="nothing", at_least=0, below=65536)
     served_model_name: str | None = flag(
         None, "The model's id in requests. Unset: the last part of its name.", affects="nothing"
     )
     api_key: str | None = flag(
         None, "The bearer key of every route but /health; API_KEY is safer.", affects="nothing", secret=True
     )
-    max_logprobs: int = flag(
-        20, "Most alternatives that a request may ask for.", affects="nothing", at_least=0, below=21
-    )
-    max_queue: int = flag(
-        1024, "Answers that may wait for a place in an engine. More get 429.", affects="nothing", at_least=0
-    )
-    max_request_mb: float = flag(32.0, "MiB in a request's body. More gets 413.", affects="nothing", above=0)
+    max_logprobs: int = flag(20, "Largest top_logprobs of a request.", affects="nothing", at_least=0, below=21)
+    max_queue: int = flag(1024, "Answers that may queue. More get 429.", affects="nothing", at_least=0)
+    max_request_mb: float = flag(32.0, "Largest request in MiB. More gets 413.", affects="nothing", above=0)
     allow_media_urls: bool = flag(False, "Let requests make this machine fetch images by URL.", affects="nothing")
     verbose: bool = flag(True, "Print a line for each request, without its text.", affects="nothing")
     log_interval: int | None = needless("/metrics has the statistics")
@@ -291,7 +280,7 @@ class DeployArguments(ServingFlags):
 class ExportArguments(TrainedFlags):
     """The merged folder"""
 
-    output_dir: str | None = flag(None, "Where it goes. Unset: <adapter>-merged.", affects="nothing")
+    output_dir: str | None = flag(None, "The merged folder. Unset: <adapter>-merged.", affects="nothing")
     exist_ok: bool = flag(False, "Replace the model in a folder that exists.", affects="nothing")
     max_shard_size: str = flag(
         "5GB", "Size of each file of weights, and about the memory that merging takes.", affects="nothing"

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -14,7 +15,7 @@ _BOOLEANS = {
 
 
 def without_none(annotation: Any) -> Any:
-    """`X` for `X | None`, and any other annotation as it is."""
+    """Returns `X` for `X | None`, and any other annotation as it is."""
     if get_origin(annotation) in (Union, UnionType):
         (annotation,) = (option for option in get_args(annotation) if option is not NoneType)
     return annotation
@@ -53,20 +54,16 @@ def _number(value: Any) -> float:
 
 
 def _integer(value: Any) -> int:
-    try:
+    with suppress(ValueError):
         return int(str(value))
-    except ValueError:
-        pass
-    try:
-        if _number(value).is_integer():  # 1e3
-            return int(_number(value))
-    except ValueError:
-        pass
+    with suppress(ValueError):
+        if (number := _number(value)).is_integer():  # This accepts 1e3.
+            return int(number)
     raise ValueError("a whole number")
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, Mapping):  # A flag that takes a word or JSON, with the JSON written as YAML.
+    if isinstance(value, Mapping):  # Some flags take a word or JSON, and a YAML file may give the JSON as a mapping.
         return json.dumps(value)
     if isinstance(value, bool) or not isinstance(value, str | int | float | os.PathLike):
         raise ValueError("text")

@@ -29,8 +29,15 @@ from swift.pipelines.terminal import Terminal
 from swift.system.files import cannot_write, draft_folder, read_json, sync, write_json
 from swift.system.text import without_secrets
 
-_OF_A_MODEL = ("*.safetensors", "*.index.json", "pytorch_model*.bin", "*_config.json", "tokenizer.*", "chat_template.*")
-_OF_READING = ("system", "use_chat_template", "agent_template")
+_MODEL_FILES = (
+    "*.safetensors",
+    "*.index.json",
+    "pytorch_model*.bin",
+    "*_config.json",
+    "tokenizer.*",
+    "chat_template.*",
+)
+_PROMPT_FLAGS = ("system", "use_chat_template", "agent_template")
 _RAW_TEXT = "The model was trained on raw text. In other programs, prompt it with no chat template."
 
 
@@ -45,7 +52,7 @@ def export(args: ExportArguments) -> Path:
 
 
 def merged_copy(flags: TrainedFlags, adapter: Adapter, terminal: Terminal) -> Path:
-    """An earlier one serves, if it was made of the same weights."""
+    """Returns the merged folder. An earlier one is reused if it was made from the same weights."""
     names = [field.name for field in fields(TrainedFlags) if not field.name.startswith("quant_")]
     args = ExportArguments(**{name: getattr(flags, name) for name in names})
     target = _target(args, adapter)
@@ -92,7 +99,7 @@ def _merge(given: ExportArguments, adapter: Adapter, terminal: Terminal) -> Path
 def _write_model(args: ExportArguments, source: ModelSource, adapter: Adapter, folder: Path) -> None:
     import torch
 
-    from swift.llm.model.adapters.merge import Merger  # slow to import
+    from swift.llm.model.adapters.merge import Merger  # This is slow to import.
 
     if quantized_by(source.config()):
         raise UsageError(f"{source.name} is quantized, and cannot be merged into. Give the original as --model.")
@@ -103,8 +110,8 @@ def _write_model(args: ExportArguments, source: ModelSource, adapter: Adapter, f
 
 
 def _write_prompting(args: ExportArguments, source: ModelSource, recorded: dict[str, Any], folder: Path) -> list[str]:
-    """Writes the tokenizer and the stop tokens. Returns what a caller must know that they cannot hold."""
-    given = {name: recorded[name] for name in _OF_READING if recorded.get(name) is not None}
+    """Writes the tokenizer and the stop tokens. Returns notices about the prompting that they cannot express."""
+    given = {name: recorded[name] for name in _PROMPT_FLAGS if recorded.get(name) is not None}
     reading = ReadingFlags(**given)
     preprocessor = Preprocessor.of(source, args.media_limits, chats=reading.use_chat_template)
     stops: tuple[str, ...] = ()
@@ -129,7 +136,7 @@ def _move_into_place(draft: Path, target: Path) -> None:
     sync(target.parent)
     if earlier:
         for path in list(earlier.iterdir()):
-            if not any(map(path.match, _OF_A_MODEL)) and not (target / path.name).exists():
+            if not any(map(path.match, _MODEL_FILES)) and not (target / path.name).exists():
                 path.rename(target / path.name)
         shutil.rmtree(earlier)
 
@@ -140,10 +147,6 @@ def _target(args: ExportArguments, adapter: Adapter) -> Path:
 
 def _origin(given: ExportArguments, adapter: Adapter) -> str:
     args = with_recorded(given, adapter, quantized=False)
-    facts = [
-        weights_identity(source_for(args, None).folder),
-        weights_identity(adapter.folder),
-        args.torch_dtype,
-        args.rope_scaling,
-    ]
+    weights = [weights_identity(folder) for folder in (source_for(args, None).folder, adapter.folder)]
+    facts = [*weights, args.torch_dtype, args.rope_scaling]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]

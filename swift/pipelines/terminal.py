@@ -68,7 +68,7 @@ class Terminal(logging.Handler):
                 raise
 
     def _console(self, stream: TextIO) -> Console:
-        with suppress(OSError, AttributeError):  # a notebook's or a test's stream has no descriptor
+        with suppress(OSError, AttributeError):  # A notebook's or a test's stream has no descriptor.
             if stream.fileno() in (1, 2):
                 own = os.fdopen(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="replace")
                 stream = self._stack.enter_context(own)

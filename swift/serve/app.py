@@ -1,4 +1,4 @@
-"""The routes, and the rules that every request meets."""
+"""The HTTP routes, with the authentication, the limits and the error handling that they share."""
 
 import asyncio
 import hmac
@@ -57,11 +57,11 @@ class _Routes:
         self, pool: EnginePool, models: Mapping[str, Prompter], settings: ServerSettings, log: Callable[[str], None]
     ) -> None:
         self._pool, self._models, self._settings, self._log = pool, models, settings, log
-        self._started, self._under_way, self.metrics = int(time.time()), 0, ServerMetrics(pool)
+        self._started, self._in_flight, self.metrics = int(time.time()), 0, ServerMetrics(pool)
 
     @web.middleware
     async def handle_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        began, status = time.monotonic(), 499  # The client has left.
+        began, status = time.monotonic(), 499  # The status stays 499 if the client leaves.
         try:
             try:
                 self._check_key(request)
@@ -101,13 +101,10 @@ class _Routes:
         conversation = parse_conversation(row, prompter.system, ParseOptions(needs_answer=False))
         parser_for = partial(prompter.parser, conversation, separates=body.separate_reasoning)
         replies = ChatReplies(name, body.logprobs, parser_for, None if body.parallel_tool_calls else 1)
-        overrides = {
-            "max_tokens": body.max_completion_tokens or body.max_tokens,
-            "logprobs": body.top_logprobs if body.logprobs else None,
-        }
-        return await self._reply(
-            request, body, replies, prompter, [partial(prompter.of_conversation, conversation)], overrides
-        )
+        logprobs = body.top_logprobs if body.logprobs else None
+        overrides = {"max_tokens": body.max_completion_tokens or body.max_tokens, "logprobs": logprobs}
+        makers = [partial(prompter.of_conversation, conversation)]
+        return await self._reply(request, body, replies, prompter, makers, overrides)
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
         body = CompletionBody.read(await read_body(request))
@@ -133,9 +130,9 @@ class _Routes:
             raise RequestError(f"At most {self._settings.max_logprobs} alternatives are given for a token.")
         if count > most:
             raise RequestError(f"The request asks for {count} answers, and the server takes {most} at once.")
-        if self._under_way + count > most:
+        if self._in_flight + count > most:
             raise RequestError("The queue is full. Try again later.", 429, "rate_limit_exceeded")
-        self._under_way += count
+        self._in_flight += count
         try:
             prompts = replies.prompts = [await asyncio.to_thread(make) for make in makers]
             asked = _requests(body, prompter, prompts, overrides, replies.head["id"])
@@ -144,7 +141,7 @@ class _Routes:
             answers = await self._answers(asked)
             return web.json_response(replies.whole(answers, self._usage(prompts, answers)))
         finally:
-            self._under_way -= count
+            self._in_flight -= count
 
     async def _answers(
         self, asked: list[Request], on_piece: Callable[[int, Piece], None] | None = None
@@ -162,7 +159,7 @@ class _Routes:
     async def _stream(
         self, request: web.Request, replies: Replies, asked: list[Request], prompts: list[Prompt], with_usage: bool
     ) -> web.StreamResponse:
-        """The status waits for the first token, so that an early failure gets its own."""
+        """The response begins only with the first token, so that an early failure still gets its own HTTP status."""
         pieces = asyncio.Queue[tuple[int, Piece] | None]()
         answering = asyncio.ensure_future(self._answers(asked, lambda *pair: pieces.put_nowait(pair)))
         answering.add_done_callback(lambda _: pieces.put_nowait(None))
@@ -195,10 +192,8 @@ class _Routes:
 
     def _check_key(self, request: web.Request) -> None:
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        wanted = self._settings.api_key
-        is_right = scheme.lower() == "bearer" and hmac.compare_digest(
-            key.encode(errors="replace"), (wanted or "").encode()
-        )
+        wanted = (self._settings.api_key or "").encode()
+        is_right = scheme.lower() == "bearer" and hmac.compare_digest(key.encode(errors="replace"), wanted)
         if wanted and request.path != "/health" and not is_right:
             raise RequestError("The API key is missing or wrong.", 401, "invalid_api_key")
 
@@ -219,10 +214,8 @@ def _requests(
     overrides |= body.model_dump(
         include={"temperature", "repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos"}
     )
-    overrides["stop"] = (
-        *prompter.sampling.stop,
-        *filter(None, [body.stop] if isinstance(body.stop, str) else body.stop),
-    )
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop
+    overrides["stop"] = (*prompter.sampling.stop, *filter(None, stops))
     overrides["top_k"] = body.top_k and min(max(0, body.top_k), len(prompter.preprocessor.tokenizer))
     overrides["top_p"] = None if body.top_p is None else max(body.top_p, 1e-6)
     seeds = [None if body.seed is None else (body.seed + index) % 2**63 for index in range(body.n)]

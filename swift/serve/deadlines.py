@@ -1,4 +1,4 @@
-"""Closes the connections of clients that stall. The time that an engine takes counts against no deadline."""
+"""Closes the connections of clients that stall. The time that an engine takes counts against no timeout."""
 
 import asyncio
 import socket
@@ -12,7 +12,7 @@ from aiohttp import web
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 STALL_TIMEOUT = 30.0
-"""Seconds to send a request's headers, and to take more of a reply that is waiting."""
+"""A client has this many seconds to send its headers, and to read more of a reply that is waiting."""
 BODY_TIMEOUT = 45.0
 _CHECKS_PER_TIMEOUT = 30
 _SEND_BUFFER_BYTES = 2**15
@@ -27,7 +27,7 @@ class _Connection:
 
 
 class ClientTimeouts:
-    """aiohttp has no deadline for a write, and only its recent releases have one for a connection's first headers."""
+    """aiohttp has no timeout for a write, and only its recent releases have one for a connection's first headers."""
 
     def __init__(self) -> None:
         self._connections: dict[asyncio.Transport, _Connection] = {}

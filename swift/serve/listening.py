@@ -1,4 +1,4 @@
-"""Runs an application on a socket, with deadlines for its clients."""
+"""Runs an application on a socket, with timeouts for its clients."""
 
 import resource
 import socket
@@ -9,15 +9,15 @@ from aiohttp import web
 
 from swift.serve.deadlines import ClientTimeouts, limit_send_buffers
 
-_TO_FINISH = 5.0  # Seconds for the requests under way, when the server is stopped.
+_SHUTDOWN_TIMEOUT = 5.0  # Requests in flight get this many seconds to finish when the server is stopped.
 _OPEN_FILES = 2**16
 
 
 async def listen(app: web.Application, listener: socket.socket, on_ready: Callable[[str], None]) -> None:
     """Serves until it is cancelled. `on_ready` is given the server's URL."""
-    deadlines = ClientTimeouts()
-    app.middlewares.insert(0, deadlines.track)
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_TO_FINISH)
+    timeouts = ClientTimeouts()
+    app.middlewares.insert(0, timeouts.track)
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_SHUTDOWN_TIMEOUT)
     await runner.setup()
     try:
         _allow_more_connections()
@@ -26,7 +26,7 @@ async def listen(app: web.Application, listener: socket.socket, on_ready: Callab
         await (site := web.SockSite(runner, listener, backlog=1024)).start()
         on_ready(site.name)
         assert runner.server is not None
-        await deadlines.enforce(runner.server)
+        await timeouts.enforce(runner.server)
     finally:
         await runner.cleanup()
 

@@ -1,4 +1,4 @@
-"""`/metrics`, in Prometheus' format."""
+"""Serves `/metrics` in Prometheus' format."""
 
 from functools import partial
 

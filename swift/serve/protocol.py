@@ -1,4 +1,4 @@
-"""What a request may hold. A field that asks for something absent is refused, and never passed over."""
+"""Validates request bodies. A field that asks for an unsupported feature is refused, and never ignored."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -31,7 +31,7 @@ class _Common(BaseModel):
     ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    # These say nothing of the answer, or have the one value that asks for nothing.
+    # These fields do not affect the answer, or accept only the value that asks for nothing.
     user: str | None = None
     metadata: dict[str, Any] | None = None
     store: Literal[False] = False

@@ -1,4 +1,4 @@
-"""Answers in OpenAI's shapes, whole or in chunks."""
+"""Formats answers as OpenAI's API does, whole or in chunks."""
 
 import time
 import uuid
@@ -14,9 +14,9 @@ _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class Replies:
-    """For `/v1/completions`."""
+    """Formats the replies of `/v1/completions`."""
 
-    prefix, of_whole, of_chunk = "cmpl", "text_completion", "text_completion"
+    prefix, whole_type, chunk_type = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, model: str, logprobs: bool) -> None:
         self.head: Json = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
@@ -26,14 +26,11 @@ class Replies:
 
     def whole(self, answers: Sequence[Answer], usage: Json) -> Json:
         pieces = (Piece(answer.text, tuple(answer.tokens), answer.finish_reason) for answer in answers)
-        return self.head | {
-            "object": self.of_whole,
-            "choices": [self.choice(*pair) for pair in enumerate(pieces)],
-            "usage": usage,
-        }
+        choices = [self.choice(*pair) for pair in enumerate(pieces)]
+        return self.head | {"object": self.whole_type, "choices": choices, "usage": usage}
 
     def chunk(self, choices: list[Json], **more: Any) -> Json:
-        return self.head | {"object": self.of_chunk, "choices": choices, **more}
+        return self.head | {"object": self.chunk_type, "choices": choices, **more}
 
     def choice(self, index: int, piece: Piece) -> Json:
         scored = self._scored(index, piece.tokens) if self._logprobs else None
@@ -56,7 +53,7 @@ class Replies:
 
 
 class ChatReplies(Replies):
-    prefix, of_whole, of_chunk = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    prefix, whole_type, chunk_type = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(
         self, model: str, logprobs: bool, parser_for: Callable[[Prompt], ReplyParser], most_calls: int | None
@@ -88,12 +85,8 @@ class ChatReplies(Replies):
     def _choice(self, index: int, piece: Piece, reply: Reply) -> Json:
         reason = "tool_calls" if reply.calls and piece.finish_reason == "stop" else piece.finish_reason
         scored = as_openai_logprobs(piece.tokens) if self._logprobs else None
-        return {
-            "index": index,
-            "message": reply.as_openai(self._most_calls),
-            "logprobs": scored,
-            "finish_reason": reason,
-        }
+        message = reply.as_openai(self._most_calls)
+        return {"index": index, "message": message, "logprobs": scored, "finish_reason": reason}
 
 
 def error_body(message: str, status: int, code: str | None = None) -> Json:

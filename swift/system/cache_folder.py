@@ -1,4 +1,4 @@
-"""Where things are kept between runs."""
+"""Locates the folder in which files are cached between runs."""
 
 import os
 from pathlib import Path

@@ -10,18 +10,18 @@ _LARGEST_MMAP_THRESHOLD = 32 * 2**20
 
 @contextmanager
 def returning_freed_tensors() -> Iterator[None]:
-    """A whole weight is freed just after its shard is made. On the heap each would leave a hole: a model a rank."""
+    """Maps large blocks separately. On the heap, each weight that is freed after sharding would leave a hole."""
     _set(_MMAP_THRESHOLD, 2**18)
     try:
         yield
-    finally:  # Once set, the thresholds no longer adapt, so they go to where adapting would end.
+    finally:  # Thresholds that were set no longer adapt, so they are left at their upper limits.
         _set(_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
         _set(_TRIM_THRESHOLD, 2 * _LARGEST_MMAP_THRESHOLD)
 
 
 @contextmanager
 def reusing_freed_tensors() -> Iterator[None]:
-    """Each pass frees what the next one needs. Handed back, every page would be faulted in anew."""
+    """Keeps freed memory for the next micro-batch, which would otherwise fault every page in again."""
     _set(_MMAP_MAX, 0)
     _set(_TRIM_THRESHOLD, 2**31 - 1)
     try:
@@ -32,5 +32,5 @@ def reusing_freed_tensors() -> Iterator[None]:
 
 
 def _set(option: int, value: int) -> None:
-    with suppress(AttributeError):  # Another C library.
+    with suppress(AttributeError):  # Other C libraries have no mallopt.
         ctypes.CDLL(None).mallopt(option, value)

@@ -1,4 +1,4 @@
-"""Makes text that came from outside fit to show or keep."""
+"""Makes untrusted text safe to print or to record."""
 
 import json
 import re
@@ -13,7 +13,7 @@ _URL = re.compile(r"(?P<scheme>\b\w+://)(?P<login>[^/\s]*@)?(?P<place>[^?\s]*)(?
 
 
 def printable(text: str) -> str:
-    """Spells out whatever a terminal would act on, but for line ends and tabs."""
+    """Escapes the characters that a terminal would act on, except line ends and tabs."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -24,7 +24,7 @@ def json_line(value: Any, indent: int | None = None) -> str:
 
 
 def without_secrets(value: Any, name: str = "") -> Any:
-    """Goes by the names of keys, and by the two parts of a URL that carry credentials."""
+    """Hides the values of keys that are named like secrets, and removes the login and the query of URLs."""
     if isinstance(value, Mapping) and name != "columns":  # A column may well be called answer_key.
         return {key: without_secrets(item, str(key)) for key, item in value.items()}
     if isinstance(value, list | tuple):

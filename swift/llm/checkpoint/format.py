@@ -1,9 +1,9 @@
-"""A checkpoint folder: how one is committed, recognised as whole, and pruned."""
+"""Commits checkpoint folders atomically, checks that they are whole, and prunes them."""
 
 import json
 import shutil
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,11 @@ MANIFEST = "manifest.json"
 JOB = "job.json"
 OPTIMIZER = "optimizer"
 FOREIGN_OPTIMIZER = "optimizer.pt"
-_UNREADABLE = (ValueError, KeyError, TypeError, AttributeError, OSError)
 
 
 @dataclass(frozen=True)
 class TrainerState:
-    """`trainer_state.json`. The first fields are named as transformers' Trainer names them."""
+    """This is `trainer_state.json`. Its first fields are named as transformers' Trainer names them."""
 
     global_step: int = 0
     max_steps: int = 0
@@ -39,8 +38,8 @@ class TrainerState:
     ranks: int = 0
     data_fingerprint: str = ""
     first_started: str = ""
-    data_restart: int = 0  # the step after which the rows began anew
-    rows_left_out: int = 0  # of each epoch
+    data_restart: int = 0  # The data began again after this step.
+    rows_left_out: int = 0  # This many rows are left out of each epoch.
     saves_without_gain: int = 0
     skipped_in_a_row: int = 0
     loss_scale: dict[str, Any] | None = None
@@ -48,7 +47,7 @@ class TrainerState:
 
 @dataclass(frozen=True)
 class JobRecord:
-    """`job.json`. It is empty for a checkpoint that has no such file."""
+    """This is `job.json`. It is empty for a checkpoint that has no such file."""
 
     identity: dict[str, Any] = field(default_factory=dict)
     non_finite_steps: list[int] = field(default_factory=list)
@@ -74,7 +73,7 @@ def read_checkpoint(folder: Path, weights_only: bool = False) -> Checkpoint:
         raise UsageError(f"There is no checkpoint folder {folder}.")
     if not (folder / MANIFEST).is_file():
         raise DamagedError(folder, f"it has no {MANIFEST}, so it is unfinished or holds no weights")
-    try:
+    with _reading_records(folder):
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format_version"] > FORMAT_VERSION:
             raise UsageError(f"{folder} has format {manifest['format_version']}. Upgrade swift-lockstep to read it.")
@@ -83,16 +82,12 @@ def read_checkpoint(folder: Path, weights_only: bool = False) -> Checkpoint:
                 continue
             if fault := FileFacts(size, manifest.get("samples", {}).get(name)).fault_of(folder / name):
                 raise DamagedError(folder, f"{name} {fault}")
-    except UsageError:
-        raise
-    except _UNREADABLE as error:
-        raise DamagedError(folder, f"its records cannot be read ({error!r})") from None
     return read_records(folder)
 
 
 def read_records(folder: Path) -> Checkpoint:
     """Does not look at the weights, which may be damaged."""
-    try:
+    with _reading_records(folder):
         job = JobRecord()
         if (folder / JOB).exists():
             saved = json.loads((folder / JOB).read_bytes())
@@ -101,20 +96,26 @@ def read_records(folder: Path) -> Checkpoint:
             job = JobRecord(dict(saved["identity"]), list(saved["non_finite_steps"]))
         state = TrainerState(**json.loads((folder / "trainer_state.json").read_bytes()))
         return Checkpoint(folder, state, dict(json.loads((folder / "args.json").read_bytes())), job)
+
+
+@contextmanager
+def _reading_records(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except UsageError:
         raise
-    except _UNREADABLE as error:
+    except (ValueError, KeyError, TypeError, AttributeError, OSError) as error:
         raise DamagedError(folder, f"its records cannot be read ({error!r})") from None
 
 
 def is_foreign(folder: Path) -> bool:
-    """Whether ms-swift, transformers' Trainer or PEFT wrote these weights."""
+    """Says whether ms-swift, transformers' Trainer or PEFT wrote these weights."""
     has_weights = (folder / "adapter_config.json").is_file() or (folder / "config.json").is_file()
     return has_weights and not (folder / MANIFEST).exists() and not any(folder.glob("optimizer/*.safetensors"))
 
 
 def read_foreign(folder: Path) -> Checkpoint | None:
-    """None where it records no step."""
+    """Returns None for a checkpoint that records no step."""
     if not (path := folder / "trainer_state.json").is_file():
         return None
     if not (weights := [*folder.glob("*model*.safetensors"), *folder.glob("*_model*.bin")]):
@@ -142,7 +143,7 @@ def step_of(checkpoint: Path) -> int:
 
 
 def stage(checkpoint: Path) -> Path:
-    """A hidden folder to fill. Its name is new each time, since a rank that was cut off may still be writing."""
+    """Makes a hidden folder to fill. Its name is new each time, since a rank that was cut off may still be writing."""
     staging = hidden_beside(checkpoint)
     try:
         staging.mkdir()
@@ -196,9 +197,9 @@ def link(name: str, checkpoint: Path) -> None:
 def prune(checkpoints: list[Path], limit: int | None, best: Path | None, spared: Collection[Path] = ()) -> list[Path]:
     """Removes the oldest until `limit` are left, but never the newest, the best or a spared one. Returns those kept."""
     excess = max(0, len(checkpoints) - limit) if limit and limit > 0 else 0
-    doomed = [folder for folder in checkpoints[:-1] if folder != best and folder not in spared][:excess]
-    for folder in doomed:
+    removed = [folder for folder in checkpoints[:-1] if folder != best and folder not in spared][:excess]
+    for folder in removed:
         if folder.exists():
             hidden = folder.rename(hidden_beside(folder, "pruned"))
-            shutil.rmtree(hidden, ignore_errors=True)  # never half there under its name
-    return [folder for folder in checkpoints if folder not in doomed]
+            shutil.rmtree(hidden, ignore_errors=True)  # The rename keeps a half-deleted checkpoint from being found.
+    return [folder for folder in checkpoints if folder not in removed]

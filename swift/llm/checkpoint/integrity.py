@@ -1,11 +1,12 @@
-"""Whether files on disk are what was written."""
+"""Checks that the files on disk are what was written."""
 
-import json
 import os
 import zipfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
 
 _SAMPLE_BYTES, _SAMPLES = 2**16, 256
 
@@ -14,7 +15,7 @@ _SAMPLE_BYTES, _SAMPLES = 2**16, 256
 class FileFacts:
     size: int
     sample: int | None = None
-    """Only for tensors: people edit the small files."""
+    """Only tensor files have this checksum, since people edit the small files."""
 
     @classmethod
     def of(cls, path: Path) -> "FileFacts":
@@ -29,21 +30,18 @@ class FileFacts:
 
 
 def is_cut_short(path: Path) -> bool:
-    """For other programs' checkpoints, which have no manifest. Both formats record their own length."""
+    """Checks a file of another program's checkpoint, which has no manifest. Both formats record their own length."""
     if path.suffix != ".safetensors":
         return not zipfile.is_zipfile(path)
     try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(min(length, 10**8)))
-        ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]
-        return bool(path.stat().st_size < 8 + length + max(ends, default=0))
-    except (ValueError, LookupError, TypeError, AttributeError):
+        with safe_open(path, "numpy"):
+            return False
+    except SafetensorError:
         return True
 
 
 def sampled_checksum(path: Path) -> int:
-    """A CRC-32 of the whole of a small file, and of evenly spaced blocks of a large one, which takes no time."""
+    """Returns a CRC-32 of the whole of a small file, or of evenly spaced blocks of a large one, which is fast."""
     checksum = 0
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size

@@ -1,6 +1,5 @@
 """Finds the newest whole checkpoint of a run, or of all the runs in an output folder."""
 
-import json
 import logging
 import re
 from collections.abc import Callable, Iterable
@@ -10,12 +9,13 @@ from pathlib import Path
 from swift.config.errors import UsageError
 from swift.llm.checkpoint.format import DamagedError, is_foreign, read_checkpoint, read_foreign, step_of
 from swift.llm.checkpoint.run_folder import version_of
+from swift.system.files import read_json
 
 logger = logging.getLogger(__name__)
 
 
 def candidates(folder: Path, wanted: Callable[[Path], bool] = lambda _: True) -> list[Path]:
-    """Newest first: by run, and then by step."""
+    """Lists the checkpoints newest first: by run, and then by step."""
     runs = [(version, run) for run in _folders(folder) if (version := version_of(run)) is not None]
     inside = [path for _, run in sorted(runs, reverse=True) for path in of_one_run(run) if wanted(path)]
     own = [path for path in of_one_run(folder) if wanted(path)]
@@ -38,7 +38,7 @@ def newest_whole(checkpoints: Iterable[Path]) -> Path | None:
 
 
 def find_in(folder: Path) -> Path | None:
-    """Of any job. None where there has never been a checkpoint."""
+    """Returns the newest whole checkpoint of any job, or None if there has never been one."""
     return first_whole(found, folder) if (found := candidates(folder)) else None
 
 
@@ -56,9 +56,9 @@ def of_one_run(run: Path) -> list[Path]:
 
 
 def began(checkpoint: Path) -> str:
-    """When its run first started, which a resume keeps."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        return str(json.loads((checkpoint / "trainer_state.json").read_bytes())["first_started"])
+    """Returns the time at which the checkpoint's run first started, which a resume keeps."""
+    with suppress(UsageError, KeyError):
+        return str(read_json(checkpoint / "trainer_state.json")["first_started"])
     return ""
 
 

@@ -24,7 +24,7 @@ def output_folder(output_dir: str | None, model: str) -> Path:
 
 
 def check_writable(folder: Path) -> None:
-    """Without making it."""
+    """Checks the folder without creating it."""
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UsageError(f"Cannot write to --output_dir {folder}: {nearest} is no writable folder.")
@@ -44,18 +44,18 @@ def run_folder(parent: Path, add_version: bool) -> Iterator[Path]:
             raise UsageError(f"Another job is writing to {folder}. Give this one its own --output_dir.") from None
         except OSError as error:
             raise UsageError(f"Cannot write to --output_dir {parent}: {error.strerror}.") from None
-        for leftover in [path for pattern in _LEFTOVERS for path in folder.glob(pattern)]:  # Of a killed job.
+        for leftover in [path for pattern in _LEFTOVERS for path in folder.glob(pattern)]:  # A killed job left these.
             shutil.rmtree(leftover, ignore_errors=True)
         try:
             yield folder
         except UsageError:
-            if add_version and not (folder / "args.json").exists():  # refused before it began: no run to keep
+            if add_version and not (folder / "args.json").exists():  # The job was refused before it began.
                 shutil.rmtree(folder, ignore_errors=True)
             raise
 
 
 def version_of(run: Path) -> int | None:
-    """The N of a run folder named vN-date-time."""
+    """Returns the N of a run folder named vN-date-time."""
     return int(match[1]) if (match := re.match(r"v(\d+)-", run.name)) else None
 
 
@@ -76,8 +76,8 @@ def set_aside(path: Path) -> None:
     """Moves what an earlier run left under this name into `replaced/`, so that nothing is overwritten."""
     if not path.exists():
         return
-    shelf = path.parent / "replaced"
-    shelf.mkdir(exist_ok=True)
-    target = next(name for n in itertools.count(1) if not (name := shelf / f"{n}-{path.name}").exists())
+    replaced = path.parent / "replaced"
+    replaced.mkdir(exist_ok=True)
+    target = next(name for n in itertools.count(1) if not (name := replaced / f"{n}-{path.name}").exists())
     path.rename(target)
     logger.warning("An earlier %s was moved to %s.", path.name, target)

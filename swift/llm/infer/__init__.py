@@ -1,1 +1,1 @@
-"""Prompts, the engines that answer them, and the watch over those. Only `local` imports torch."""
+"""Builds prompts, runs the engines that answer them, and supervises those. Only `engines.local` imports torch."""

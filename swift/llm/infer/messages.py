@@ -1,4 +1,4 @@
-"""What goes to an engine and comes back, whichever backend it is."""
+"""The requests that go to an engine and the answers that come back, for every backend."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from swift.llm.data.media_references import MediaKind
 
 
 class RequestError(Exception):
-    """One request has failed, and the others go on. `status` is what HTTP calls it."""
+    """One request has failed, and the others go on. `status` is its HTTP status."""
 
     def __init__(self, message: str, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
@@ -16,11 +16,10 @@ class RequestError(Exception):
 
 @dataclass(frozen=True)
 class EncodedMedia:
-    """An image or a video, by value, since the engine may be on another machine."""
+    """An image or a video, whose files are in base64 since the engine may be on another machine."""
 
     kind: MediaKind
     files: tuple[str, ...]
-    """In base64."""
     in_frames: bool = False
 
 
@@ -28,7 +27,7 @@ class EncodedMedia:
 class Prompt:
     ids: tuple[int, ...]
     length: int
-    """With the placeholders of the media grown."""
+    """The length counts the tokens that images and videos expand to."""
     text: str = ""
     media: tuple[EncodedMedia, ...] = ()
 
@@ -49,19 +48,19 @@ class Sampling:
     skip_special_tokens: bool = False
     ignore_eos: bool = False
     logprobs: int | None = None
-    """How many alternatives to give with each token's own."""
+    """This many of the likeliest alternatives are given with each token's log-probability."""
 
 
 @dataclass(frozen=True)
 class Request:
     label: str
-    """How reports name it."""
+    """Failure reports name the request by this label."""
     prompt: Prompt
     sampling: Sampling
     adapter: str | None = None
     decode: Callable[[list[int]], str] | None = None
     hidden: tuple[str, ...] = ()
-    """The stop and padding tokens, which are taken out of the text."""
+    """These stop and padding tokens are removed from the text."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ class Piece:
     tokens: tuple[Token, ...] = ()
     finish_reason: str | None = None
     generated: int | None = None
-    """The length of the whole answer, in tokens."""
+    """This is the number of tokens in the whole answer so far."""
     ids: tuple[int, ...] = ()
 
 

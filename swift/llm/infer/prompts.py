@@ -1,4 +1,4 @@
-"""Conversations -> requests, by the code that renders them for training."""
+"""Turns conversations into requests, with the code that renders them for training."""
 
 import base64
 import io
@@ -34,7 +34,7 @@ from swift.llm.model.loading.preprocessor import NO_LENGTH_LIMIT, Preprocessor
 from swift.llm.model.loading.source import ModelSource
 from swift.llm.model.loading.stop_tokens import generation_config
 
-_UNSTATED_CONTEXT = 4096
+_FALLBACK_CONTEXT = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +79,7 @@ class Prompter:
             self._options |= {"enable_thinking": settings.enable_thinking}
         self.parsers = Parsers(preprocessor.tokenizer, template if settings.use_chat_template else None)
         stated = settings.context_length or context_length(preprocessor.config)
-        self.context = stated or max(_UNSTATED_CONTEXT, 2 * (settings.max_length or 0))
+        self.context = stated or max(_FALLBACK_CONTEXT, 2 * (settings.max_length or 0))
         self._limit = min(settings.max_length or NO_LENGTH_LIMIT, self.context - 1)
         self.sampling = _default_sampling(settings, source, preprocessor, template, self.context)
         self._hidden = _hidden_tokens(preprocessor.tokenizer, self.sampling.stop_token_ids)
@@ -100,7 +100,7 @@ class Prompter:
         return Request(label, prompt, sampling, self.adapter.key if self.adapter else None, decode, self._hidden)
 
     def parser(self, conversation: Conversation, prompt: Prompt, separates: bool | None = None) -> ReplyParser:
-        """For one answer. `separates` overrules --separate_reasoning."""
+        """Returns the parser of one answer. `separates` overrules --separate_reasoning."""
         separates = self._settings.separates_reasoning if separates is None else separates
         in_text = self._renderer.tool_format_for(conversation) is not None
         return self.parsers.for_answer(prompt.ids, conversation.tools, separates, in_text)
@@ -114,15 +114,13 @@ class Prompter:
         if vision is None:
             return self.of_ids(ids)
         with tempfile.TemporaryDirectory() as scratch:
-            files, plain = (
-                replace(self._media_files, downloads=Path(scratch)),
-                Sequence(np.array(ids), np.zeros(len(ids), bool)),
-            )
+            files = replace(self._media_files, downloads=Path(scratch))
+            plain = Sequence(np.array(ids), np.zeros(len(ids), bool))
             if (attached := (sequence := attach_media(plain, labeled, vision, files, source)).attachment) is None:
                 return self.of_ids(ids)
             if len(sequence) > self._limit:
                 raise self._too_long(f"{len(sequence):,}", "Lower --max_pixels")
-            return Prompt(tuple(ids), len(sequence), labeled.text, tuple(map(self._by_value, attached.media)))
+            return Prompt(tuple(ids), len(sequence), labeled.text, tuple(map(self._encoded, attached.media)))
 
     def of_text(self, text: str) -> Prompt:
         return self.of_ids(self._encode(text, add_special_tokens=True))
@@ -136,11 +134,11 @@ class Prompter:
         return Prompt(tuple(kept), len(kept))
 
     def warmup(self) -> Request:
-        """Two tokens, since the second takes another path through an engine than the first."""
+        """Asks for two tokens, since decoding takes another path through an engine than prefill does."""
         prompt = self.of_ids(self._encode("Hello", add_special_tokens=False)[:1])
         if self.preprocessor.vision and self._settings.admits_images:
             question = Message("user", f"{MARKS['image']}What is this?", media=(Media("image"),))
-            with suppress(RequestError):  # Too long, so no image would be let in anyway.
+            with suppress(RequestError):  # If this prompt is too long, every prompt with an image is.
                 prompt = self.of_conversation(Conversation((question,)))
         return self.request("the start-up request", prompt, max_tokens=2, ignore_eos=True, temperature=0.0, stop=())
 
@@ -156,7 +154,7 @@ class Prompter:
         with self._tokenizing:
             return list(self.preprocessor.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-    def _by_value(self, media: Media) -> EncodedMedia:
+    def _encoded(self, media: Media) -> EncodedMedia:
         """An image is decoded and sized here, so that every backend sees the pixels that training did."""
         assert self.preprocessor.vision is not None
         if media.kind == "image":
@@ -164,11 +162,8 @@ class Prompter:
             return EncodedMedia("image", (base64.b64encode(file.getvalue()).decode(),))
         if self._settings.on_vllm:
             raise BadRowError("videos need --infer_backend transformers.")
-        return EncodedMedia(
-            "video",
-            tuple(base64.b64encode(Path(path).read_bytes()).decode() for path in media.sources),
-            media.in_frames,
-        )
+        files = tuple(base64.b64encode(Path(path).read_bytes()).decode() for path in media.sources)
+        return EncodedMedia("video", files, media.in_frames)
 
     def _too_long(self, tokens: str, remedy: str) -> RequestError:
         text = f"the prompt has {tokens} tokens, and max_length is {self._limit:,}. {remedy}."
@@ -196,6 +191,6 @@ def _default_sampling(
 
 
 def _hidden_tokens(tokenizer: Any, stop_ids: tuple[int, ...]) -> tuple[str, ...]:
-    """Only added tokens, since the text of any other may also be part of a word."""
+    """Only added tokens are hidden, since the text of any other token may also be part of a word."""
     added = tokenizer.added_tokens_decoder
     return tuple(added[one].content for one in dict.fromkeys((*stop_ids, tokenizer.pad_token_id)) if one in added)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from swift.llm.data.bad_rows import BadRowError
+from swift.llm.data.chat import probes
 from swift.llm.data.chat.conversation import Conversation, Json, ParseOptions, parse_conversation
 from swift.llm.data.chat.renderer import Renderer
 from swift.llm.data.chat.tool_formats import ToolFormat
@@ -95,14 +96,14 @@ _SLOT = "\0"
 
 @dataclass(frozen=True)
 class PromptDefaults:
-    """How a model is prompted here, when the caller says nothing."""
+    """How this package prompts a model when the caller gives no system prompt and no variables."""
 
     renderer: Renderer
     system: str | None
     variables: Json
 
     def preamble(self) -> str:
-        """Jinja to go before the model's own template. It is empty if that needs nothing."""
+        """Returns the Jinja that goes before the model's own template, which is empty if that needs nothing."""
         template, parts = self.renderer.template, []
         for name, value in self.variables.items():
             if _is_name(name):
@@ -117,7 +118,7 @@ class PromptDefaults:
         return text and text.removesuffix("-%}\n") + "%}\n"
 
     def write_into(self, preprocessor: Preprocessor) -> list[str]:
-        """Changes the reader's template. Returns a notice for each use in which other programs would still differ."""
+        """Changes the chat template. Returns a notice for each use in which other programs would still differ."""
         expected = {}
         for use, row in _PROBES.items():
             with suppress(BadRowError):
@@ -128,7 +129,8 @@ class PromptDefaults:
         if preamble:
             preprocessor.tokenizer.chat_template = preprocessor.files.chat_template = template
         unnamed = {name: value for name, value in self.variables.items() if not _is_name(name)}
-        return [f"Other programs must be given the template variables {unnamed}."] * bool(unnamed) + [
+        notices = [f"Other programs must be given the template variables {unnamed}."] if unnamed else []
+        return notices + [
             f"With {use}, other programs will not prompt as training did. Pass them text in this form: {text!r}"
             for use, text in expected.items()
             if self.renderer.template.render_as_given(_PROBES[use]) != text
@@ -140,15 +142,14 @@ class PromptDefaults:
         return "tools" if self.renderer.template.prints_calls else f"tools or {_HAS_CALLS}"
 
 
-_QUESTION = {"role": "user", "content": "ProbeQuestion"}
-_FUNCTION = {"name": "probe", "description": "Probes.", "parameters": {"type": "object", "properties": {}}}
-_CALL = {"type": "function", "id": "probe1234", "function": {"name": "probe", "arguments": {"key": "value"}}}
-_OFFER = {"messages": [_QUESTION], "tools": [{"type": "function", "function": _FUNCTION}]}
-_RESULT = {"role": "tool", "content": "ProbeResult", "name": "probe", "tool_call_id": "probe1234"}
+_QUESTION = {"role": "user", "content": probes.QUESTION.content}
+_CALL = probes.CALL | {"function": {"name": "probe_call", "arguments": {"key": "value"}}}
+_OFFER = {"messages": [_QUESTION], "tools": [*probes.TOOLS]}
+_RESULT = {"role": "tool", "content": probes.RESULT.content, **probes.RESULT.extras}
 _PROBES: dict[str, Json] = {
     "a question": {"messages": [_QUESTION]},
-    "a system prompt": {"messages": [{"role": "system", "content": "ProbeSystem"}, _QUESTION]},
-    "several rounds": {"messages": [_QUESTION, {"role": "assistant", "content": "ProbeAnswer"}, _QUESTION]},
+    "a system prompt": {"messages": [{"role": "system", "content": probes.SYSTEM.content}, _QUESTION]},
+    "several rounds": {"messages": [_QUESTION, {"role": "assistant", "content": probes.ANSWER.content}, _QUESTION]},
     "tools": _OFFER,
     "tool results": _OFFER
     | {"messages": [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}, _RESULT]},
@@ -177,7 +178,7 @@ def _filled(source: str, takes_parts: bool, **slots: str) -> str:
 
 
 def _literal(value: Any) -> str:
-    """A value in Jinja. Users' text stays text, also for the programs that search a template's source for a word."""
+    """Writes a value in Jinja, with escapes that keep programs from finding tags or keywords in users' text."""
     if isinstance(value, str):
         written = json.dumps(value, ensure_ascii=False)
         return re.sub(r"[{<]|(?<=strftime)_", lambda found: f"\\u{ord(found[0]):04x}", written)

@@ -1,4 +1,4 @@
-"""What a checkpoint says of how it is to be run. Importing this loads neither torch nor transformers."""
+"""Reads what inference must know of adapters and checkpoints, without importing torch or transformers."""
 
 import re
 import zlib
@@ -24,12 +24,12 @@ _VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 @dataclass(frozen=True)
 class Adapter:
     name: str | None
-    """None where it stands for the model itself."""
+    """An adapter without a name is served as the model itself."""
     folder: Path
 
     @property
     def key(self) -> str:
-        """Its name inside an engine, where a dot or a slash would not do."""
+        """Engines know the adapter by this name, which has no dots or slashes."""
         return "default" if self.name is None else f"named_{self.name.encode().hex()}"
 
     @property
@@ -58,7 +58,7 @@ class Adapter:
             "has trainable tokens": config.get("trainable_token_indices"),
             "has an alpha for each module": config.get("alpha_pattern") or config.get("rank_pattern"),
             f"has a rank above {_VLLM_RANKS[-1]}": self.rank_limit is None,
-            "adapts the vision tower, which vLLM would pass over": any(map(_VISION_TOWER.search, self._keys())),
+            "adapts the vision tower, which vLLM would ignore": any(map(_VISION_TOWER.search, self._keys())),
         }
         return next((reason for reason, holds in reasons.items() if holds), None) or self.why_it_changes_the_base()
 
@@ -80,11 +80,8 @@ def template_variables(recorded: Mapping[str, Any], template: "ChatTemplate") ->
 
 
 def weights_identity(folder: Path) -> list[Any]:
-    """Tells one model or adapter from another, wherever it lies, without reading all of it."""
-    weights = [
-        astuple(FileFacts.of(path))
-        for path in sorted(folder.glob("*model*"))
-        if path.suffix in (".safetensors", ".bin")
-    ]
+    """Returns facts that tell one model or adapter from another, wherever it is, without reading all of it."""
+    files = sorted(path for path in folder.glob("*model*") if path.suffix in (".safetensors", ".bin"))
+    weights = [astuple(FileFacts.of(path)) for path in files]
     small = sorted(path for pattern in ("*config.json", "chat_template.*") for path in folder.glob(pattern))
     return [weights, *(zlib.crc32(path.read_bytes()) for path in small)]

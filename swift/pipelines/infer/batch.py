@@ -1,10 +1,10 @@
-"""Takes the rows of `swift infer` through the engines, in flat memory."""
+"""Sends the rows of `swift infer` through the engines, in constant memory."""
 
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from swift.config.errors import UsageError
 from swift.config.infer import InferArguments
@@ -19,7 +19,7 @@ from swift.pipelines.terminal import Terminal
 from swift.system.resources import usable_cores
 from swift.system.text import printable
 
-_WINDOW = 32  # How far beyond a slow row the others may get, in engines' worths.
+_WINDOW = 32  # Other rows may get ahead of a slow one by this multiple of the pool's capacity.
 _REPORT_EVERY = 10.0
 
 
@@ -27,13 +27,7 @@ class BatchRunner:
     def __init__(self, flags: InferArguments, questions: Questions, results: ResultFile, terminal: Terminal) -> None:
         self._flags, self._questions, self._results, self._terminal = flags, questions, results, terminal
         self._system = read_system_prompt(flags.system)
-        columns = (
-            TextColumn("rows"),
-            MofNCompleteColumn(),
-            BarColumn(20),
-            TextColumn("{task.description}"),
-            TimeRemainingColumn(),
-        )
+        columns = "rows", MofNCompleteColumn(), BarColumn(20), "{task.description}", TimeRemainingColumn()
         self._bar = Progress(*columns, console=terminal.out, disable=not terminal.out.is_terminal or bool(flags.stream))
         self._tokens, self._began, self._reported = 0, 0.0, 0.0
 
@@ -49,7 +43,7 @@ class BatchRunner:
             self._terminal.line("resuming", f"{done:,} of {self._questions.count:,} rows are answered already")
 
     async def run(self, pool: EnginePool, prompter: Prompter) -> None:
-        """A sliding window: a row goes in as soon as another is done."""
+        """Keeps a sliding window of rows in flight: a row is sent as soon as another is done."""
         results, at_once = self._results, 1 if self._flags.stream else pool.capacity * 5 // 4 + 1
         self._task = self._bar.add_task("", total=self._questions.count, completed=results.written)
         self._began = self._reported = time.monotonic()
@@ -59,12 +53,12 @@ class BatchRunner:
             try:
                 for index, record in enumerate(self._questions.records()):
                     while len(tasks) >= at_once or (tasks and index - results.written > _WINDOW * pool.capacity):
-                        await _reap(tasks)
+                        await _wait_for_any(tasks)
                     if not results.has(index):
                         question = Question.of(record, self._questions.parsing, self._system)
                         tasks.add(asyncio.create_task(self._answer(index, question, pool, prompter)))
                 while tasks:
-                    await _reap(tasks)
+                    await _wait_for_any(tasks)
             finally:
                 for task in tasks:
                     task.cancel()
@@ -86,9 +80,9 @@ class BatchRunner:
                 )
                 if flags.stream:
                     self._terminal.line(f"row {index + 1}", question.conversation.messages[-1].content)
-                outcome = await (
-                    pool.answer(request, self._print, self._again) if flags.stream else pool.answer(request)
-                )
+                    outcome = await pool.answer(request, self._print, self._again)
+                else:
+                    outcome = await pool.answer(request)
                 self._tokens += outcome.generated
                 reply = prompter.parser(question.conversation, prompt).feed(outcome.text, is_last=True)
         except (BadRowError, RequestError) as error:
@@ -113,7 +107,7 @@ class BatchRunner:
             self._terminal.line("rows", f"{done:,}/{self._questions.count:,}  {speed}")
 
 
-async def _reap(tasks: set[asyncio.Task[None]]) -> None:
+async def _wait_for_any(tasks: set[asyncio.Task[None]]) -> None:
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     tasks -= done
     if errors := [error for task in done if (error := task.exception())]:

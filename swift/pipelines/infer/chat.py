@@ -24,9 +24,9 @@ _HELP = (
 
 
 async def chat(pool: EnginePool, prompter: Prompter, flags: InferArguments, terminal: Terminal) -> None:
-    lines, system, multi_line = _Lines(terminal), prompter.system, False
+    lines, system, multi_line = _InputLines(terminal), prompter.system, False
     row: dict[str, list[Any]] = {"messages": [], "images": [], "videos": []}
-    terminal.line("chat", _HELP + " Write <image> where one belongs." * bool(prompter.preprocessor.vision))
+    terminal.line("chat", f"{_HELP} Write <image> where one belongs." if prompter.preprocessor.vision else _HELP)
 
     with suppress(EOFError):
         while (command := (text := await lines.read("<<< ", multi_line)).strip().lower()) not in ("exit", "quit"):
@@ -43,21 +43,21 @@ async def chat(pool: EnginePool, prompter: Prompter, flags: InferArguments, term
                 try:
                     conversation = parse_conversation(asked, system, ParseOptions(needs_answer=False))
                     prompt = prompter.of_conversation(conversation)
-                    shown = _AnswerPrinter(prompter.parser(conversation, prompt), terminal)
+                    printer = _AnswerPrinter(prompter.parser(conversation, prompt), terminal)
                     seed = flags.seed + len(asked["messages"]) if "seed" in flags.given else None
                     request = prompter.request("the chat", prompt, seed=seed, include_stop_str_in_output=True)
-                    answer = await pool.answer(request, None if flags.stream is False else shown.add)
+                    answer = await pool.answer(request, None if flags.stream is False else printer.add)
                 except (BadRowError, RequestError) as error:
                     terminal.err.print(printable(f"No answer: {error}"), style="yellow")
                     continue
                 if flags.stream is False:
-                    shown.add(Piece(answer.text, finish_reason=answer.finish_reason))
+                    printer.add(Piece(answer.text, finish_reason=answer.finish_reason))
                 terminal.out.print()
-                row = asked | {"messages": [*asked["messages"], shown.reply.as_openai()]}
+                row = asked | {"messages": [*asked["messages"], printer.reply.as_openai()]}
 
 
 class _AnswerPrinter:
-    """An answer on its way to the terminal. Reasoning that is separate is dim, and ends with a blank line."""
+    """Prints an answer as it arrives. Separated reasoning is dim, and ends with a blank line."""
 
     def __init__(self, parser: ReplyParser, terminal: Terminal) -> None:
         self.reply = Reply()
@@ -71,8 +71,8 @@ class _AnswerPrinter:
         self.reply += new
 
 
-class _Lines:
-    """Read on a thread, so that the engine is watched while the user thinks."""
+class _InputLines:
+    """Reads the input on a thread, so that the engine is still monitored while the user types."""
 
     def __init__(self, terminal: Terminal) -> None:
         self._terminal, self._typed = terminal, asyncio.Queue[str | None]()
@@ -84,12 +84,12 @@ class _Lines:
         while (line := await self._typed.get()) is not None:
             text += line
             if not multi_line or line.rstrip().endswith("#"):
-                return text.rstrip("\r\n").removesuffix("#" * multi_line)
+                return text.rstrip("\r\n").removesuffix("#" if multi_line else "")
         self._terminal.out.print()
         raise EOFError
 
     def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
-        # Unbuffered, since a thread that waits in a buffered read would hold its lock at exit.
+        # The read is unbuffered, since a thread that waits in a buffered read would hold its lock at exit.
         with suppress(RuntimeError):  # The chat has ended.
             with suppress(OSError), open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as keys:
                 for line in keys:

@@ -5,6 +5,7 @@ import os
 import time
 from contextlib import closing
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +38,8 @@ def infer(args: InferArguments) -> dict[str, Any]:
             if not part.drives:
                 return {}
             if not (flags := _with_data(plan)).val_dataset:
-                with_engines(
-                    after_merging(plan, terminal),
-                    part,
-                    terminal,
-                    lambda pool, each: chat(pool, _last(each), flags, terminal),
-                )
+                merged = after_merging(plan, terminal)
+                with_engines(merged, part, terminal, lambda pool, each: chat(pool, _last(each), flags, terminal))
                 return {}
             questions = Questions(flags.settings(QuestionSettings))
             job = job_identity(plan.flags, plan.adapters, questions)
@@ -50,15 +47,14 @@ def infer(args: InferArguments) -> dict[str, Any]:
                 batch = BatchRunner(flags, questions, results, terminal)
                 batch.check_earlier_lines()
                 if results.written < questions.count:
-                    with_engines(
-                        after_merging(plan, terminal), part, terminal, lambda pool, each: batch.run(pool, _last(each))
-                    )
+                    merged = after_merging(plan, terminal)
+                    with_engines(merged, part, terminal, lambda pool, each: batch.run(pool, _last(each)))
                 results.finish()
                 return _conclude(flags, results, terminal)
 
 
 def _last(prompters: Prompters) -> Prompter:
-    """The adapter's, if there is one."""
+    """Returns the adapter's prompter if there is one, and otherwise the model's."""
     return [*prompters.values()][-1]
 
 
@@ -78,16 +74,14 @@ def _with_data(plan: EnginePlan[InferArguments]) -> InferArguments:
 def _result_path(plan: EnginePlan[InferArguments], job: dict[str, str]) -> Path:
     if plan.flags.result_path:
         return Path(plan.flags.result_path).expanduser().absolute()
-    is_writable = plan.checkpoint and os.access(plan.checkpoint, os.W_OK)
-    folder = (
-        plan.checkpoint if plan.checkpoint and is_writable else Path("result", plan.name)
-    ).absolute() / "infer_result"
+    writable = plan.checkpoint if plan.checkpoint and os.access(plan.checkpoint, os.W_OK) else None
+    folder = (writable or Path("result", plan.name)).absolute() / "infer_result"
     return unfinished_in(folder, job) or folder / f"{time.strftime('%Y%m%d-%H%M%S')}.jsonl"
 
 
 def _conclude(flags: InferArguments, results: ResultFile, terminal: Terminal) -> dict[str, Any]:
     errors = (line["error"] for line in results.lines() if "error" in line)
-    first = [error for _, error in zip(range(3), errors, strict=False)]
+    first = list(islice(errors, 3))
     failed = len(first) + sum(1 for _ in errors)
     if failed:
         terminal.notice(
@@ -99,7 +93,7 @@ def _conclude(flags: InferArguments, results: ResultFile, terminal: Terminal) ->
     elif flags.metric:
         terminal.notice("--metric has no effect: no row has an answer of its own.")
     if failed == results.written:
-        results.discard()  # Or the same command would find nothing left to do.
+        results.discard()  # Otherwise the same command would find nothing left to do.
         raise SwiftError("No row got an answer, so no results are kept.")
     terminal.line("results", str(results.path))
     return {"result_path": str(results.path), "rows": results.written, "failed": failed, **scores}

@@ -1,4 +1,4 @@
-"""`swift deploy`: an OpenAI-compatible server over watched engines."""
+"""`swift deploy`: an OpenAI-compatible server over supervised engines."""
 
 import ipaddress
 import os
@@ -45,12 +45,13 @@ def deploy(args: DeployArguments) -> None:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Now, so that a port in use is found before the weights load. Connections are refused until it listens."""
+    """Binds before the weights load, so that a port in use is found early. Connections are refused until it listens."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((host, port))
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # Or a second server could bind it meanwhile.
+        # Otherwise a second server could bind the port meanwhile.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     except OSError as error:
         listener.close()
         raise UsageError(f"Cannot listen at {host}:{port}: {error.strerror}. Change --host or --port.") from None

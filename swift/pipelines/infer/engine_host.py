@@ -27,7 +27,7 @@ from swift.system.resources import usable_cores
 
 T = TypeVar("T")
 
-_STATUS_LIFETIME = 0.2  # Seconds for which one poll at all ranks serves every replica.
+_STATUS_LIFETIME = 0.2  # One poll of all ranks serves every replica for this many seconds.
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,7 @@ class EngineDevice:
     node: int
     ip: str
     gpu: str | None
-    ports: tuple[int, int]
-    """That are free."""
+    free_ports: tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -86,12 +85,12 @@ class EngineHost:
             return None
         if (code := self._engine.exit_code) is None:
             return EngineStatus(swift.ray.node_name(), busy_seconds=self._engine.effort())
-        number = -code if code < 0 else code - 128
-        killed = f"was killed by {signal.Signals(number).name}" if number in list(signal.Signals) else None
-        hint = ", as happens when memory runs out" * (number == signal.SIGKILL)
-        return EngineStatus(
-            swift.ray.node_name(), f"{killed}{hint}" if killed else f"exited with code {code}", code == 2
-        )
+        number, ending = -code if code < 0 else code - 128, f"exited with code {code}"
+        if number == signal.SIGKILL:
+            ending = "was killed by SIGKILL, as happens when memory runs out"
+        elif number in list(signal.Signals):
+            ending = f"was killed by {signal.Signals(number).name}"
+        return EngineStatus(swift.ray.node_name(), ending, code == UsageError.exit_code)
 
     @RayHelper.function(group=ROLE)
     def end(self, ranks: range, with_stacks: bool = False) -> EngineOutput | None:
@@ -103,7 +102,7 @@ class EngineHost:
 
 
 class EngineHosts:
-    """The driver's side. Without Ray, this process is the only rank, and its engine `gpu_count` some GPUs or all."""
+    """The driver's handle on the hosts. Without Ray, this process is the only one, and uses `gpu_count` GPUs or all."""
 
     def __init__(
         self, backend: Backend, layout: EngineLayout, on_ray: bool, on_gpu: bool, logs: Path, gpu_count: int | None
@@ -139,7 +138,7 @@ class EngineHosts:
             self._host = EngineHost()
         self._step("end", self._ranks(replica))
         devices = [device for device in self._step("device") if device.rank in self._ranks(replica)]
-        if not devices:  # The next poll tells of it.
+        if not devices:  # The group is lost, which the next poll reports.
             return Endpoint(f"http://{environment.LOOPBACK}:0", self._key)
         nodes, head = [list(own) for _, own in groupby(devices, lambda device: device.node)], devices[0]
         if len({len(own) for own in nodes}) > 1:
@@ -151,24 +150,21 @@ class EngineHosts:
         launches = {}
         for number, own in enumerate(nodes):
             placement = EnginePlacement(
-                address, head.ports[0], number, len(nodes), (head.ip, head.ports[1]), 1 / self._layout.devices
+                address, head.free_ports[0], number, len(nodes), (head.ip, head.free_ports[1]), 1 / self._layout.devices
             )
-            log = self._logs / f"engine-{replica}{f'-node-{number}' * (len(nodes) > 1)}.log"
-            launches[own[0].rank] = EngineLaunch(
-                self._backend, placement, self._variables(own, alone=len(nodes) == 1), log
-            )
+            suffix = f"-node-{number}" if len(nodes) > 1 else ""
+            log = self._logs / f"engine-{replica}{suffix}.log"
+            variables = self._variables(own, alone=len(nodes) == 1)
+            launches[own[0].rank] = EngineLaunch(self._backend, placement, variables, log)
         self._step("start", launches)
         self._seen = 0.0, []
-        return Endpoint(f"http://{address}:{head.ports[0]}", self._key)
+        return Endpoint(f"http://{address}:{head.free_ports[0]}", self._key)
 
     def _variables(self, devices: list[EngineDevice], alone: bool) -> dict[str, str]:
         variables = {KEY: self._key, "VLLM_HOST_IP": environment.LOOPBACK if alone else devices[0].ip}
         if alone:  # The host name's address may be one that the host itself cannot reach.
-            variables |= {
-                "VLLM_LOOPBACK_IP": environment.LOOPBACK,
-                "GLOO_SOCKET_IFNAME": "lo",
-                "NCCL_SOCKET_IFNAME": "lo",
-            }
+            variables["VLLM_LOOPBACK_IP"] = environment.LOOPBACK
+            variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         if self._on_ray or not self._on_gpu:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(device.gpu for device in devices if device.gpu)
         elif self._gpu_count:
@@ -181,14 +177,14 @@ class EngineHosts:
     def _poll(self, replica: int) -> list[EngineStatus]:
         if time.monotonic() - self._seen[0] > _STATUS_LIFETIME:
             self._seen = time.monotonic(), self._step("poll")
-        own = [statuses for rank, statuses in enumerate(self._seen[1]) if statuses and rank in self._ranks(replica)]
+        own = [status for rank, status in enumerate(self._seen[1]) if status and rank in self._ranks(replica)]
         return own or [EngineStatus("its node", "was lost with the job's Ray actors")]
 
     def _ranks(self, replica: int) -> range:
         return range(replica * self._layout.devices_per_replica, (replica + 1) * self._layout.devices_per_replica)
 
     def _step(self, name: str, *arguments: object) -> list[Any]:
-        """Nothing, once the group has failed. Each replica then finds itself dead, and the first starts a new group."""
+        """Returns nothing once the group has failed. Each replica then finds itself dead, and one regroups."""
         try:
             results = getattr(self._host, name)(*arguments) if self._host else []
         except GroupError as error:

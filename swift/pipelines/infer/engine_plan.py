@@ -1,4 +1,4 @@
-"""What will answer, and on how many devices: all that can be settled from small files, in a second."""
+"""Plans which model answers and on how many devices. It reads only small files, so mistakes are found in a second."""
 
 import logging
 import os
@@ -28,13 +28,13 @@ F = TypeVar("F", bound=ServingFlags)
 class EnginePlan(Generic[F]):
     given: F
     flags: F
-    """With what training recorded."""
+    """These are the given flags, completed with what training recorded."""
     adapters: tuple[Adapter, ...]
     layout: EngineLayout
     on_ray: bool
     name: str
     vllm: str = ""
-    """Its command."""
+    """This is the path of vLLM's executable."""
 
     @property
     def checkpoint(self) -> Path | None:
@@ -42,17 +42,11 @@ class EnginePlan(Generic[F]):
         return folder if self.adapters or (folder / "args.json").is_file() else None
 
     def show(self, terminal: Terminal) -> None:
-        names = ", ".join(f"{one.name}={one.folder}" if one.name else str(one.folder) for one in self.adapters)
-        engines = (
-            self.layout if self.flags.on_vllm else f"{self.layout.replicas} replica{'s' * (self.layout.replicas > 1)}"
-        )
-        for label, text in {
-            "model": self.flags.model,
-            "adapters": names,
-            "engines": f"{self.flags.infer_backend}: {engines}",
-        }.items():
-            if text:
-                terminal.line(label, text)
+        terminal.line("model", self.flags.model)
+        if names := [f"{one.name}={one.folder}" if one.name else str(one.folder) for one in self.adapters]:
+            terminal.line("adapters", ", ".join(names))
+        replicas = f"{self.layout.replicas} replica{'s' * (self.layout.replicas > 1)}"
+        terminal.line("engines", f"{self.flags.infer_backend}: {self.layout if self.flags.on_vllm else replicas}")
 
 
 def make_plan(given: F, terminal: Terminal) -> EnginePlan[F]:
@@ -66,8 +60,8 @@ def make_plan(given: F, terminal: Terminal) -> EnginePlan[F]:
     layout, on_ray = _layout(flags)
     config = read_json(source_for(flags, None, with_weights=False).folder / "config.json")
     if flags.on_vllm:
-        for doubt in check_split(config, layout, flags.admits_images):
-            terminal.notice(doubt)
+        for warning in check_split(config, layout, flags.admits_images):
+            terminal.notice(warning)
     _check_adapters(flags, adapters)
     if flags.on_vllm:
         _check_for_vllm(flags)
@@ -81,17 +75,14 @@ def after_merging(plan: EnginePlan[F], terminal: Terminal) -> EnginePlan[F]:
         return plan
     # The engine will compute in float32 there, and weights rounded to 16 bits would change its answers.
     on_cpus = plan.flags.use_cpu or not (plan.flags.use_ray or discovery.local_gpus())
-    folder = merged_copy(
-        replace(plan.given, torch_dtype=plan.flags.torch_dtype or ("float32" if on_cpus else None)),
-        plan.adapters[0],
-        terminal,
-    )
+    dtype = plan.flags.torch_dtype or ("float32" if on_cpus else None)
+    folder = merged_copy(replace(plan.given, torch_dtype=dtype), plan.adapters[0], terminal)
     given = replace(plan.given, model=str(folder), adapters=(), rope_scaling=None, model_revision=None)
     return replace(plan, given=given, flags=with_recorded(given, None), adapters=())
 
 
 def _layout(flags: ServingFlags) -> tuple[EngineLayout, bool]:
-    """A count of ranks is the total of devices. Also returns whether Ray is needed."""
+    """Returns the layout, and whether it needs Ray. A count of ranks means the total number of devices."""
     layout = EngineLayout()
     if flags.on_vllm:
         layout = EngineLayout(
@@ -121,15 +112,14 @@ def _layout(flags: ServingFlags) -> tuple[EngineLayout, bool]:
 
 
 def with_rank_count(plan: EnginePlan[F], part: LaunchRole) -> F:
-    """The launch flags that give the plan its devices. The guard watches only the hosts, whose steps are short."""
+    """Returns the launch flags that reserve the plan's devices. The lockstep guard sees only the hosts' short calls."""
     flags = replace(plan.flags, stall_timeout=max(plan.flags.stall_timeout, 180), min_ranks=None)
     counted = flags.device_groups or given_ranks(flags) or part.head
     if counted or (flags.use_ray and plan.layout.devices_per_replica == 1 and not flags.vllm_data_parallel_size):
         return flags
-    if flags.use_ray and planned_ranks(flags).on_gpu:  # They may lie on several nodes.
-        return replace(
-            flags, device_groups={"engines": {"device": "GPU", "ranks": plan.layout.devices, "workers": ROLE}}
-        )
+    if flags.use_ray and planned_ranks(flags).on_gpu:  # The GPUs may be on several nodes.
+        group = {"device": "GPU", "ranks": plan.layout.devices, "workers": ROLE}
+        return replace(flags, device_groups={"engines": group})
     return replace(flags, nproc_per_node=plan.layout.devices)
 
 

@@ -1,4 +1,4 @@
-"""From a plan to running engines: what `swift infer` and `swift deploy` share."""
+"""Starts the engines of a plan, for both `swift infer` and `swift deploy`."""
 
 import asyncio
 import logging
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Prompters = Mapping[str | None, Prompter]
-"""By the adapter's name. None is the model itself."""
+"""The key is an adapter's name, or None for the model itself."""
 
 _NEED_RAY = ("ray_exp_name", "forward_env", "placement_timeout", "master_addr", "master_port")
 
@@ -124,9 +124,9 @@ def _backend(plan: EnginePlan[F], prompter: Prompter, on_gpu: bool) -> backends.
     if not flags.on_vllm:
         return backends.Transformers(weights, flags.max_batch_size)
     if plan.adapters:
-        from swift.llm.model.adapters.tuning import check_adapter  # slow to import
+        from swift.llm.model.adapters.tuning import check_adapter  # This is slow to import.
 
-        for adapter in plan.adapters:  # vLLM would pass over the modules that it does not find.
+        for adapter in plan.adapters:  # vLLM would silently ignore the modules that it does not find.
             check_adapter(source, adapter.folder, for_vllm=True)
     image_settings = preprocessor.vision.settings if preprocessor.vision else None
     options = backends.vllm_options(source, bool(flags.rope_scaling), image_settings)
@@ -146,9 +146,8 @@ def _backend(plan: EnginePlan[F], prompter: Prompter, on_gpu: bool) -> backends.
 
 @contextmanager
 def _logs(given: str | None) -> Iterator[FaultLog]:
-    with run_folder(
-        Path(given or tempfile.mkdtemp(prefix="swift-logs-")).expanduser().resolve(), add_version=False
-    ) as folder:
+    path = Path(given or tempfile.mkdtemp(prefix="swift-logs-")).expanduser().resolve()
+    with run_folder(path, add_version=False) as folder:
         logs = FaultLog(folder)
         try:
             with reporting_full_disk("the results or the logs"):
@@ -162,7 +161,7 @@ def _logs(given: str | None) -> Iterator[FaultLog]:
 
 
 def _until_a_signal(main: Callable[[], Awaitable[T]]) -> T:
-    """A signal cancels it, and is raised once it has unwound."""
+    """Runs `main`. A signal cancels it, and is raised once it has unwound."""
     with asyncio.Runner() as runner:
         loop = runner.get_loop()
         task = asyncio.ensure_future(main(), loop=loop)

@@ -15,7 +15,7 @@ JOBS = {
     "plain": [],
     "flags": [
         *("--temperature=0.5", "--top_k=3", "--seed=7", "--stop_words=END", "--system=Be brief.", "--max_pixels=4096"),
-        *("--quant_bits=4", "--bnb_4bit_quant_type=fp4", "--reasoning_parser=qwen3", "--load_args=false"),
+        *("--quant_bits=4", "--bnb_4bit_quant_type=fp4", "--load_args=false"),
     ],
 }
 

@@ -1,4 +1,4 @@
-"""Rows as questions, and the lines that their answers make. Importing this loads neither torch nor transformers."""
+"""Turns rows into questions, and answers into result lines, without importing torch or transformers."""
 
 import json
 from collections.abc import Iterator
@@ -18,15 +18,15 @@ from swift.llm.infer.messages import Answer, as_openai_logprobs
 from swift.llm.infer.parsing.calls import USUAL, find_calls
 from swift.llm.infer.parsing.reply import Reply
 
-_OURS = ("response", "labels", "logprobs", "messages", "error")
-_LOOKED_AT = 1000
+_RESULT_FIELDS = ("response", "labels", "logprobs", "messages", "error")
+_ROWS_CHECKED_FIRST = 1000
 
 
 @dataclass(frozen=True)
 class Question:
     source: str
     kept: dict[str, Any]
-    """All of its line that does not depend on the answer."""
+    """This is the part of the result line that does not depend on the answer."""
     conversation: Conversation | None = None
     fault: str = ""
 
@@ -43,18 +43,15 @@ class Question:
             if all(message.role == "system" for message in asked):
                 raise BadRowError("the row has no question.")
         except BadRowError as error:
-            return cls(
-                record.source,
-                _other_columns(row, None) | {"labels": None, "messages": _as_given(row)},
-                fault=str(error),
-            )
+            kept = _other_columns(row, None) | {"labels": None, "messages": _as_given(row)}
+            return cls(record.source, kept, fault=str(error))
         if (own := layouts.first_of(renamed, columns.SYSTEM)) and items[0]["role"] != "system":
             items.insert(0, {"role": "system", "content": renamed[own]})
         kept = _other_columns(row, label) | {"labels": label, "messages": items}
         return cls(record.source, kept, replace(conversation, messages=asked))
 
     def line(self, outcome: Answer | str, logprobs: bool = False, reply: Reply | None = None) -> dict[str, Any]:
-        """`reply` is the answer in its parts."""
+        """Builds the result line. `outcome` is the answer or an error message, and `reply` is the parsed answer."""
         if isinstance(outcome, str):
             return {"response": None, **self.kept, "logprobs": None, "error": f"{self.source}: {outcome}"}
         reply = Reply(outcome.text) if reply is None else reply
@@ -72,10 +69,9 @@ class Question:
     def is_answered_by(self, line: Any) -> bool:
         if not isinstance(line, dict) or not isinstance(line.get("messages"), list):
             return False
-        theirs = {name: line.get(name) for name in self.kept} | {
-            "messages": line["messages"][: len(self.kept["messages"])]
-        }
-        return json.dumps(theirs) == json.dumps(self.kept)  # As text, since NaN equals nothing.
+        theirs = {name: line.get(name) for name in self.kept}
+        theirs["messages"] = line["messages"][: len(self.kept["messages"])]
+        return json.dumps(theirs) == json.dumps(self.kept)  # They are compared as text, since NaN equals nothing.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +87,7 @@ class Questions:
         self.sources = [DataSource.parse(spec, settings) for spec in settings.val_dataset]
         self._seed = settings.data_seed
         self.parsing = ParseOptions(settings.columns or {}, needs_answer=False)
-        first = [Question.of(record, self.parsing, None) for record in islice(self._all(), _LOOKED_AT)]
+        first = [Question.of(record, self.parsing, None) for record in islice(self._all(), _ROWS_CHECKED_FIRST)]
         if not first:
             raise UsageError(f"{', '.join(settings.val_dataset)}: there are no rows in it.")
         bad = [question for question in first if question.fault]
@@ -112,10 +108,10 @@ class Questions:
 
 
 def _other_columns(row: object, label: str | None) -> dict[str, Any]:
-    """A column that has one of our names makes way, unless its value has become the label."""
+    """A column that is named like a result field gets the prefix `input_`, unless its value has become the label."""
     items = row.items() if isinstance(row, dict) else ()
     kept = ((name, value) for name, value in items if name != "messages" and (name, value) != ("response", label))
-    return {f"input_{name}" if name in _OURS else name: value for name, value in kept}
+    return {f"input_{name}" if name in _RESULT_FIELDS else name: value for name, value in kept}
 
 
 def _before_the_answer(items: list[Json]) -> list[Json]:

@@ -1,6 +1,6 @@
-"""The result file: one line for each row, in order, whatever order the answers come in and however often it is killed.
+"""Writes the result file: one line for each row, in order, even if answers come out of order or the job is killed.
 
-A hidden file beside it opens with the facts of its job. Its other lines are answers that wait for an earlier row.
+A hidden job file beside it begins with the job's identity. Its other lines are answers that wait for an earlier row.
 """
 
 import json
@@ -17,7 +17,7 @@ from swift.system.text import json_line
 
 FORMAT_VERSION = 1
 _OPENING = b'{"response": '
-_SLACK = 1024  # Lines of the hidden file that are no longer needed, before it is written anew.
+_MOST_STALE_LINES = 1024  # The job file is rewritten once it has this many lines that are no longer needed.
 
 
 class ResultFile:
@@ -36,7 +36,7 @@ class ResultFile:
             if not take_lock(self._file.fileno()):
                 raise UsageError(f"Another job is writing to {path}. Give this one its own --result_path.")
             self._read_job_file()
-            self.written = self._drop_a_torn_line()
+            self.written = self._drop_partial_line()
         except UsageError:
             self._file.close()
             raise
@@ -50,7 +50,7 @@ class ResultFile:
         return index < self.written or index in self.early
 
     def lines(self) -> Iterator[Any]:
-        """None for one that is no JSON."""
+        """Yields each line's value, or None for a line that is not JSON."""
         with self.path.open("rb") as file:
             yield from map(_parsed, file)
 
@@ -61,7 +61,7 @@ class ResultFile:
             self._job_file.flush()
             self._buffered_lines += 1
         self._write_what_is_due()
-        if self._buffered_lines > 2 * len(self.early) + _SLACK:
+        if self._buffered_lines > 2 * len(self.early) + _MOST_STALE_LINES:
             self._rewrite_job_file(finished=False)
 
     def finish(self) -> None:
@@ -85,9 +85,8 @@ class ResultFile:
         self._file.flush()
 
     def _read_job_file(self) -> None:
-        header, *buffered = (
-            [*map(_parsed, self._job_path.read_bytes().splitlines()), None] if self._job_path.is_file() else [None]
-        )
+        lines = self._job_path.read_bytes().splitlines() if self._job_path.is_file() else []
+        header, *buffered = map(_parsed, lines or [b""])
         theirs = header.get("job") if isinstance(header, dict) else None
         if theirs == self._job:
             self.early = {entry[0]: entry[1] for entry in buffered if isinstance(entry, list)}
@@ -99,7 +98,7 @@ class ResultFile:
                 "It is left as it is. Give another --result_path, or move it away."
             )
 
-    def _drop_a_torn_line(self) -> int:
+    def _drop_partial_line(self) -> int:
         self._file.seek(0)
         count = size = 0
         for line in self._file:
@@ -111,7 +110,7 @@ class ResultFile:
         return count
 
     def _rewrite_job_file(self, finished: bool) -> None:
-        os.fsync(self._file.fileno())  # The lines that it forgets must be safe.
+        os.fsync(self._file.fileno())  # The answers that leave the job file must be on the disk first.
         header = {"format_version": FORMAT_VERSION, "job": self._job, "finished": finished}
         with replacing(self._job_path) as draft:
             file = draft.open("wb")

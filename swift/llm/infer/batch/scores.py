@@ -1,15 +1,16 @@
-"""`--metric`: answers against the rows' own."""
+"""Scores answers against the rows' labels, for `--metric`."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")  # Those scripts have no spaces.
+# Chinese and Japanese have no spaces, so each of their characters counts as a word.
+_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
 
 
 def score(lines: Iterable[Mapping[str, Any]], metric: str) -> dict[str, float]:
-    """Means over the rows that have a label. One that failed counts as wrong."""
+    """Averages over the rows that have a label. A row that failed counts as wrong."""
     totals, count = dict[str, float](), 0
     for line in lines:
         if (label := line.get("labels")) is not None:
@@ -20,7 +21,7 @@ def score(lines: Iterable[Mapping[str, Any]], metric: str) -> dict[str, float]:
 
 
 def rouge(answer: str, label: str) -> dict[str, float]:
-    """F1, from 0 to 100."""
+    """Returns F1 scores from 0 to 100."""
     ours, theirs = (_WORD.findall(text.lower()) for text in (answer, label))
     scores = {}
     for size in (1, 2):

@@ -1,4 +1,4 @@
-"""The two kinds of engine. Each is a server in a child process: how it is started, asked and understood."""
+"""The two backends. Each engine is a server in a child process, and its backend starts it and talks to it."""
 
 import json
 import os
@@ -28,7 +28,7 @@ _VERBATIM = "{% for part in messages[0].content %}{% if part.type == 'text' %}{{
 
 @dataclass(frozen=True)
 class EnginePlacement:
-    """One node's part in a replica."""
+    """Where one node's part of a replica runs."""
 
     host: str
     port: int
@@ -36,19 +36,19 @@ class EnginePlacement:
     nodes: int = 1
     master: tuple[str, int] = ("127.0.0.1", 0)
     share: float = 1.0
-    """Of the node's memory, for each of its CPU ranks."""
+    """Each CPU rank may use this share of the node's memory."""
 
 
 class Backend(Protocol):
     @property
     def capacity(self) -> int:
-        """Requests that one engine takes at once."""
+        """One engine takes this many requests at once."""
 
     def command(self, placement: EnginePlacement) -> tuple[list[str], dict[str, str]]:
-        """The words and variables that start it. This runs on the engine's node."""
+        """Returns the command line and the environment that start an engine. This runs on the engine's node."""
 
     def ask(self, request: Request, streaming: bool) -> tuple[str, dict[str, Any]]:
-        """The route and the body."""
+        """Returns the route and the body of the HTTP request."""
 
     def read(self, event: Mapping[str, Any]) -> Piece: ...
 
@@ -120,7 +120,7 @@ class Vllm:
             "enforce_eager": self.vllm_enforce_eager or None,
             "disable_custom_all_reduce": self.vllm_disable_custom_all_reduce or None,
             "trust_remote_code": self.trust_remote_code or None,
-            "generation_config": "vllm",  # Each request carries its own.
+            "generation_config": "vllm",  # Each request carries its own sampling settings.
             "quantization": "bitsandbytes" if self.weights.load.bits else None,
             **self.options,
         }
@@ -129,23 +129,20 @@ class Vllm:
             options |= {"max_loras": min(len(adapters), 8), "lora_modules": [f"{a.key}={a.folder}" for a in adapters]}
         if placement.nodes > 1:
             options |= {"nnodes": placement.nodes, "node_rank": placement.node, "distributed_executor_backend": "mp"}
-            options |= {
-                "master_addr": placement.master[0],
-                "master_port": placement.master[1],
-                "headless": placement.node > 0 or None,
-            }
+            options["master_addr"], options["master_port"] = placement.master
+            options["headless"] = placement.node > 0 or None
         variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
         if not self.weights.on_gpu:
             options |= self._for_cpus(placement)
             variables["VLLM_CPU_OMP_THREADS_BIND"] = os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         options |= {name.replace("-", "_"): value for name, value in (self.vllm_engine_kwargs or {}).items()}
-        # Its compilers and helpers lie beside it.
+        # vLLM's compilers and helper programs are in its own folder.
         variables["PATH"] = os.pathsep.join([os.path.dirname(self.executable), os.environ.get("PATH", os.defpath)])
         words = [word for name, value in options.items() for word in _as_words(name, value)]
         return [self.executable, "serve", str(self.weights.source.here().folder), *words], variables
 
     def _for_cpus(self, placement: EnginePlacement) -> dict[str, Any]:
-        """Left alone, each rank would claim nine tenths of the host's memory, and try the largest image for minutes."""
+        """By default each rank would claim 90% of the host's memory, and profile the largest image for minutes."""
         options: dict[str, Any] = {"skip_mm_profiling": "mm_processor_kwargs" in self.options or None}
         if "VLLM_CPU_KVCACHE_SPACE" not in os.environ and not self.vllm_gpu_memory_utilization:
             needed = max(2**27, self.kv_bytes_per_token * self.context * self.capacity)
@@ -154,15 +151,13 @@ class Vllm:
 
     def ask(self, request: Request, streaming: bool) -> tuple[str, dict[str, Any]]:
         prompt, sampling = request.prompt, request.sampling
-        body = vars(sampling) | {
-            "model": request.adapter or _BASE,
-            "stream": True,
-            "spaces_between_special_tokens": False,
-        }
-        body |= {"stream_options": {"include_usage": True}, "add_special_tokens": False, "return_token_ids": True}
+        body = vars(sampling) | {"model": request.adapter or _BASE, "spaces_between_special_tokens": False}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body |= {"add_special_tokens": False, "return_token_ids": True}
         body |= {"stop_token_ids": ()} if sampling.ignore_eos else {}
         body |= {"seed": None} if not sampling.temperature else {}
-        if not streaming and self.stall_timeout >= 60:  # Only the watch reads these, and each costs time.
+        # Only the stall check reads these chunks, and each one costs time.
+        if not streaming and self.stall_timeout >= 60:
             body["stream_interval"] = 16
         if not prompt.media:
             return "/v1/completions", body | {"prompt": prompt.ids}
@@ -170,10 +165,8 @@ class Vllm:
             {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{one.files[0]}"}} for one in prompt.media
         ]
         body |= {"messages": [{"role": "user", "content": [*images, {"type": "text", "text": prompt.text}]}]}
-        return "/v1/chat/completions", body | {
-            "logprobs": sampling.logprobs is not None,
-            "top_logprobs": sampling.logprobs,
-        }
+        body |= {"logprobs": sampling.logprobs is not None, "top_logprobs": sampling.logprobs}
+        return "/v1/chat/completions", body
 
     def read(self, event: Mapping[str, Any]) -> Piece:
         choice: Mapping[str, Any] = next(iter(event.get("choices") or ()), {})
@@ -181,13 +174,8 @@ class Vllm:
             raise RequestError("vLLM gave the request up.", 500)
         text = choice.get("text") or (choice.get("delta") or {}).get("content") or ""
         generated = (event.get("usage") or {}).get("completion_tokens")
-        return Piece(
-            text,
-            _tokens(choice.get("logprobs") or {}),
-            choice.get("finish_reason"),
-            generated,
-            (*(choice.get("token_ids") or ()),),
-        )
+        tokens, ids = _tokens(choice.get("logprobs") or {}), tuple(choice.get("token_ids") or ())
+        return Piece(text, tokens, choice.get("finish_reason"), generated, ids)
 
 
 def vllm_options(source: ModelSource, scales_rope: bool, image_settings: Mapping[str, Any] | None) -> dict[str, Any]:

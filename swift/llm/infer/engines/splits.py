@@ -1,4 +1,4 @@
-"""Whether vLLM can split a model, from its config.json alone. Only what is certain to fail is refused."""
+"""Checks from config.json whether vLLM can split a model. Only what is certain to fail is refused."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from swift.config.errors import UsageError
 Config = Mapping[str, Any]
 
 _WITHOUT_STAGES = ("idefics3", "smolvlm")
-_TOWER_IS_ALWAYS_CUT = ("llava", "llava_next", "llava_onevision", "gemma3", "paligemma", *_WITHOUT_STAGES)
+_TOWER_IS_ALWAYS_SHARDED = ("llava", "llava_next", "llava_onevision", "gemma3", "paligemma", *_WITHOUT_STAGES)
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class SplitProblem:
 
 
 def check_split(config: Config, layout: EngineLayout, with_tower: bool = True) -> list[str]:
-    """Returns the doubts, and raises if there is more than doubt."""
+    """Raises if the layout is certain to fail, and otherwise returns a warning for each possible problem."""
     found = list(split_problems(config, layout, with_tower))
     if not (faults := [problem for problem in found if problem.certain]):
         return [f"vLLM may refuse this split: {problem.text}." for problem in found]
@@ -56,7 +56,7 @@ def check_split(config: Config, layout: EngineLayout, with_tower: bool = True) -
 
 
 def working_layouts(config: Config, devices: int, with_tower: bool = True) -> list[EngineLayout]:
-    """Those with the fewest replicas first, since the model may need all the memory."""
+    """Lists those with the fewest replicas first, since the model may need all the memory."""
     divisors = [number for number in range(devices, 0, -1) if devices % number == 0]
     layouts = (EngineLayout(tp, size // tp, devices // size) for size in divisors for tp in divisors if size % tp == 0)
     layers = _text(config).get("num_hidden_layers") or devices
@@ -75,15 +75,17 @@ def split_problems(config: Config, layout: EngineLayout, with_tower: bool = True
         yield SplitProblem(f"its {heads} attention heads cannot be shared by {parts}")
     if shared and shared % parts and parts % shared and not text.get("kv_lora_rank"):
         yield SplitProblem(f"its {shared} key-value heads and {parts} do not divide each other")
-    # vLLM has kernels that pad or regroup experts, so their widths give only doubts.
+    # vLLM has kernels that pad or regroup experts, so an expert's width gives only a warning.
     dense = not any(_first(text, name) > 1 for name in ("num_experts", "num_local_experts", "n_routed_experts"))
     width = _first(text, "intermediate_size") if dense else _first(text, "moe_intermediate_size", "intermediate_size")
     if width % parts:
         yield SplitProblem(f"its MLP width {width:,} cannot be shared by {parts}", dense)
     attention = heads * _first(text, "head_dim") or _first(text, "hidden_size")
     sizes = {"MLP width": (width, dense), "attention width": (attention, True)}
-    yield from _of_quantizing(config.get("quantization_config") or text.get("quantization_config") or {}, sizes, parts)
-    if with_tower and tower_does_not_divide(config, parts) and config.get("model_type") in _TOWER_IS_ALWAYS_CUT:
+    yield from _quantization_problems(
+        config.get("quantization_config") or text.get("quantization_config") or {}, sizes, parts
+    )
+    if with_tower and tower_does_not_divide(config, parts) and config.get("model_type") in _TOWER_IS_ALWAYS_SHARDED:
         tower = config["vision_config"]
         if (count := _first(tower, "num_attention_heads")) % parts:
             yield SplitProblem(f"its vision tower's {count} heads cannot be shared by {parts}")
@@ -92,12 +94,14 @@ def split_problems(config: Config, layout: EngineLayout, with_tower: bool = True
 
 
 def tower_does_not_divide(config: Config, parts: int) -> bool:
-    """Then each GPU gets a whole copy, where the model allows that."""
+    """If so, each GPU gets a whole copy of the vision tower, where the model allows that."""
     tower = config.get("vision_config") or {}
     return any(_first(tower, name) % parts for name in ("num_heads", "num_attention_heads", "intermediate_size"))
 
 
-def _of_quantizing(settings: Config, sizes: Mapping[str, tuple[int, bool]], parts: int) -> Iterator[SplitProblem]:
+def _quantization_problems(
+    settings: Config, sizes: Mapping[str, tuple[int, bool]], parts: int
+) -> Iterator[SplitProblem]:
     method = str(settings.get("quant_method")).lower()
     group = _first(settings, "group_size", "q_group_size") if method in ("gptq", "awq") else 0
     if group > 0 and method == "gptq" and settings.get("desc_act"):
@@ -121,7 +125,7 @@ def _of_quantizing(settings: Config, sizes: Mapping[str, tuple[int, bool]], part
 
 def _as_flags(layout: EngineLayout) -> str:
     flags = f"--vllm_tensor_parallel_size {layout.tensor} --vllm_pipeline_parallel_size {layout.pipeline}"
-    return flags + f" --vllm_data_parallel_size {layout.replicas}" * (layout.replicas > 1)
+    return f"{flags} --vllm_data_parallel_size {layout.replicas}" if layout.replicas > 1 else flags
 
 
 def _text(config: Config) -> Config:
@@ -129,5 +133,5 @@ def _text(config: Config) -> Config:
 
 
 def _first(config: Config, *names: str) -> int:
-    """0 where the file leaves it to a default, which passes every check."""
+    """Returns 0, which passes every check, if the config has none of the names."""
     return next((value for name in names if isinstance(value := config.get(name), int)), 0)

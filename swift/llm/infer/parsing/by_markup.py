@@ -11,7 +11,7 @@ from swift.llm.infer.parsing.reply import Reply, ReplyParser
 _MARKER = re.compile(r"<[^<>]+>")
 
 
-class Body(ReplyParser, Protocol):
+class ContentParser(ReplyParser, Protocol):
     def follow_markup(self, is_shown: bool = False) -> None:
         """Says that markup came before the text. The white space after it goes unless it `is_shown` in the content."""
 
@@ -22,7 +22,9 @@ class ReasoningParser:
     Unless it `separates`, the reasoning stays in the content with its markers.
     """
 
-    def __init__(self, markup: Markup, is_open: bool, separates: bool, triggers: Sequence[str], rest: Body) -> None:
+    def __init__(
+        self, markup: Markup, is_open: bool, separates: bool, triggers: Sequence[str], rest: ContentParser
+    ) -> None:
         self._markup, self._separates, self._triggers, self._rest = markup, separates, triggers, rest
         self._state = "inside" if is_open else "header" if markup.header else "before"
         self._held, self._has_text = "", False
@@ -152,7 +154,7 @@ class BodyParser:
 
 
 def certain_length(text: str, triggers: Sequence[str], markers: Sequence[str], ends_text: bool = False) -> int:
-    """How much of a growing text comes before any trigger, any marker that may be starting, and their white space.
+    """Counts the characters before any trigger, any marker that may be starting, and their white space.
 
     With `ends_text`, a whole marker counts only while nothing follows it.
     """

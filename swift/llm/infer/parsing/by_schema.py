@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from swift.llm.infer.parsing.by_markup import Body
+from swift.llm.infer.parsing.by_markup import ContentParser
 from swift.llm.infer.parsing.calls import Call, Offered
 from swift.llm.infer.parsing.reply import Reply
 
@@ -23,13 +23,15 @@ class SchemaParser:
     chat template's own markup, which is `by_markup`, reads the calls where it can, and any text that would be lost.
     """
 
-    def __init__(self, new_parser: Callable[[], Any], by_markup: Body, offered: Offered, call_stop: str) -> None:
+    def __init__(
+        self, new_parser: Callable[[], Any], by_markup: ContentParser, offered: Offered, call_stop: str
+    ) -> None:
         """`new_parser` makes transformers' parser for this answer."""
         self._new_parser, self._by_markup, self._offered, self._call_stop = new_parser, by_markup, offered, call_stop
         self._parser = new_parser()
         self._text, self._shown = "", Reply()
         self._is_streaming, self._keeps_space = True, False
-        self._spaces: dict[bool, str] = {}  # The white space that is held back, by whether it is reasoning's.
+        self._spaces: dict[bool, str] = {}  # White space is held back here, apart for reasoning and for content.
 
     def follow_markup(self, is_shown: bool = False) -> None:
         self._keeps_space = is_shown
@@ -83,7 +85,7 @@ class SchemaParser:
         return Reply(rest, calls=whole.calls)
 
     def _own_calls(self) -> tuple[Call, ...]:
-        """None at all if one is cut short, unreadable or not offered."""
+        """Returns no calls at all if one is cut short, unreadable or not offered."""
         with suppress(*_UNREADABLE):
             # Engines leave the stop token out, and a call's closing pattern may end in it and in white space.
             events = self._new_parser().feed(f"{self._text}{self._call_stop}\0")

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
-from swift.llm.infer.parsing.values import read_json, read_literal, skip_space, typed
+from swift.llm.infer.parsing.values import read_json_value, read_literal, skip_space, typed
 
 ANY = "\0"
 """In markup this stands for a word that varies, such as a call's id."""
 Offered = Mapping[str, object]
-"""The schema of each tool's parameters, by the tool's name."""
+"""This maps each tool's name to the schema of its parameters."""
 
 _PUNCTUATION = frozenset("\"'=(){}")  # A key holds none of these that its own markup has.
 _VARIED_HEADER = r"(?![\w.-])[^{]{0,100}(?=\{)"
 _BEFORE_JSON = r'(?=\s*[\[{"\d])'
-_MOST_STARTS = 16  # Each start that turns out to be text costs a pass over the rest.
+_MOST_STARTS = 16  # Each false start costs a scan of the remaining text.
 
 
 class Call(NamedTuple):
@@ -28,10 +28,10 @@ class Call(NamedTuple):
 class Syntax(Protocol):
     @property
     def opening(self) -> str:
-        """The markup before the first call. Where there is none, calls are the whole text."""
+        """This markup comes before the first call. If it is empty, the calls are the whole text."""
 
     def read(self, text: str, at: int, offered: Offered) -> tuple[list[Call], int]:
-        """The calls that follow an opening, and where their markup ends. Raises ValueError."""
+        """Returns the calls that follow an opening, and where their markup ends. Raises ValueError."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class JsonObjects:
     def read(self, text: str, at: int, offered: Offered) -> tuple[list[Call], int]:
         calls = []
         while True:
-            value, at = read_json(text, at)
+            value, at = read_json_value(text, at)
             for one in value if isinstance(value, list) else [value]:
                 if not isinstance(one, dict) or not isinstance(name := one.get(self.name_key), str):
                     raise ValueError("a call has no name")
@@ -74,7 +74,7 @@ class NamedJson:
             # Models vary the header between a name and its arguments, more than their templates do.
             either = re.compile(f"{_regex(self.after_name)}{_BEFORE_JSON}|{_VARIED_HEADER}")
             name, header = _read_name(text, at, offered, either)
-            arguments, at = read_json(text, header.end())
+            arguments, at = read_json_value(text, header.end())
             calls.append(Call(name, arguments))
             link = None if self.link is None else pattern(self.link).match(text, at)
             if link is None or not text.startswith(tuple(offered), link.end()):
@@ -123,7 +123,8 @@ class KeysAndValues:
         if is_string and not self.escapes_strings:
             found = _must(self._next(self.after_value, self.after_string).search(text, at))
             return text[at : found.start()], found
-        value, at = read_literal(text, at - is_string * len(self.after_string), self.after_string)
+        start = at - len(self.after_string) if is_string else at
+        value, at = read_literal(text, start, self.after_string)
         return value, _must(self._next(self.after_value, "").match(text, skip_space(text, at)))
 
     def _next(self, ways: Continuations, quote: str) -> re.Pattern[str]:
@@ -147,7 +148,7 @@ USUAL: tuple[Syntax, ...] = (
 
 
 def find_calls(text: str, syntax: Syntax, offered: Offered, is_start: bool) -> tuple[str, list[Call], str] | None:
-    """The text before the calls, the calls, and the text after. None if any call is unreadable or not offered.
+    """Returns the text before, the calls, and the text after, or None if any call is unreadable or not offered.
 
     `is_start` says that no text came before.
     """
@@ -175,7 +176,7 @@ def find_calls(text: str, syntax: Syntax, offered: Offered, is_start: bool) -> t
 
 
 def trigger(syntax: Syntax) -> str:
-    """The text from which on a stream may be writing a call."""
+    """Returns the text that shows that a stream may be starting a call."""
     return re.split(rf"[\s{ANY}]", syntax.opening.strip())[0]
 
 

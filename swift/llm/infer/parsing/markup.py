@@ -7,12 +7,13 @@ from typing import Any, Self
 
 from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.chat.conversation import Conversation, Message
+from swift.llm.data.chat.probes import ANSWER, QUESTION, REASONING, RESULT
 from swift.llm.data.chat.template import THINK_CLOSE, THINK_OPEN, ChatTemplate
 from swift.llm.data.chat.turns import Turn, render_turn
 from swift.llm.infer.parsing.calls import ANY, Call, Continuations, JsonObjects, KeysAndValues, NamedJson, Syntax
-from swift.llm.infer.parsing.values import read_json
+from swift.llm.infer.parsing.values import read_json_value
 
-_TEXT, _REASONING = "ProbeAnswer", "ProbeReasoning"
+_TEXT = ANSWER.content
 _NAME, _SECOND_NAME, _KEY, _SECOND_KEY = "probe_first", "probe_second", "probe_key", "probe_other"
 _STRING, _NUMBER, _SECOND_NUMBER = "ProbeValue", 7001, 7002
 _IDS = ("probeId01", "probeId02")  # Mistral's template wants nine letters and digits.
@@ -29,7 +30,7 @@ class Markup:
     text_close: str = ""
     calls: Syntax | None = None
     header: str = ""
-    """What the model itself writes before its answer to a tool's result, where the prompt opens no turn."""
+    """The model writes this before its answer to a tool's result, if the prompt opens no turn."""
     text_follows_calls: bool = False
 
     @property
@@ -37,15 +38,15 @@ class Markup:
         return self.reasoning_close == THINK_CLOSE
 
     def is_cut_marker(self, text: str, marker: str) -> bool:
-        """Whether an answer's last text is a marker that a token limit has cut. <think> tags are text, and stay."""
+        """Says whether the text is a marker that the token limit has cut. <think> tags count as text, and stay."""
         return not self.has_think_tags and ">" in text and marker.startswith(text)
 
     @classmethod
     def learn(cls, template: ChatTemplate) -> Self:
         probes, markup = _Probes(template), cls()
         before, _, after = probes.answer(_TEXT).partition(_TEXT)
-        if (turn := probes.turn(_TEXT, _REASONING)) and THINK_CLOSE not in turn.answer:
-            opening, found, rest = turn.answer.partition(_REASONING)
+        if (turn := probes.turn(_TEXT, REASONING)) and THINK_CLOSE not in turn.answer:
+            opening, found, rest = turn.answer.partition(REASONING)
             in_prompt = (marker := _LAST_MARKER.search(turn.prompt)) and marker[0]
             closing = rest.partition(_TEXT)[0].strip()
             closing = closing.removesuffix(before.strip()).strip() or closing
@@ -73,11 +74,11 @@ class _Probes:
     def turn(
         self, text: str, reasoning: str = "", calls: tuple[Call, ...] = (), after_result: bool = False
     ) -> Turn | None:
-        """The answer is without its stop token. None where the template refuses."""
-        messages = [Message("user", "ProbeQuestion")]
+        """Renders an answer without its stop token. Returns None if the template refuses it."""
+        messages = [QUESTION]
         if after_result:
             messages.append(Message("assistant", "", tool_calls=_written((Call(_NAME, {}),))))
-            messages.append(Message("tool", "ProbeResult", extras={"name": _NAME, "tool_call_id": _IDS[0]}))
+            messages.append(replace(RESULT, extras={"name": _NAME, "tool_call_id": _IDS[0]}))
         messages.append(Message("assistant", text, True, reasoning, _written(calls)))
         tools = tuple(map(_tool, (_NAME, _SECOND_NAME))) if calls or after_result else ()
         try:
@@ -137,7 +138,7 @@ def _learn_calls(probes: _Probes, markup: Markup) -> Syntax:
 
 
 def _link(two_calls: str, last: str) -> str | None:
-    """The markup between the `last` thing in one call and the name of the next. None if only one is printed."""
+    """Returns the markup from `last` in one call to the name of the next, or None if only one call is printed."""
     first, found, _ = two_calls.partition(_SECOND_NAME)
     if not found:
         return None
@@ -146,7 +147,7 @@ def _link(two_calls: str, last: str) -> str | None:
 
 
 def _around(text: str, *words: str) -> list[str]:
-    """The pieces of a text before, between and after the words. Raises ValueError if one is missing."""
+    """Returns the text before, between and after the words. Raises ValueError if one is missing."""
     pieces = []
     for word in words:
         pieces.append(text[: (at := text.index(word))])
@@ -155,10 +156,10 @@ def _around(text: str, *words: str) -> list[str]:
 
 
 def _json_around(text: str, word: str) -> tuple[int, Any, int] | None:
-    """The start, value and end of the outermost JSON object or list that holds the word."""
+    """Returns the start, the value and the end of the outermost JSON object or list that holds the word."""
     for start in (found.start() for found in re.finditer(r"[\[{]", text[: max(0, text.find(word))])):
         with suppress(ValueError):
-            value, end = read_json(text, start)
+            value, end = read_json_value(text, start)
             if word in text[start:end]:
                 return start, value, end
     return None

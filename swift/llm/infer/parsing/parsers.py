@@ -7,7 +7,7 @@ from typing import Any
 from swift.config.errors import UsageError, first_line
 from swift.llm.data.chat.conversation import Json
 from swift.llm.data.chat.template import THINK_CLOSE, ChatTemplate
-from swift.llm.infer.parsing.by_markup import Body, BodyParser, ReasoningParser
+from swift.llm.infer.parsing.by_markup import BodyParser, ContentParser, ReasoningParser
 from swift.llm.infer.parsing.by_schema import REASONING_FIELDS, SchemaParser
 from swift.llm.infer.parsing.calls import USUAL
 from swift.llm.infer.parsing.markup import Markup
@@ -17,7 +17,7 @@ _PROMPT_END = 32  # Tokens, which hold any marker that opens reasoning.
 
 
 class Parsers:
-    """By the model's own response template if it has one, and otherwise by what its chat template writes."""
+    """Parses by the model's response template if it has one, and otherwise by what its chat template writes."""
 
     def __init__(self, tokenizer: Any, template: ChatTemplate | None) -> None:
         """A model that is prompted with raw text has no `template`."""
@@ -46,7 +46,7 @@ class Parsers:
         if not self._schema or tools_in_text:
             return behind_reasoning(body)
 
-        def by_schema(prefix: str, by_markup: Body) -> SchemaParser:
+        def by_schema(prefix: str, by_markup: ContentParser) -> SchemaParser:
             new_parser = partial(self._tokenizer.get_response_parser, prefix=prefix, tools=list(tools) or None)
             return SchemaParser(new_parser, by_markup, offered, self._call_stop)
 

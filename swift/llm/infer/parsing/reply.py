@@ -1,4 +1,4 @@
-"""An answer in its parts."""
+"""An answer, split into its content, its reasoning and its tool calls."""
 
 import json
 import uuid
@@ -33,7 +33,7 @@ class Reply:
 
 class ReplyParser(Protocol):
     def feed(self, text: str, is_last: bool) -> Reply:
-        """What has become certain. However the text is cut into pieces, the results add up to the same reply."""
+        """Returns what has become certain. However the text is cut into pieces, the results add up to one reply."""
 
 
 def _as_openai(call: Call) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The values of a tool call's arguments, as chat templates write them."""
+"""Reads the values of a tool call's arguments, as chat templates write them."""
 
 import ast
 import json
@@ -34,8 +34,8 @@ _PYTHON_TYPES = {
 _MOST_REFERENCES = 8
 
 
-def read_json(text: str, at: int) -> tuple[Any, int]:
-    """The value at a place, and where it ends. Raises ValueError, as all readers here do."""
+def read_json_value(text: str, at: int) -> tuple[Any, int]:
+    """Returns the value at an offset, and where it ends. Raises ValueError, as all readers here do."""
     return _JSON.raw_decode(text, skip_space(text, at))
 
 
@@ -65,7 +65,7 @@ def read_literal(text: str, at: int, quote: str = "") -> tuple[Any, int]:
 
 
 def typed(text: str, name: str, parameters: object) -> Any:
-    """An argument that was written with no quotes. Only the tool's schema tells the text "3" from the number."""
+    """Converts an argument that has no quotes. Only the tool's schema tells the text "3" from the number."""
     properties = parameters.get("properties", parameters) if isinstance(parameters, Mapping) else None
     declared = _declared_types(properties.get(name) if isinstance(properties, Mapping) else None, parameters)
     with suppress(ValueError, RecursionError):

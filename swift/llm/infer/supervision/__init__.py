@@ -1,1 +1,1 @@
-"""Spreads requests over engines, watches each engine, and restarts one that fails."""
+"""Spreads requests over engines, monitors each engine, and restarts one that fails."""

@@ -1,4 +1,4 @@
-"""How an engine fails, and what the user is told of it."""
+"""Describes an engine's failure to the user."""
 
 import re
 from dataclasses import dataclass
@@ -23,12 +23,13 @@ class Fault:
     log: str = ""
 
     def __str__(self) -> str:
-        more = f" and {len(self.rows) - _MOST_ROWS} more" * (len(self.rows) > _MOST_ROWS)
-        rows = [f"In flight: {', '.join(self.rows[:_MOST_ROWS])}{more}."] * bool(self.rows)
-        evidence = (f"  {line[:300]}" for line in self.evidence)
-        return "\n".join(
-            [f"{self.kind}: {self.summary}", *evidence, *rows, *[f"Its log is {self.log}"] * bool(self.log)]
-        )
+        lines = [f"{self.kind}: {self.summary}", *(f"  {line[:300]}" for line in self.evidence)]
+        if self.rows:
+            more = f" and {len(self.rows) - _MOST_ROWS} more" if len(self.rows) > _MOST_ROWS else ""
+            lines.append(f"In flight: {', '.join(self.rows[:_MOST_ROWS])}{more}.")
+        if self.log:
+            lines.append(f"Its log is {self.log}")
+        return "\n".join(lines)
 
 
 class EngineError(SwiftError):
@@ -38,7 +39,7 @@ class EngineError(SwiftError):
 
 
 def root_error(log: str) -> list[str]:
-    """The first traceback's end, since the later ones only tell that a worker has gone. Or else the last lines."""
+    """Returns the end of the first traceback, since later ones only report a lost worker, or else the last lines."""
     lines = [
         _PREFIX.sub("", line).rstrip() for line in _COLOURS.sub("", log).splitlines() if "WARNING" not in line[:60]
     ]

@@ -1,4 +1,4 @@
-"""All of a job's engines, behind one call. It spreads requests, restarts engines, and tries again what they lose."""
+"""Puts all of a job's engines behind one call, which spreads requests, restarts engines and retries."""
 
 import asyncio
 import time
@@ -24,7 +24,6 @@ _LONGEST_LINE = 2**22
 class EnginePool:
     replicas: list[Replica]
     replica_capacity: int
-    """In each replica."""
     settings: SupervisionSettings
     _set_aside: dict[int, str] = field(default_factory=dict)
     _waiting: deque[tuple[RequestAttempt, asyncio.Future[Replica]]] = field(default_factory=deque)
@@ -43,14 +42,17 @@ class EnginePool:
         on_piece: Callable[[Piece], None] | None = None,
         on_retry: Callable[[], None] | None = None,
     ) -> Answer:
-        """Once text has gone to `on_piece` there is no second try, unless `on_retry` can take it back."""
+        """A request is not retried once text has gone to `on_piece`, unless `on_retry` can take that back."""
         failed_on, drops, alone = list[Replica](), 0, False
         while not (verdict := self._set_aside.get(hash(request.prompt)) if self._set_aside else None):
             attempt = RequestAttempt(request, on_piece, alone)
             replica, failure = await self._send(attempt, first=bool(failed_on or drops))
             if failure is None:
                 return attempt.answer
-            failed_on, drops = failed_on + [replica] * (failure == "engine_failed"), drops + (failure == "dropped")
+            if failure == "engine_failed":
+                failed_on.append(replica)
+            else:
+                drops += 1
             if alone and failure == "engine_failed":
                 self._set_aside[hash(request.prompt)] = (
                     f"set aside, since it has brought the engine down twice: it {attempt.why}."
@@ -61,7 +63,7 @@ class EnginePool:
                 raise RequestError(f"the engine gave no whole answer: {attempt.why}.", 500)
             elif on_retry:
                 on_retry()
-            # With an engine to itself, a suspect cannot be blamed for another's doing.
+            # A suspect is retried alone in an engine, so that it is not blamed for another request's fault.
             alone = alone or attempt.suspect or len(failed_on) > 1
         raise RequestError(verdict, 500, SET_ASIDE)
 
@@ -114,20 +116,20 @@ async def running(
                 replica.ready = True
                 pool.dispatch()
                 since, fault = time.monotonic(), await replica.monitor()
-                replica.counted_restarts *= time.monotonic() - since < _RESET_RESTARTS_AFTER
                 assert fault is not None
+                if time.monotonic() - since >= _RESET_RESTARTS_AFTER:
+                    replica.counted_restarts = 0
             for attempt in replica.attempts:
                 attempt.settle("engine_failed")
-            await asyncio.sleep(0.1)  # For a request that has just been set aside to say so.
+            await asyncio.sleep(0.1)  # This lets a request that was just set aside take back its restarts.
             if replica.counted_restarts >= settings.max_restarts:
-                raise EngineError(
-                    fault, f"It has been restarted {settings.max_restarts} times, which is --max_restarts."
-                )
+                verdict = f"It has been restarted {settings.max_restarts} times, which is --max_restarts."
+                raise EngineError(fault, verdict)
             replica.restarts, replica.counted_restarts = replica.restarts + 1, replica.counted_restarts + 1
             report(fault)
             fault = await replica.start(warmups)
 
-    # A connection that is kept would now and then be closed by the server just as it is used.
+    # A kept-alive connection would now and then be closed by the server just as it is reused.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(
         connector=connector, timeout=aiohttp.ClientTimeout(), read_bufsize=_LONGEST_LINE

@@ -1,4 +1,4 @@
-"""One engine: the requests in it, and the monitor over it."""
+"""Sends requests to one engine, and monitors it for exits and stalls."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ from swift.llm.infer.supervision.faults import Fault, root_error
 
 _POLL_INTERVAL = 0.5
 _PING = aiohttp.ClientTimeout(total=2)
-_EXIT_GRACE = 1.5  # For an engine that has broken a connection to die of the same cause.
+_EXIT_GRACE = 1.5  # An engine that has broken a connection gets this many seconds to exit for the same cause.
 
 AttemptFailure = Literal["dropped", "engine_failed"]
 
@@ -39,14 +39,13 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class EngineStatus:
-    """Of an engine's processes on one node."""
+    """The state of an engine's processes on one node. `ending` says how they ended, and is None while they run."""
 
     node: str
     ending: str | None = None
-    """How they ended."""
     is_usage_error: bool = False
     busy_seconds: float = 0.0
-    """Seconds in which they were seen working."""
+    """The processes have been seen working for this long."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class EngineOutput:
 
 
 class Hosts(Protocol):
-    """Where engines' processes live."""
+    """Starts, polls and ends the engines' processes, wherever they run."""
 
     def start(self, replica: int) -> Awaitable[Endpoint]:
         """Ends what is left of the replica first."""
@@ -70,8 +69,6 @@ class Hosts(Protocol):
 
 @dataclass(eq=False)
 class RequestAttempt:
-    """One try at a request."""
-
     request: Request
     on_piece: Callable[[Piece], None] | None = None
     alone: bool = False
@@ -84,8 +81,12 @@ class RequestAttempt:
     outcome: asyncio.Future[AttemptFailure | None] = field(default_factory=asyncio.Future)
 
     def settle(self, outcome: AttemptFailure | RequestError | None) -> None:
-        if not self.outcome.done():
-            self.outcome.set_exception(outcome) if isinstance(outcome, Exception) else self.outcome.set_result(outcome)
+        if self.outcome.done():
+            return
+        if isinstance(outcome, Exception):
+            self.outcome.set_exception(outcome)
+        else:
+            self.outcome.set_result(outcome)
 
 
 class Replica:
@@ -94,15 +95,15 @@ class Replica:
     ) -> None:
         self.number, self.ready, self.restarts = number, False, 0
         self.counted_restarts = 0
-        """The restarts that count towards the limit."""
+        """Only these count towards --max_restarts."""
         self.attempts: set[RequestAttempt] = set()
         self._backend, self._hosts, self._http, self._settings = backend, hosts, http, settings
         self._endpoint = Endpoint("", "")
         self._silence = 0.0
-        self._newest_finished = 0.0  # When it began.
+        self._newest_finished = 0.0  # This is the latest start time of any request that has finished.
 
     async def start(self, warmups: Sequence[Request]) -> Fault | None:
-        """It is ready only once it has answered them."""
+        """The engine counts as started only once it has answered the warm-up requests."""
         self._endpoint, self._silence = await self._hosts.start(self.number), 0.0
         if fault := await self._wait_for_the_server():
             return fault
@@ -128,7 +129,7 @@ class Replica:
         try:
             return await attempt.outcome
         finally:
-            reading.cancel()  # Which closes the connection, and so frees the slot in the engine.
+            reading.cancel()  # This closes the connection, which frees the request's slot in the engine.
 
     async def monitor(self, until: Callable[[], bool] = lambda: False) -> Fault | None:
         before, timeout = time.monotonic(), self._settings.stall_timeout
@@ -140,7 +141,7 @@ class Replica:
             if status not in (200, None):
                 await asyncio.sleep(_EXIT_GRACE)
                 return await self._end_with_fault("engine_died", f"has failed its own health check ({status})")
-            # Summed, since impatient clients may leave before the deadline. Capped, since we may have been suspended.
+            # Silence adds up across requests, since clients may leave early. The cap allows for a suspended driver.
             if self.attempts or status is None:
                 self._silence += min(now - before, _POLL_INTERVAL + 3)
             before = now
@@ -185,19 +186,15 @@ class Replica:
         return fault
 
     async def _end_with_fault(self, kind: Literal["engine_died", "stall"], what: str) -> Fault:
-        """Ends the engine."""
         self.ready, attempts = False, sorted(self.attempts, key=lambda attempt: attempt.began)
         outputs = await self._hosts.end(self.number, with_stacks=kind == "stall")
-        telling = next(
-            (one for one in outputs if "Traceback" in one.log_tail), next(iter(outputs), EngineOutput("", "", ""))
-        )
-        evidence = [line for one in outputs for line in one.stacks] or root_error(telling.log_tail)
-        # What kills an engine mostly does so before its first token.
-        unproven = [attempt for attempt in attempts if not attempt.answer.texts]
+        relevant = max(outputs, key=lambda one: "Traceback" in one.log_tail, default=EngineOutput("", "", ""))
+        evidence = [line for one in outputs for line in one.stacks] or root_error(relevant.log_tail)
+        # A request that kills an engine mostly does so before its first token.
         for attempt in attempts:
-            attempt.suspect, attempt.why = attempt in unproven or len(attempts) == 1, what
+            attempt.suspect, attempt.why = not attempt.answer.texts or len(attempts) == 1, what
         rows = tuple(attempt.request.label for attempt in attempts)
-        log = f"{telling.log} on {telling.node}" if len(outputs) > 1 else telling.log
+        log = f"{relevant.log} on {relevant.node}" if len(outputs) > 1 else relevant.log
         return Fault(kind, f"Engine {self.number} {what}.", tuple(evidence), rows, log)
 
     async def _read(self, attempt: RequestAttempt) -> None:
@@ -206,10 +203,10 @@ class Replica:
         try:
             async with self._http.post(self._endpoint.url + route, json=body, headers=headers) as response:
                 if response.status != 200:
-                    raise _refusal(await response.text(), response.status)
+                    raise _request_error(await response.text(), response.status)
                 async for line in response.content:
                     if line.startswith(b"data: {"):
-                        self._take(attempt, json.loads(line[6:]))
+                        self._add_event(attempt, json.loads(line[6:]))
             if attempt.answer.finish_reason:
                 self._newest_finished = max(self._newest_finished, attempt.began)
                 return attempt.settle(None)
@@ -224,9 +221,9 @@ class Replica:
         attempt.broken_at = time.monotonic()  # The monitor decides whether the engine has failed, or only this reply.
         return None
 
-    def _take(self, attempt: RequestAttempt, event: dict[str, Any]) -> None:
+    def _add_event(self, attempt: RequestAttempt, event: dict[str, Any]) -> None:
         if "error" in event:
-            raise _refusal(json.dumps(event), 500)
+            raise _request_error(json.dumps(event), 500)
         piece, most = self._backend.read(event), attempt.request.sampling.logprobs
         if piece.tokens:  # vLLM adds the chosen token to the likeliest.
             piece = replace(piece, tokens=tuple(replace(token, top=token.top[:most]) for token in piece.tokens))
@@ -240,13 +237,13 @@ class Replica:
 
 
 def _last_text(attempt: RequestAttempt, last: Piece) -> str:
-    """As transformers gives it. vLLM withholds text that ends in half a character, and may spell out the stop token."""
+    """Makes vLLM's last text match transformers': vLLM withholds half a character, and may print the stop token."""
     request, ids, text = attempt.request, [*attempt.answer.ids, *last.ids], last.text
     is_ended = last.finish_reason == "stop"
     if request.decode is None or (is_ended and ids[-1] not in request.sampling.stop_token_ids):
         return text
     text = text.removesuffix(request.decode(ids[-1:])) if is_ended else text
-    whole = _without(request.hidden, request.decode(ids[: len(ids) - is_ended]))
+    whole = _without(request.hidden, request.decode(ids[:-1] if is_ended else ids))
     shown = attempt.answer.text + _without(request.hidden, text)
     return text + whole[len(shown) :] if whole.startswith(shown) and whole.endswith("\ufffd") else text
 
@@ -257,7 +254,7 @@ def _without(tokens: Sequence[str], text: str) -> str:
     return text
 
 
-def _refusal(body: str, status: int) -> RequestError:
+def _request_error(body: str, status: int) -> RequestError:
     with suppress(ValueError, LookupError, TypeError):
         error = json.loads(body)["error"]
         body, status = error["message"], error["code"] if isinstance(error.get("code"), int) else status

@@ -1,4 +1,4 @@
-"""Answers that advance together, padded on the left, over one cache."""
+"""Decodes several answers together, padded on the left, over one KV cache."""
 
 import inspect
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ _GROWTH = 64
 
 
 class _PreallocatedLayer(DynamicLayer):
-    """Keeps buffer ahead, where transformers' own copies all of itself for each token."""
+    """Allocates the KV cache ahead, since transformers' own layer copies all of it for each token."""
 
     _buffers: tuple[torch.Tensor, ...] = ()
 
@@ -44,7 +44,7 @@ class _PreallocatedLayer(DynamicLayer):
 
 
 class ModelRunner:
-    """A model, and what has been learned of how to call it."""
+    """Calls a model with only the arguments that it accepts."""
 
     def __init__(self, model: Any) -> None:
         self.model, self.base = model, base_of(model)
@@ -53,9 +53,8 @@ class ModelRunner:
         self.device = self.base.get_input_embeddings().weight.device
         kinds = getattr(self.base.config.get_text_config(decoder=True), "layer_types", None) or ()
         # Keys and values can be cut and joined by row. A recurrent state can only lose rows.
-        self.can_join = {*kinds} <= {"full_attention", "sliding_attention"} and not getattr(
-            self.base, "_is_stateful", False
-        )
+        is_stateful = getattr(self.base, "_is_stateful", False)
+        self.can_join = {*kinds} <= {"full_attention", "sliding_attention"} and not is_stateful
 
     def __call__(self, **inputs: Any) -> Any:
         inputs |= {"logits_to_keep": 1} if "logits_to_keep" in self.accepts else {}
@@ -65,7 +64,7 @@ class ModelRunner:
 
 
 class DecodeBatch:
-    """Building one reads the prompts, and gives each its first token. A prompt with media comes alone."""
+    """Creating one runs the prefill, and gives each member its first token. A prompt with media comes alone."""
 
     def __init__(self, run: ModelRunner, members: list[Generation]) -> None:
         self._run, self.members, self.adapter = run, members, members[0].adapter
@@ -88,20 +87,20 @@ class DecodeBatch:
     def advance(self) -> None:
         self._mask = F.pad(self._mask, (0, 1), value=1)
         ids = torch.tensor([member.ids[-1:] for member in self.members], device=self._run.device)
-        # One that rides along could pass the last position that the model has.
+        # A finished member gets position 0, since it could otherwise pass the model's last position.
         is_going = torch.tensor([not member.done for member in self.members], device=self._run.device)
         positions, self._next = (self._next * is_going)[:, None], self._next + 1
         has_attention = self._run.can_join or "position_ids" in self._run.accepts
         self._forward(input_ids=ids, position_ids=positions, attention_mask=self._mask if has_attention else None)
 
     def drop_finished(self) -> None:
-        """That copies the cache, so the finished ride along until they are an eighth."""
+        """Dropping members copies the KV cache, so finished ones stay until they are an eighth of the batch."""
         kept = [index for index, member in enumerate(self.members) if not member.done]
         if len(kept) <= len(self.members) * 7 / 8:
             self._keep(kept)
 
     def evict(self) -> Generation:
-        """Its last member, which can begin again later from the tokens that it has."""
+        """Removes and returns the last member, which can be prefilled again later from the tokens that it has."""
         last = self.members[-1]
         self._keep(list(range(len(self.members) - 1)))
         return last
@@ -141,9 +140,8 @@ class DecodeBatch:
         lines = {name: torch.from_numpy(line) for name, line in prompt.per_token.items() if name in run.accepts}
         inputs = {name: F.pad(line, (0, self.width - len(line)))[None] for name, line in lines.items()}
         for name, value in prompt.per_media.items():
-            inputs[name] = (
-                value.to(run.base.dtype) if name.startswith("pixel_values") and value.is_floating_point() else value
-            )
+            is_pixels = name.startswith("pixel_values") and value.is_floating_point()
+            inputs[name] = value.to(run.base.dtype) if is_pixels else value
         return {name: value.to(run.device) for name, value in inputs.items()}
 
     def _forward(self, **inputs: Any) -> None:

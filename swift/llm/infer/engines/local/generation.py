@@ -1,4 +1,4 @@
-"""One answer in the making: it turns each token into text, and knows when it is done."""
+"""Tracks one answer while it is generated: it turns each token into text, and decides when to stop."""
 
 import random
 from collections.abc import Callable
@@ -23,14 +23,15 @@ class Generation:
     tokenizer: Any
     send: Callable[[Piece], None]
     done: bool = False
-    """Finished, or no longer wanted."""
+    """The answer is finished, or its client has left."""
     ids: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._window: list[int] = self.prompt.ids[-_CONTEXT:].tolist()
         self._read = len(self._window)
         self._held = ""
-        self.rng = random.Random(self.sampling.seed)  # Its own, so that its neighbours do not matter.
+        # Each answer has its own generator, so that the rest of the batch cannot change it.
+        self.rng = random.Random(self.sampling.seed)
 
     @property
     def length(self) -> int:
@@ -49,13 +50,10 @@ class Generation:
         text = self._held + self._new_text(flush=reason is not None)
         if stops := [(at, stop) for stop in sampling.stop if (at := text.find(stop)) >= 0]:
             at, stop = min(stops)
-            text, reason = text[: at + len(stop) * sampling.include_stop_str_in_output], "stop"
-        # What may be the start of a stop has to wait.
-        keep = (
-            0
-            if reason
-            else max((n for stop in sampling.stop for n in range(len(stop)) if text.endswith(stop[:n])), default=0)
-        )
+            text, reason = text[:at] + (stop if sampling.include_stop_str_in_output else ""), "stop"
+        # Text that may be the start of a stop word is held back.
+        starts = (n for stop in sampling.stop for n in range(len(stop)) if text.endswith(stop[:n]))
+        keep = 0 if reason else max(starts, default=0)
         text, self._held = text[: len(text) - keep], text[len(text) - keep :]
         self.done |= reason is not None
         self.send(Piece(text, self._scored(token, logits), reason, len(self.ids)))
@@ -63,7 +61,8 @@ class Generation:
     def _new_text(self, flush: bool) -> str:
         options = {"skip_special_tokens": self.sampling.skip_special_tokens, "clean_up_tokenization_spaces": False}
         before, now = (str(self.tokenizer.decode(ids, **options)) for ids in (self._window[: self._read], self._window))
-        if not flush and (len(now) <= len(before) or now.endswith("\ufffd")):  # Half of a character.
+        # The token ends in the middle of a character.
+        if not flush and (len(now) <= len(before) or now.endswith("\ufffd")):
             return ""
         self._window = self._window[self._read :]
         self._read = len(self._window)

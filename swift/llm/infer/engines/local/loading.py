@@ -1,4 +1,4 @@
-"""The model with its adapters, ready to generate."""
+"""Loads the model and its adapters for generation."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from swift.llm.model.loading.load import load_model, loading_options
 from swift.llm.model.loading.vocabulary import grow_vocabulary, vocabulary_rows
 from swift.llm.train.memory.probe import free_bytes
 
-_SHARE_FOR_THE_CACHE = 0.3  # Joining and shedding copy parts of it, and prompts need room to be read.
+_KV_CACHE_SHARE = 0.3  # Merging and shrinking batches copies parts of the KV cache, and prefill needs memory too.
 _FEW_ROWS = range(2, 129)
 
 
@@ -30,7 +30,7 @@ class _WeightFirstLinear(torch.nn.Linear):
 
 
 def load(weights: EngineModel, share: float) -> tuple[Any, int]:
-    """Also returns how many tokens its cache may hold."""
+    """Returns the model, and the number of tokens that its KV cache may hold."""
     settings, source = weights.load, weights.source
     device, dtype = torch.device("cuda:0" if weights.on_gpu else "cpu"), getattr(torch, str(settings.torch_dtype))
     options = loading_options(
@@ -41,13 +41,13 @@ def load(weights: EngineModel, share: float) -> tuple[Any, int]:
     options["to_train"] = any(adapter.config.get("target_parameters") for adapter in weights.adapters)
     model = load_model(source, dtype, usable_attention(settings.attn_impl, weights.on_gpu), **options)
     grow_vocabulary(model, source)
-    room = _SHARE_FOR_THE_CACHE * free_bytes(device) * (1 if weights.on_gpu else share)
-    room //= kv_cache_bytes_per_token(model.config, dtype.itemsize)
+    kv_capacity = _KV_CACHE_SHARE * free_bytes(device) * (1 if weights.on_gpu else share)
+    kv_capacity //= kv_cache_bytes_per_token(model.config, dtype.itemsize)
     model = _with_adapters(model, weights)
     for module in model.modules() if not weights.on_gpu and dtype == torch.float32 else ():
         if type(module) is torch.nn.Linear:
             module.__class__ = _WeightFirstLinear
-    return model.eval().requires_grad_(False), int(room)
+    return model.eval().requires_grad_(False), int(kv_capacity)
 
 
 def _with_adapters(model: Any, weights: EngineModel) -> Any:

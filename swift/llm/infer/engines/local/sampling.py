@@ -8,13 +8,13 @@ import torch
 from swift.llm.infer.engines.local.generation import Generation
 
 _MIN_TEMPERATURE = 1e-5
-_SHORTLIST = 256  # Mostly holds the whole nucleus, which spares sorting the vocabulary.
-_AT_ONCE = 32  # Rows. A sort needs several times the room of its input.
+_SHORTLIST = 256  # The top-p nucleus mostly fits in this many tokens, which spares sorting the vocabulary.
+_AT_ONCE = 32  # This many rows are sampled at once, since a sort needs several times the memory of its input.
 _STRIDE, _MIXING = 0x9E3779B97F4A7C15 - 2**64, ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
 def choose(logits: torch.Tensor, members: Sequence[Generation]) -> torch.Tensor:
-    """A token for each row of `logits`, which are left as they are."""
+    """Returns a token for each row of `logits`, which are not changed."""
     scores = _penalized(logits, members)
     tokens = scores.argmax(-1)
     by_settings: defaultdict[tuple[float, int, float], list[int]] = defaultdict(list)
@@ -54,7 +54,7 @@ def _penalized(logits: torch.Tensor, members: Sequence[Generation]) -> torch.Ten
 def _draw(
     scores: torch.Tensor, members: list[Generation], temperature: float, top_k: int, top_p: float
 ) -> torch.Tensor:
-    """By a race of exponential clocks, whose winner a rounding error in the scores hardly ever changes."""
+    """Takes the argmax of probability over exponential noise, which a rounding error hardly ever changes."""
     every_id = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
     scores, ids = scores.topk(top_k) if 0 < top_k < scores.shape[1] else (scores, every_id)
     probabilities = (scores / temperature).softmax(-1)
@@ -65,11 +65,12 @@ def _draw(
 
 
 def _exponential_noise(members: list[Generation], ids: torch.Tensor) -> torch.Tensor:
-    """A hash (SplitMix64) of each token's id, so that it keeps its clock whichever others are in the race."""
+    """Hashes each token's id with SplitMix64, so that its noise does not depend on the other candidates."""
     bits = ids * _STRIDE + ids.new_tensor([[member.rng.getrandbits(63)] for member in members])
     for shift, factor in _MIXING:
         bits.bitwise_xor_((bits >> shift).bitwise_and_(2 ** (64 - shift) - 1)).mul_(factor)
-    uniform = bits.bitwise_and_(2**63 - 1).float().mul_(2**-63 * (1 - 2**-23))  # Rounding may not reach 1.
+    # The factor keeps rounding from reaching 1.
+    uniform = bits.bitwise_and_(2**63 - 1).float().mul_(2**-63 * (1 - 2**-23))
     return uniform.neg_().log1p_().neg_()
 
 

@@ -1,4 +1,4 @@
-"""Lets waiting answers into the batch as others finish, and takes the batches in turn."""
+"""Continuous batching: admits waiting answers as others finish, and advances each batch in turn."""
 
 import time
 from collections.abc import Iterator
@@ -12,15 +12,15 @@ from swift.llm.infer.engines.local.decode_batch import DecodeBatch, ModelRunner
 from swift.llm.infer.engines.local.generation import Generation
 
 _LONGEST_WAIT = 0.5
-_EXPECTED_TOKENS = 1024  # Few answers use all that they may.
+_EXPECTED_TOKENS = 1024  # Few answers reach their token limit, so no more than this is reserved for one.
 _PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}
 
 
 class Scheduler:
-    """The cache may hold `room` tokens."""
+    """The KV cache may hold `kv_capacity` tokens."""
 
-    def __init__(self, model: Any, room: int) -> None:
-        self._run, self._room = ModelRunner(model), room
+    def __init__(self, model: Any, kv_capacity: int) -> None:
+        self._run, self._kv_capacity = ModelRunner(model), kv_capacity
         self._batches: list[DecodeBatch] = []
         self._waiting: list[Generation] = []
         self._waiting_since = 0.0
@@ -36,11 +36,11 @@ class Scheduler:
 
     @torch.no_grad()
     def step(self) -> None:
-        self._make_room()
+        self._preempt()
         newcomers = self._admit()
         for adapter in {member.adapter for member in newcomers} | {batch.adapter for batch in self._batches}:
             with self._using(adapter):
-                self._begin([member for member in newcomers if member.adapter == adapter])
+                self._prefill([member for member in newcomers if member.adapter == adapter])
                 for batch in self._batches:
                     if batch.adapter == adapter:
                         batch.drop_finished()
@@ -48,16 +48,16 @@ class Scheduler:
                             batch.advance()
         self._batches = [batch for batch in self._batches if not all(member.done for member in batch.members)]
 
-    def _make_room(self) -> None:
-        """Where answers have grown longer than was foreseen, the newest wait again."""
-        while sum(len(batch.members) * batch.width for batch in self._batches) > self._room:
+    def _preempt(self) -> None:
+        """If the answers have outgrown the KV cache, the newest go back to waiting."""
+        while sum(len(batch.members) * batch.width for batch in self._batches) > self._kv_capacity:
             if len((fullest := max(self._batches, key=lambda batch: len(batch.members))).members) == 1:
                 return
             for _ in range(len(fullest.members) // 4 or 1):
                 self._waiting.insert(0, fullest.evict())
 
     def _admit(self) -> list[Generation]:
-        """Joining copies the cache, so newcomers wait a little for each other."""
+        """Merging batches copies the KV cache, so new requests wait briefly for each other."""
         self._waiting = [member for member in self._waiting if not member.done]
         running = [member for batch in self._batches for member in batch.members if not member.done]
         if len(self._waiting) <= len(running) // 8 and time.monotonic() - self._waiting_since < _LONGEST_WAIT:
@@ -66,23 +66,23 @@ class Scheduler:
         width = max((batch.width for batch in self._batches), default=0)
         for member in self._waiting:
             width, count = max(width, member.length), len(running) + len(admitted) + 1
-            if count > 1 and count * (width + min(member.sampling.max_tokens, _EXPECTED_TOKENS)) > self._room:
+            if count > 1 and count * (width + min(member.sampling.max_tokens, _EXPECTED_TOKENS)) > self._kv_capacity:
                 break
             admitted.append(member)
         del self._waiting[: len(admitted)]
         self._waiting_since = time.monotonic()
         return admitted
 
-    def _begin(self, members: list[Generation]) -> None:
-        begun = [DecodeBatch(self._run, group) for group in self._groups(members)]
+    def _prefill(self, members: list[Generation]) -> None:
+        begun = [DecodeBatch(self._run, group) for group in self._prefill_groups(members)]
         if begun and self._run.can_join:
             own = next((batch for batch in self._batches if batch.adapter == begun[0].adapter), None)
             (own or begun[0]).merge(begun if own else begun[1:])
             begun = [] if own else begun[:1]
         self._batches += begun
 
-    def _groups(self, members: list[Generation]) -> Iterator[list[Generation]]:
-        """Prompts of like length are read together, so that little is padding."""
+    def _prefill_groups(self, members: list[Generation]) -> Iterator[list[Generation]]:
+        """Prompts of similar length are prefilled together, so that there is little padding."""
         most = _PREFILL_TOKENS[self._run.device.type] * (1 if self._run.can_join else 8)
         group: list[Generation] = []
         for member in sorted(members, key=lambda member: -member.length):
