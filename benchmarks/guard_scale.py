@@ -13,7 +13,7 @@ from swift.ray.lockstep.guard import Guard
 from swift.ray.lockstep.observe.monitor import RankReading
 from swift.ray.lockstep.report import failure_report
 from swift.ray.lockstep.snapshot import Collective, Death, Entries, Frame, GroupId, Snapshot
-from swift.ray.timeouts import Deadlines
+from swift.ray.timeouts import GuardTimeouts
 
 RANKS, PER_NODE, ODD = 4096, 8, 2077
 WORLD = GroupId(1, "0", "nccl")
@@ -62,7 +62,7 @@ CASES = {
 
 
 def measure(wire: list[bytes], seconds: float) -> tuple[float, float, str]:
-    guard = Guard([(f"node-{rank // PER_NODE}", rank) for rank in range(RANKS)], Deadlines())
+    guard = Guard([(f"node-{rank // PER_NODE}", rank) for rank in range(RANKS)], GuardTimeouts())
     guard.begin("train", RANKS, False, 0.0)
     began = time.process_time()
     for message in wire:

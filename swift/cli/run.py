@@ -18,7 +18,7 @@ _ABOUT = "Run a script on several ranks, as torchrun does, and stop with a repor
 
 _MEETING = "the ranks meet at an address that swift run chooses"
 _LOGS = "output is prefixed by rank, and copied to logs/ in --output_dir"
-# Torchrun's flags that swift run has no need for.
+# swift run accepts these flags of torchrun's, and says why it ignores them.
 _NEEDLESS = {
     **dict.fromkeys(("local_addr", "rdzv_backend", "rdzv_id", "rdzv_conf"), _MEETING),
     **dict.fromkeys(("log_dir", "redirects", "tee", "local_ranks_filter", "role"), _LOGS),

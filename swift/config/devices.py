@@ -12,7 +12,7 @@ Device = Literal["CPU", "GPU"]
 
 DEFAULT_ROLE = "default"
 EXAMPLE = '{"nproc_per_node": 2, "train": {"device": "GPU", "ranks": 2, "workers": ["default"]}}'
-MAX_RANKS = 1 << 20  # Keeps a mistyped count from filling memory before the placement check can refuse it.
+MAX_RANKS = 1 << 20  # This keeps a mistyped count from filling memory before the placement check can refuse it.
 _GROUP_KEYS = ("device", "ranks", "workers")
 _NUMBER = re.compile(r"[0-9]{1,18}")
 _RANGE = re.compile(r"range\((?P<bare>[0-9,]+)\)|list\(range\((?P<listed>[0-9,]+)\)\)")
@@ -82,7 +82,7 @@ def _load(text: str) -> object:
     try:
         return json.loads(text)
     except ValueError:
-        import yaml  # Only now, to keep start-up short.
+        import yaml  # It is imported late to keep start-up short.
 
         try:
             return yaml.safe_load(text)

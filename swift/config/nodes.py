@@ -1,5 +1,6 @@
-"""Who launched this process: the same command on several nodes, an outside torchrun, or neither."""
+"""Reads how many nodes and ranks the user asked for, and whether an outside torchrun launched this process."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -21,7 +22,7 @@ class NodePlan:
 
     @classmethod
     def read(cls, flags: LaunchFlags, variables: Mapping[str, str]) -> Self | None:
-        """None on a single node. A flag wins over its variable."""
+        """Returns None on a single node. A flag wins over its variable."""
         nodes = flags.nnodes or number_in(variables, "NNODES") or 1
         if nodes == 1 and not flags.node_rank:
             return None
@@ -33,6 +34,18 @@ class NodePlan:
             raise UsageError(f"MASTER_PORT must be from 1 to 65535, not {port}.")
         master = flags.master_addr or variables.get("MASTER_ADDR", "").strip() or "127.0.0.1"
         return cls(nodes, rank, master.strip("[]"), port)
+
+
+def given_ranks(flags: LaunchFlags) -> int | None:
+    """Returns the ranks per node, if the user has given a number."""
+    if not flags.use_ray and (given := flags.changed("device_groups", "ray_address")):
+        raise UsageError(f"--{given[0]} needs --use_ray.")
+    return flags.nproc_per_node or number_in(os.environ, "NPROC_PER_NODE")
+
+
+def ranks_per_node(flags: LaunchFlags) -> int | None:
+    """None leaves the number to the cluster."""
+    return given_ranks(flags) or (None if flags.use_ray else 1)
 
 
 def under_torchrun(variables: Mapping[str, str]) -> bool:

@@ -12,12 +12,13 @@ from swift.config.errors import UsageError
 from swift.config.nodes import under_torchrun
 from swift.config.run import RunArguments
 from swift.llm.checkpoint.run_folder import run_folder
-from swift.pipelines.launch import LaunchRole, cluster, taking_part
+from swift.pipelines.launch import cluster
+from swift.pipelines.launch_role import LaunchRole, taking_part
 from swift.ray import GroupError, RayHelper, Restarts, Script
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_PARENT = "swift-runs"  # Not output/, which the script may expect to create.
+DEFAULT_PARENT = "swift-runs"  # This is not output/, which the script may expect to create.
 
 
 def run(args: RunArguments, target: str, arguments: Sequence[str]) -> None:
@@ -27,7 +28,7 @@ def run(args: RunArguments, target: str, arguments: Sequence[str]) -> None:
     with taking_part(args, parent) as part:
         if part.drives:
             _check_target(target, args.module)
-            port = 0 if part.head else args.master_port  # There the nodes have met at it.
+            port = 0 if part.head else args.master_port  # Several nodes use that port for their own handshake.
             _drive(args, Script(target, tuple(arguments), args.module, port, 0, args.max_restarts), part, parent)
 
 

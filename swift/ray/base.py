@@ -88,7 +88,7 @@ class RayHelper:
             address=address,
             private=private,
             use_cpu=use_cpu,
-            deadlines=timeouts.Deadlines(placement_timeout, stall_timeout, ddp_timeout),
+            deadlines=timeouts.GuardTimeouts(placement_timeout, stall_timeout, ddp_timeout),
             forward_env=(forward_env,) if isinstance(forward_env, str) else tuple(forward_env),
             exp_name=exp_name or "swift",
             start_ahead=start_ahead,

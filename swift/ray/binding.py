@@ -5,6 +5,7 @@ So the wrappers hold no state: they only call functions of this module, which tr
 """
 
 import functools
+import pickle
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -14,10 +15,10 @@ from swift.config.errors import UsageError
 from swift.ray.context import named_call
 from swift.ray.dispatch import Address, Arguments, Policy
 
-_BINDING = "_swift_binding"  # On instances. One without it is local, and every call on it is plain.
-_ROLES = "_swift_roles"  # On classes.
-_STEP = "_swift_step"  # On decorated methods.
-_WRAPPED = "_swift_wrapped"  # On constructors.
+_BINDING = "_swift_binding"  # An instance without this attribute is local, and every call on it is plain.
+_ROLES = "_swift_roles"
+_STEP = "_swift_step"
+_WRAPPED = "_swift_wrapped"
 
 
 class Remote(Protocol):
@@ -92,8 +93,8 @@ def run_now(call: Callable[[], Any]) -> Future[Any]:
     return future
 
 
-def build_in_rank(cls: type[Any], roles: tuple[str, ...], arguments: Arguments) -> Any:
-    args, kwargs = arguments
+def build_in_rank(payload: bytes, roles: tuple[str, ...]) -> Any:
+    cls, (args, kwargs) = pickle.loads(payload)
     instance = cls.__new__(cls, *args, **kwargs)
     _bind(instance, _Constructing(roles))
     instance.__init__(*args, **kwargs)
@@ -101,12 +102,12 @@ def build_in_rank(cls: type[Any], roles: tuple[str, ...], arguments: Arguments) 
     return instance
 
 
-def call_in_rank(instance: Any, address: Address, arguments: Arguments) -> Any:
-    depth, name = address
+def call_in_rank(instance: Any, address: Address, payload: bytes) -> Any:
+    (depth, name), (args, kwargs) = address, pickle.loads(payload)
     method = vars(type(instance).__mro__[depth])[name]
     # Decorators outside ours have already run, on the driver.
     function = getattr(method, _STEP).function if hasattr(method, _STEP) else method
-    return function(instance, *arguments[0], **arguments[1])
+    return function(instance, *args, **kwargs)
 
 
 def _wrap_constructor(cls: type[Any]) -> None:

@@ -27,19 +27,19 @@ class StopRequest:
             self._on_request(number)
 
     def withdraw(self) -> None:
-        """The block then ends without the signal."""
+        """Lets the `deferring_signals` block end without raising the signal."""
         self.number = None
 
 
 @dataclass
 class Context:
-    """This process's part in a job: a rank has a probe, a driver has what `RayHelper.attach` gave it."""
+    """This process's state in a job. A rank has a probe, and a driver has what `RayHelper.attach` gave it."""
 
     probe: "RankProbe | None" = None
     folder: Path | None = None
     on_message: Callable[[int, object], None] | None = None
-    post: Callable[[object], None] | None = None  # To rank 0, under an outside torchrun.
-    leads: bool = False  # This is that rank 0.
+    post: Callable[[object], None] | None = None  # Under an outside torchrun, this sends to rank 0.
+    leads: bool = False  # This process is rank 0 under an outside torchrun.
     stop_request: StopRequest | None = None
 
 
@@ -51,12 +51,12 @@ def in_rank() -> bool:
 
 
 def node_name() -> str:
-    """As reports name this machine."""
+    """Returns the name that reports give this machine."""
     return os.environ.get(NODE_NAME) or f"node {socket.gethostname()}"
 
 
 def node_ip() -> str:
-    """Where the job's other nodes reach this one."""
+    """Returns the address at which the job's other nodes reach this one."""
     return os.environ.get(NODE_IP, "127.0.0.1")
 
 
@@ -73,7 +73,7 @@ def send(message: object) -> None:
 
 
 def deliver(rank: int, payload: bytes) -> None:
-    """The driver's end of `send`."""
+    """Hands what a rank has sent to the driver's `on_message`."""
     if current.on_message is not None:
         current.on_message(rank, pickle.loads(payload))
 

@@ -1,4 +1,4 @@
-"""How a step's arguments are dealt to ranks, and how their results are joined."""
+"""How a step's arguments are split among ranks, and how their results are joined."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -67,5 +67,5 @@ def _part(value: Any, size: int, rank: int) -> Any:
     if not isinstance(value, list | tuple):
         return value
     each, extra = divmod(len(value), size)
-    start = rank * each + min(rank, extra)
-    return value[start : start + each + (rank < extra)]
+    start, end = (index * each + min(index, extra) for index in (rank, rank + 1))
+    return value[start:end]

@@ -29,7 +29,7 @@ FORWARDED = (
     *("MAX_PIXELS", "MIN_PIXELS", "IMAGE_*", "VIDEO_*", "FPS", "FPS_*"),
 )
 
-# An outer launcher's variables would give the ranks a second owner.
+# An outer launcher's variables would give the ranks a second rendezvous, so they are never passed on.
 _LAUNCHERS = (
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "NNODES"),
     *("NPROC_PER_NODE", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_NAME", "ROLE_WORLD_SIZE"),
@@ -79,7 +79,7 @@ def capture(forward: Sequence[str]) -> DriverEnvironment:
 
 
 def hash_seed(variables: Mapping[str, str]) -> str:
-    """One seed for all ranks, or they would walk the same set in different orders."""
+    """All ranks need one seed, or they would iterate over the same set in different orders."""
     seed = variables.get("PYTHONHASHSEED", "")
     return seed if seed.isdecimal() else "0"
 
@@ -138,7 +138,7 @@ def _for_own_ray(folder: Path, gpus: Sequence[str] | None, token: str) -> dict[s
 def for_rank(
     position: Position, location: ActorLocation, forwarded: Mapping[str, str], private: bool
 ) -> dict[str, str]:
-    """Torchrun's variables but for the store's address, with the rank's devices and threads."""
+    """Returns torchrun's variables, except for the store's address, and the rank's devices and threads."""
     defaults = {"OMP_NUM_THREADS": str(max(1, location.cores // position.local_world_size))}
     fixed = {
         "RANK": str(position.rank),
@@ -156,7 +156,7 @@ def for_rank(
         # Otherwise they use the host name's address, which may be public, or unreachable from the host itself.
         interface = "lo" if sys.platform == "linux" else "lo0"
         (fixed if private else defaults).update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
-    elif location.interface:  # The one that Ray's own traffic has shown to work.
+    elif location.interface:  # Ray's own traffic has shown that this interface works.
         defaults["GLOO_SOCKET_IFNAME"] = location.interface
     if private:
         fixed["HOME"] = os.environ["SWIFT_REAL_HOME"]
@@ -164,7 +164,7 @@ def for_rank(
 
 
 def as_torchrun(variables: Mapping[str, str], script: Script) -> dict[str, str]:
-    """What a script gets on top of a rank's variables."""
+    """Returns the variables that a script gets on top of a rank's."""
     return {
         "ROLE_NAME": "default",
         "ROLE_RANK": variables["RANK"],

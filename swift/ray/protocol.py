@@ -12,7 +12,7 @@ from typing import Any
 from swift.config.devices import DeviceGroups
 from swift.ray.dispatch import Address
 from swift.ray.lockstep.snapshot import Diagnosis
-from swift.ray.timeouts import Deadlines
+from swift.ray.timeouts import GuardTimeouts
 
 REQUEST_SOCKET = "requests"  # It lies in the job's private folder, which only its owner can enter.
 
@@ -54,7 +54,7 @@ class RayOptions:
     address: str | Cluster | None
     private: bool
     use_cpu: bool
-    deadlines: Deadlines
+    deadlines: GuardTimeouts
     forward_env: tuple[str, ...]
     exp_name: str
     start_ahead: bool

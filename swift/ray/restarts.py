@@ -27,12 +27,12 @@ class FaultSignature:
     kind: str
     suspects: frozenset[int]
     step: int | None
-    """None for a script, whose steps we cannot see."""
+    """This is None for a script, whose training steps cannot be seen."""
     role: str = DEFAULT_ROLE
 
 
 def is_transient(diagnosis: Diagnosis) -> bool:
-    """A fault of a machine or the network, as opposed to one that the same code and data would repeat."""
+    """Whether a machine or the network is at fault, so that the same code and data may succeed on another try."""
     return diagnosis.kind in ("rank_died", "stall") or (diagnosis.cause is not None and diagnosis.cause.secondary)
 
 

@@ -60,8 +60,8 @@ def unblock_sigterm() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
-def outlast_the_jobs_sigterm() -> None:
-    """In a rank. A SIGTERM that the driver turns out not to have had ends it as usual."""
+def survive_job_sigterm() -> None:
+    """Lets a rank ignore a SIGTERM that the driver got too, so that it can save. Any other ends it as usual."""
     is_for_us_alone = threading.Event()
 
     def decide() -> None:
@@ -81,7 +81,7 @@ def outlast_the_jobs_sigterm() -> None:
 
 
 def pass_on(number: int) -> None:
-    """Take a signal that another of the job's processes got. Schedulers signal them all, so it is never the second."""
+    """Takes a signal that another of the job's processes got. It never counts as a second one, since all may get it."""
     if (request := context.current.stop_request) is not None:
         request.make(number)
     else:

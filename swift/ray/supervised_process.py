@@ -32,7 +32,7 @@ class SupervisedProcess(ChildProcess):
         self._meter: OutsideMeter | None = None
 
     def effort(self) -> float:
-        """A number that grows as long as the child works. A logger beside it does not count."""
+        """Returns a number that grows as long as the child works. A logger beside it does not count."""
         with suppress(psutil.Error):
             if self._meter is None and (children := self.process.children()):
                 self._meter = OutsideMeter(min(children, key=lambda child: (child.create_time(), child.pid)))

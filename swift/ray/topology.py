@@ -1,4 +1,4 @@
-"""Pure arithmetic of devices: default groups, what to reserve, whether it fits, and the order of ranks."""
+"""Pure functions of devices: default groups, what to reserve, whether it fits, and the order of ranks."""
 
 import math
 from collections import Counter, defaultdict
@@ -9,7 +9,7 @@ from swift.config.devices import DEFAULT_ROLE, Device, DeviceGroup, DeviceGroups
 from swift.ray.errors import PlacementError
 
 DEFAULT_CPU_RANKS = 2
-RANK_MEMORY = 300 * 2**20  # A Ray worker that has imported torch and done nothing else.
+RANK_MEMORY = 300 * 2**20  # A Ray worker takes this much once it has imported torch.
 _SMALLEST_SHARE = 0.001
 
 
@@ -33,9 +33,9 @@ class ActorLocation:
     pid: int
     gpu: str | None
     cores: int
-    interface: str | None = None  # The one that holds `ip`.
-    node_rank: int | None = None  # NODE_RANK, where the job's nodes formed the cluster.
-    variables: Mapping[str, str] = field(default_factory=dict)  # Set on the node itself, so they beat the driver's.
+    interface: str | None = None  # This network interface holds `ip`.
+    node_rank: int | None = None  # This is NODE_RANK, if the job's nodes formed the cluster.
+    variables: Mapping[str, str] = field(default_factory=dict)  # The node's own values override the driver's.
 
     @property
     def name(self) -> str:
@@ -84,7 +84,7 @@ def fit_machine(groups: DeviceGroups, gpus: Sequence[str], memory: int) -> list[
 
 
 def blocks(groups: DeviceGroups, group: DeviceGroup, cpus_to_share: float | None) -> list[Block]:
-    """What to reserve for a group. With `cpus_to_share`, the job's CPU ranks squeeze into that many CPUs."""
+    """What to reserve for a group. With `cpus_to_share`, the job's CPU ranks share that many CPUs."""
     if group.device == "CPU":
         if cpus_to_share is None or cpus_to_share < 1:
             return [Block("CPU", group.size)]
@@ -109,7 +109,7 @@ def fits(wanted: Sequence[Block], nodes: Sequence[float]) -> bool:
 
 
 def shortage(wanted: Sequence[Block], nodes: Sequence[float], free: float) -> str:
-    """Needed against available, in words."""
+    """Describes how many devices are needed and how many are available."""
     needed = _count(round(sum(block.ranks * block.share for block in wanted), 2), wanted[0].device)
     text = f"{needed} needed, {free:g} available of {sum(nodes):g} on {_count(len(nodes), 'node')}"
     together = max((block.ranks for block in wanted if block.one_node), default=0)
@@ -123,14 +123,14 @@ def rank_order(locations: Sequence[ActorLocation]) -> list[int]:
 
     def key(index: int) -> tuple[int, str, int, str]:
         gpu = locations[index].gpu or ""
-        # By length first, so that GPU 10 follows GPU 9.
+        # The length comes first, so that GPU 10 follows GPU 9.
         return locations[index].node_rank or 0, locations[index].node, len(gpu), gpu
 
     return sorted(range(len(locations)), key=key)
 
 
 def hosts(locations: Sequence[ActorLocation]) -> list[str]:
-    """Names for reports. Containers on different nodes often share a host name."""
+    """Returns host names for reports. Containers on different nodes often share a host name."""
     alike = len({location.host for location in locations}) < len({location.ip for location in locations})
     return [f"{location.host} ({location.ip})" if alike else location.host for location in locations]
 

@@ -33,7 +33,7 @@ class ExitStatus:
             self._descriptor = os.pidfd_open(pid)
 
     def read(self) -> int | None:
-        """As `Popen.returncode`. None until the process has been reaped, and on older systems."""
+        """Returns what `Popen.returncode` would. That is None until the process is reaped, and on older systems."""
         if self._descriptor is not None:
             with suppress(OSError, ValueError):
                 answer = fcntl.ioctl(self._descriptor, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))

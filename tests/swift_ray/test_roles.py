@@ -15,7 +15,8 @@ import swift.ray
 from swift.cli import status
 from swift.config.errors import SwiftError, UsageError
 from swift.config.launch import LaunchFlags
-from swift.pipelines.launch import LaunchRole, launch
+from swift.pipelines.launch import launch
+from swift.pipelines.launch_role import LaunchRole
 from swift.ray import LockstepError, RayHelper, Restarts, WorkerError
 from swift.system import processes
 

@@ -8,12 +8,13 @@ from typing import Generic, TypeVar
 
 from swift.config.errors import UsageError
 from swift.config.infer import ServingFlags
-from swift.config.nodes import NodePlan, under_torchrun
+from swift.config.nodes import NodePlan, given_ranks, under_torchrun
 from swift.llm.infer.engines.backends import find_vllm
 from swift.llm.infer.engines.splits import EngineLayout, check_split
 from swift.llm.infer.trained import Adapter
 from swift.pipelines.export import merged_copy
-from swift.pipelines.launch import ROLE, LaunchRole, given_ranks, planned_ranks
+from swift.pipelines.launch import ROLE, planned_ranks
+from swift.pipelines.launch_role import LaunchRole
 from swift.pipelines.recorded_flags import find_adapters, source_for, with_recorded
 from swift.pipelines.terminal import Terminal
 from swift.ray.driver import discovery

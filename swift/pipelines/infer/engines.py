@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from swift.config.errors import UsageError
+from swift.config.nodes import given_ranks
 from swift.llm.checkpoint.run_folder import run_folder
 from swift.llm.infer.engines import backends
 from swift.llm.infer.engines.splits import tower_does_not_divide
@@ -23,7 +24,8 @@ from swift.llm.model.config import default_dtype, kv_cache_bytes_per_token
 from swift.llm.model.settings import LoadSettings
 from swift.pipelines.infer.engine_host import EngineHosts
 from swift.pipelines.infer.engine_plan import EnginePlan, F, with_rank_count
-from swift.pipelines.launch import LaunchRole, cluster, given_ranks, report_idle, taking_part
+from swift.pipelines.launch import cluster, report_idle
+from swift.pipelines.launch_role import LaunchRole, taking_part
 from swift.pipelines.recorded_flags import BASE_MODEL_FLAGS, recorded_args, source_for, with_recorded
 from swift.pipelines.run import DEFAULT_PARENT
 from swift.pipelines.terminal import Terminal

@@ -12,7 +12,8 @@ from swift.llm.data.store.dropped_rows import LISTING
 from swift.llm.data.store.prepare import HELD_OUT
 from swift.llm.train.planning.plan import plan_job
 from swift.llm.train.tracking.run_record import RunRecord
-from swift.pipelines.launch import LaunchRole, launch, taking_part
+from swift.pipelines.launch import launch
+from swift.pipelines.launch_role import LaunchRole, taking_part
 from swift.pipelines.terminal import Terminal
 from swift.pipelines.train.attempt import Attempt
 from swift.pipelines.train.checks import check_inputs, dry_run

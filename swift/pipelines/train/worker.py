@@ -42,7 +42,7 @@ class SftWorker:
         self._doing = ""
         if swift.ray.in_rank():
             logging.getLogger("swift.llm").addHandler(_NoticesToDriver(logging.WARNING))
-            signals.outlast_the_jobs_sigterm()
+            signals.survive_job_sigterm()
 
     @RayHelper.function(group=ROLE)
     def check_node(self, needs: Needs) -> NodeReport | None:

@@ -45,7 +45,7 @@ def capacity(device: Device, without: Set[str] = frozenset()) -> list[float]:
 
 
 def ping(node: str) -> Any:
-    """A reference that is resolved once the node has run a task."""
+    """Returns a reference that is resolved once the node has run a task."""
     there: Any = NodeAffinitySchedulingStrategy(node, soft=False)
     return ray.remote(num_cpus=0, max_retries=-1, scheduling_strategy=there)(lambda: None).remote()
 

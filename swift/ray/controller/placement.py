@@ -159,7 +159,7 @@ class Reservations:
 
 
 def is_created(placement: PlacementGroup) -> bool:
-    """False again once one of its nodes has died."""
+    """This turns false again once one of the placement group's nodes has died."""
     return bool(ray.util.placement_group_table(placement)["state"] == "CREATED")
 
 

@@ -25,7 +25,7 @@ from swift.ray.lockstep.snapshot import Diagnosis, GroupView
 from swift.ray.protocol import DriverEnvironment, JobSpec, RankMessage, RankOutput, WarningText
 from swift.ray.rank.actor import Construct, Invoke, RankActor, RankOutcome
 
-# The bundle holds the whole GPU. An actor asks for a sliver, only to be told which one it is.
+# The bundle holds the whole GPU. An actor asks for a fraction, only to be told which one it is.
 _GPU_FRACTION = 0.001
 _Rank: Any = ray.remote(RankActor)
 _Monitor: Any = ray.remote(Monitor)
@@ -50,10 +50,10 @@ class RankGroup:
         self._id = uuid.uuid4().hex
         self._actors: list[Any] = []
         self._locations: list[topology.ActorLocation] = []
-        self._nodes: dict[str, list[int]] = {}  # The ranks on each.
-        self._monitors: dict[str, Any] = {}  # By node.
-        self._polls: dict[Any, str] = {}  # The node of each reading that has been asked for.
-        self._asked: dict[str, float] = {}  # When, by node.
+        self._nodes: dict[str, list[int]] = {}  # This lists each node's ranks.
+        self._monitors: dict[str, Any] = {}  # Each node has one.
+        self._polls: dict[Any, str] = {}  # This maps each pending reading to its node.
+        self._asked: dict[str, float] = {}  # This holds when each node's pending reading was asked for.
         self._lost: set[str] = set()
         self._told_to_stop = False
         self._master: dict[str, str] = {}
@@ -186,7 +186,7 @@ class RankGroup:
         return self._all([call(node) for node in self._nodes], [ranks[0] for ranks in self._nodes.values()])
 
     def _all(self, references: list[Any], ranks: list[int] | None = None) -> list[Any]:
-        """The answers of ranks that the guard does not watch yet. The first failure ends the wait."""
+        """Waits for ranks that the guard does not watch yet. The first failure ends the wait."""
         rank_of = dict(zip(references, ranks or range(len(references)), strict=True))
         pending, deadline = references, time.monotonic() + timeouts.START
         while pending:

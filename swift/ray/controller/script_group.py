@@ -10,7 +10,7 @@ from swift.ray.protocol import RunScript
 
 
 class ScriptGroup(RankGroup):
-    stop_signal: int | None = None  # Set from another thread, when the driver is told to stop.
+    stop_signal: int | None = None  # Another thread sets this when the driver is told to stop.
 
     def run(self, request: RunScript) -> None:
         """Returns when all processes have ended, or raises the guard's verdict."""
@@ -27,7 +27,7 @@ class ScriptGroup(RankGroup):
         self._stop(self.stop_signal, idle=timeouts.STOP, longest=timeouts.SHUTDOWN)
 
     def _join(self) -> None:
-        """The actors stay light: it is their children that import torch."""
+        """The actors need not become ranks, since their child processes run the script."""
 
     def _launch(self, request: RunScript) -> None:
         driver_env = request.driver_env

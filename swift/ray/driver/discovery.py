@@ -3,16 +3,20 @@
 import ctypes
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
 import psutil
 
+from swift.config.devices import DeviceGroups
 from swift.config.errors import UsageError
+from swift.ray import topology
 from swift.ray.network import unreachable
 from swift.ray.protocol import Cluster
 from swift.system import processes
+from swift.system.resources import total_memory
 
 
 def choose_cluster(address: str | None, private: bool) -> Cluster:
@@ -51,6 +55,15 @@ def local_gpus() -> list[str]:
     return list(takewhile(lambda name: name in installed or name.startswith(("GPU-", "MIG-")), names))
 
 
+def local_groups(
+    groups: DeviceGroups | None, count: int | None, use_cpu: bool, nodes: int = 1, roles: Sequence[str] = ()
+) -> tuple[DeviceGroups, list[str]]:
+    """Returns a private cluster's device groups and GPUs, or raises if this machine cannot hold them."""
+    gpus = local_gpus()
+    groups = groups or topology.default_groups(count, len(gpus), use_cpu, nodes, roles)
+    return groups, topology.fit_machine(groups, gpus, total_memory())
+
+
 def _installed_gpus() -> int:
     """Asks NVML, which unlike CUDA leaves the process free to fork."""
     try:
@@ -82,10 +95,10 @@ def _started_by_caller() -> bool:
 
 
 def _started_here() -> str | None:
-    """Reads the note that `ray start` leaves. A search of processes would also find other jobs' private clusters."""
+    """Reads the file that `ray start` leaves. A search of processes would also find other jobs' private clusters."""
     root = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
     try:
         address = Path(root, "ray", "ray_current_cluster").read_text().strip()
     except OSError:
         return None
-    return None if unreachable(address) else address  # The note outlives a cluster that crashed.
+    return None if unreachable(address) else address  # The file outlives a cluster that crashed.

@@ -12,7 +12,7 @@ from typing import Any
 
 from swift.config.devices import DeviceGroups
 from swift.config.errors import SwiftError
-from swift.ray import context, environment, protocol, signals, topology
+from swift.ray import context, environment, protocol, signals
 from swift.ray.dispatch import Arguments
 from swift.ray.driver import discovery
 from swift.ray.driver.controller_link import ENDED, ControllerLink, log
@@ -20,7 +20,6 @@ from swift.ray.driver.pickling import pack
 from swift.ray.driver.remote_instance import RemoteInstance, StepFuture
 from swift.ray.lockstep.report import status_file
 from swift.ray.lockstep.snapshot import Diagnosis
-from swift.system.resources import total_memory
 
 
 class Session:
@@ -33,11 +32,9 @@ class Session:
         groups, self._gpus = options.groups, None
         if cluster.private:
             # This machine is the whole cluster, so the answer need not wait for Ray.
-            gpus = discovery.local_gpus()
-            groups = groups or topology.default_groups(
-                options.count, len(gpus), options.use_cpu, options.nodes, options.roles
+            groups, self._gpus = discovery.local_groups(
+                groups, options.count, options.use_cpu, options.nodes, options.roles
             )
-            self._gpus = topology.fit_machine(groups, gpus, total_memory())
         self._job = protocol.JobSpec(options, cluster, groups, environment.capture(options.forward_env))
         self.link = ControllerLink(self._job, self._gpus)
         self.groups: DeviceGroups = groups if groups and cluster.private else self.link.joined()

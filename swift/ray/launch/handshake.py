@@ -25,7 +25,7 @@ class NodeResources:
     ranks: int
     gpus: tuple[str, ...]
     flags: Mapping[str, str]
-    """A digest of each, to tell whether the commands are the same."""
+    """Each flag has a digest here, to tell whether the nodes' commands are the same."""
 
     @property
     def device(self) -> Device:
@@ -33,7 +33,7 @@ class NodeResources:
 
 
 class NodeConnection:
-    """Any failure, garbage included, is an OSError."""
+    """Sends and receives lines of JSON. Any failure, a malformed line included, is an OSError."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection, self._reader = connection, connection.makefile("rb")
@@ -82,5 +82,5 @@ def is_private(path: Path) -> bool:
 
 
 def versions() -> dict[str, str]:
-    """Of what must agree before Ray can even start."""
+    """Returns the versions that must agree between nodes before Ray can start."""
     return {"Python": platform.python_version()} | {name: version(name) for name in ("swift-lockstep", "ray")}

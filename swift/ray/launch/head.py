@@ -25,7 +25,7 @@ from swift.ray.protocol import Cluster
 
 logger = logging.getLogger(__name__)
 
-_ONE_MACHINE = "127.0.0.2"  # Ray would replace 127.0.0.1 with the address that leads to the internet.
+_LOOPBACK_HEAD_IP = "127.0.0.2"  # Ray would replace 127.0.0.1 with the address that leads to the internet.
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Head:
         """Returns the cluster, and a group of all its nodes' ranks that serves `roles`."""
         self._await(lambda _: True, "arrive")
         routes = [member.sees_us_at for member in list(self._members.values())]
-        ip = next((ip for ip in routes if not ipaddress.ip_address(ip).is_loopback), _ONE_MACHINE)
+        ip = next((ip for ip in routes if not ipaddress.ip_address(ip).is_loopback), _LOOPBACK_HEAD_IP)
         node = self._stack.enter_context(closing(RayNode(0, self._resources, self._token, ip)))
         node.wait_until_ready()
         self._address, self._deadline = (ip, node.port), time.monotonic() + timeouts.START
@@ -72,7 +72,7 @@ class Head:
         return node.cluster, DeviceGroups((group,))
 
     def announce_exit(self, code: int, text: str) -> None:
-        """A job that fails at once lingers a little, for nodes that are still starting."""
+        """Tells the other nodes how the job ended. A job that fails at once waits for nodes that are still starting."""
         self._end = {"code": code, "text": text[:4000]}
         expected = {*(self._members if self._formed or code > 128 else self._others)} - {*self._refused}
         deadline = time.monotonic() + (timeouts.STOP if self._formed else timeouts.LATE_NODES)
@@ -147,10 +147,8 @@ class Head:
             try:
                 self._exchange_heartbeats(line, member, name)
             finally:
-                if (
-                    not member.told and self._members.get(rank) is member
-                ):  # Its place is free, for the same command started again.
-                    del self._members[rank]
+                if not member.told and self._members.get(rank) is member:
+                    del self._members[rank]  # The same command, started again, may take its place.
 
     def _exchange_heartbeats(self, line: NodeConnection, member: _Member, name: str) -> None:
         passed_on = False
@@ -166,7 +164,7 @@ class Head:
             member.told = end is not None
 
     def _reject(self, rank: int, name: str) -> str:
-        """A stranger must not be able to end the job, so the real node still gets a moment."""
+        """A client without the token must not be able to end the job, so the real node still gets some time."""
         if self._token_file:
             why = "does not see node 0's output folder, which holds the job's token. Share that folder between them"
         else:
@@ -190,7 +188,7 @@ class Head:
 
 
 def _listen(port: int) -> socket.socket:
-    """On every interface, as torchrun does: node 0 is often told 127.0.0.1, and the others its real address."""
+    """Listens on every interface, as torchrun does: node 0 is often told 127.0.0.1, and the others its real address."""
     try:
         if socket.has_dualstack_ipv6():
             return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)

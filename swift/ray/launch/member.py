@@ -1,4 +1,4 @@
-"""A node other than 0: it lends its devices to the job, and ends as the job does."""
+"""A node other than 0: it adds its devices to the job's cluster, and ends as the job does."""
 
 import ipaddress
 import logging
@@ -89,7 +89,7 @@ def _shared_token(folder: Path, name: str) -> str | None:
 
 
 def _run_node(line: NodeConnection, plan: NodePlan, resources: NodeResources, token: str) -> dict[str, Any]:
-    """A signal is node 0's to act on: it saves, and then dismisses every node."""
+    """A signal is node 0's to act on: it saves, and then tells every node to exit."""
     node: RayNode | None = None
     try:
         with signals.deferring_signals(lambda _: None) as stop:

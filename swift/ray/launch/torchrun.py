@@ -32,7 +32,7 @@ class _StepOrder:
 
 
 @dataclass(frozen=True)
-class _Ending:
+class _Exit:
     code: int
     text: str
 
@@ -54,10 +54,9 @@ class _Rank:
     def _perform(self, order: _StepOrder) -> Any:
         if self.rank >= len(order.payloads):
             return None
-        arguments = pickle.loads(order.payloads[self.rank])
         if order.address is not None:
-            return binding.call_in_rank(self._instance, order.address, arguments)
-        self._instance = binding.build_in_rank(arguments[0], order.roles, arguments[1])
+            return binding.call_in_rank(self._instance, order.address, order.payloads[self.rank])
+        self._instance = binding.build_in_rank(order.payloads[self.rank], order.roles)
         return None
 
     def _put(self, key: str, value: object) -> None:
@@ -74,7 +73,7 @@ class _Rank:
 
 
 class Leader(_Rank):
-    """Rank 0. To a decorated class it stands in for a session and its ranks."""
+    """This is rank 0, which gives a decorated class its ranks in place of a session."""
 
     def __init__(self, timeout: float) -> None:
         super().__init__(timeout)
@@ -104,7 +103,7 @@ class Leader(_Rank):
         self._over.set()
         deadline = time.monotonic() + timeouts.STOP
         with suppress(SwiftError, RuntimeError):
-            self._put(f"order/{next(self._turns)}", _Ending(code, text))
+            self._put(f"order/{next(self._turns)}", _Exit(code, text))
             for rank in range(1, self.size):
                 self._take(f"left/{rank}", rank, max(0.001, deadline - time.monotonic()))
 
@@ -114,7 +113,7 @@ class Leader(_Rank):
         for rank in range(1, self.size):
             results.append(result := self._take(f"result/{turn}/{rank}", rank))
             self._store.delete_key(f"result/{turn}/{rank}")
-            if isinstance(result, _Ending):
+            if isinstance(result, _Exit):
                 raise EndedElsewhereError(result.code, result.text)
         self._store.delete_key(f"order/{turn}")
         self._listen()
@@ -163,7 +162,7 @@ class Follower(_Rank):
     def _orders(self) -> Iterator[tuple[int, _StepOrder]]:
         for turn in itertools.count():
             order = self._take(f"order/{turn}", 0)
-            if isinstance(order, _Ending):
+            if isinstance(order, _Exit):
                 if order.code:
                     raise EndedElsewhereError(order.code, "rank 0 ended the job.")
                 return
@@ -176,7 +175,7 @@ class Follower(_Rank):
                 self._put(key, self._perform(order))
         except SwiftError as error:
             with suppress(RuntimeError):
-                self._put(key, _Ending(error.exit_code, f"rank {self.rank} ended the job."))
+                self._put(key, _Exit(error.exit_code, f"rank {self.rank} ended the job."))
             raise
 
     def _post(self, message: object) -> None:

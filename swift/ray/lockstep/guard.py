@@ -9,15 +9,15 @@ from swift.ray.lockstep.observe.monitor import RankReading
 from swift.ray.lockstep.observe.usage import Activity
 from swift.ray.lockstep.report import failure_report
 from swift.ray.lockstep.snapshot import Death, Diagnosis, GroupId, GroupView, RankState, Snapshot
-from swift.ray.timeouts import Deadlines
+from swift.ray.timeouts import GuardTimeouts
 
 
 class Guard:
-    def __init__(self, processes: Sequence[tuple[str, int]], deadlines: Deadlines) -> None:
+    def __init__(self, processes: Sequence[tuple[str, int]], deadlines: GuardTimeouts) -> None:
         self._ranks = [RankState(rank, host, pid) for rank, (host, pid) in enumerate(processes)]
         self._deadlines = deadlines
         self._gone: set[int] = set()
-        self._transfers: dict[int, int] = {}  # By rank, as of its last activity.
+        self._transfers: dict[int, int] = {}  # This holds each rank's count at its last activity.
         self.turn = -1
         self.begin("", 0, False, 0.0)
 
@@ -29,8 +29,8 @@ class Guard:
         self._failed_at: float | None = None
         self._next_warning = self._deadlines.warn
         self._met, self._next_notice = now, self._deadlines.warn  # `_met` is when a collective was last issued.
-        self._worked_at: dict[int, float] = {}  # By rank.
-        # These two are renewed with each verdict, since they take a pass over all ranks.
+        self._worked_at: dict[int, float] = {}  # This holds when each rank last worked.
+        # These two are renewed with each verdict, since they take a loop over all ranks.
         self._somebody_waits = False
         self._depended_on: Container[int] = ()
         for rank, state in enumerate(self._ranks):
@@ -124,7 +124,7 @@ class Guard:
         )
 
     def discount_pause(self, seconds: float, now: float) -> None:
-        """Take a time in which nobody was looking, as when the driver was suspended, off the clocks."""
+        """Takes a time without polling, as when the controller was suspended, off the clocks."""
         self._moved, self._worked = min(now, self._moved + seconds), min(now, self._worked + seconds)
 
     def counts_in_doubt(self) -> bool:
@@ -151,7 +151,7 @@ class Guard:
         return verdict.judge(view, self._deadlines)
 
     def warning(self, now: float) -> str | None:
-        """Words for a group that has not moved for a while, at longer and longer intervals."""
+        """Returns a warning for a group that has not moved for a while, at longer and longer intervals."""
         view = self.view(now)
         if self.has_failure:
             return None
@@ -178,7 +178,7 @@ class Guard:
         )
 
     def _slow_rank_warning(self, view: GroupView, now: float) -> str | None:
-        """Words for ranks that report progress, which resets the other clocks, while others wait."""
+        """Returns a warning for ranks that report progress, which resets the other clocks, while others wait."""
         waited = now - self._met
         if waited < self._next_notice or not any(state.collective and not state.finished for state in view.ranks):
             return None

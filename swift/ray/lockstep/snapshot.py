@@ -38,21 +38,21 @@ class Collective:
 
     group: GroupId
     seq: int
-    op: str  # Empty while NCCL makes the communicator for it, which comes before it is recorded.
+    op: str  # This is empty while NCCL makes the communicator for it, which comes before it is recorded.
     sizes: tuple[tuple[int, ...], ...] = ()
     dtypes: tuple[str, ...] = ()
     done: bool = False
-    peer: int | None = None  # The other rank of a send or a receive.
-    stack: tuple[Frame, ...] = ()  # Where it was issued. Only the operations that a report may show have one.
+    peer: int | None = None  # A send or a receive has this other rank.
+    stack: tuple[Frame, ...] = ()  # It was issued here. Only operations that a report may show have a stack.
     overdue: bool = False  # Torch's timeout for it has run out.
 
 
 class Awaited(NamedTuple):
     """What a rank's main thread waits for, directly or through other threads."""
 
-    threads: frozenset[int] = frozenset()  # By native id.
+    threads: frozenset[int] = frozenset()  # These are native thread ids.
     processes: frozenset[int] = frozenset()
-    pipes: frozenset[int] = frozenset()  # By inode. The children that hold one are awaited.
+    pipes: frozenset[int] = frozenset()  # These are inodes. The children that hold one are awaited.
     anyone: bool = False  # Some wait could not be traced, so heavy work counts wherever it is done.
     unrelated: frozenset[int] = frozenset()  # These children hold such a pipe only because they were forked.
 
@@ -62,13 +62,13 @@ class Entries:
     """A digest of the flight recorder."""
 
     counts: dict[GroupId, int] = field(default_factory=dict)
-    recent: tuple[Collective, ...] = ()  # Of each group the oldest unfinished and the newest, in order of issue.
+    recent: tuple[Collective, ...] = ()  # These are each group's oldest unfinished and newest, in order of issue.
     complete: bool = True  # Nothing has fallen out of the ring, so a group without a count has had no collective.
-    in_step: Collective | None = None  # The first of the current step.
-    # For groups that have fallen out of the ring. They are no counts, as gloo adds sends and receives.
+    in_step: Collective | None = None  # This is the current step's first collective.
+    # Groups that have fallen out of the ring have only an upper bound, because gloo adds sends and receives.
     ceilings: dict[GroupId, int] = field(default_factory=dict)
-    transfers: tuple[Collective, ...] = ()  # The unfinished sends and receives, which only NCCL records.
-    unfinished: frozenset[str] = frozenset()  # The backends that have an operation under way.
+    transfers: tuple[Collective, ...] = ()  # Only NCCL records these unfinished sends and receives.
+    unfinished: frozenset[str] = frozenset()  # These backends have an operation under way.
 
     def lacks(self, group: GroupId, seq: int) -> bool:
         """Whether it is certain that the rank has not issued that collective."""
@@ -82,9 +82,9 @@ class Raised:
     at: float
     stack: tuple[Frame, ...] = ()
     secondary: bool = False  # It only says that a peer went away.
-    timed_out: bool = False  # Torch gave up waiting for a peer, which makes it a victim too.
+    timed_out: bool = False  # Torch gave up waiting for a peer, which is a secondary failure too.
     fatal: bool = False  # It is still being handled, but no handler can stop it.
-    exit_code: int | None = None  # Set for our own errors, whose message is all that the user needs.
+    exit_code: int | None = None  # Only our own errors have one, and their message is all that the user needs.
 
 
 @dataclass(frozen=True)
@@ -102,24 +102,24 @@ class Snapshot:
     """A rank as seen from inside."""
 
     serial: int = 0
-    turn: int = 0  # The number of the step that it belongs to.
+    turn: int = 0  # It belongs to the step with this number.
     step: str = ""
     note: str = ""
-    stack: tuple[Frame, ...] = ()  # Innermost first.
+    stack: tuple[Frame, ...] = ()  # The innermost frame comes first.
     waiting: Wait | None = None
-    moves: int = 0  # Changes with every operation that is issued or completed, and with reported progress.
-    unfinished: frozenset[str] = frozenset()  # The backends that have an operation under way.
-    issued: dict[GroupId, int] = field(default_factory=dict)  # In this step; gloo counts sends and receives too.
+    moves: int = 0  # This changes with every operation that is issued or completed, and with reported progress.
+    unfinished: frozenset[str] = frozenset()  # These backends have an operation under way.
+    issued: dict[GroupId, int] = field(default_factory=dict)  # These count this step's operations.
     members: dict[GroupId, tuple[int, ...] | range] = field(default_factory=dict)
-    rendezvous_counts: tuple[int, int] = (0, 0)  # Calls begun of `init_process_group`, and of `new_group` since.
-    entries: Entries | None = None  # Present only while they are up to date.
-    threads: tuple[int, ...] = ()  # Python's side threads, by native id.
+    rendezvous_counts: tuple[int, int] = (0, 0)  # These count `init_process_group`, and `new_group` since.
+    entries: Entries | None = None  # They are present only while they are up to date.
+    threads: tuple[int, ...] = ()  # These are the native ids of Python's side threads.
     helpers: tuple[Helper, ...] = ()
-    collectives: int = 0  # Issued since the process began.
+    collectives: int = 0  # This many were issued since the process began.
     left: bool = False  # It has destroyed its process groups, or is doing so.
     ended: bool = False  # Its script is over, exit handlers included.
     raised: Raised | None = None
-    handling: Raised | None = None  # An exception that is still on its way out, through `except` or `finally`.
+    handling: Raised | None = None  # This exception is still on its way out, through `except` or `finally`.
     awaited: Awaited = field(default_factory=Awaited)
     transfers: int = 0  # This grows while a socket that the main thread waits for carries bytes.
     overlapping: bool = False  # It has an operation under way, and is seen doing something else.
@@ -142,7 +142,7 @@ class RankState:
     death: Death | None = None
     frozen: Frozen | None = None
     working: bool = False
-    moved: float = 0.0  # When it last did, on the guard's clock.
+    moved: float = 0.0  # It last made progress at this time on the guard's clock.
     children: tuple[Helper, ...] = ()
 
     @property
@@ -177,14 +177,14 @@ class RankState:
 
 @dataclass(frozen=True)
 class GroupView:
-    """A group at one moment. The clocks are seconds since any of its ranks last did the thing."""
+    """A group at one moment. The clocks are in seconds, and any of its ranks can reset them."""
 
     step: str
     ranks: tuple[RankState, ...]
-    alone: bool = False  # execute='first'
-    since_move: float = 0.0  # A collective, a byte or reported progress.
-    since_work: float = 0.0  # One of those, or computing.
-    since_failure: float = 0.0  # Since the first error or death.
+    alone: bool = False  # The step has execute='first'.
+    since_move: float = 0.0  # A collective, moved bytes or reported progress resets this.
+    since_work: float = 0.0  # Those reset this too, and so does computing.
+    since_failure: float = 0.0  # This starts at the first error or death.
 
     @cached_property
     def members(self) -> dict[GroupId, tuple[int, ...] | range]:
@@ -199,6 +199,6 @@ class Diagnosis:
     ranks: tuple[RankState, ...]
     evidence: tuple[str, ...] = ()
     cause: Raised | None = None
-    advice: str = ""  # In place of the usual advice for its kind.
+    advice: str = ""  # This replaces the usual advice for its kind.
     role: str | None = None
     names_role: bool = False  # The job has several roles, so reports say which one failed.

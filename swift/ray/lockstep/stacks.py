@@ -1,4 +1,4 @@
-"""Where a rank is: stacks from frames, from a crash's last words, and from outside the process."""
+"""Where a rank is: stacks from frames, from a crash's log, and from outside the process."""
 
 import gc
 import json
@@ -37,13 +37,13 @@ _CRASH_FRAME = re.compile(r'  File "(.+)", line (\d+) in (.+)')
 
 
 def from_places(places: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
-    """Frames without the machinery that runs a step."""
+    """Returns the frames, without those of Ray and of this package that run a step."""
     return tuple(Frame(file, line, name, is_library(file)) for file, line, name in places if not is_internal(file))
 
 
 @contextmanager
 def no_collection() -> Iterator[None]:
-    """Needed around any look at another thread's frames.
+    """Suspends garbage collection, as any look at another thread's frames must.
 
     Python 3.11 may collect garbage in the middle of making a frame object. Freeing a tensor then lets the other thread
     run on, and the process crashes or deadlocks. `gc.disable` is left to the scripts that switch it themselves.

@@ -10,7 +10,7 @@ _DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """'rank 3', or 'ranks 0-2, 5', cut short where it would not fit a line."""
+    """Returns 'rank 3' or 'ranks 0-2, 5', cut short where it would not fit a line."""
     ordered = sorted(ranks)
     spans: list[list[int]] = []
     for rank in ordered:
@@ -32,16 +32,17 @@ def dtype_name(dtype: str) -> str:
 
 
 def describe(op: Collective) -> str:
-    """'all_reduce(float32[4, 8])'"""
+    """Returns a text such as 'all_reduce(float32[4, 8])'."""
     if not op.op:
         return "the group's first collective"
     peer = "" if op.peer is None else f" {'to' if op.op == 'send' else 'from'} rank {op.peer}"
     tensors = [f"{dtype_name(dtype)}{list(size)}" for dtype, size in zip(op.dtypes, op.sizes, strict=False)]
-    return f"{op.op.lstrip('_')}({', '.join(tensors[:2] + ['...'] * (len(tensors) > 2))}){peer}"
+    shown = [*tensors[:2], "..."] if len(tensors) > 2 else tensors
+    return f"{op.op.lstrip('_')}({', '.join(shown)}){peer}"
 
 
 def frame_name(frame: Frame) -> str:
-    """'train.py:41 in main'. A library's file keeps its package, since names such as module.py say little."""
+    """Returns 'train.py:41 in main'. A library's file keeps its package, since module.py alone says little."""
     _, found, within = frame.file.rpartition("-packages/")
     return f"{within if found else os.path.basename(frame.file)}:{frame.line} in {frame.function}"
 

@@ -2,7 +2,6 @@
 
 import faulthandler
 import os
-import pickle
 import socket
 import sys
 from contextlib import suppress
@@ -72,7 +71,7 @@ class RankActor:
         )
 
     def reach(self, host: str, port: int) -> str | None:
-        """Why the rendezvous cannot be reached from here."""
+        """Returns why the rendezvous cannot be reached from here, or None if it can."""
         return network.unreachable(f"{host}:{port}")
 
     def listen(self, host: str, port: int) -> int | OSError:
@@ -94,7 +93,7 @@ class RankActor:
         base: dict[str, str] | None,
         variables: dict[str, str],
     ) -> int:
-        """Leave being the rank to a child. Without the driver's environment as a `base`, it gets this node's."""
+        """Starts the script as a child. Without the driver's environment as a `base`, it gets this node's."""
         return script_process.start(script, mailbox, cwd, (base or environment.of_node().variables) | variables)
 
     def join(self, mailbox: RankMailbox, driver_env: DriverEnvironment, variables: dict[str, str]) -> None:
@@ -122,16 +121,15 @@ class RankActor:
         return RankOutcome(result, self._probe.end_step(), self._mailbox_size != before)
 
     def inspect(self) -> Snapshot:
-        """A snapshot with the recorder's entries, for when the counts at a step's end are in doubt."""
+        """Returns a snapshot with the recorder's entries, for when the counts at a step's end are in doubt."""
         return self._probe.publish(with_entries=True)
 
     def _perform(self, work: Construct | Invoke) -> Any:
         if isinstance(work, Invoke):
-            result = binding.call_in_rank(self._instance, work.address, pickle.loads(work.payload))
+            result = binding.call_in_rank(self._instance, work.address, work.payload)
             return result if work.keep_result else None
         environment.apply(work.driver_env, work.variables)
-        cls, arguments = pickle.loads(work.payload)
-        self._instance = binding.build_in_rank(cls, work.roles, arguments)
+        self._instance = binding.build_in_rank(work.payload, work.roles)
         return None
 
     def _redirect(self, log: Path) -> None:

@@ -39,9 +39,9 @@ def serve(listener: socket.socket) -> object:
 
 
 def prepare(host: str, port: int, on_rendezvous: Callable[[], None]) -> None:
-    """Ready this process's torch for a life under the guard."""
+    """Configures this process's torch for the guard."""
     _isolate_rendezvous(host, port, on_rendezvous)
-    # Only the guard enforces deadlines: torch's default would end a healthy wait, and blame its victim.
+    # Only the guard enforces deadlines: torch's default would end a healthy wait, and blame the rank that waited.
     for module in ("torch.distributed", "torch.distributed.constants", "torch.distributed.distributed_c10d"):
         for name in ("default_pg_timeout", "default_pg_nccl_timeout"):
             if getattr(sys.modules[module], name, None) is not None:
@@ -49,9 +49,9 @@ def prepare(host: str, port: int, on_rendezvous: Callable[[], None]) -> None:
 
 
 def _isolate_rendezvous(host: str, port: int, on_rendezvous: Callable[[], None]) -> None:
-    """Give each `init_process_group` at our store its own keys, and call `on_meeting` as any one begins.
+    """Give each `init_process_group` at our store its own keys, and call `on_rendezvous` as any one begins.
 
-    The store outlives `destroy_process_group`, and torch reuses its key names, so a second meeting would read
+    The store outlives `destroy_process_group`, and torch reuses its key names, so a second rendezvous would read
     the dead addresses of the first. `register_rendezvous_handler` refuses known schemes, hence the private table.
     """
     from torch._C._distributed_c10d import PrefixStore
@@ -62,14 +62,14 @@ def _isolate_rendezvous(host: str, port: int, on_rendezvous: Callable[[], None])
 
     def separated(handler: Handler) -> Handler:
         def rendezvous(url: str, **options: Any) -> Iterator[tuple[Any, int, int]]:
-            on_the_side = is_initialized()  # Not all ranks need attend such a meeting.
+            on_the_side = is_initialized()  # Not all ranks need take part in such a rendezvous.
             if not on_the_side:
                 on_rendezvous()
             ours = is_ours(url)
             with _served_by_rank_0() if not ours else _without_dns() if host == LOOPBACK else nullcontext():
                 store, rank, world_size = next(handler(url, **options))
             if ours and not on_the_side:
-                store = PrefixStore(f"meeting-{next(generations)}", store)
+                store = PrefixStore(f"rendezvous-{next(generations)}", store)
             yield store, rank, world_size
 
         return rendezvous

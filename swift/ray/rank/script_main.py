@@ -63,7 +63,7 @@ def _run_module(name: str) -> None:
 
 
 def _run_path(path: str) -> None:
-    if pkgutil.get_importer(path) is not None:  # A folder or a zip file.
+    if pkgutil.get_importer(path) is not None:  # The path is a folder or a zip file.
         sys.path.insert(0, os.path.abspath(path))
         runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
         return

@@ -10,7 +10,7 @@ from pathlib import Path
 from swift.ray.lockstep.observe.rank_mailbox import RankMailbox
 from swift.ray.protocol import Script
 
-# One expression, which leaves no name in `__main__`, and nothing of ours on the script's path.
+# This is one expression, so it leaves no name in `__main__`, and nothing of ours on the script's path.
 _BOOTSTRAP = """(lambda sys: (
     sys.flags.safe_path or sys.path.pop(0),
     sys.path.append({root!r}),
@@ -21,7 +21,7 @@ _BOOTSTRAP = """(lambda sys: (
 
 
 def start(script: Script, mailbox: RankMailbox, cwd: str | None, variables: Mapping[str, str]) -> int:
-    """Returns the child's pid. Its output, and later its exit status, go to the spool."""
+    """Returns the child's pid. Its output, and later its exit status, go to the mailbox."""
     bootstrap = " ".join(_BOOTSTRAP.format(root=str(Path(__file__).parents[3])).splitlines())
     words = [str(mailbox.folder), "module" if script.module else "path", script.target, *script.arguments]
     mailbox.note_log(mailbox.errors, 0)

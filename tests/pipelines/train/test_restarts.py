@@ -49,7 +49,7 @@ def test_a_silent_node_is_blamed_only_when_nothing_else_works():
     def verdict(found, silent_for, since_work):
         view = GroupView("train", tuple(map(RankState, range(4))), since_work=since_work)
         nodes = [NodeSilence("node a", (0, 1), 0), NodeSilence("node b", (2, 3), silent_for)]
-        return blame_nodes(found, view, nodes, timeouts.Deadlines())
+        return blame_nodes(found, view, nodes, timeouts.GuardTimeouts())
 
     assert verdict(None, 60, 1) is None
     assert verdict(None, 1, 60) is None
@@ -63,7 +63,7 @@ def test_a_rank_that_only_ray_has_lost_waits_for_word_from_its_node():
         ranks = (RankState(0), RankState(1, death=Death("", 0, unconfirmed=unconfirmed)))
         nodes = [NodeSilence("node a", (0,), 0), NodeSilence("node b", (1,), silent_for)]
         view = GroupView("train", ranks, since_failure=max(timeouts.SETTLE, silent_for))
-        found = blame_nodes(Diagnosis("rank_died", "Rank 1 died", (1,), ranks), view, nodes, timeouts.Deadlines())
+        found = blame_nodes(Diagnosis("rank_died", "Rank 1 died", (1,), ranks), view, nodes, timeouts.GuardTimeouts())
         return found and found.summary
 
     assert verdict(True, 0.5) is None

@@ -18,9 +18,9 @@ from swift.ray.lockstep.observe.monitor import RankReading
 from swift.ray.lockstep.observe.probe import RankProbe
 from swift.ray.lockstep.observe.usage import Activity
 from swift.ray.lockstep.report import failure_report
-from swift.ray.timeouts import Deadlines
+from swift.ray.timeouts import GuardTimeouts
 
-STALL, BUSY = Deadlines().stall, Deadlines().busy
+STALL, BUSY = GuardTimeouts().stall, GuardTimeouts().busy
 SPINNING = Activity(computing=True, computing_natively=True)
 C10D = "/env/site-packages/torch/distributed/distributed_c10d.py"
 # Each blocks in a call into C, at line 99 of the script.
@@ -75,7 +75,7 @@ def look_at(process, place):
 
 def outcome(*ranks, until=BUSY + 20):
     """Each rank is a process, a place and an activity. Returns the first verdict, and its time."""
-    guard = Guard([("host", rank) for rank in range(len(ranks))], Deadlines())
+    guard = Guard([("host", rank) for rank in range(len(ranks))], GuardTimeouts())
     guard.begin("train.py", len(ranks), False, 0.0)
     snapshots = [replace(look_at(process, place), turn=guard.turn) for process, place, _ in ranks]
     for now in range(int(until)):

@@ -19,10 +19,10 @@ from swift.ray.lockstep.snapshot import (
     RankState,
     Snapshot,
 )
-from swift.ray.timeouts import Deadlines
+from swift.ray.timeouts import GuardTimeouts
 
 WORLD, OTHER = GroupId(1, "0", "gloo"), GroupId(1, "1", "gloo")
-DEADLINES = Deadlines()
+DEADLINES = GuardTimeouts()
 sizes_and_culprits = st.integers(3, 12).flatmap(lambda size: st.tuples(st.just(size), st.integers(0, size - 1)))
 
 
@@ -115,7 +115,7 @@ def test_the_report_on_thousands_of_ranks_fits_one_screen():
 
 def test_every_kind_of_work_has_a_bound_but_for_a_job_in_which_nobody_waits():
     def first_verdict(activity, peer=None):
-        guard = Guard([("host", 1), ("host", 2)], Deadlines(stall=10, busy=50))
+        guard = Guard([("host", 1), ("host", 2)], GuardTimeouts(stall=10, busy=50))
         guard.begin("load", 2, False, 0.0)
         guard.observe(RankReading(1, Snapshot(serial=1, turn=guard.turn, waiting=peer)), 0.0)
         for now in range(100):

@@ -10,14 +10,14 @@ ADVICE: dict[Kind, str] = {
     "deadlock": "Use the process groups in the same order on every rank.",
     "stall": "Look at what the lines above wait for.\n"
     "If the wait is healthy, call swift.ray.progress() during it, or raise the timeout.",
-    "rank_error": "Mend the error above. The other ranks were stopped because of it.",
+    "rank_error": "Fix the error above. The other ranks were stopped because of it.",
     "rank_died": "Read the end of that rank's log. A kill from outside most often means too little memory.",
 }
 _NIC = "Between nodes, set NCCL_SOCKET_IFNAME to a network interface over which all of them reach each other."
 
 
 def stall_advice(view: GroupView) -> str:
-    """Better words than the usual ones, for the stalls that can be recognised."""
+    """Returns specific advice for the stalls that can be recognised, and otherwise an empty text."""
     running = [state for state in view.ranks if not state.finished]
     files = {frame.file for state in running for frame in state.stack}
     if any(file.endswith(("torch/utils/file_baton.py", "torch/utils/cpp_extension.py")) for file in files):

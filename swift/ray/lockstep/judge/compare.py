@@ -19,7 +19,7 @@ _WIDTHS = {
 
 
 def holding_up(view: GroupView) -> list[int]:
-    """The ranks that a still group is waiting for. Empty when all agree."""
+    """Returns the ranks that a stalled group is waiting for, or none when all agree."""
     running = [state for state in view.ranks if not state.finished]
     if frozen := [state.rank for state in running or view.ranks if state.frozen]:
         return frozen
@@ -122,13 +122,13 @@ def size_in_bytes(op: Collective) -> int:
 
 
 def members_of(view: GroupView, group: GroupId) -> Sequence[int]:
-    """A group's ranks. Empty if it lived too briefly to be seen, or reaches beyond the ranks that we watch."""
+    """Returns a group's ranks, or none if it lived too briefly to be seen or has members that are not watched."""
     members = view.members.get(group, ())
     return members if all(rank < len(view.ranks) for rank in members[-1:]) else ()
 
 
 def take_sides(values: Mapping[int, Hashable]) -> list[list[int]]:
-    """Ranks that agree, the largest side first."""
+    """Returns the sets of ranks that agree, the largest first."""
     sides: defaultdict[Hashable, list[int]] = defaultdict(list)
     for rank, opinion in values.items():
         sides[opinion].append(rank)
@@ -136,7 +136,7 @@ def take_sides(values: Mapping[int, Hashable]) -> list[list[int]]:
 
 
 def minority(sides: list[list[int]]) -> list[int]:
-    """All ranks but the largest side. Empty when no side is the largest."""
+    """Returns all ranks but the largest side, or none when no side is the largest."""
     ordered = sorted(sides, key=len, reverse=True)
     if len(ordered) < 2 or len(ordered[0]) == len(ordered[1]):
         return []

@@ -8,7 +8,7 @@ from swift.ray.lockstep.judge import compare
 from swift.ray.lockstep.snapshot import Collective, Diagnosis, GroupId, GroupView, RankState
 from swift.ray.lockstep.wording import describe, group_name, name_ranks
 
-# A group and a sequence number. A send or a receive belongs to one rank, so it has that rank too.
+# A key is a group and a sequence number. A send or a receive belongs to one rank, so it has that rank too.
 Key = tuple[GroupId, int, int | None]
 
 

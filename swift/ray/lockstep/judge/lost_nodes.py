@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from swift.ray import timeouts
 from swift.ray.lockstep.snapshot import Diagnosis, GroupView, Kind
 from swift.ray.lockstep.wording import name_ranks
-from swift.ray.timeouts import Deadlines
+from swift.ray.timeouts import GuardTimeouts
 
 _ADVICE = "Check that machine, and the network between it and the others."
 
@@ -20,9 +20,9 @@ class NodeSilence:
 
 
 def blame_nodes(
-    found: Diagnosis | None, view: GroupView, nodes: Sequence[NodeSilence], deadlines: Deadlines
+    found: Diagnosis | None, view: GroupView, nodes: Sequence[NodeSilence], deadlines: GuardTimeouts
 ) -> Diagnosis | None:
-    """`found` is the verdict on the ranks alone, which may have seen only the echoes."""
+    """`found` is the verdict on the ranks alone, which may have seen only secondary failures."""
     if found is None or found.kind == "stall":
         limit = min(timeouts.NODE_SILENT, 0.8 * deadlines.stall)
         if silent := [node for node in nodes if min(node.silent_for, view.since_work) >= limit]:
@@ -47,6 +47,8 @@ def blame_nodes(
 
 def _verdict(kind: Kind, nodes: list[NodeSilence], what: str, view: GroupView) -> Diagnosis:
     ranks = tuple(rank for node in nodes for rank in node.ranks)
-    names = " and ".join(node.name for node in nodes[:3]) + f" and {len(nodes) - 3} more" * (len(nodes) > 3)
+    names = " and ".join(node.name for node in nodes[:3])
+    if len(nodes) > 3:
+        names += f" and {len(nodes) - 3} more"
     summary = f"{names[0].upper()}{names[1:]}, with {name_ranks(ranks)}, {what}"
     return Diagnosis(kind, summary, ranks, view.ranks, advice=_ADVICE)

@@ -30,7 +30,7 @@ def disconnected_by_exit(view: GroupView) -> Diagnosis | None:
     gone = [s.rank for s in view.ranks if (s.finished or s.snapshot.left) and not s.snapshot.raised]
     if not gone:
         return None
-    return _absence(view, sorted({*gone} & {*compare.awaited(view)}) or gone, disconnected)
+    return _absent_verdict(view, sorted({*gone} & {*compare.awaited(view)}) or gone, disconnected)
 
 
 def waiting_for_exited(view: GroupView) -> Diagnosis | None:
@@ -45,10 +45,10 @@ def waiting_for_exited(view: GroupView) -> Diagnosis | None:
         if (inside := view.ranks[rank].snapshot).left and inside.entries and inside.rendezvous_counts[0] >= generation
         if not view.ranks[rank].frozen  # Its snapshot is old, and it may have joined again since.
     ]
-    return _absence(view, gone, [state.rank for state in stuck]) if gone else None
+    return _absent_verdict(view, gone, [state.rank for state in stuck]) if gone else None
 
 
-def _absence(view: GroupView, gone: list[int], waiters: list[int]) -> Diagnosis:
+def _absent_verdict(view: GroupView, gone: list[int], waiters: list[int]) -> Diagnosis:
     did = "finished" if all(view.ranks[rank].finished for rank in gone) else "left the process group in"
     summary = f"{name_ranks(gone).capitalize()} {did} {view.step} while {name_ranks(waiters)} still waited."
     return Diagnosis("absent_rank", summary, tuple(waiters if len(waiters) < len(gone) else gone), view.ranks)

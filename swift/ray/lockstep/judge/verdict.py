@@ -1,4 +1,4 @@
-"""The verdict: a scene in, a diagnosis or None out. It is pure, and linear in the number of ranks.
+"""Turns a view of a group into a diagnosis or None. It is pure, and linear in the number of ranks.
 
 A false alarm is the worst fault. So a rule fires early only on facts that no further waiting can undo; all else is
 left to the deadlines.
@@ -13,10 +13,10 @@ from swift.ray.lockstep.judge import compare, deadlocks, secondary_failures
 from swift.ray.lockstep.judge.advice import stall_advice
 from swift.ray.lockstep.snapshot import Diagnosis, GroupId, GroupView, RankState
 from swift.ray.lockstep.wording import describe, group_name, name_ranks, place
-from swift.ray.timeouts import Deadlines
+from swift.ray.timeouts import GuardTimeouts
 
 
-def judge(view: GroupView, deadlines: Deadlines) -> Diagnosis | None:
+def judge(view: GroupView, deadlines: GuardTimeouts) -> Diagnosis | None:
     if any(state.death or state.snapshot.raised for state in view.ranks):
         return _failure(view)
     if failing := _unwinding(view, [state.rank for state in view.ranks if _is_stuck_in_cleanup(state)]):
@@ -42,7 +42,7 @@ def _is_stuck_in_cleanup(state: RankState) -> bool:
 
 
 def _failure(view: GroupView) -> Diagnosis | None:
-    """Some rank raised or died. Finds the first cause among its echoes."""
+    """Some rank raised or died. Finds the first cause among the secondary failures."""
     if view.since_failure < timeouts.SETTLE:
         return None
     raised = [(error, state) for state in view.ranks if (error := state.snapshot.raised)]
@@ -189,7 +189,7 @@ def _unmatched_wait(view: GroupView) -> Diagnosis | None:
     if call is None or any(state.frozen or not _waits_alone(view, state) for state in waiting):
         return None
     if call == "collective" and any(state.stack[0].function != "monitored_barrier" for state in waiting):
-        return None  # The only collective that waits without an entry.
+        return None  # No other collective waits without an entry.
     if call == "rendezvous":
         begun = min(state.snapshot.rendezvous_counts for state in waiting)
         finished = [rank for rank in finished if view.ranks[rank].snapshot.rendezvous_counts < begun]
@@ -215,7 +215,7 @@ def _waits_alone(view: GroupView, state: RankState) -> bool:
     return all(compare.missing_peer(view, state, op) is not None for op in state.transfers)
 
 
-def _stall(view: GroupView, deadlines: Deadlines) -> Diagnosis | None:
+def _stall(view: GroupView, deadlines: GuardTimeouts) -> Diagnosis | None:
     if view.since_work >= deadlines.stall:
         summary = f"Nothing has moved in {view.step} for {view.since_work:.0f} s (--stall_timeout)."
     elif view.since_move >= deadlines.busy and view.since_work < view.since_move:

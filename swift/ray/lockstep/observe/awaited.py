@@ -24,16 +24,9 @@ from swift.system import processes
 _HANDLE_DEPTH = 3  # A DataLoader's iterator has a list, of processes, each with a `Popen`.
 _WAITS_FOR_A_CHILD = {"system", "popen", "Popen", "waitpid", "wait3", "wait4", "waitid"}
 _WAITS_FOR_ANYONE = {"acquire", "get", "wait", "join", "result", "recv", "recv_into", "select", "poll", "flock"}
-# A loop's body names its logger too. These modules have what threads hand things over with.
-_FOR_HANDING_OVER = {
-    "builtins",
-    "collections",
-    "concurrent",
-    "multiprocessing",
-    "queue",
-    "_queue",
-    "threading",
-    "_thread",
+# A loop's body names its logger too, so only the objects of these modules count there.
+_SYNCHRONIZING_MODULES = {
+    *("builtins", "collections", "concurrent", "multiprocessing", "queue", "_queue", "threading", "_thread")
 }
 
 
@@ -47,7 +40,7 @@ class Findings:
 
 
 class Search:
-    """One look at all threads. It holds users' objects, so it must not be kept."""
+    """This is one inspection of all threads. It holds users' objects, so it must not be kept."""
 
     def __init__(self, frames: Mapping[threading.Thread, FrameType], woke: Callable[[threading.Thread], bool]) -> None:
         """`woke` tells whether a thread has run since the last search, as one that polls has."""
@@ -105,7 +98,7 @@ class Search:
 class _Wait:
     subjects: list[object] = field(default_factory=list)
     owners: list[object] = field(default_factory=list)  # These may hold a handle, as a pool holds its workers.
-    blocked_on: set[int] = field(default_factory=set)  # The ids of the standard library's objects that it is inside.
+    blocked_on: set[int] = field(default_factory=set)  # It is inside the objects with these ids.
     for_child: bool = False
     joins: bool = False
     at_exit: bool = False
@@ -115,52 +108,62 @@ class _Wait:
 
 @dataclass(frozen=True)
 class _Reach:
-    objects: dict[int, object]  # By id.
+    objects: dict[int, object]  # The keys are the objects' ids.
     is_whole: bool
 
 
 def _read_wait(innermost: FrameType, woke: bool) -> _Wait:
     """Reads the standard library's frames and the first one outside it, and more of them for a thread that polls."""
     wait, code = _Wait(), innermost.f_code
-    called = bytecode.names(bytecode.statement(code, innermost.f_lasti))
     sleeps, polls = async_waits.sleeps(innermost), False
     for frame, _ in traceback.walk_stack(innermost):
-        file = frame.f_code.co_filename
-        loop = bytecode.loop(frame.f_code, frame.f_lasti) if woke else ()
-        is_polling = any("_IF_" in one.opname for one in loop) and not polls
-        polls |= is_polling
+        loop = _polling_loop(frame) if woke and not polls else ()
+        polls = polls or bool(loop)
         variables = bytecode.local_variables(frame)
-        among = loop if is_polling else bytecode.statement(frame.f_code, frame.f_lasti)
-        scope = ChainMap(variables, frame.f_globals)
-        tested = {bytecode.line_of(one) for one in among if "_IF_" in one.opname or not is_polling}
-        for path in bytecode.paths(among, scope):
-            named = _object_of(path)
-            hands_over = type(named).__module__.partition(".")[0] in _FOR_HANDING_OVER
-            wait.subjects += [named] if hands_over and _is_shared_state(named) else []
-            wait.owners += [
-                one for one in path if _is_process(one) or (not is_polling and type(one) is io.TextIOWrapper)
-            ]
-        for path in bytecode.paths([one for one in among if bytecode.line_of(one) in tested], scope):
-            wait.subjects += filter(_is_shared_state, [_object_of(path)])
-        if stacks.is_library(file) and (owner := variables.get("self")) is not None and not _is_internal(frame):
-            wait.owners.append(owner)
-            if stacks.is_standard(file):
-                wait.subjects.append(owner)
-                wait.blocked_on.add(id(owner))
-        if file == threading.__file__:
-            wait.joins |= frame.f_code.co_name == "join"
-            wait.at_exit |= frame.f_code.co_name == "_shutdown"
-        caller = frame.f_back
-        if caller is None or _is_internal(caller):
+        _add_named_objects(wait, frame, ChainMap(variables, frame.f_globals), loop)
+        _add_library_call(wait, frame, variables.get("self"))
+        if frame.f_back is None or _is_internal(frame.f_back):
             break
-        # A loop that polls may sleep in a helper of its own.
-        if not stacks.is_standard(file) and not (frame is innermost and sleeps and woke and not polls):
+        caller_may_poll = frame is innermost and sleeps and woke and not polls  # A loop may sleep in a helper.
+        if not stacks.is_standard(frame.f_code.co_filename) and not caller_may_poll:
             break
+    called = bytecode.names(bytecode.statement(code, innermost.f_lasti))
     wait.for_child = bool(called & _WAITS_FOR_A_CHILD) or called >= {"os", "wait"}
     wait.on_threads = code.co_filename == threading.__file__
-    in_library = stacks.is_library(code.co_filename)
-    wait.on_anyone = polls or (not sleeps and not wait.on_threads and (in_library or bool(called & _WAITS_FOR_ANYONE)))
+    may_block = stacks.is_library(code.co_filename) or bool(called & _WAITS_FOR_ANYONE)
+    wait.on_anyone = polls or (may_block and not sleeps and not wait.on_threads)
     return wait
+
+
+def _polling_loop(frame: FrameType) -> bytecode.Instructions:
+    loop = bytecode.loop(frame.f_code, frame.f_lasti)
+    return loop if any("_IF_" in one.opname for one in loop) else ()
+
+
+def _add_named_objects(wait: _Wait, frame: FrameType, scope: Mapping[str, object], loop: bytecode.Instructions) -> None:
+    """Adds what the frame's statement names. Of a polling `loop`, only its conditions and its queues count."""
+    among = loop or bytecode.statement(frame.f_code, frame.f_lasti)
+    for path in bytecode.paths(among, scope):
+        named = _object_of(path)
+        if type(named).__module__.partition(".")[0] in _SYNCHRONIZING_MODULES and _is_shared_state(named):
+            wait.subjects.append(named)
+        wait.owners += [one for one in path if _is_process(one) or (not loop and type(one) is io.TextIOWrapper)]
+    tested = {bytecode.line_of(one) for one in among if "_IF_" in one.opname or not loop}
+    for path in bytecode.paths([one for one in among if bytecode.line_of(one) in tested], scope):
+        wait.subjects += filter(_is_shared_state, [_object_of(path)])
+
+
+def _add_library_call(wait: _Wait, frame: FrameType, owner: object) -> None:
+    """Adds the object whose method the frame runs, if that is a library's."""
+    file = frame.f_code.co_filename
+    if stacks.is_library(file) and owner is not None and not _is_internal(frame):
+        wait.owners.append(owner)
+        if stacks.is_standard(file):
+            wait.subjects.append(owner)
+            wait.blocked_on.add(id(owner))
+    if file == threading.__file__:
+        wait.joins |= frame.f_code.co_name == "join"
+        wait.at_exit |= frame.f_code.co_name == "_shutdown"
 
 
 def _read_reach(thread: threading.Thread, innermost: FrameType) -> _Reach:

@@ -16,7 +16,7 @@ Instructions = Sequence[dis.Instruction]
 
 ATTRIBUTES = ("LOAD_METHOD", "LOAD_ATTR")
 _VARIABLES = ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
-_OUR_REFERENCES = 3  # To a frame's variables: the frame's, our name for them, and `getrefcount`'s argument.
+_OUR_REFERENCES = 3  # The frame, our own name and `getrefcount`'s argument refer to a frame's variables.
 _MISSING = object()
 
 

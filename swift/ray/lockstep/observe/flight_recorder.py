@@ -21,12 +21,12 @@ from swift.ray.lockstep.observe import recorder_entries
 from swift.ray.lockstep.snapshot import Collective, Entries, GroupId
 
 _DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
-_KEPT = 16  # Of each group, this many of the oldest unfinished operations and of the newest.
+_KEPT = 16  # Each group keeps this many of its oldest unfinished operations and of its newest.
 
 
 @dataclass(frozen=True)
 class Counters:
-    """The cheap reading: about 0.2 ms."""
+    """These are cheap to read, at about 0.2 ms."""
 
     issued: dict[GroupId, int]
     moves: int
@@ -36,9 +36,9 @@ class Counters:
 class Recorder:
     def __init__(self) -> None:
         self.members: dict[GroupId, tuple[int, ...] | range] = {}
-        self._generations: list[int] = []  # When each `init_process_group` began.
-        self._ranks: dict[GroupId, tuple[int, ...] | range] = {}  # In the group's own order.
-        self._last_unused: dict[GroupId, int] = {}  # A time before the group's first collective.
+        self._generations: list[int] = []  # Each `init_process_group` began at one of these times.
+        self._ranks: dict[GroupId, tuple[int, ...] | range] = {}  # They are in the group's own order.
+        self._last_unused: dict[GroupId, int] = {}  # At this time the group had issued no collective.
         self._last_look = 0
 
     def begin_generation(self) -> None:
@@ -67,7 +67,7 @@ class Recorder:
         return Counters(issued, moves, frozenset(unfinished))
 
     def entries(self, step_began_ns: int, whole_ring: bool = False) -> Entries:
-        """The slow reading: tens of milliseconds once the ring is full."""
+        """This takes tens of milliseconds once the ring is full."""
         # The numbers are read first, so that a collective issued in between cannot look unrecorded.
         numbers = self._sequence_numbers()
         by_group: defaultdict[GroupId, list[recorder_entries.Entry]] = defaultdict(list)
@@ -117,7 +117,7 @@ class Recorder:
         )
 
     def _describe(self, operations: list[recorder_entries.Operation]) -> tuple[Collective, ...]:
-        """In order of issue. Only those that a report may show keep their stacks."""
+        """Returns the operations in order of issue. Only those that a report may show keep their stacks."""
         operations = sorted(operations, key=attrgetter("issued_ns"))
         oldest = {(op.group, op.is_transfer): op for op in reversed(operations) if not op.done}
         shown = {*map(id, oldest.values()), *map(id, operations[-1:])}
@@ -205,6 +205,6 @@ def _sample(collectives: list[recorder_entries.Operation], whole_ring: bool) -> 
 
 
 def _compact(ranks: list[int]) -> tuple[int, ...] | range:
-    """A range where it can be one, or the snapshots of N ranks would hold N * N numbers."""
+    """Returns a range where possible, or the snapshots of N ranks would hold N * N numbers."""
     even = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0] if len(ranks) > 1 else 1)
     return even if list(even) == ranks else tuple(ranks)

@@ -11,7 +11,7 @@ from swift.ray.lockstep.observe import references
 
 class Forks:
     def __init__(self) -> None:
-        self._pipes: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()  # By `multiprocessing`'s handle.
+        self._pipes: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()  # The keys are `multiprocessing`'s handles.
 
     def watch(self) -> None:
         os.register_at_fork(before=self._note)

@@ -55,15 +55,16 @@ class MainThread:
         search = Search(frames, lambda thread: self._cpu[thread] is None or self._cpu[thread] != cpu_before.get(thread))
         try:
             found = search.awaited_by(self._thread)
-            bystanders = frames.keys() - found.threads
+            unawaited = frames.keys() - found.threads
             threads = frozenset(thread.native_id or 0 for thread in found.threads)
             unrelated = self._forks.unrelated_to(found.pipes)
             self.awaited = Awaited(threads, frozenset(found.processes), frozenset(found.pipes), found.anyone, unrelated)
-            self.transfers += any(
+            if any(
                 connection in found.sockets
-                or (opener in found.threads and not any(search.can_reach(other, connection) for other in bystanders))
+                or (opener in found.threads and not any(search.can_reach(other, connection) for other in unawaited))
                 for connection, opener in self._traffic.flowing()
-            )
+            ):
+                self.transfers += 1
         except Exception:  # Reading the user's objects, which change meanwhile, must never end the probe.
             self.awaited = Awaited(anyone=True)
 

@@ -33,7 +33,7 @@ _MOST_CHILDREN = 8
 
 @dataclass(frozen=True)
 class RankReading:
-    """The news of one rank since the last reading."""
+    """What has changed in one rank since the last reading."""
 
     rank: int
     snapshot: Snapshot | None = None
@@ -67,7 +67,7 @@ class Monitor:
         self._watches = [_Watch(rank, pid, self._mailboxes[rank], script=True) for rank, pid in pids.items()]
 
     def read(self) -> list[RankReading]:
-        """Ranks without news are left out."""
+        """Ranks that have not changed are left out."""
         return [reading for watch in self._watches if (reading := watch.read()) != RankReading(watch.rank)]
 
     def interrupt(self) -> None:

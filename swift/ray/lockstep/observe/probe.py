@@ -20,9 +20,9 @@ from swift.ray.lockstep.observe.main_thread import MainThread
 from swift.ray.lockstep.observe.rank_mailbox import HEARTBEAT, RankMailbox
 from swift.ray.lockstep.snapshot import Entries, Frame, GroupId, Helper, Raised, Snapshot, Wait
 
-_ENTRY_CHECK_SHARE = 0.002  # Of a rank's time, for reading the entries at the ends of healthy steps.
-_REFRESH_SHARE = 0.01  # Of a quiet rank's time, for reading NCCL's entries again.
-_FEW_RANKS = 64  # Up to here the whole ring is compared at a script's end.
+_ENTRY_CHECK_SHARE = 0.002  # Reading the entries after healthy steps may take this share of a rank's time.
+_REFRESH_SHARE = 0.01  # Reading NCCL's entries again may take this share of a quiet rank's time.
+_FEW_RANKS = 64  # Up to this many ranks, the whole ring is compared at a script's end.
 
 
 class RankProbe:
@@ -31,11 +31,11 @@ class RankProbe:
     def __init__(self, mailbox: RankMailbox) -> None:
         self.recorder = Recorder()
         self.progress = 0
-        self.exit_stack: tuple[Frame, ...] = ()  # Where a script chose to exit.
+        self.exit_stack: tuple[Frame, ...] = ()  # A script called `sys.exit` here.
         self._notes: dict[threading.Thread, str] = {}
         self.mailbox = mailbox
         self._pid, self._main, self._main_thread = os.getpid(), threading.get_ident(), threading.current_thread()
-        self._follower = MainThread(self._main_thread)
+        self._tracker = MainThread(self._main_thread)
         self._threads = [
             threading.Thread(target=target, name="swift-probe", daemon=True)
             for target in (self._watch, self._send_heartbeats)
@@ -53,11 +53,11 @@ class RankProbe:
         self._began_ns = 0
         self._issued_before: dict[GroupId, int] = {}
         self._raised: Raised | None = None
-        self._raised_in: tuple[int, str] | None = None  # An exception's id, and the calls that it first left.
-        self._handled: tuple[tuple[int, str], float, int] | None = None  # An exception, and the time and count then.
+        self._raised_in: tuple[int, str] | None = None  # It holds an exception's id and the calls that it first left.
+        self._handled: tuple[tuple[int, str], float, int] | None = None  # It also holds the first time and count.
 
     def start(self) -> None:
-        self._follower.start()
+        self._tracker.start()
         self.publish()
         for thread in self._threads:
             thread.start()
@@ -149,7 +149,7 @@ class RankProbe:
                     self.publish()
 
     def _send_heartbeats(self) -> None:
-        """A snapshot needs the GIL many times over, and a pulse once: so it tells a busy GIL from a held one."""
+        """A snapshot needs the GIL many times over, and a heartbeat once, which tells a busy GIL from a held one."""
         with open(self.mailbox.heartbeat, "r+b") as file, mmap.mmap(file.fileno(), HEARTBEAT.size) as memory:
             while True:
                 memory[:] = HEARTBEAT.pack(time.monotonic())
@@ -163,19 +163,19 @@ class RankProbe:
         frames = sys._current_frames()
         frame = frames.get(self._main) if self._running else None
         stack = stacks.from_frame(frame) or self.exit_stack
-        in_one_place = self._follower.seconds_at(stack, now) >= timeouts.ONE_PLACE
+        on_same_line = self._tracker.seconds_at(stack, now) >= timeouts.SAME_LINE
         leaving = self._leaving(frame)
-        if with_entries or self._entries_due(counters, now, leaving, in_one_place):
+        if with_entries or self._entries_due(counters, now, leaving, on_same_line):
             self._read_entries(now)
         unfinished = self._entries.unfinished if self._entries else counters.unfinished
         waiting = None if leaving else self._waiting(frame, stack, counters, bool(unfinished))
 
         others = [thread for thread in threading.enumerate() if thread not in self._threads]
         if frame and not waiting and now - self._counters_since >= timeouts.SEARCH_INTERVAL:
-            self._follower.search(others, frames, now)
+            self._tracker.search(others, frames, now)
         else:
-            self._follower.forget()
-        is_elsewhere = frame is None or not in_one_place or stacks.idling(stack) or async_waits.sleeps(frame)
+            self._tracker.forget()
+        is_elsewhere = frame is None or not on_same_line or stacks.idling(stack) or async_waits.sleeps(frame)
         return Snapshot(
             serial=self._last.serial,
             turn=self._turn,
@@ -196,18 +196,18 @@ class RankProbe:
             ended=self._ended,
             raised=self._raised,
             handling=self._handling(frame, now) if frame and not self._raised else None,
-            awaited=self._follower.awaited,
-            transfers=self._follower.transfers,
+            awaited=self._tracker.awaited,
+            transfers=self._tracker.transfers,
             overlapping=bool(unfinished) and is_elsewhere,
         )
 
-    def _entries_due(self, counters: Counters, now: float, leaving: bool, in_one_place: bool) -> bool:
+    def _entries_due(self, counters: Counters, now: float, leaving: bool, on_same_line: bool) -> bool:
         on_nccl = any(group.backend == "nccl" for group in counters.issued)
         if self._entries is not None:
             return on_nccl and self._running and now >= self._next_refresh
         # A rank that is computing would pay for the slow reading, so it is asked much later than one at rest.
         at_rest = bool(counters.unfinished) or not self._running or leaving or self.recorder.left()
-        at_rest |= on_nccl and in_one_place  # NCCL's counters miss a new communicator, and some receives.
+        at_rest |= on_nccl and on_same_line  # NCCL's counters miss a new communicator, and some receives.
         return now - self._counters_since >= (timeouts.ENTRIES_WHEN_WAITING if at_rest else timeouts.ENTRIES_WHEN_QUIET)
 
     def _read_entries(self, now: float) -> None:
@@ -243,8 +243,8 @@ class RankProbe:
         """The side threads that have a note, and those that the main thread may be waiting for."""
         for thread in [thread for thread in list(self._notes) if not thread.is_alive()]:
             del self._notes[thread]
-        helpers, ids = [], self._follower.awaited.threads
-        anyone = self._follower.awaited.anyone and len(ids) == 1  # Only the main thread itself was found.
+        helpers, ids = [], self._tracker.awaited.threads
+        anyone = self._tracker.awaited.anyone and len(ids) == 1  # Only the main thread itself was found.
         for thread in threads:
             note = str(self._notes.get(thread, ""))
             is_awaited = awaited and (anyone or thread.native_id in ids)
@@ -257,7 +257,7 @@ class RankProbe:
     def _handling(self, frame: FrameType, now: float) -> Raised | None:
         """The exception that the main thread has been in the middle of for a while, as in a `finally` that blocks."""
         handled: object = sys._current_exceptions().get(self._main)
-        error = handled[1] if isinstance(handled, tuple) else handled  # A tuple before Python 3.12.
+        error = handled[1] if isinstance(handled, tuple) else handled  # It is a tuple before Python 3.12.
         if not isinstance(error, Exception) and not (isinstance(error, SystemExit) and error.code):
             self._handled = None
             return None

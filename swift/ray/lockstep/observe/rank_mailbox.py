@@ -15,7 +15,7 @@ from swift.ray.lockstep.snapshot import Snapshot
 from swift.system import processes
 
 _LENGTH = struct.Struct("<Q")
-HEARTBEAT = struct.Struct("<d")  # The time at which the rank's Python last let another thread run.
+HEARTBEAT = struct.Struct("<d")  # It holds when the rank's Python last let another thread run.
 
 
 class RankMailbox:
@@ -102,14 +102,14 @@ class MailboxReader:
         return None
 
     def silence(self) -> float:
-        """Seconds since the probe's last beat."""
+        """Returns the seconds since the probe last wrote or touched its snapshot."""
         try:
             return time.time() - self.mailbox.snapshot.stat().st_mtime
         except FileNotFoundError:
             return 0.0
 
     def without_gil(self) -> float:
-        """Seconds since the last pulse."""
+        """Returns the seconds since the last heartbeat."""
         last: float = HEARTBEAT.unpack(self.mailbox.heartbeat.read_bytes())[0]
         return time.monotonic() - last if last else 0.0
 

@@ -10,7 +10,7 @@ from functools import wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
-_BYTE_COUNTS = slice(120, 136)  # Acknowledged and received, in Linux's `struct tcp_info`.
+_BYTE_COUNTS = slice(120, 136)  # These count the bytes acknowledged and received in Linux's `struct tcp_info`.
 
 
 class Traffic:

@@ -19,21 +19,21 @@ from swift.system import processes
 _THREAD_BUSY = 0.015  # A loop that sleeps and looks for a file stays under it.
 _HEAVY = 0.1  # Loggers stay under it.
 _NATIVE_BUSY = 0.25  # Ray's threads stay under it.
-_BULK_BYTES = 256 * 1024  # Per second. Ray's threads, the probe and loggers move a few thousand.
+_BULK_BYTES = 256 * 1024  # This is per second. Ray's threads, the probe and loggers move a few thousand.
 _REAPED = 0  # This key stands for the children that have ended, such as compilers too brief to be seen.
 _PIPE = re.compile(r"(?:pipe|socket):\[(\d+)\]")
 
 
 @dataclass(frozen=True)
 class Activity:
-    computing: bool = False  # The main thread, or what it waits for.
-    computing_natively: bool = False  # Threads that Python did not start, which may be spinning inside a collective.
+    computing: bool = False  # The main thread computes, or what it waits for does.
+    computing_natively: bool = False  # Native threads compute, or they spin inside a collective.
     moving_bytes: bool = False
-    children_computing: bool = False  # Any child, heavily.
-    streaming: bool = False  # Bytes in bulk, by the main or a native thread, as in a collective over a slow link.
+    children_computing: bool = False  # Some child uses much CPU time.
+    streaming: bool = False  # The main or a native thread moves many bytes, as in a collective over a slow link.
 
 
-class _Usage(NamedTuple):
+class _Counters(NamedTuple):
     cpu: float = 0.0
     moved: int = 0
 
@@ -41,15 +41,15 @@ class _Usage(NamedTuple):
 @dataclass(frozen=True)
 class _Sample:
     at: float
-    threads: dict[int, _Usage]
-    children: dict[int, _Usage]
+    threads: dict[int, _Counters]
+    children: dict[int, _Counters]
     parents: dict[int, int]
     awaited: Awaited
 
 
 class Meter:
     def __init__(self, process: psutil.Process) -> None:
-        self.children: set[psutil.Process] = set()  # Remembered, so that they can be ended after the rank has died.
+        self.children: set[psutil.Process] = set()  # They must be known to be ended after the rank has died.
         self.process = process
         self._last: _Sample | None = None
 
@@ -74,8 +74,8 @@ class Meter:
 
         def rate(threads: Iterable[int] = (), children: Iterable[int] = ()) -> tuple[float, float]:
             # A child or thread that is new since the last sample did all of its work in this window.
-            pairs = [(new.threads[key], old.threads.get(key, _Usage())) for key in threads if key in new.threads]
-            pairs += [(new.children[key], old.children.get(key, _Usage())) for key in children]
+            pairs = [(new.threads[key], old.threads.get(key, _Counters())) for key in threads if key in new.threads]
+            pairs += [(new.children[key], old.children.get(key, _Counters())) for key in children]
             cpu = sum(max(0.0, after.cpu - before.cpu) for after, before in pairs)
             moved = sum(max(0, after.moved - before.moved) for after, before in pairs)
             return cpu / (new.at - old.at), moved / (new.at - old.at)
@@ -99,20 +99,22 @@ class Meter:
     def _sample(self, awaited: Awaited) -> _Sample:
         pid, times = self.process.pid, self.process.cpu_times()
         threads = {
-            thread.id: _Usage(thread.user_time + thread.system_time, _bytes_moved(f"/proc/{pid}/task/{thread.id}/io"))
+            thread.id: _Counters(
+                thread.user_time + thread.system_time, _bytes_moved(f"/proc/{pid}/task/{thread.id}/io")
+            )
             for thread in self.process.threads()
         }
         self.children = set(filter(processes.alive, self.children)) | set(processes.descendants(self.process))
-        children, parents = {_REAPED: _Usage(times.children_user + times.children_system)}, {}
+        children, parents = {_REAPED: _Counters(times.children_user + times.children_system)}, {}
         for child in self.children:
             with suppress(psutil.Error), child.oneshot():
                 parents[child.pid] = child.ppid()
-                children[child.pid] = _Usage(sum(child.cpu_times()[:4]), _bytes_moved(f"/proc/{child.pid}/io"))
+                children[child.pid] = _Counters(sum(child.cpu_times()[:4]), _bytes_moved(f"/proc/{child.pid}/io"))
         return _Sample(time.monotonic(), threads, children, parents, awaited)
 
 
 def _awaited_children(sample: _Sample, awaited: Awaited) -> set[int]:
-    """Those that are named or that hold an awaited pipe, with all that they have started."""
+    """Returns the children that are named or that hold an awaited pipe, with all that they have started."""
     found = {pid for pid in sample.parents.keys() - awaited.unrelated if _holds_any(pid, awaited.pipes)}
     found |= awaited.processes & sample.parents.keys()
     while more := {pid for pid, parent in sample.parents.items() if parent in found} - found:

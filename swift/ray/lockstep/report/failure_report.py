@@ -9,7 +9,7 @@ from swift.ray.lockstep.judge.advice import ADVICE
 from swift.ray.lockstep.judge.compare import holding_up
 from swift.ray.lockstep.snapshot import Diagnosis, Frame, GroupView, RankState
 from swift.ray.lockstep.wording import describe, dtype_name, frame_name, name_ranks, place, users_first
-from swift.ray.timeouts import Deadlines
+from swift.ray.timeouts import GuardTimeouts
 from swift.system.files import write_json
 
 _MOST_PLACES = 4
@@ -33,7 +33,7 @@ def render(diagnosis: Diagnosis) -> str:
     return "\n".join(line if len(line) <= _WIDEST else f"{line[:_WIDEST]}..." for line in lines)
 
 
-def warning(view: GroupView, deadlines: Deadlines) -> str:
+def warning(view: GroupView, deadlines: GuardTimeouts) -> str:
     if working := [state.rank for state in view.ranks if state.working and not state.finished]:
         headline = (
             f"{view.step} has waited {view.since_move:.0f} s for {name_ranks(working)}, slow but working. "

@@ -18,7 +18,7 @@ from swift.system import processes
 from swift.system.files import read_json, write_json
 
 FILE = "status.json"
-POINTER = "run-folder"  # In a job's temporary folder, so that a running job is found from anywhere.
+POINTER = "run-folder"  # It lies in a job's temporary folder, so that a running job is found from anywhere.
 
 
 class StatusWriter:
@@ -97,13 +97,13 @@ def _ending(error: BaseException | None) -> dict[str, str]:
 
 
 def read(folder: Path) -> dict[str, Any] | None:
-    """The status, with the state "killed" for a job that vanished without a word."""
+    """Returns the status, with the state "killed" for a job that is gone and recorded no end."""
     try:
         document = read_json(folder / FILE)
         if document["state"] == "running" and not _lives(document["driver"], document["updated"]):
             document["state"] = "killed"
         return document if isinstance(document["ranks"], list) else None
-    except (OSError, ValueError, KeyError, TypeError):  # Another program's file of that name, or none.
+    except (OSError, ValueError, KeyError, TypeError):  # The file is missing, or is another program's.
         return None
 
 
