@@ -61,7 +61,7 @@ class Worker:
 @pytest.fixture(scope="module")
 def cluster():
     RayHelper.initialize(nproc_per_node=3, private=True, use_cpu=True, stall_timeout=STALL)
-    yield
+    yield []  # Tests put workers here that they have built for later ones.
     RayHelper.teardown()
 
 
@@ -71,8 +71,10 @@ def fail(cluster, tmp_path):
 
     def run(call, error, within):
         RayHelper.attach(tmp_path)
-        worker = Worker()
+        worker = cluster.pop() if cluster else Worker()
         pids = worker.pid()
+        # A stall leaves the cores idle for seconds, which is when the next tests' ranks start.
+        building = [RayHelper.submit(Worker) for _ in range(2 - len(cluster))] if within > STALL else []
         start = time.monotonic()
         with pytest.raises(error) as caught:
             call(worker)
@@ -80,9 +82,25 @@ def fail(cluster, tmp_path):
         assert not psutil.wait_procs([p for p in psutil.process_iter() if p.pid in pids], timeout=5)[1]
         with pytest.raises(error):
             worker.pid()
+        cluster.extend(future.result() for future in building)
         return caught.value, json.loads((tmp_path / "failure.json").read_text())
 
     return run
+
+
+@pytest.mark.parametrize(
+    "misstep",
+    [
+        pytest.param(lambda _: time.sleep(600), id="asleep"),
+        pytest.param(lambda _: ctypes.PyDLL(None).sleep(600), id="holding-the-gil", marks=full),
+        pytest.param(lambda _: os.kill(os.getpid(), signal.SIGSTOP), id="stopped", marks=full),
+    ],
+)
+def test_a_stall_is_warned_of_and_then_ended(fail, caplog, misstep):
+    _, failure = fail(lambda worker: worker.step(misstep), LockstepError, within=STALL + 10)
+    assert (failure["kind"], failure["suspects"]) == ("stall", [1])
+    assert failure["ranks"][1]["stack"][0].startswith("test_faults.py:")
+    assert "Nothing has moved" in caplog.text
 
 
 def explode(_):
@@ -136,6 +154,20 @@ def test_a_death_is_not_blamed_on_its_victims(fail, misstep, kind, words):
     assert (error.rank, failure["kind"], failure["suspects"]) == (1, kind, [1])
     assert words in failure["summary"]
     assert failure["ranks"][1]["stack"][0].startswith("test_faults.py:")
+
+
+def test_a_stuck_side_thread_is_shown_with_its_note(fail):
+    def load():
+        swift.ray.note("reading rows.jsonl:3")
+        time.sleep(600)
+
+    def wait_for_loader(_):
+        (loader := threading.Thread(target=load, name="loader")).start()
+        loader.join()
+
+    error, failure = fail(lambda worker: worker.step(wait_for_loader), LockstepError, within=STALL + 10)
+    assert (failure["suspects"], failure["ranks"][1]["note"]) == ([1], "batch 7, reading rows.jsonl:3")
+    assert f"thread loader [reading rows.jsonl:3]: test_faults.py:{load.__code__.co_firstlineno + 2}" in str(error)
 
 
 def test_a_rank_that_leaves_the_others_waiting_is_absent(fail):
@@ -208,35 +240,6 @@ def test_a_mismatch_blames_the_minority(fail, misstep):
     error, failure = fail(lambda worker: worker.step(misstep), LockstepError, within=5)
     assert (failure["kind"], failure["suspects"]) == ("mismatch", [1])
     assert "all_reduce(float32[4])" in str(error)
-
-
-@pytest.mark.parametrize(
-    "misstep",
-    [
-        pytest.param(lambda _: time.sleep(600), id="asleep"),
-        pytest.param(lambda _: ctypes.PyDLL(None).sleep(600), id="holding-the-gil", marks=full),
-        pytest.param(lambda _: os.kill(os.getpid(), signal.SIGSTOP), id="stopped", marks=full),
-    ],
-)
-def test_a_stall_is_warned_of_and_then_ended(fail, caplog, misstep):
-    _, failure = fail(lambda worker: worker.step(misstep), LockstepError, within=STALL + 10)
-    assert (failure["kind"], failure["suspects"]) == ("stall", [1])
-    assert failure["ranks"][1]["stack"][0].startswith("test_faults.py:")
-    assert "Nothing has moved" in caplog.text
-
-
-def test_a_stuck_side_thread_is_shown_with_its_note(fail):
-    def load():
-        swift.ray.note("reading rows.jsonl:3")
-        time.sleep(600)
-
-    def wait_for_loader(_):
-        (loader := threading.Thread(target=load, name="loader")).start()
-        loader.join()
-
-    error, failure = fail(lambda worker: worker.step(wait_for_loader), LockstepError, within=STALL + 10)
-    assert (failure["suspects"], failure["ranks"][1]["note"]) == ([1], "batch 7, reading rows.jsonl:3")
-    assert f"thread loader [reading rows.jsonl:3]: test_faults.py:{load.__code__.co_firstlineno + 2}" in str(error)
 
 
 def test_the_driver_can_report_a_difference_that_it_found(fail):
