@@ -117,9 +117,10 @@ class RayHelper:
     ) -> Future[Result]:
         """Start a step, or the construction of a worker class, without waiting. A local one runs at once."""
         call, session = partial(step, *args, **kwargs), RayHelper._session
-        if isinstance(step, type) and session is not None and binding.provider is session:
+        instance = getattr(step, "__self__", None)
+        if instance is None and session is not None and binding.provider is session:
             return session.submit(call)
-        return binding.submit(call, getattr(step, "__self__", None))
+        return binding.submit(call, instance)
 
     @staticmethod
     def lead(leader: binding.RankProvider | None) -> None:

@@ -68,7 +68,7 @@ class GroupManager:
         if group := self._instances.get(key):
             with group.turn:
                 if self._instances.pop(key, None) and not group.closed:
-                    self.status.end(group.roles, None)
+                    self.status.end([role for role in group.roles if self._latest.get(role) is group], None)
                 group.close()
 
     def interrupt(self) -> None:

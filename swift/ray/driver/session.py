@@ -47,8 +47,8 @@ class Session:
         keys = {tuple(role for role in roles if role in group.workers): next(self._keys) for group in groups}
         return partial(self._build, cls, keys, pack(cls, (cls, arguments)))
 
-    def submit(self, construct: Callable[[], Any]) -> StepFuture:
-        future = StepFuture(self.connect(), construct)
+    def submit(self, call: Callable[[], Any]) -> StepFuture:
+        future = StepFuture(self.connect(), call)
         future.thread.start()
         return future
 
