@@ -38,7 +38,7 @@ def status_main(argv: Sequence[str]) -> None:
 
 
 def find(given: str | None) -> dict[str, Any]:
-    """The run in a folder, or else the newest under it; a running job comes first."""
+    """Returns the run in a folder, or else the newest under it; a running job comes first."""
     root = Path(given or ".").expanduser().resolve()
     if not root.is_dir():
         raise UsageError(f"There is no folder {given}.")

@@ -67,7 +67,7 @@ def parse_device_groups(value: Mapping[str, Any] | str) -> DeviceGroups:
 
 
 def parse_count(value: object, what: str) -> int:
-    """A positive number of ranks, given as an integer or as digits."""
+    """Returns a positive number of ranks, given as an integer or as digits."""
     count = _whole_number(value)
     if count is None or not 1 <= count <= MAX_RANKS:
         raise UsageError(f"{what} must be a whole number from 1 to {MAX_RANKS}, not {value!r}.")

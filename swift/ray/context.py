@@ -85,7 +85,7 @@ def progress() -> None:
 
 
 def interrupted() -> bool:
-    """Whether the job has been asked to stop. Ranks learn it at different times, so they must vote on it."""
+    """Returns whether the job has been asked to stop. Ranks learn it at different times, so they must vote."""
     if current.stop_request is not None:
         return current.stop_request.number is not None
     return current.probe is not None and current.probe.mailbox.interrupt.exists()

@@ -32,7 +32,7 @@ class Policy:
             raise ValueError(f"collect must be 'none', 'flatten', 'first' or a function, not {self.collect!r}")
 
     def split(self, size: int, arguments: Arguments) -> list[Arguments]:
-        """The arguments of each rank that runs, in rank order."""
+        """Returns the arguments of each rank that runs, in rank order."""
         args, kwargs = arguments
         if self.execute == "first":
             return [arguments]

@@ -63,7 +63,7 @@ def private_folder() -> Path:
 
 
 def capture(forward: Sequence[str]) -> DriverEnvironment:
-    """The driver's folder, import path and forwarded variables. `forward` adds names or patterns."""
+    """Returns the driver's folder, import path and forwarded variables. `forward` adds names or patterns."""
     try:
         cwd = os.getcwd()
     except FileNotFoundError:
@@ -85,7 +85,7 @@ def hash_seed(variables: Mapping[str, str]) -> str:
 
 
 def for_controller(cluster: Cluster, folder: Path, gpus: Sequence[str] | None) -> dict[str, str]:
-    """The controller's environment. A private cluster's processes inherit it, and its files go into `folder`."""
+    """Returns the controller's environment. A private cluster inherits it, and keeps its files in `folder`."""
     if cluster.private:
         # Despite its name, this is what binds Ray to loopback.
         return _for_own_ray(folder, gpus, secrets.token_hex(32)) | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -99,7 +99,7 @@ def for_controller(cluster: Cluster, folder: Path, gpus: Sequence[str] | None) -
 
 
 def for_node(folder: Path, rank: int, gpus: Sequence[str], token: str) -> dict[str, str]:
-    """The environment of one node's Ray, in a cluster that a job's nodes form."""
+    """Returns the environment of one node's Ray, in a cluster that a job's nodes form."""
     (folder / "node.json").write_text(json.dumps({"rank": rank, "variables": without_launchers(os.environ)}))
     own = {_NODE_FILE: str(folder / "node.json"), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
     return _for_own_ray(folder, gpus, token) | own

@@ -32,7 +32,7 @@ class FaultSignature:
 
 
 def is_transient(diagnosis: Diagnosis) -> bool:
-    """Whether a machine or the network is at fault, so that the same code and data may succeed on another try."""
+    """Returns whether a machine or the network is at fault, so that another try may succeed."""
     return diagnosis.kind in ("rank_died", "stall") or (diagnosis.cause is not None and diagnosis.cause.secondary)
 
 

@@ -59,7 +59,7 @@ class Position:
 def default_groups(
     count: int | None, gpus: int, use_cpu: bool, nodes: int = 1, roles: Sequence[str] = ()
 ) -> DeviceGroups:
-    """One group for 'default' and the other `roles`: `count` ranks per node, or every GPU, or two CPU ranks."""
+    """Returns one group for 'default' and all `roles`: `count` ranks per node, every GPU, or two CPU ranks."""
     total, workers = count and count * nodes, tuple(dict.fromkeys((DEFAULT_ROLE, *roles)))
     if gpus and not use_cpu:
         return DeviceGroups((DeviceGroup("default", "GPU", tuple(range(total or gpus)), workers),), count)
@@ -67,7 +67,7 @@ def default_groups(
 
 
 def fit_machine(groups: DeviceGroups, gpus: Sequence[str], memory: int) -> list[str]:
-    """The GPUs that a private cluster takes. Raises if one machine cannot hold the groups."""
+    """Returns the GPUs that a private cluster takes. Raises if one machine cannot hold the groups."""
     indices = sorted(index for group in groups.groups if group.device == "GPU" for index in group.ranks)
     if indices and indices[-1] >= len(gpus):
         raise PlacementError(
@@ -84,7 +84,7 @@ def fit_machine(groups: DeviceGroups, gpus: Sequence[str], memory: int) -> list[
 
 
 def blocks(groups: DeviceGroups, group: DeviceGroup, cpus_to_share: float | None) -> list[Block]:
-    """What to reserve for a group. With `cpus_to_share`, the job's CPU ranks share that many CPUs."""
+    """Returns what to reserve for a group. With `cpus_to_share`, the job's CPU ranks share that many CPUs."""
     if group.device == "CPU":
         if cpus_to_share is None or cpus_to_share < 1:
             return [Block("CPU", group.size)]
@@ -98,7 +98,7 @@ def blocks(groups: DeviceGroups, group: DeviceGroup, cpus_to_share: float | None
 
 
 def fits(wanted: Sequence[Block], nodes: Sequence[float]) -> bool:
-    """Whether blocks of one kind of device fit on nodes with these amounts of it, were the nodes empty."""
+    """Returns whether blocks of one kind of device fit on nodes with these amounts of it, were the nodes empty."""
     room = [math.floor(amount / wanted[0].share + 1e-6) for amount in nodes]
     for block in sorted((block for block in wanted if block.one_node), key=lambda block: -block.ranks):
         enough = [node for node, free in enumerate(room) if free >= block.ranks]
@@ -119,7 +119,7 @@ def shortage(wanted: Sequence[Block], nodes: Sequence[float], free: float) -> st
 
 
 def rank_order(locations: Sequence[ActorLocation]) -> list[int]:
-    """Indices of the seats, by node and then by GPU, so that a node's ranks are contiguous."""
+    """Returns the indices of the actors, by node and then by GPU, so that a node's ranks are contiguous."""
 
     def key(index: int) -> tuple[int, str, int, str]:
         gpu = locations[index].gpu or ""
@@ -136,7 +136,7 @@ def hosts(locations: Sequence[ActorLocation]) -> list[str]:
 
 
 def positions(locations: Sequence[ActorLocation]) -> list[Position]:
-    """The position of each seat, for seats in rank order."""
+    """Returns the position of each actor, given their locations in rank order."""
     nodes: defaultdict[str, list[int]] = defaultdict(list)
     for rank, location in enumerate(locations):
         nodes[location.node].append(rank)

@@ -58,14 +58,14 @@ def descendants(process: psutil.Process) -> list[psutil.Process]:
 
 
 def newest_child(pid: int, thread: int) -> int | None:
-    """The last child that one thread of a process started, which is the one that a bare `wait` is most likely for."""
+    """Returns the last child that one thread of a process started, which a bare `wait` is most likely for."""
     with suppress(OSError, IndexError):
         return int(Path(f"/proc/{pid}/task/{thread}/children").read_text().split()[-1])
     return None
 
 
 def marked(variable: str, value: str) -> list[psutil.Process]:
-    """The processes that inherited a job's own random mark, which is how a dead rank's children are found."""
+    """Returns the processes that inherited a job's random mark, which is how a dead rank's children are found."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
@@ -96,7 +96,7 @@ def kill_descendants() -> None:
 
 
 def tail(log: Path, size: int, start: int = 0) -> str:
-    """The last `size` bytes of a log, without what an earlier process wrote before `start`."""
+    """Returns the last `size` bytes of a log, without what an earlier process wrote before `start`."""
     try:
         with open(log, "rb") as file:
             file.seek(max(start, file.seek(0, os.SEEK_END) - size))

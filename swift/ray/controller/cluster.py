@@ -38,7 +38,7 @@ def connect(job: JobSpec, folder: Path) -> DeviceGroups:
 
 
 def capacity(device: Device, without: Set[str] = frozenset()) -> list[float]:
-    """How many of a device each living node has."""
+    """Returns how many of a device each living node has."""
     return [
         node["Resources"].get(device, 0.0) for node in ray.nodes() if node["Alive"] and node["NodeID"] not in without
     ]

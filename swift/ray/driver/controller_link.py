@@ -53,7 +53,7 @@ class ControllerLink:
 
     @property
     def last_role(self) -> str:
-        """The role of this thread's last request, or else of any thread's."""
+        """Returns the role of this thread's last request, or else of any thread's."""
         return getattr(self._thread, "role", self._last_role)
 
     def joined(self) -> DeviceGroups:

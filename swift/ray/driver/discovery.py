@@ -20,7 +20,7 @@ from swift.system.resources import total_memory
 
 
 def choose_cluster(address: str | None, private: bool) -> Cluster:
-    """The named cluster, or the caller's own, or the one that `ray start` left on this machine, or a private one."""
+    """Returns the named cluster, the caller's own, one that `ray start` left here, or else a private one."""
     address = address or os.environ.get("RAY_ADDRESS")
     if private:
         return Cluster()
@@ -45,7 +45,7 @@ def choose_cluster(address: str | None, private: bool) -> Cluster:
 
 
 def local_gpus() -> list[str]:
-    """The usable GPUs, as CUDA_VISIBLE_DEVICES names them."""
+    """Returns the usable GPUs, as CUDA_VISIBLE_DEVICES names them."""
     installed = [str(index) for index in range(_installed_gpus())]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None or not installed:

@@ -32,7 +32,7 @@ def pack_each(cls: type, per_rank: list[Arguments]) -> list[bytes]:
 
 
 def _unimportable_modules(cls: type) -> list[ModuleType]:
-    """The modules of a class and its bases that were loaded from a file off `sys.path`, as test runners do."""
+    """Returns the modules of a class and its bases that were loaded from off `sys.path`, as test runners do."""
     names = {base.__module__ for base in cls.__mro__} - {"__main__", "builtins"}
     return [sys.modules[name] for name in names if name in sys.modules and not _importable(name.partition(".")[0])]
 

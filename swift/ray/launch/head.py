@@ -153,13 +153,13 @@ class Head:
     def _exchange_heartbeats(self, line: NodeConnection, member: _Member, name: str) -> None:
         passed_on = False
         while not member.told:
-            news = line.receive(timeouts.NODE_LOST)
-            member.ready, member.heard, end = news["ready"], time.monotonic(), self._end
-            if news["problem"]:
-                self._fatal = f"{name}: {news['problem']}"
-            if news["signal"] and not passed_on and end is None:
+            heartbeat = line.receive(timeouts.NODE_LOST)
+            member.ready, member.heard, end = heartbeat["ready"], time.monotonic(), self._end
+            if heartbeat["problem"]:
+                self._fatal = f"{name}: {heartbeat['problem']}"
+            if heartbeat["signal"] and not passed_on and end is None:
                 passed_on = True
-                signals.pass_on(news["signal"])
+                signals.pass_on(heartbeat["signal"])
             line.send(address=self._address, end=end)
             member.told = end is not None
 

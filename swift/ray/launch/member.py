@@ -97,15 +97,15 @@ def _run_node(line: NodeConnection, plan: NodePlan, resources: NodeResources, to
                 state = node.state() if node else "absent"
                 problem = node.startup_error() if node and state == "failed" else None
                 line.send(ready=state == "ready", problem=problem, signal=stop.number)
-                news = line.receive(timeouts.NODE_LOST)
-                if news["end"]:
+                heartbeat = line.receive(timeouts.NODE_LOST)
+                if heartbeat["end"]:
                     stop.withdraw()
-                    return dict(news["end"])
+                    return dict(heartbeat["end"])
                 if node and state == "gone":  # Ray drops a node that was cut off for long, even if it comes back.
                     node.close()
                     node = None
-                if node is None and news["address"]:
-                    ip, port = news["address"]
+                if node is None and heartbeat["address"]:
+                    ip, port = heartbeat["address"]
                     own_ip = ip if ipaddress.ip_address(line.own_ip).is_loopback else line.own_ip
                     node = RayNode(plan.rank, resources, token, own_ip, head=(ip, port))
                 time.sleep(timeouts.NODE_HEARTBEAT)

@@ -80,11 +80,11 @@ class Guard:
         state = self._ranks[reading.rank]
         snapshot, moved, moves_bytes = state.snapshot, False, False
         # A reading may be older than the rank's last answer, or describe the step before this one.
-        if (news := reading.snapshot) and news.serial > snapshot.serial and news.turn == snapshot.turn:
-            moved = (news.moves, news.note, news.ended) != (snapshot.moves, snapshot.note, snapshot.ended)
-            if news.collectives != snapshot.collectives:
+        if (update := reading.snapshot) and update.serial > snapshot.serial and update.turn == snapshot.turn:
+            moved = (update.moves, update.note, update.ended) != (snapshot.moves, snapshot.note, snapshot.ended)
+            if update.collectives != snapshot.collectives:
                 self._met, self._next_notice = now, self._deadlines.warn
-            snapshot = replace(news, issued=snapshot.issued)
+            snapshot = replace(update, issued=snapshot.issued)
         if reading.frozen_stack and not state.finished:
             snapshot = replace(snapshot, stack=reading.frozen_stack)
         if reading.exited:
@@ -128,7 +128,7 @@ class Guard:
         self._moved, self._worked = min(now, self._moved + seconds), min(now, self._worked + seconds)
 
     def counts_in_doubt(self) -> bool:
-        """Whether the cheap counters at a step's end leave room for a missing collective."""
+        """Returns whether the cheap counters at a step's end leave room for a missing collective."""
         issued: dict[GroupId, int] = {}
         seen: dict[GroupId, int] = {}
         for state in self._ranks:
@@ -200,7 +200,7 @@ class Guard:
 
 
 def _work_of(activity: Activity, snapshot: Snapshot, reading: RankReading, is_depended_on: bool) -> tuple[bool, bool]:
-    """Whether a rank moves bytes, and whether it computes."""
+    """Returns whether a rank moves bytes, and whether it computes."""
     if reading.frozen:  # One call that keeps the GIL may as well be a runaway regular expression.
         return activity.moving_bytes, activity.children_computing
     # Waiting can burn a core: CUDA spins until NCCL is done, and so does NCCL while it connects. So a rank with an

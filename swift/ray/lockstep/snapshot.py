@@ -71,7 +71,7 @@ class Entries:
     unfinished: frozenset[str] = frozenset()  # These backends have an operation under way.
 
     def lacks(self, group: GroupId, seq: int) -> bool:
-        """Whether it is certain that the rank has not issued that collective."""
+        """Returns whether it is certain that the rank has not issued that collective."""
         return self.counts.get(group, 0 if self.complete else self.ceilings.get(group, seq)) < seq
 
 
@@ -126,7 +126,7 @@ class Snapshot:
 
     @property
     def blocked(self) -> bool:
-        """Whether it waits for other ranks. On NCCL the call has returned by then, and it spins in a later line."""
+        """Returns whether it waits for other ranks. On NCCL the call has returned, and it spins in a later line."""
         return self.waiting is not None or ("nccl" in self.unfinished and not self.overlapping)
 
 
@@ -165,13 +165,13 @@ class RankState:
 
     @cached_property
     def collective(self) -> Collective | None:
-        """The first unfinished collective, or the one that a lost peer cut short."""
+        """Returns the first unfinished collective, or the one that a lost peer cut short."""
         cut_short = self.recent[-1] if self.recent and self.snapshot.raised and self.snapshot.raised.secondary else None
         return next((op for op in self.recent if not op.done), cut_short)
 
     @property
     def operation(self) -> Collective | None:
-        """That collective, or else the first unfinished send or receive."""
+        """Returns `collective`, or else the first unfinished send or receive."""
         return self.collective or next(iter(self.transfers), None)
 
 

@@ -63,7 +63,7 @@ def from_frame(frame: FrameType | None) -> tuple[Frame, ...]:
 
 
 def from_crash(log: str) -> tuple[Frame, ...]:
-    """The main thread's stack in faulthandler's dump, which prints that thread last."""
+    """Returns the main thread's stack in faulthandler's dump, which prints that thread last."""
     threads = re.split(r"^(?:Current thread|Thread|Stack) .*$", log.rpartition("Fatal Python error")[2], flags=re.M)
     for thread in reversed(threads[1:]):
         if places := _CRASH_FRAME.findall(thread):
@@ -72,7 +72,7 @@ def from_crash(log: str) -> tuple[Frame, ...]:
 
 
 def from_outside(pid: int) -> tuple[Frame, ...]:
-    """The main thread's stack by py-spy, for a process that cannot answer. Empty where that is not allowed."""
+    """Returns the main thread's stack by py-spy, or none if the system refuses that."""
     program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or "py-spy"
     command = [program, "dump", "--json", "--nonblocking", "--pid", str(pid)]
     try:
@@ -84,7 +84,7 @@ def from_outside(pid: int) -> tuple[Frame, ...]:
 
 
 def waiting_in(stack: tuple[Frame, ...]) -> Wait | None:
-    """What kind of call into torch.distributed the thread is in."""
+    """Returns what kind of call into torch.distributed the thread is in."""
     if not stack or not stack[0].file.endswith(_C10D) or stack[0].function in _PICKLING:
         return None
     functions = {frame.function for frame in stack if frame.file.endswith(_C10D)}
@@ -97,7 +97,7 @@ def waiting_in(stack: tuple[Frame, ...]) -> Wait | None:
 
 
 def destroying(frame: FrameType) -> FrameType | None:
-    """The frame of `destroy_process_group`, if the thread is inside it."""
+    """Returns the frame of `destroy_process_group`, if the thread is inside it."""
     for outer, _ in traceback.walk_stack(frame):
         if outer.f_code.co_name == "destroy_process_group" and outer.f_code.co_filename.endswith(_C10D):
             return outer
@@ -128,7 +128,7 @@ def without_internal_frames(error: BaseException) -> BaseException:
 
 
 def idling(stack: tuple[Frame, ...]) -> bool:
-    """Whether a thread only waits for another thread or process."""
+    """Returns whether a thread only waits for another thread or process."""
     return bool(stack) and stack[0].file.removeprefix(_STDLIB).startswith(_IDLING)
 
 

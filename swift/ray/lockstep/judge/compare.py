@@ -33,7 +33,7 @@ def holding_up(view: GroupView) -> list[int]:
 
 
 def awaited(view: GroupView) -> list[int]:
-    """The ranks that have not issued an operation in which another rank is stuck."""
+    """Returns the ranks that have not issued an operation in which another rank is stuck."""
     stuck: dict[GroupId, int] = {}
     for op in (op for state in view.ranks if (op := state.collective)):
         stuck[op.group] = max(op.seq, stuck.get(op.group, 0))
@@ -49,7 +49,7 @@ def awaited(view: GroupView) -> list[int]:
 
 
 def missing_peer(view: GroupView, state: RankState, transfer: Collective) -> int | None:
-    """The other rank of an unfinished send or receive, unless it has the other half under way."""
+    """Returns the other rank of an unfinished send or receive, unless it has the other half under way."""
     if transfer.peer is None or transfer.peer >= len(view.ranks):
         return None
     halves = view.ranks[transfer.peer].transfers
@@ -58,7 +58,7 @@ def missing_peer(view: GroupView, state: RankState, transfer: Collective) -> int
 
 
 def depended_on(view: GroupView) -> Container[int]:
-    """The ranks that some rank waits for. That may be any rank, if one waits with no entry in the recorder."""
+    """Returns the ranks that some rank waits for. That may be any, if one waits with no recorder entry."""
     if any(state.snapshot.waiting in _UNRECORDED or _on_unknown_handle(state) for state in view.ranks):
         return range(len(view.ranks))
     return set(awaited(view))
@@ -69,7 +69,7 @@ def _on_unknown_handle(state: RankState) -> bool:
 
 
 def disagreements(view: GroupView) -> dict[tuple[GroupId, int], dict[int, Collective]]:
-    """What each rank issued wherever they differ, earliest first. gloo completes some of those, with wrong values."""
+    """Returns what each rank issued wherever they differ, earliest first. gloo completes some, with wrong values."""
     first: dict[tuple[GroupId, int], Collective] = {}
     differing = set()
     for state in view.ranks:
@@ -92,7 +92,7 @@ def _position(state: RankState) -> Hashable:
 
 
 def contested(view: GroupView) -> dict[tuple[GroupId, int], dict[int, Collective]]:
-    """What each rank issued at every sequence number where some rank is stuck, earliest first."""
+    """Returns what each rank issued at every sequence number where some rank is stuck, earliest first."""
     stuck = {(op.group, op.seq) for state in view.ranks for op in state.recent if not op.done}
     stuck |= {(op.group, op.seq) for state in view.ranks if (op := state.collective)}
     return _issued_at(view, stuck)

@@ -59,7 +59,7 @@ def _blocked_in(view: GroupView) -> dict[int, Collective]:
 
 
 def _held_up_by(view: GroupView, waiter: int, blocked: Mapping[int, Collective]) -> int | None:
-    """A blocked rank that has not begun its part of the waiter's operation."""
+    """Returns a blocked rank that has not begun its part of the waiter's operation."""
     op = blocked[waiter]
     if op.peer is not None:
         peer = compare.missing_peer(view, view.ranks[waiter], op)

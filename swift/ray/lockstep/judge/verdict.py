@@ -209,7 +209,7 @@ def _call(state: RankState) -> str | None:
 
 
 def _waits_alone(view: GroupView, state: RankState) -> bool:
-    """Whether no other rank has its part of the wait under way."""
+    """Returns whether no other rank has its part of the wait under way."""
     if state.collective or not state.transfers:
         return not state.snapshot.unfinished
     return all(compare.missing_peer(view, state, op) is not None for op in state.transfers)

@@ -15,13 +15,13 @@ _FRAMES = 3  # A loop's condition may be a helper that calls another.
 
 
 def on_handle(frame: FrameType) -> bool:
-    """Whether the innermost frame is in `work.wait()`, or in a loop that only asks `work.is_completed()`."""
+    """Returns whether the innermost frame is in `work.wait()`, or in a loop that only polls `is_completed`."""
     code = frame.f_code
     return ("wait" in code.co_names or "is_completed" in code.co_names) and _on_handle(code, frame.f_lasti)
 
 
 def spins(frame: FrameType) -> bool:
-    """Whether a thread is in a `while` loop that asks a handle, or that does nothing but test its condition.
+    """Returns whether a thread is in a `while` loop that asks a handle, or that does nothing but test its condition.
 
     That is weaker evidence than `on_handle`, and holds only for a rank with an unfinished collective.
     """

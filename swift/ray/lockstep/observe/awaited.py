@@ -167,7 +167,7 @@ def _add_library_call(wait: _Wait, frame: FrameType, owner: object) -> None:
 
 
 def _read_reach(thread: threading.Thread, innermost: FrameType) -> _Reach:
-    """What a thread's code names, and what can be reached from there."""
+    """Returns what a thread's code names, and what can be reached from there."""
     frames = [frame for frame, _ in traceback.walk_stack(innermost) if frame.f_code.co_filename != threading.__file__]
     roots = [
         path[-1]
@@ -202,7 +202,7 @@ def _object_of(path: list[object]) -> object:
 
 
 def _is_shared_state(one: object) -> bool:
-    """Whether one thread could signal another through it."""
+    """Returns whether one thread could signal another through it."""
     is_code = issubclass(type(one), (type, FunctionType)) or inspect.isbuiltin(one)
     return not is_code and not issubclass(type(one), (*references.VALUES, tuple, os.PathLike, io.TextIOBase))
 

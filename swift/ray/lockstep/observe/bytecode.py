@@ -27,7 +27,7 @@ def instructions(code: CodeType) -> Instructions:
 
 @lru_cache(maxsize=256)
 def statement(code: CodeType, offset: int) -> Instructions:
-    """The instructions on the lines of the call that is under way."""
+    """Returns the instructions on the lines of the call that is under way."""
     current = [one for one in instructions(code) if one.offset <= offset][-1:]
     if not current or not (span := current[0].positions) or span.lineno is None:
         return ()
@@ -36,7 +36,7 @@ def statement(code: CodeType, offset: int) -> Instructions:
 
 @lru_cache(maxsize=256)
 def loop(code: CodeType, offset: int) -> Instructions:
-    """The instructions of the innermost loop around an offset, or none."""
+    """Returns the instructions of the innermost loop around an offset, or none."""
     everything = instructions(code)
     spans = [(one.argval, one.offset) for one in everything if "JUMP_BACKWARD" in one.opname]
     if not (spans := [(first, last) for first, last in spans if first <= offset <= last]):
@@ -50,12 +50,12 @@ def line_of(instruction: dis.Instruction) -> int:
 
 
 def names(among: Iterable[dis.Instruction]) -> set[str]:
-    """The variables and attributes that are read."""
+    """Returns the variables and attributes that are read."""
     return {name for one in among if one.opname.startswith(_VARIABLES + ATTRIBUTES) for name in _names_of(one)}
 
 
 def paths(among: Iterable[dis.Instruction], scope: Mapping[str, object]) -> Iterator[list[object]]:
-    """The objects along each dotted name that is read: `self.queue.get` gives `self`, the queue and a method."""
+    """Returns the objects along each dotted name: `self.queue.get` gives `self`, the queue and a method."""
     path: list[object] = []
     for one in among:
         if one.opname == "EXTENDED_ARG":

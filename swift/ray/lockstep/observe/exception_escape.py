@@ -48,7 +48,7 @@ def escapes(error: BaseException, innermost: FrameType) -> bool:
 def _leaves_as(
     kind: type[BaseException] | None, node: ast.AST, part: str, frame: FrameType, handling: bool
 ) -> type[BaseException] | None:
-    """The class of the exception that leaves a block, or None if it may stop there."""
+    """Returns the class of the exception that leaves a block, or None if it may stop there."""
     if kind is None:
         return None
     if isinstance(node, ast.ExceptHandler):
@@ -71,7 +71,7 @@ def _leaves_as(
 
 
 def _raised_by(clause: ast.ExceptHandler, kind: type[BaseException], frame: FrameType) -> type[BaseException] | None:
-    """What an `except` clause is sure to end in."""
+    """Returns what an `except` clause is sure to end in."""
     match clause.body[-1]:
         case _ if _jumps(clause.body):
             return None
@@ -125,7 +125,7 @@ def _value(expression: ast.expr, frame: FrameType) -> object:
 
 
 def _jumps(statements: Sequence[ast.AST], in_loop: bool = False) -> bool:
-    """Whether a `return`, `break` or `continue` can leave these statements, which drops the exception."""
+    """Returns whether a `return`, `break` or `continue` can leave these statements, which drops the exception."""
     return any(
         isinstance(node, ast.Return)
         or (isinstance(node, ast.Break | ast.Continue) and not in_loop)
@@ -140,7 +140,7 @@ def _walk(statements: Sequence[ast.AST]) -> Iterator[ast.AST]:
 
 
 def _blocks_around(file: str, line: int) -> list[Block] | None:
-    """The blocks of one function that hold a line, innermost first. None without the source."""
+    """Returns the blocks of one function that hold a line, innermost first, or None without the source."""
     node: ast.AST | None = _parse(file)
     if node is None:
         return None

@@ -48,7 +48,7 @@ class Recorder:
         return len(self._generations), getattr(_world(), "group_count", 0)
 
     def left(self) -> bool:
-        """Whether this process had a default group, and has destroyed it."""
+        """Returns whether this process had a default group, and has destroyed it."""
         return bool(self._generations) and getattr(_world(), "default_pg", None) is None
 
     def is_default(self, group: object) -> bool:

@@ -17,7 +17,7 @@ class Forks:
         os.register_at_fork(before=self._note)
 
     def unrelated_to(self, pipes: set[int]) -> frozenset[int]:
-        """The ids of the processes whose code can reach none of these pipes."""
+        """Returns the ids of the processes whose code can reach none of these pipes."""
         known = [(popen, given) for popen, given in list(self._pipes.items()) if hasattr(popen, "pid")]
         return frozenset(popen.pid for popen, given in known if pipes and pipes.isdisjoint(given))
 

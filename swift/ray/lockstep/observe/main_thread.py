@@ -29,7 +29,7 @@ class MainThread:
         self._forks.watch()
 
     def seconds_at(self, stack: tuple[Frame, ...], now: float) -> float:
-        """How long it has been seen at this stack and at no other."""
+        """Returns how long it has been seen at this stack and at no other."""
         if stack != self._stack:
             self._stack, self._arrived = stack, now
         return now - self._arrived

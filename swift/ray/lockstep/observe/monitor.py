@@ -115,9 +115,9 @@ class _Watch:
         reader, fresh = self._reader, self._reader.snapshot()
         self.snapshot = fresh or self.snapshot
         mid_step = alive and (self._script or bool(self.snapshot.stack))
-        news = self._look_from_outside() if alive else self._ending()
+        update = self._look_from_outside() if alive else self._ending()
         output, errors = reader.output.read(whole_lines=mid_step), reader.errors.read(whole_lines=mid_step)
-        return replace(news, snapshot=fresh, messages=tuple(reader.messages()), output=output, errors=errors)
+        return replace(update, snapshot=fresh, messages=tuple(reader.messages()), output=output, errors=errors)
 
     def _look_from_outside(self) -> RankReading:
         is_fresh = self._reader.silence() < timeouts.SILENT

@@ -220,7 +220,7 @@ class RankProbe:
         self._next_refresh = now + max(timeouts.ENTRIES_AGAIN, 0 if self._entries.unfinished else cost / _REFRESH_SHARE)
 
     def _leaving(self, frame: FrameType | None) -> bool:
-        """Whether it is destroying the default group. On NCCL that blocks while its peers are busy."""
+        """Returns whether it is destroying the default group. On NCCL that blocks while its peers are busy."""
         inside = frame and stacks.destroying(frame)
         return inside is not None and self.recorder.is_default(bytecode.local_variables(inside).get("group"))
 
@@ -240,7 +240,7 @@ class RankProbe:
     def _helpers(
         self, threads: list[threading.Thread], frames: dict[int, FrameType], awaited: bool
     ) -> tuple[Helper, ...]:
-        """The side threads that have a note, and those that the main thread may be waiting for."""
+        """Returns the side threads that have a note, and those that the main thread may be waiting for."""
         for thread in [thread for thread in list(self._notes) if not thread.is_alive()]:
             del self._notes[thread]
         helpers, ids = [], self._tracker.awaited.threads
@@ -255,7 +255,7 @@ class RankProbe:
         return tuple(sorted(helpers, key=lambda helper: not helper.note))
 
     def _handling(self, frame: FrameType, now: float) -> Raised | None:
-        """The exception that the main thread has been in the middle of for a while, as in a `finally` that blocks."""
+        """Returns the exception that the main thread has been handling for a while, as in a `finally` that blocks."""
         handled: object = sys._current_exceptions().get(self._main)
         error = handled[1] if isinstance(handled, tuple) else handled  # It is a tuple before Python 3.12.
         if not isinstance(error, Exception) and not (isinstance(error, SystemExit) and error.code):

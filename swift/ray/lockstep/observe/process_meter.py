@@ -38,7 +38,7 @@ class OutsideMeter:
 
 
 def _lead(process: psutil.Process) -> psutil.Process:
-    """The end of a chain of processes of which each only waits for the next, as a shell waits for its command."""
+    """Returns the end of a chain of processes that each only wait for the next, as a shell does."""
     while _blocked_in(process) == "do_wait" and (child := processes.newest_child(process.pid, process.pid)):
         process = psutil.Process(child)
     return process

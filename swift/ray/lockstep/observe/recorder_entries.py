@@ -54,7 +54,7 @@ class Operation:
 
 
 def operations(group: GroupId, entries: Sequence[Entry], complete: bool) -> list[Operation]:
-    """One group's operations in order of issue. `complete` says that no entry has fallen out of the ring.
+    """Returns one group's operations in order of issue. `complete` says that no entry has fallen out of the ring.
 
     NCCL records each part of a coalesced block, and retires only the entry that ends it. The first part stands for
     a block of collectives, since it is the one that every rank has as soon as it has any.

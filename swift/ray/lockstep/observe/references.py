@@ -23,7 +23,7 @@ _MOST_ITEMS = 200
 
 
 def walk(roots: Iterable[object], depth: int, through: object = None) -> tuple[dict[int, object], bool]:
-    """The objects within some steps of the roots, by id, and whether those are all.
+    """Returns the objects within some steps of the roots, by id, and whether those are all.
 
     With `through`, the thread or process whose code is meant, it follows the user's functions too.
     """
@@ -49,7 +49,7 @@ def walk(roots: Iterable[object], depth: int, through: object = None) -> tuple[d
 
 
 def pipes_among(objects: Iterable[Any]) -> set[int]:
-    """The inodes of the pipes and local sockets that are open as files or as `multiprocessing`'s connections."""
+    """Returns the inodes of the pipes and local sockets that are open as files or as `Connection`s."""
     inodes = set()
     for one in objects:
         if type(one) is io.FileIO or type(one).__name__ == "Connection":

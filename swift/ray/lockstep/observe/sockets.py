@@ -29,7 +29,7 @@ class Traffic:
             socket.socket.connect = wrapper  # type: ignore[method-assign, assignment]
 
     def flowing(self) -> list[tuple[socket.socket, threading.Thread]]:
-        """The open connections that have carried bytes since the last call, each with the thread that opened it."""
+        """Returns the connections that have carried bytes since the last call, with the threads that opened them."""
         found = []
         for connection in filter(None, (reference() for reference in self._connections.keyrefs())):
             with suppress(OSError):  # It is closed, or is not TCP.

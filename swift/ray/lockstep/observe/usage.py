@@ -58,7 +58,7 @@ class Meter:
         return self._last is None or time.monotonic() - self._last.at >= timeouts.USAGE_WINDOW
 
     def measure(self, side_threads: Collection[int], awaited: Awaited) -> Activity | None:
-        """What happened in the window that ends now, or None while the window is still open.
+        """Returns what happened in the window that ends now, or None while the window is still open.
 
         Of the `side_threads` and the children, only those that are `awaited` count.
         """

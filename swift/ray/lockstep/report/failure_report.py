@@ -120,7 +120,7 @@ def _rank_lines(ranks: Sequence[RankState], suspects: Sequence[int], depth: int)
 
 
 def _relevant_frames(stack: Sequence[Frame], depth: int) -> list[Frame]:
-    """The user's innermost frames, and the library's frame that they ended up in."""
+    """Returns the user's innermost frames, and the library's frame that they ended up in."""
     frames = [frame for frame in stack if not frame.library][:depth]
     if stack and stack[0].library and (depth > 1 or not frames):
         return [*frames, stack[0]]
@@ -128,7 +128,7 @@ def _relevant_frames(stack: Sequence[Frame], depth: int) -> list[Frame]:
 
 
 def _issued_at(state: RankState) -> str:
-    """The lines that issued a rank's operation, if the rank has gone on from there."""
+    """Returns the lines that issued a rank's operation, if the rank has gone on from there."""
     if (op := state.operation) is None or not op.stack:
         return ""
     issuing, current = ([frame for frame in stack if not frame.library] for stack in (op.stack, state.stack))
