@@ -1,4 +1,4 @@
-"""The slowest rank's arithmetic over the mean, in steps of 32 rows on each of 8 ranks.
+"""The slowest rank's FLOPs over the mean, in steps of 32 rows on each of 8 ranks.
 
 .venv/bin/python benchmarks/balance.py
 """
@@ -8,8 +8,8 @@ import torch
 import workload
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from swift.llm.data.batching.step_plan import Capacity, RowOrder, deal
-from swift.llm.model.flops import work_of
+from swift.llm.data.batching.step_plan import Capacity, RowOrder, assign_rows
+from swift.llm.model.flops import flops_of
 
 RANKS, STEPS = 8, 200
 
@@ -17,11 +17,11 @@ if __name__ == "__main__":
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(Qwen3Config(**workload.QWEN3["1.7B"], num_key_value_heads=8))
     tokens, targets = workload.lengths(STEPS * RANKS * 32)
-    costs = work_of(model.requires_grad_(False)).of(tokens, targets)
-    order, ratios = RowOrder(len(tokens), RANKS * 32, 42, "once"), {"dealt by work": [], "dealt in turn": []}
+    costs = flops_of(model.requires_grad_(False)).of(tokens, targets)
+    order, ratios = RowOrder(len(tokens), RANKS * 32, 42, "once"), {"balanced by FLOPs": [], "round robin": []}
     for rows in map(order.rows_of, range(1, STEPS + 1)):
-        dealt = deal(tokens[rows].tolist(), RANKS, Capacity(16384), costs[rows].tolist())
-        ours = [costs[rows[np.concatenate(batches)]].sum() for batches in dealt]
+        assigned = assign_rows(tokens[rows].tolist(), RANKS, Capacity(16384), costs[rows].tolist())
+        ours = [costs[rows[np.concatenate(batches)]].sum() for batches in assigned]
         for name, loads in zip(ratios, (ours, costs[rows].reshape(-1, RANKS).sum(0)), strict=True):
             ratios[name].append(max(loads) / np.mean(loads))
     for name, values in ratios.items():

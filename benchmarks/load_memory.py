@@ -19,9 +19,10 @@ import transformers
 from swift import TrainArguments
 from swift.llm.model.loading.load import load_model
 from swift.llm.model.loading.source import ModelSource
-from swift.llm.parallel.context import World
+from swift.llm.parallel.context import ParallelContext
 from swift.llm.parallel.engines.deepspeed import DeepSpeedEngine
-from swift.llm.train.planning.deepspeed_config import read_config, resolve_config
+from swift.llm.parallel.settings import EngineSettings, OptimizerSettings
+from swift.llm.train.planning.deepspeed_config import resolve_config
 from swift.ray import RayHelper
 
 HIDDEN = 1024
@@ -31,9 +32,14 @@ HIDDEN = 1024
 class Loader:
     @RayHelper.function(group="default")
     def join(self, ranks: int) -> int:
-        args = TrainArguments(model="m", dataset="d", torch_dtype="bfloat16")
-        config = resolve_config(read_config("zero3"), args, hidden_size=HIDDEN, on_gpu=False, rows_per_step=ranks)
-        self.engine = DeepSpeedEngine(args, World.join(ranks, False, True), torch.bfloat16, config)
+        args = TrainArguments(model="m", dataset="d", torch_dtype="bfloat16", deepspeed="zero3")
+        config = resolve_config(args, transformers.Qwen3Config(hidden_size=HIDDEN), on_gpu=False, rows_per_step=ranks)
+        self.engine = DeepSpeedEngine(
+            args.settings(OptimizerSettings),
+            ParallelContext.join(ranks, False, True),
+            torch.bfloat16,
+            EngineSettings(deepspeed_config=config),
+        )
         transformers.Qwen3ForCausalLM.register_for_auto_class  # noqa: B018 (its import is no part of loading)
         return os.getpid()
 

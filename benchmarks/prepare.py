@@ -15,8 +15,10 @@ from pathlib import Path
 import workload
 
 from swift import TrainArguments
+from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.cache import prepare_cached
 from swift.llm.model.loading.source import find_model
+from swift.llm.tasks.sft import Sft
 
 SCALE = 0.05
 
@@ -26,7 +28,12 @@ def measure(data: Path) -> None:
     for name in ("first", "second"):
         began = time.monotonic()
         rows = prepare_cached(
-            TrainArguments(model="m", dataset=data), tokenizer, 4096, data.parent / name, datetime.now()
+            TrainArguments(model="m", dataset=data).settings(DataSettings),
+            Sft(),
+            tokenizer,
+            4096,
+            data.parent / name,
+            datetime.now(),
         )
         seconds.append(time.monotonic() - began)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

@@ -21,13 +21,15 @@ STEPS = 9
 def bare() -> None:
     from swift.cli.parser import parse
     from swift.config.train import TrainArguments
+    from swift.llm.checkpoint.resume import Start
+    from swift.llm.tasks.sft import Sft
+    from swift.llm.train.job import Placement
     from swift.llm.train.planning.plan import plan_job
-    from swift.llm.train.planning.resume import Start
     from swift.llm.train.trainer import Trainer
 
     args, rank = parse(TrainArguments, sys.argv[1:], command="sft", about=""), os.environ["RANK"]
     folder = Path(args.output_dir)
-    job, _ = plan_job(args, find_model(args.model), Start(), ranks=2, on_gpu=False, scratch=folder / rank)
+    job, _ = plan_job(args, Sft(), find_model(args.model), Start(), Placement(2, on_gpu=False), folder / rank)
     (trainer := Trainer(job, note=lambda _: None)).prepare()
     with (folder / ("logging.jsonl" if rank == "0" else "other.jsonl")).open("w", buffering=1) as log:
         trainer.train(

@@ -22,7 +22,7 @@ WORDS = [
     "small",
     "good",
     "work",
-    "world",
+    "parallel",
 ]  # A token each.
 
 

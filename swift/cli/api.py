@@ -18,9 +18,10 @@ SftArguments = TrainArguments
 def sft_main(args: TrainArguments | Sequence[str] | None = None) -> dict[str, Any]:
     """Runs `swift sft`, and returns the last line of `logging.jsonl` with the `log_history` added."""
     args = _flags(TrainArguments, args, "sft", "Fine-tune a language model on chats, in one process or on Ray actors.")
-    from swift.pipelines.train.driver import sft
+    from swift.llm.tasks.sft import Sft
+    from swift.pipelines.train.driver import run_training
 
-    return sft(args)
+    return run_training(args, Sft())
 
 
 def pt_main(args: PretrainArguments | Sequence[str] | None = None) -> dict[str, Any]:
@@ -32,9 +33,10 @@ pretrain_main = pt_main
 
 def preview_main(argv: Sequence[str]) -> None:
     args = _flags(PreviewArguments, argv, "preview", "Show rows as the model will see them. No weights are loaded.")
+    from swift.llm.tasks.sft import Sft
     from swift.pipelines.preview import preview
 
-    preview(args)
+    preview(args, Sft())
 
 
 def infer_main(args: InferArguments | Sequence[str] | None = None) -> dict[str, Any]:

@@ -14,7 +14,7 @@ _LOADER = "batches are built ahead by threads, and pinned where there is a GPU"
 class NeedlessFlags(Flags):
     """Accepted, and not needed"""
 
-    gradient_checkpointing_kwargs: Mapping[str, Any] | None = needless("recomputation is always non-reentrant")
+    gradient_checkpointing_kwargs: Mapping[str, Any] | None = needless("gradient checkpointing is always non-reentrant")
     ddp_backend: str | None = needless("ranks use NCCL on GPUs and gloo on CPUs")
     ddp_find_unused_parameters: bool | None = needless("unused parameters are always allowed for")
     device_map: str | None = needless("each rank has one GPU, and a single process spreads the layers over all")

@@ -1,6 +1,5 @@
 """The flags of `swift sft`. Each class is one section of `--help`."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -29,10 +28,10 @@ Scheduler = Literal[
 ]
 
 _ALWAYS_ON = {
-    "padding_free": "rows lie end to end wherever the model allows it",
+    "padding_free": "batches are padding-free wherever the model allows it",
     "use_logits_to_keep": "logits are computed only at trained positions",
     "use_liger_kernel": "the head and the loss are fused without Liger, and long runs on GPUs are compiled",
-    "group_by_length": "each step's rows are dealt to ranks and passes by length, which leaves their order random",
+    "group_by_length": "each step's rows are balanced over ranks by FLOPs, which leaves their order random",
 }
 _EVALUATES_ANYWAY = "here: as in transformers, validation data is evaluated unless --eval_strategy is no"
 
@@ -57,19 +56,21 @@ class StepFlags(Flags):
         None, "Unset: enough for 16 rows a step.", affects="batch", at_least=1
     )
     per_device_eval_batch_size: int | None = flag(
-        None, "Most rows in one validation pass. Unset: as many as fit a micro-batch.", affects="nothing", at_least=1
+        None, "Most rows in one micro-batch of validation. Unset: as many as fit.", affects="nothing", at_least=1
     )
     max_tokens_per_micro_batch: int | None = flag(
         None,
-        "Most tokens in one forward pass; a longer row runs alone. Unset: automatic.",
+        "Most tokens in one micro-batch; a longer row runs alone. Unset: automatic.",
         affects="rounding",
         at_least=1,
     )
     gradient_checkpointing: bool | None = flag(
-        None, "Recompute activations to save memory. Unset: for as many layers as memory demands.", affects="nothing"
+        None,
+        "Recompute activations in the backward pass, to save memory. Unset: for as many layers as memory demands.",
+        affects="nothing",
     )
     vit_gradient_checkpointing: bool | None = flag(
-        None, "The same in the vision tower. Unset: if any layer is.", affects="nothing"
+        None, "The same in the vision tower. Unset: if any layer has it.", affects="nothing"
     )
     bf16: bool = flag(False, "The same as --torch_dtype bfloat16, where that is unset.", affects="nothing")
     fp16: bool = flag(False, "The same as --torch_dtype float16, where that is unset.", affects="nothing")
@@ -102,13 +103,13 @@ class SpeedFlags(Flags):
     packing: bool = flag(False, "Group rows into packs, and count those in place of rows in a step.", affects="order")
     packing_length: int | None = flag(None, "Tokens in a pack. Unset: max_length.", affects="order", at_least=1)
     padding_free: bool | None = flag(
-        None, "Lay rows end to end. Unset: wherever the model allows it.", affects="rounding"
+        None, "Concatenate rows without padding. Unset: wherever the model allows it.", affects="rounding"
     )
     use_logits_to_keep: bool | None = flag(
         None, "Compute logits only at trained positions. Unset: as true.", affects="nothing"
     )
     use_liger_kernel: bool = flag(False, "Not needed: the head and the loss are fused already.", affects="nothing")
-    group_by_length: bool = flag(False, "Not needed: rows are dealt by length already.", affects="nothing")
+    group_by_length: bool = flag(False, "Not needed: rows are balanced by FLOPs already.", affects="nothing")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,7 +180,7 @@ class OutputFlags(Flags):
         spellings={"eval_loss": "loss", **dict.fromkeys(("eval_token_acc", "acc", "eval_acc"), "token_acc")},
     )
     greater_is_better: bool | None = flag(
-        None, "Its direction. Unset: false for the loss, true for the accuracy.", affects="nothing"
+        None, "Its direction. Unset: false for a loss, and true otherwise.", affects="nothing"
     )
     early_stop_interval: int | None = flag(
         None, "Stop after this many saves in a row with no new best.", affects="length", at_least=0
@@ -260,10 +261,6 @@ class TrainArguments(
         if self.learning_rate is not None:
             return self.learning_rate
         return 1e-5 if self.tuner_type == "full" else 1e-4
-
-    def is_better(self, metric: float, best: float | None) -> bool:
-        greater = self.metric_for_best_model != "loss" if self.greater_is_better is None else self.greater_is_better
-        return math.isfinite(metric) and (best is None or (metric > best if greater else metric < best))
 
     def idle_flags(self) -> list[str]:
         validates = bool(self.validation_specs or self.split_dataset_ratio)

@@ -86,3 +86,11 @@ def _mapping(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise ValueError("a JSON object")
     return dict(value)
+
+
+def number_from_text(value: object) -> object:
+    """YAML reads `1e-6` as text, also inside a mapping whose values have no declared type."""
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value

@@ -18,10 +18,11 @@ from swift.llm.data.chat.labels import marked_pieces
 from swift.llm.data.rows import Row
 from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.inputs import check_files
-from swift.llm.data.store.prepare import Enough, Preparation
+from swift.llm.data.store.prepare import Preparation, StreamLimit
 from swift.llm.model.loading.preprocessor import Preprocessor
 from swift.llm.model.loading.source import find_model
 from swift.llm.model.settings import SourceSettings
+from swift.llm.tasks.base import Task
 from swift.pipelines.terminal import Terminal
 from swift.system.text import json_line, printable
 
@@ -34,21 +35,21 @@ _OF_THE_ORDER = (
 )
 
 
-def preview(args: PreviewArguments) -> None:
+def preview(args: PreviewArguments, task: Task[Any]) -> None:
     with Terminal() as terminal, tempfile.TemporaryDirectory() as scratch:
         _report_unused(args, terminal)
-        check_files(data := args.settings(DataSettings))
+        check_files(data := args.settings(DataSettings), task)
         source = find_model(args.settings(SourceSettings), with_weights=False)
         with terminal.divert(Path(os.devnull)):
             preprocessor = Preprocessor.of(source, args.media_limits, args.use_chat_template)
             max_length = preprocessor.max_length(args.max_length or args.max_model_len)
             preparation = Preparation(
-                data, preprocessor.tokenizer, max_length, Path(scratch), vision=preprocessor.vision
+                data, task, preprocessor.tokenizer, max_length, Path(scratch), vision=preprocessor.vision
             )
-            if enough := Enough(_STREAMED_ROWS) if args.streaming and not args.json else None:
+            if limit := StreamLimit(_STREAMED_ROWS) if args.streaming and not args.json else None:
                 terminal.notice(f"With --streaming, at most the first {_STREAMED_ROWS:,} rows are looked at.")
             lengths, trained = array("q"), 0
-            with closing(preparation.rows(enough=enough)) as rows:
+            with closing(preparation.rows(limit=limit)) as rows:
                 for _, row in rows:
                     if args.json:
                         terminal.out.file.write(json_line(_as_json(row, preprocessor.tokenizer)))

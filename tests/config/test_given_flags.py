@@ -86,13 +86,14 @@ def test_a_file_that_contradicts_a_given_flag_is_refused_naming_both(tmp_path, c
 
 def test_a_file_may_repeat_a_given_flag_and_stands_for_the_others():
     config = {"gradient_clipping": 1, "bf16": {"enabled": True}, "optimizer": {"params": {"betas": [0.8, 0.95]}}}
-    args = TrainArguments(**REQUIRED, max_grad_norm=1.0, fp16=False, adam_beta2=0.95)
-    adopted = adopt_settings(args, config, ranks=1)
+    args = TrainArguments(**REQUIRED, max_grad_norm=1.0, fp16=False, adam_beta2=0.95, deepspeed=json.dumps(config))
+    adopted = adopt_settings(args, ranks=1)
     assert (adopted.torch_dtype, adopted.adam_beta1, adopted.given) == ("bfloat16", 0.8, args.given)
 
 
 def test_a_warmup_ratio_is_compared_in_steps():
-    args, config = TrainArguments(**REQUIRED, warmup_ratio=0.1), {"scheduler": {"params": {"warmup_num_steps": 10}}}
-    check_schedule(args, config, steps=100)
+    config = {"scheduler": {"params": {"warmup_num_steps": 10}}}
+    args = TrainArguments(**REQUIRED, warmup_ratio=0.1, deepspeed=json.dumps(config))
+    check_schedule(args, steps=100)
     with pytest.raises(UsageError, match=r"warmup_num_steps to 10, but --warmup_ratio is 0\.1"):
-        check_schedule(args, config, steps=50)
+        check_schedule(args, steps=50)

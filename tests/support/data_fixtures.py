@@ -20,11 +20,12 @@ def prepare(tmp_path_factory):
     from rows import TOKENIZER, arguments
 
     from swift.llm.data.store.prepare import prepare_data
+    from swift.llm.tasks.sft import Sft
 
     scratch, numbers = tmp_path_factory.mktemp("prepared"), count()
 
-    def prepare(*dataset, max_length=512, tokenizer=TOKENIZER, now=None, enough=None, **flags):
+    def prepare(*dataset, max_length=512, tokenizer=TOKENIZER, now=None, limit=None, **flags):
         folder = scratch / str(next(numbers))
-        return prepare_data(arguments(*dataset, **flags), tokenizer, max_length, folder, now, enough=enough)
+        return prepare_data(arguments(*dataset, **flags), Sft(), tokenizer, max_length, folder, now, limit=limit)
 
     return prepare

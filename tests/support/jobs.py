@@ -15,7 +15,7 @@ from swift import TrainArguments, sft_main
 from swift.config.launch import LaunchFlags
 from swift.pipelines.launch import launch
 from swift.pipelines.train import driver
-from swift.pipelines.train.worker import SftWorker
+from swift.pipelines.train.worker import TrainWorker
 
 ROWS_PER_STEP, STEPS, LEARNING_RATE = 6, 5, 2e-3
 
@@ -60,23 +60,24 @@ class Jobs:
             "max_restarts": 3 if ranks == 1 else 0,  # Shared ranks cannot be replaced.
         }
 
-    def run(self, **flags):
+    def run(self, task=None, **flags):
         flags = self.defaults | {"output_dir": self.scratch.mktemp("run")} | flags
         if isinstance(flags.get("deepspeed"), dict):
             path = self.scratch.mktemp("deepspeed") / "config.json"
             path.write_text(json.dumps(flags["deepspeed"]))
             flags["deepspeed"] = path
-        return Run(Path(flags["output_dir"]), sft_main(TrainArguments(**flags)))
+        args = TrainArguments(**flags)
+        return Run(Path(flags["output_dir"]), driver.run_training(args, task) if task else sft_main(args))
 
 
 @contextmanager
-def shared_ranks(count, model, data, scratch, worker_class=SftWorker, stall_timeout=60):
+def shared_ranks(count, model, data, scratch, worker_class=TrainWorker, stall_timeout=60):
     """Starting ranks costs more than a tiny job, so all jobs in this block get the same ones."""
     with launch(LaunchFlags(nproc_per_node=count, use_cpu=True, stall_timeout=stall_timeout)) as ranks:
         worker = worker_class()
         with (
             patch.object(driver, "launch", lambda *_: nullcontext(ranks)),
-            patch.object(driver, "SftWorker", lambda: worker),
+            patch.object(driver, "TrainWorker", lambda: worker),
         ):
             yield Jobs(model, data, scratch, count, worker)
 

@@ -22,8 +22,8 @@ class RankCopy:
 
 
 @dataclass(frozen=True)
-class Written:
-    """A rank's report to the committer: its files are on disk."""
+class SavedFiles:
+    """A rank's report to the driver: its files are on disk."""
 
     staging: str
     rank: int
@@ -32,7 +32,7 @@ class Written:
 
 
 class BackgroundWriter:
-    def __init__(self, rank: int, report: Callable[[Written], None]) -> None:
+    def __init__(self, rank: int, report: Callable[[SavedFiles], None]) -> None:
         self._rank, self._report = rank, report
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
@@ -54,7 +54,7 @@ class BackgroundWriter:
             (own := staging / f".rank-{self._rank}").mkdir()
             for write in copy.writers:
                 write(own)
-            self._report(Written(staging.name, self._rank, hand_in(own, staging), copy.state))
+            self._report(SavedFiles(staging.name, self._rank, hand_in(own, staging), copy.state))
         except (OSError, SafetensorError) as error:
             self._error = cannot_save(staging, error)
         except Exception as error:

@@ -9,13 +9,15 @@ import torch
 from transformers.trainer_pt_utils import get_parameter_names
 
 from swift.config.errors import first_line
-from swift.llm.checkpoint.optimizer_state import Shard, restore_whole
+from swift.llm.checkpoint.optimizer_state import restore_whole
 from swift.llm.model.parameters import full_shape
 from swift.llm.model.structure import parts_of
+from swift.llm.parallel.engines.base import Shard
 
 logger = logging.getLogger(__name__)
 
-_NO_DECAY = [r"bias", r"layernorm", r"rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_norm(?:$|\.)"]  # The Trainer's rule.
+# transformers' Trainer exempts these from weight decay.
+_NO_DECAY = [r"bias", r"layernorm", r"rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_norm(?:$|\.)"]
 _SLOTS = ("step", "exp_avg", "exp_avg_sq")
 
 
@@ -68,5 +70,5 @@ def _groupings(model: Any, names: list[str]) -> Iterator[list[list[str]]]:
 
 
 def _unused(shape: tuple[int, ...], step: Any) -> dict[str, Any]:
-    """A parameter that never had a gradient."""
+    """The state of a parameter that never had a gradient."""
     return {"step": step, "exp_avg": torch.zeros(shape), "exp_avg_sq": torch.zeros(shape)}

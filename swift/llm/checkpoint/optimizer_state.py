@@ -11,7 +11,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,24 +20,11 @@ from safetensors.torch import load_file, save_file
 
 from swift.config.errors import UsageError
 from swift.llm.checkpoint.format import OPTIMIZER
+from swift.llm.parallel.engines.base import Shard
 
 logger = logging.getLogger(__name__)
 
 _MASTER, _STEP = "master", "step"
-
-
-@dataclass(frozen=True)
-class Shard:
-    """A run of one parameter's elements that this rank's optimizer updates."""
-
-    name: str
-    offset: int  # in the flattened parameter
-    length: int
-    owner: torch.Tensor  # the float32 tensor that the optimizer steps, which may hold many shards
-    start: int  # in the flattened owner
-
-    def view(self, like_owner: torch.Tensor) -> torch.Tensor:
-        return like_owner.detach().view(-1)[self.start : self.start + self.length]
 
 
 def copy_state(
@@ -70,7 +56,7 @@ def copy_state(
 
 
 def restore_whole(optimizer: torch.optim.Optimizer, shard: Shard, slots: dict[str, Any]) -> None:
-    """From the state of the shard's whole parameter."""
+    """Cuts the shard's state from that of its whole parameter."""
     state = optimizer.state[shard.owner]
     for slot, value in slots.items():
         if slot == _STEP:
@@ -88,7 +74,7 @@ def load_state(optimizer: torch.optim.Optimizer, shards: list[Shard], checkpoint
         runs: dict[str, dict[str, list[tuple[int, Any, str]]]] = defaultdict(lambda: defaultdict(list))
         for path in sorted((checkpoint / OPTIMIZER).glob("rank-*.safetensors")):
             file = stack.enter_context(safe_open(path, "pt"))
-            for key in file.keys():  # noqa: SIM118 (not a dict)
+            for key in file.keys():  # noqa: SIM118
                 slot, offset, name = key.split("/", 2)
                 runs[name][slot].append((int(offset), file, key))
         for shard in shards:

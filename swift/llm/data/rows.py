@@ -58,8 +58,28 @@ class Expanded(Sequence):
 
 @dataclass(frozen=True)
 class Row:
-    """One conversation: a single sequence, or several where the template rewrites earlier turns."""
+    """One training example. A conversation is one sequence, or several where the template rewrites earlier turns."""
 
     sequences: tuple[Sequence, ...]
     source: str
     """Where it came from, as `file:line`."""
+    roles: tuple[int, ...] = ()
+    """For each sequence, which of the row's conversations it belongs to, such as 0 for chosen and 1 for rejected."""
+    targets: tuple[float, ...] = ()
+    """The numbers that the task keeps with the row, such as a label."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "roles", self.roles or (0,) * len(self.sequences))
+
+
+@dataclass(frozen=True)
+class StepTotals:
+    """Counts over a whole step, on all ranks."""
+
+    rows: int
+    tokens: int
+    trained_by_role: tuple[int, ...]
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(self.trained_by_role)

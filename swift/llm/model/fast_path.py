@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from swift.config.errors import UsageError, first_line
-from swift.llm.data.batching.loader import collate, opening
+from swift.llm.data.batching.micro_batch import collate, first_tokens
 from swift.llm.data.rows import Sequence
 from swift.llm.model.kernels.attention import Kernel, UnsupportedAttention
 from swift.llm.model.kernels.failures import is_out_of_memory
@@ -18,7 +18,7 @@ from swift.llm.model.objective import ForwardPath, HeadMode, Objective
 
 logger = logging.getLogger(__name__)
 
-# Relative error of the logits: far above rounding, and far below a wrong mask or wrong positions.
+# This relative error of the logits is far above rounding, and far below that of a wrong mask or wrong positions.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 # Linear attention and state-space layers loop over chunks of up to 256 tokens.
 _SHORT_ROW, _LONG_ROW = 29, 521
@@ -31,16 +31,15 @@ class PathCheck:
     objective: Objective
     sample: Sequence
     forward: Callable[..., torch.Tensor]
-    all_agree: Callable[[bool], bool]
+    agree: Callable[[str | None], str | None] = lambda fault: fault
+    """Gives all ranks the first fault that any of them has, so that they decide alike and the user reads one line."""
     with_media: Collection[Sequence] = ()
-    first_failure: Callable[[str | None], str | None] | None = None
-    """Gives all ranks one text, so that the user reads one line."""
 
     def choose(self, kernel: Kernel = "sdpa", why_padded: str | None = None, whole_logits: bool = False) -> ForwardPath:
         expected, head = _plain_forward(self.objective, self._logits)
         head = "everywhere" if whole_logits else head
         trial: HeadMode = "everywhere" if head == "everywhere" else "trained"
-        why_padded = why_padded or _obstacle(self.objective, bool(self.with_media))
+        why_padded = why_padded or _why_not_padding_free(self.objective, bool(self.with_media))
         of_kernel = None
         for candidate in () if why_padded else dict.fromkeys([kernel, "sdpa"]):
             if not (why_padded := self._fault_of(ForwardPath(False, trial, candidate), expected)):
@@ -52,7 +51,7 @@ class PathCheck:
         return ForwardPath(True, "everywhere" if self._fault_of(ForwardPath(True, trial), expected) else head)
 
     def compile(
-        self, rehearse: Callable[[], None], can_retry: bool, required: bool = False, longest: int = _LONG_ROW
+        self, trial_pass: Callable[[], None], can_retry: bool, required: bool = False, longest: int = _LONG_ROW
     ) -> None:
         """Leaves the objective compiled, if that gives its own logits and survives a training pass.
 
@@ -67,13 +66,15 @@ class PathCheck:
             self.objective.take(replace(trial, compiled=True))
             fault = self._difference(expected)
             self.objective.take(replace(path, compiled=True))
-            rehearse()
+            trial_pass()
         except Exception as error:  # The compiler's errors share no base class.
             fault = first_line(error)
-            if not can_retry:  # A sharded engine is left in mid-pass, and other ranks may be inside a collective.
+            if (
+                not can_retry
+            ):  # A sharded engine is left in the middle of a pass, and other ranks may be inside a collective.
                 advice = "Lower --max_tokens_per_micro_batch, or set" if is_out_of_memory(error) else "Set"
                 raise UsageError(f"Compiling failed: {fault}\n{advice} --torch_compile false.") from error
-        if fault := self._agreed(self.objective.failures.causes.pop("compile", fault)):
+        if fault := self.agree(self.objective.failures.causes.pop("compile", fault)):
             if required:
                 raise UsageError(f"Compiling failed: {fault}\nSet --torch_compile false.")
             logger.warning("The layers are not compiled, which is slower: %s.", fault)
@@ -84,8 +85,8 @@ class PathCheck:
     @torch.no_grad()
     def _leave_out_loops(self, longest: int) -> None:
         def run(length: int) -> None:
-            row = Sequence(np.resize(opening(self.sample, length).ids, length), np.arange(length) == length - 1)
-            self.forward(self.objective.locate(collate([row], padded=self.objective.path.padded)))
+            row = Sequence(np.resize(first_tokens(self.sample, length).ids, length), np.arange(length) == length - 1)
+            self.forward(self.objective.add_positions(collate([row], padded=self.objective.path.padded)))
 
         if longest > _SHORT_ROW:
             self.objective.eval()
@@ -97,13 +98,14 @@ class PathCheck:
 
     @torch.no_grad()
     def _logits(self) -> torch.Tensor:
-        text = opening(self.sample, len(self.sample.ids))
-        backwards = opening(replace(text, ids=text.ids[::-1]), 20)
+        text = first_tokens(self.sample, len(self.sample.ids))
+        backwards = first_tokens(replace(text, ids=text.ids[::-1]), 20)
         batch = collate(
-            [opening(text, 12), *self.with_media, backwards, opening(text, 5)], padded=self.objective.path.padded
+            [first_tokens(text, 12), *self.with_media, backwards, first_tokens(text, 5)],
+            padded=self.objective.path.padded,
         )
         self.objective.eval()
-        return self.forward(self.objective.locate(batch), logits_only=True).float()
+        return self.forward(self.objective.add_positions(batch), returns="logits").float()
 
     def _fault_of(self, path: ForwardPath, expected: torch.Tensor) -> str | None:
         self.objective.take(path)
@@ -113,16 +115,11 @@ class PathCheck:
             fault = str(error)
         except Exception as error:  # A model's own code may raise anything.
             fault = f"its forward pass fails that way ({first_line(error)})"
-        return self._agreed(self.objective.failures.causes.pop("kernel", fault))
+        return self.agree(self.objective.failures.causes.pop("kernel", fault))
 
     def _difference(self, expected: torch.Tensor) -> str | None:
         is_close = (self._logits() - expected).norm() <= _TOLERANCE[self.objective.dtype] * expected.norm()
         return None if is_close else "its logits would differ"
-
-    def _agreed(self, fault: str | None) -> str | None:
-        if self.first_failure:
-            return self.first_failure(fault)
-        return None if self.all_agree(fault is None) else fault or "the check failed on another rank"
 
 
 def _plain_forward(objective: Objective, run: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, HeadMode]:
@@ -143,8 +140,8 @@ def _plain_forward(objective: Objective, run: Callable[[], torch.Tensor]) -> tup
     return logits, "fused" if untouched and isinstance(objective.head, LossHead) else "trained"
 
 
-def _obstacle(objective: Objective, with_media: bool) -> str | None:
-    """What a short trial could miss: state that leaks faintly between rows, and masks that differ only far in."""
+def _why_not_padding_free(objective: Objective, with_media: bool) -> str | None:
+    """Finds what a short trial could miss, such as state that leaks faintly between rows, or a mask of long rows."""
     model = objective.base.get_decoder() if objective.multimodal else objective.base
     config = model.config.get_text_config(decoder=True)
     if with_media and ("token_type_ids" in objective.accepts or getattr(config, "use_bidirectional_attention", None)):

@@ -1,4 +1,4 @@
-"""The arithmetic that a model needs for a row, and the most that a GPU can do."""
+"""The FLOPs that a model needs for a row, and a GPU's peak FLOP/s."""
 
 import math
 import re
@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from swift.llm.data.batching.step_plan import Work
+from swift.llm.data.batching.step_plan import RowFlops
 from swift.llm.model.experts import expert_blocks
 from swift.llm.model.parameters import full_shape
 from swift.llm.model.structure import base_of, language_layers
 
-# Dense 16-bit TFLOP/s, by the makers' data sheets. The first match holds.
+# These are dense 16-bit TFLOP/s from the makers' data sheets. The first match holds.
 _PEAKS = {
     "H100 PCIe|H800 PCIe": 756,
     "H100 NVL|H200 NVL": 835,
@@ -27,8 +27,8 @@ _PEAKS = {
 }
 
 
-def work_of(model: Any) -> Work:
-    """Of the language model, without recomputation."""
+def flops_of(model: Any) -> RowFlops:
+    """Counts the language model alone, without gradient checkpointing."""
     base = base_of(model)
     config, layers, head = (
         base.config.get_text_config(decoder=True),
@@ -37,21 +37,21 @@ def work_of(model: Any) -> Work:
     )
     experts = _first(config, "num_experts", "num_local_experts", "n_routed_experts")
     unused = 1 - _first(config, "num_experts_per_tok") / experts if experts else 0.0
-    per_token = sum(_operations(layer) - unused * sum(map(_operations, expert_blocks(layer))) for layer in layers)
+    per_token = sum(_flops(layer) - unused * sum(map(_flops, expert_blocks(layer))) for layer in layers)
     width = _first(config, "head_dim") * _first(config, "num_attention_heads") or _first(config, "hidden_size")
-    return Work(per_token or 1.0, _operations(head) if head is not None else 0.0, 6.0 * len(layers) * width)
+    return RowFlops(per_token or 1.0, _flops(head) if head is not None else 0.0, 6.0 * len(layers) * width)
 
 
-def peak_operations(device: torch.device, dtype: torch.dtype) -> float | None:
-    """A second, where it is known."""
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    """The GPU's peak FLOP/s, or None for an unknown GPU."""
     if device.type != "cuda" or dtype == torch.float32:
         return None
     name = torch.cuda.get_device_name(device)
     return next((peak * 1e12 for pattern, peak in _PEAKS.items() if re.search(rf"\b({pattern})\b", name)), None)
 
 
-def _operations(module: torch.nn.Module) -> float:
-    """A weight takes two forward, two for its input's gradient, and two for its own."""
+def _flops(module: torch.nn.Module) -> float:
+    """Per token, a weight takes two FLOPs forward, two for its input's gradient, and two for its own."""
     return sum(math.prod(full_shape(weight)) * (6 if weight.requires_grad else 4) for weight in module.parameters())
 
 

@@ -1,4 +1,4 @@
-"""The module that engines wrap: a micro-batch in, its summed loss and number of right guesses out."""
+"""The module that engines wrap. It runs the model on a micro-batch, and returns the task's sums as one vector."""
 
 import inspect
 import logging
@@ -8,18 +8,20 @@ from typing import Any, Literal
 
 import torch
 
-from swift.llm.data.batching.loader import MicroBatch
+from swift.llm.data.batching.micro_batch import MicroBatch
 from swift.llm.model.config import is_multimodal
-from swift.llm.model.kernels.attention import END_TO_END, Kernel, Layout
+from swift.llm.model.kernels.attention import PADDING_FREE, Kernel, SequenceLayout
 from swift.llm.model.kernels.compiled import Compiled, Compiler
 from swift.llm.model.kernels.failures import Failures
-from swift.llm.model.kernels.head import LossHead, score, score_with_gradient
+from swift.llm.model.kernels.head import HeadRequest, LossHead
+from swift.llm.model.settings import LossSettings
 from swift.llm.model.structure import base_of, has_device_map, language_layers
+from swift.llm.tasks.base import LogProbabilities, Sums, Task
 
 logger = logging.getLogger(__name__)
 
-# everywhere: logits at all positions. trained: only where there is a target. fused: the same, in chunks with the loss.
 HeadMode = Literal["everywhere", "trained", "fused"]
+"""Logits are computed at all positions, only at trained ones, or at those in chunks together with the loss."""
 
 
 @dataclass(frozen=True)
@@ -30,22 +32,13 @@ class ForwardPath:
     compiled: bool = False
 
 
-@dataclass(frozen=True)
-class Extras:
-    """What training adds to the plain loss. Validation has none of it."""
-
-    balance_weight: float = 0.0
-    embedding_noise: float | None = None
-    by_probability: bool = False
-
-
 class Objective(torch.nn.Module):
-    def __init__(self, model: Any, autocast: torch.dtype | None, extras: Extras | None = None) -> None:
+    def __init__(
+        self, model: Any, task: Task[Any], autocast: torch.dtype | None = None, settings: LossSettings | None = None
+    ) -> None:
         super().__init__()
-        self.model = model
-        self.autocast = autocast
+        self.model, self.task, self.autocast, self.settings = model, task, autocast, settings or LossSettings()
         self.dtype: torch.dtype = self.base.get_input_embeddings().weight.dtype
-        self.extras = extras or Extras()
         self.multimodal = is_multimodal(self.base.config)
         self.accepts = frozenset(inspect.signature(self.base.forward).parameters)
         self.plain_attention: str = self._attending.config._attn_implementation
@@ -64,7 +57,7 @@ class Objective(torch.nn.Module):
 
     @property
     def _attending(self) -> Any:
-        """The model whose attention runs over the rows. A tower keeps its own."""
+        """The model whose attention runs over the rows. A vision tower keeps its own."""
         return self.base.get_decoder() if self.multimodal else self.base
 
     @property
@@ -73,18 +66,18 @@ class Objective(torch.nn.Module):
 
     @property
     def _is_flash(self) -> bool:
-        """FlashAttention takes sequences end to end by itself."""
+        """FlashAttention handles padding-free batches by itself."""
         return self.plain_attention.startswith("flash")
 
     def take(self, path: ForwardPath) -> None:
         if path.padded != self.path.padded and not self._is_flash:
-            self._attending.set_attn_implementation(self.plain_attention if path.padded else END_TO_END)
+            self._attending.set_attn_implementation(self.plain_attention if path.padded else PADDING_FREE)
         if path.compiled != self.path.compiled:
             self._compile(path.compiled)
         self.path = path
 
     def _compile(self, on: bool) -> None:
-        """Each layer by itself: they share one piece of code, and the engines' hooks stay outside it."""
+        """Layers are compiled one by one, so that they share their code and the engines' hooks stay outside it."""
         while self._own_forwards:
             module, own = self._own_forwards.popitem()
             del module.forward
@@ -98,10 +91,10 @@ class Objective(torch.nn.Module):
                 torch.compiler.disable(module.forward) if is_left_out else Compiled(module.forward, compiler)
             )
         if isinstance(self.head, LossHead):
-            self.head.scorer = Compiled(score_with_gradient, compiler) if on else score_with_gradient
+            self.head.compile_with(lambda function: Compiled(function, compiler) if on else function)
 
-    def locate(self, batch: MicroBatch) -> MicroBatch:
-        """Gives rows that lie end to end the model's multimodal rotary positions, where it has such."""
+    def add_positions(self, batch: MicroBatch) -> MicroBatch:
+        """Gives padding-free rows the model's multimodal rotary positions, if it has them."""
         index = getattr(self.base.base_model, "get_rope_index", None)
         if index is None or batch.boundaries is None or not batch.media:
             return batch
@@ -111,46 +104,60 @@ class Objective(torch.nn.Module):
         starts = positions[..., batch.boundaries[:-1].long()]
         return replace(batch, position_ids=positions - starts.repeat_interleave(torch.tensor(batch.lengths), dim=-1))
 
-    def forward(self, batch: MicroBatch, *, logits_only: bool = False) -> torch.Tensor:
-        extras = self.extras if self.training else Extras()
-        balances = extras.balance_weight > 0
-        inputs = self._inputs(batch) | ({"output_router_logits": True} if balances else {})
+    def forward(self, batch: MicroBatch, returns: Literal["sums", "outputs", "logits"] = "sums") -> torch.Tensor:
+        """The sums are the loss, then the total of each of the task's metrics, and then the count of each."""
+        settings = self.settings if self.training else LossSettings()
+        request = HeadRequest(batch.targets, self.task.outputs is LogProbabilities, settings.enable_dft_loss)
+        from_model = self._run_model(batch, request, settings)
+        if self.path.head == "fused":
+            outputs: torch.Tensor = from_model.logits[0] if request.per_token else from_model.logits.flatten()
+        else:
+            logits = (
+                _at(from_model.logits, batch.predictors) if self.path.head == "everywhere" else from_model.logits[0]
+            )
+            outputs = logits if returns == "logits" else request.from_logits(logits)
+        if returns != "sums":
+            return outputs
+        # A filler's loss has a weight of zero, so any value serves that has the same backward pass.
+        sums = self.task.loss(self.task.outputs(*outputs), batch.rows) if batch.rows else Sums(outputs[0].sum())
+        loss = sums.loss + self._router_loss(from_model, batch) if settings.router_aux_loss_coef else sums.loss
+        if unknown := sums.metrics.keys() - {*self.task.metrics}:
+            raise ValueError(f"{self.task.name} reports {min(unknown)}, which is not among its `metrics`.")
+        means = [sums.metrics.get(name, (0, 0)) for name in self.task.metrics]
+        numbers = [_scalar(mean[part], loss) for part in (0, 1) for mean in means]
+        return torch.stack([loss.float(), *numbers])
+
+    def _run_model(self, batch: MicroBatch, request: HeadRequest, settings: LossSettings) -> Any:
+        inputs = self._inputs(batch) | ({"output_router_logits": True} if settings.router_aux_loss_coef else {})
         with ExitStack() as stack:
             device = batch.input_ids.device.type
             stack.enter_context(torch.autocast(device, self.autocast, enabled=self.autocast is not None))
-            if self.multimodal:  # The model would pass them to its tower too.
-                layout = self._layout(batch)
+            layout = self._layout(batch)
+            if self.multimodal:  # The model would pass the layout to its vision tower too.
                 tell = self._attending.register_forward_pre_hook(lambda _, a, kw: (a, kw | layout), with_kwargs=True)
                 stack.enter_context(tell)
             else:
-                inputs |= self._layout(batch)
-            if alpha := extras.embedding_noise:
-                noisy = self.base.get_input_embeddings().register_forward_hook(
-                    lambda _, a, out: _noisy(out, batch, alpha)
-                )
-                stack.enter_context(noisy)
+                inputs |= layout
+            if alpha := settings.neftune_noise_alpha:
+                embedding = self.base.get_input_embeddings()
+                stack.enter_context(embedding.register_forward_hook(lambda _, a, out: _noisy(out, batch, alpha)))
             if self.path.head != "everywhere":
                 # The model still calls its own head, so whatever it does to the logits afterwards is honoured.
                 hook = self.head.register_forward_pre_hook(lambda _, inputs: _at(inputs[0], batch.predictors)[None])
                 stack.enter_context(hook)
             if self.path.head == "fused":
-                self.head.targets, self.head.by_probability = batch.targets, extras.by_probability
-                stack.callback(setattr, self.head, "targets", None)
-            outputs = self.base(**inputs, use_cache=False, return_dict=True)
-        if self.path.head == "fused":
-            totals: torch.Tensor = outputs.logits.flatten()
-        else:
-            logits = _at(outputs.logits, batch.predictors) if self.path.head == "everywhere" else outputs.logits[0]
-            totals = logits if logits_only else score(logits, batch.targets, extras.by_probability)
-        return self._with_balance(totals, outputs, len(batch.targets)) if balances else totals
+                self.head.request = request
+                stack.callback(setattr, self.head, "request", None)
+            return self.base(**inputs, use_cache=False, return_dict=True)
 
-    def _with_balance(self, totals: torch.Tensor, outputs: Any, targets: int) -> torch.Tensor:
-        """A micro-batch's balancing loss counts for as much as its targets do."""
-        if not torch.is_tensor(balance := getattr(outputs, "aux_loss", None)):
-            logger.warning("--router_aux_loss_coef has no effect: the model computes no balancing loss.")
-            self.extras = replace(self.extras, balance_weight=0.0)
-            return totals
-        return torch.stack([totals[0] + self.extras.balance_weight * targets * balance.float(), totals[1]])
+    def _router_loss(self, from_model: Any, batch: MicroBatch) -> torch.Tensor | float:
+        """A micro-batch's load-balancing loss counts in proportion to its share of the step's trained tokens."""
+        if not torch.is_tensor(balance := getattr(from_model, "aux_loss", None)):
+            logger.warning("--router_aux_loss_coef has no effect: the model computes no load-balancing loss.")
+            self.settings = replace(self.settings, router_aux_loss_coef=0.0)
+            return 0.0
+        per_token = self.task.denominator(batch.rows.step) / batch.rows.step.trained_tokens if batch.rows else 1.0
+        return self.settings.router_aux_loss_coef * len(batch.targets) * per_token * balance.float()
 
     def _inputs(self, batch: MicroBatch) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": batch.input_ids}
@@ -167,14 +174,21 @@ class Objective(torch.nn.Module):
         return inputs
 
     def _layout(self, batch: MicroBatch) -> dict[str, Any]:
-        """What attention must know of sequences that lie end to end."""
+        """Tells attention where the sequences of a padding-free batch begin."""
         if batch.boundaries is None:
             return {}
         if not self._is_flash:
-            layout = Layout(batch.lengths, batch.boundaries, max(batch.lengths), self.path.kernel, self.failures)
+            layout = SequenceLayout(
+                batch.lengths, batch.boundaries, max(batch.lengths), self.path.kernel, self.failures
+            )
             return {"sequence_layout": layout}
         longest: dict[str, Any] = dict.fromkeys(("max_length_q", "max_length_k"), max(batch.lengths))
         return longest | dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), batch.boundaries)
+
+
+def _scalar(value: torch.Tensor | float, like: torch.Tensor) -> torch.Tensor:
+    """Filling a tensor needs no copy from the host, which would wait for the GPU."""
+    return value.detach().float() if torch.is_tensor(value) else like.new_full((), value, dtype=torch.float32)
 
 
 def _at(tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
@@ -182,7 +196,7 @@ def _at(tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
 
 
 def _noisy(embedded: torch.Tensor, batch: MicroBatch, alpha: float) -> torch.Tensor:
-    """NEFTune, scaled by each row's own length, so that its neighbours in the batch do not matter."""
+    """Adds NEFTune's noise, scaled by each row's own length, so that its neighbours in the batch do not matter."""
     if embedded.shape[:-1] != batch.input_ids.shape:  # A model may look up its image token too.
         return embedded
     lengths = torch.tensor(batch.lengths)

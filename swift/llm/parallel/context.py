@@ -1,46 +1,70 @@
-"""This rank's place among the others."""
+"""This rank's place among the others, and the small collectives by which they decide things together."""
 
 import os
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from swift.config.errors import SwiftError
 from swift.llm.model.gpu import require_kernels
 from swift.llm.parallel.cuda_allocator import use_expandable_segments
 
-# Deadlines belong to the guard, which can tell slow from stuck. Where there is one, torch's own lies beyond.
+# Timeouts belong to the guard, which can tell slow from stuck. Where there is a guard, torch's own lies far beyond.
 _TORCH_TIMEOUT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
-class World:
+class ParallelContext:
+    """`rank` and `size` count processes. Ranks with the same `data_rank` get the same rows and the same dropout."""
+
     rank: int
     size: int
     device: torch.device
+    mesh: DeviceMesh | None = None
+    """Its first axis is `data`. A single process without a process group has none."""
 
     @classmethod
-    def join(cls, size: int, on_gpu: bool, needs_group: bool, patience: float | None = None) -> "World":
+    def join(
+        cls, size: int, on_gpu: bool, needs_group: bool, timeout: float | None = None, ranks_per_row: int = 1
+    ) -> Self:
         """Several ranks meet as the environment says. One rank gets a process group only if it `needs_group`."""
         rank, local_rank = (int(os.environ[name]) if size > 1 else 0 for name in ("RANK", "LOCAL_RANK"))
-        world = cls(rank, size, torch.device("cuda", local_rank) if on_gpu else torch.device("cpu"))
+        device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")
+        alone = cls(rank, size, device)
         if on_gpu:
-            require_kernels(world.device)
-            torch.cuda.set_device(world.device)
-            use_expandable_segments(world.device)
+            require_kernels(device)
+            torch.cuda.set_device(device)
+            use_expandable_segments(device)
+        if size == 1 and not needs_group:
+            return alone
         if size > 1 and not dist.is_initialized():
-            timeout = timedelta(seconds=patience) if patience else _TORCH_TIMEOUT
-            dist.init_process_group(world.backend, timeout=timeout, device_id=world.device if on_gpu else None)
-        elif needs_group and not dist.is_initialized():
+            limit = timedelta(seconds=timeout) if timeout else _TORCH_TIMEOUT
+            dist.init_process_group(alone.backend, timeout=limit, device_id=device if on_gpu else None)
+        elif not dist.is_initialized():
             for name, value in {"LOCAL_RANK": "0", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}.items():
                 os.environ.setdefault(name, value)
-            dist.init_process_group(world.backend, store=dist.HashStore(), rank=0, world_size=1)
-        return world
+            dist.init_process_group(alone.backend, store=dist.HashStore(), rank=0, world_size=1)
+        world: Any = dist.group.WORLD
+        if ranks_per_row == 1:  # Built on the default group, the mesh costs no communicator of its own.
+            mesh = DeviceMesh.from_group(world, device.type, mesh_dim_names=("data",))
+        else:
+            mesh = init_device_mesh(device.type, (size // ranks_per_row, ranks_per_row), mesh_dim_names=("data", "row"))
+        return cls(rank, size, device, mesh)
 
-    def probe(self) -> None:
-        """One short collective, so that a broken link shows before minutes are spent on loading."""
+    @property
+    def data_rank(self) -> int:
+        return self.mesh.get_local_rank("data") if self.mesh else 0
+
+    @property
+    def data_size(self) -> int:
+        return self.mesh.size(0) if self.mesh else 1
+
+    def check_links(self) -> None:
+        """Runs one short collective, so that a broken link shows before minutes are spent on loading."""
         total = self.sum(torch.tensor(self.rank + 1, device=self.device)).item()
         if total != self.size * (self.size + 1) // 2:
             raise SwiftError(f"The ranks summed 1 to {self.size} and got {total}: the {self.backend} link is faulty.")
@@ -54,17 +78,18 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
-    def least(self, number: float) -> float:
-        tensor = torch.tensor(number, dtype=torch.float64, device=self.device)
-        if self.size > 1:
-            dist.all_reduce(tensor, dist.ReduceOp.MIN)
-        return tensor.item()
+    def sum_over_rows(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Counts each row once, however many ranks share it."""
+        return self.sum(tensor) / (self.size // self.data_size)
 
-    def greatest(self, numbers: list[float]) -> list[float]:
+    def maximum(self, numbers: list[float]) -> list[float]:
         tensor = torch.tensor(numbers, dtype=torch.float64, device=self.device)
         if self.size > 1:
             dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
+
+    def minimum(self, number: float) -> float:
+        return -self.maximum([-number])[0]
 
     def first_failure(self, cause: str | None) -> str | None:
         """The cause of the lowest rank that has one, on every rank."""

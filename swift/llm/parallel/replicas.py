@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import torch
 
 _LIBRARIES = ("torch", "transformers", "peft", "deepspeed")
-_ELEMENTS_PER_SUM = 2**24  # the sum is taken of a 64-bit copy
+_ELEMENTS_PER_SUM = 2**24  # The sum is taken of a 64-bit copy.
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Difference:
 
 
 def describe(model: "torch.nn.Module") -> list[str]:
-    """One fact a line, in the order in which engines will walk the model."""
+    """Returns one fact per line, in the order in which engines will walk the model."""
     from swift.llm.model.parameters import full_shape, is_sharded
 
     facts = [f"library {name} {installed(name)}" for name in _LIBRARIES]
@@ -58,7 +58,7 @@ def first_difference(by_rank: Sequence[list[str]], when: str) -> Difference | No
 
 @cache
 def installed(library: str) -> str:
-    """Not the imported module's version: saving imports more on rank 0 than on the others."""
+    """Reads the package's metadata, since saving imports more modules on rank 0 than on the others."""
     try:
         return metadata.version(library)
     except metadata.PackageNotFoundError:

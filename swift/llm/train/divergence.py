@@ -18,7 +18,7 @@ class DivergedError(SwiftError):
 
 @dataclass(frozen=True)
 class NonFiniteSteps:
-    """Those since the run last recovered. A diverging run often has a finite step among the others."""
+    """The non-finite steps since the run last recovered. A diverging run often has a finite step among the others."""
 
     steps: tuple[int, ...] = ()
 
@@ -41,7 +41,7 @@ class NonFiniteSteps:
         return step
 
     def checkpoints_before(self, checkpoints: Sequence[Path]) -> list[Path]:
-        """The last one before the first such step, and the last one before the latest unbroken series of them."""
+        """The last checkpoint before the first non-finite step, and the last one before the latest series of them."""
         limits = (self.steps[0] - 1, self.last_finite(self.steps[-1])) if self.steps else ()
         earlier = ([path for path in checkpoints if step_of(path) <= limit] for limit in limits)
         return list(dict.fromkeys(max(paths, key=step_of) for paths in earlier if paths))

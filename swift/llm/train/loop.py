@@ -1,27 +1,28 @@
-"""The training loop. Every rank runs it alike, whatever the engine."""
+"""The training loop. Every rank runs it alike, whatever the task and the engine."""
 
 import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
-from swift.llm.data.batching.loader import BatchLoader, StepBatches
+from swift.llm.data.batching.loader import StepSource
+from swift.llm.data.batching.micro_batch import StepBatches
 from swift.llm.model.objective import Objective
-from swift.llm.parallel.context import World
+from swift.llm.parallel.context import ParallelContext
 from swift.llm.parallel.engines.base import Engine
 from swift.llm.train.divergence import ADVICE, DivergedError
 from swift.llm.train.memory.probe import peak_bytes
 from swift.llm.train.metrics import EvalMetrics, StepMetrics
 
 MAX_SKIPPED_IN_A_ROW = 3
-_MAX_RESCALES = 40  # enough to halve any float16 loss scale down to 1
-
+_MAX_RESCALES = 40  # This is enough to halve any float16 loss scale down to 1.
 
 Vote = Callable[[], bool]
-"""One rank's wish. It holds for all as soon as any of them has it."""
+"""Whether this rank wants to pause. All ranks pause as soon as any of them does."""
 
 
 def never() -> bool:
@@ -32,25 +33,23 @@ def never() -> bool:
 class Loop:
     objective: Objective
     engine: Engine
-    world: World
+    parallel: ParallelContext
     learning_rate: Callable[[int], float]
     seed: int
     empty_cache_every: int | None = None
-    peak_operations: float | None = None
+    peak_flops: float | None = None
     step: int = 0
     skipped_in_a_row: int = 0
 
-    def train(self, loader: BatchLoader, until: int, sink: Callable[[StepMetrics], None], wants_pause: Vote) -> None:
-        self.objective.train()
+    def train(self, source: StepSource, until: int, sink: Callable[[StepMetrics], None], wants_pause: Vote) -> None:
         started = time.perf_counter()
-        for batches in loader.stream(range(self.step + 1, until + 1)):
-            self.step = batches.step
-            loss, accuracy, norm, pause = self._update(batches, wants_pause)
+        for batches in source.batches(range(self.step + 1, until + 1)):
+            self.step, rate = batches.step, self.learning_rate(batches.step)
+            loss, of_task, norm, pause = self._update(batches, rate, wants_pause)
             started, before = time.perf_counter(), started
-            rate = self.learning_rate(self.step)
-            seconds, memory = started - before, peak_bytes(self.world.device)
-            share = batches.operations / seconds / self.world.size / (self.peak_operations or math.nan)
-            sink(StepMetrics(self.step, loss, accuracy, norm, rate, batches.tokens, seconds, memory, share))
+            seconds, memory, tokens = started - before, peak_bytes(self.parallel.device), batches.totals.tokens
+            utilization = batches.flops / seconds / self.parallel.size / (self.peak_flops or math.nan)
+            sink(StepMetrics(self.step, loss, norm, rate, tokens, seconds, memory, utilization, of_task))
             if self.empty_cache_every and self.step % self.empty_cache_every == 0:
                 torch.cuda.empty_cache()
             # The norm is the same on all ranks, so they skip and stop together.
@@ -63,36 +62,45 @@ class Loop:
             if pause:
                 return
 
-    def _update(self, batches: StepBatches, wants_pause: Vote) -> tuple[float, float, float, bool]:
-        """One optimizer step. Returns its loss, its accuracy, its gradient norm, and whether to pause after it."""
+    def _update(
+        self, batches: StepBatches, rate: float, wants_pause: Vote
+    ) -> tuple[float, dict[str, float], float, bool]:
+        """Takes one optimizer step. Returns its loss, its metrics, its gradient norm, and whether to pause after it."""
+        self.objective.train()
+        denominator = self.objective.task.denominator(batches.totals)
         for _ in range(_MAX_RESCALES):
             # Dropout depends on the step and the rank alone, so a resume needs no saved random state.
-            torch.manual_seed(np.random.SeedSequence([self.seed, self.step, self.world.rank]).generate_state(1)[0])
-            totals = torch.zeros(2, device=self.world.device)
+            seeds = np.random.SeedSequence([self.seed, self.step, self.parallel.data_rank])
+            torch.manual_seed(seeds.generate_state(1)[0])
+            sums: Any = 0
             for batch in batches.micro_batches:
                 last = batch is batches.micro_batches[-1]
-                totals += self.engine.accumulate(batch, batch.weight / batches.trained_tokens, last=last) * batch.weight
-            norm = self.engine.step(self.learning_rate(self.step))
-            totals = torch.nn.functional.pad(totals, (0, 1), value=wants_pause())  # The vote needs no collective more.
-            loss, accuracy, votes = (self.world.sum(totals) / batches.trained_tokens).tolist()
-            if math.isfinite(norm) or not (math.isfinite(loss) and self._scale_was_too_high()):
+                sums += self.engine.accumulate(batch, batch.weight / denominator, last=last) * batch.weight
+            norm = self.engine.step(rate)
+            # The vote travels with the metrics, so a step has one reduction of its own.
+            sums = self.parallel.sum_over_rows(torch.nn.functional.pad(sums, (0, 1), value=wants_pause())).cpu()
+            loss, of_task = self._means(sums[:-1], denominator)
+            # A float16 overflow is no fault of the rows, so they are tried again at the lower scale.
+            scale = self.engine.loss_scale
+            if math.isfinite(norm) or not (math.isfinite(loss) and scale and scale.scale > 1):
                 break
-        return loss, accuracy, norm, votes > 0
-
-    def _scale_was_too_high(self) -> bool:
-        """A float16 overflow is no fault of the rows: they are tried again at the lower scale."""
-        scale = self.engine.loss_scale
-        return scale is not None and scale.scale > 1
+        return loss, of_task, norm, bool(sums[-1] > 0)
 
     @torch.no_grad()
-    def evaluate(self, loader: BatchLoader, wants_pause: Vote) -> EvalMetrics | None:
+    def evaluate(self, source: StepSource, steps: int, wants_pause: Vote) -> EvalMetrics | None:
         self.objective.eval()
-        started = time.perf_counter()
-        totals = torch.zeros(2, dtype=torch.float64, device=self.world.device)
-        for batches in loader.stream(range(1, loader.order.steps_per_epoch + 1)):
-            if not self.world.all_agree(not wants_pause()):
+        sums: Any = 0
+        started, denominator = time.perf_counter(), 0.0
+        for batches in source.batches(range(1, steps + 1)):
+            if not self.parallel.all_agree(not wants_pause()):
                 return None
+            denominator += self.objective.task.denominator(batches.totals)
             for batch in batches.micro_batches:
-                totals += self.engine.forward(batch) * batch.weight
-        loss, accuracy = (self.world.sum(totals) / int(loader.store.trained.sum())).tolist()
-        return EvalMetrics(self.step, loss, accuracy, time.perf_counter() - started)
+                sums += self.engine.forward(batch).double() * batch.weight
+        loss, of_task = self._means(self.parallel.sum_over_rows(sums).cpu(), denominator)
+        return EvalMetrics(self.step, loss, time.perf_counter() - started, of_task)
+
+    def _means(self, sums: torch.Tensor, denominator: float) -> tuple[float, dict[str, float]]:
+        names = self.objective.task.metrics
+        totals, counts = sums[1:].view(2, len(names))
+        return (sums[0] / denominator).item(), dict(zip(names, (totals / counts).tolist(), strict=True))

@@ -1,7 +1,8 @@
 """What ranks report, and the lines of `logging.jsonl` that are made of it."""
 
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
 from statistics import fmean
 from typing import Any
 
@@ -12,26 +13,28 @@ from swift.llm.train.schedule import Schedule
 class StepMetrics:
     step: int
     loss: float
-    token_acc: float
     grad_norm: float
     learning_rate: float
     tokens: int
     seconds: float
     peak_bytes: int = 0
     utilization: float = math.nan
-    """The share of the GPUs' peak arithmetic that the step needed."""
+    """The model FLOPs utilization, as a share of the GPUs' peak."""
+    of_task: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def skipped(self) -> bool:
         return not math.isfinite(self.grad_norm)
 
     def to_json(self) -> dict[str, Any]:
-        return {name: _finite(value) for name, value in asdict(self).items()}
+        values = asdict(self) | dict(self.of_task)
+        return {name: _finite(value) for name, value in values.items() if name != "of_task"}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "StepMetrics":
         values: dict[str, Any] = {name: math.nan if value is None else value for name, value in saved.items()}
-        return cls(**values)
+        own = {one.name: values.pop(one.name) for one in fields(cls) if one.name in values}
+        return cls(**own, of_task=values)
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Choices:
     """What the ranks settled on their devices."""
 
     tokens_per_micro_batch: int
-    recomputed_layers: int
+    checkpointed_layers: int
     layers: int
     padded: bool
     kernel: str
@@ -50,12 +53,12 @@ class Choices:
 class EvalMetrics:
     step: int
     loss: float
-    token_acc: float
     seconds: float
+    of_task: Mapping[str, float]
 
 
 def step_line(window: list[StepMetrics], schedule: Schedule, elapsed: float) -> dict[str, Any]:
-    """One line for the steps since the last line: the mean of their losses, and the last one's norm and rate."""
+    """Sums up the steps since the last line: the mean of their losses, and the last one's norm and rate."""
     last = window[-1]
     applied = [metrics for metrics in window if not metrics.skipped]
     seconds = fmean(metrics.seconds for metrics in window)
@@ -63,7 +66,7 @@ def step_line(window: list[StepMetrics], schedule: Schedule, elapsed: float) -> 
         "loss": _finite(fmean(metrics.loss for metrics in applied)) if applied else None,
         "grad_norm": _finite(last.grad_norm),
         "learning_rate": last.learning_rate,
-        "token_acc": fmean(metrics.token_acc for metrics in applied) if applied else None,
+        **{name: _mean([metrics.of_task.get(name, math.nan) for metrics in applied]) for name in last.of_task},
         **_position(last.step, schedule),
         "elapsed_time": duration(elapsed),
         "remaining_time": duration(seconds * (schedule.steps - last.step)),
@@ -79,7 +82,7 @@ def step_line(window: list[StepMetrics], schedule: Schedule, elapsed: float) -> 
 def eval_line(metrics: EvalMetrics, schedule: Schedule) -> dict[str, Any]:
     return {
         "eval_loss": _finite(metrics.loss),
-        "eval_token_acc": metrics.token_acc,
+        **{f"eval_{name}": _finite(value) for name, value in metrics.of_task.items()},
         "eval_runtime": round(metrics.seconds, 4),
         **_position(metrics.step, schedule),
     }
@@ -94,6 +97,12 @@ def duration(seconds: float) -> str:
 def _position(step: int, schedule: Schedule) -> dict[str, Any]:
     epoch = round(step / schedule.steps_per_epoch, 6)
     return {"epoch": epoch, "step": step, "global_step/max_steps": f"{step}/{schedule.steps}"}
+
+
+def _mean(values: list[float]) -> float | None:
+    """A step has NaN for a metric that none of its rows reported."""
+    known = list(filter(math.isfinite, values))
+    return fmean(known) if known else None
 
 
 def _finite(value: float) -> float | None:

@@ -17,8 +17,8 @@ _PACKAGES = (
 
 
 @dataclass(frozen=True)
-class Needs:
-    """Plain paths, since a node that lacks them could not even unpack a `Job`."""
+class NodeRequirements:
+    """These are plain paths, since a node that lacks the files could not even unpickle a `Job`."""
 
     source: ModelSource
     scratch: Path
@@ -32,15 +32,15 @@ class NodeReport:
     packages: dict[str, str]
     problem: str | None
     mark: str
-    """A file that it has made in the scratch folder."""
+    """A file that the node has made in the scratch folder, to show that the folder is shared."""
 
 
-def inspect_node(name: str, needs: Needs) -> NodeReport:
+def inspect_node(name: str, needs: NodeRequirements) -> NodeReport:
     mark = f"seen-{uuid.uuid4().hex}"
     return NodeReport(name, _packages(), _problem(needs, mark), mark)
 
 
-def judge_nodes(reports: Sequence[NodeReport], needs: Needs) -> None:
+def judge_nodes(reports: Sequence[NodeReport], needs: NodeRequirements) -> None:
     """Raises with one line for each node that fails."""
     lines, drivers = [], _packages()
     for report in reports:
@@ -70,7 +70,7 @@ def _packages() -> dict[str, str]:
     return {name: installed(name) for name in _PACKAGES}
 
 
-def _problem(needs: Needs, mark: str) -> str | None:
+def _problem(needs: NodeRequirements, mark: str) -> str | None:
     if not needs.scratch.is_dir():
         return _not_shared(needs)
     try:
@@ -100,5 +100,5 @@ def _open_all(paths: Iterable[Path]) -> None:
         path.open("rb").close()
 
 
-def _not_shared(needs: Needs) -> str:
+def _not_shared(needs: NodeRequirements) -> str:
     return f"does not see the output folder {needs.scratch.parent}. Put --output_dir on a file system that all share"

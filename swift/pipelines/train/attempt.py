@@ -6,37 +6,40 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from swift.config.errors import SwiftError, first_line
-from swift.llm.checkpoint.background_writer import Written
+from swift.llm.checkpoint.background_writer import SavedFiles
 from swift.llm.parallel.replicas import first_difference
 from swift.llm.train.divergence import ADVICE, DivergedError
 from swift.llm.train.metrics import StepMetrics
-from swift.llm.train.node_check import Needs, NodeReport, judge_nodes
+from swift.llm.train.node_check import NodeReport, NodeRequirements, judge_nodes
 from swift.llm.train.tracking.run_record import RunRecord
 from swift.pipelines.terminal import Terminal
-from swift.pipelines.train.display import SftDisplay
-from swift.pipelines.train.worker import Notice, SftWorker
+from swift.pipelines.train.display import TrainDisplay
+from swift.pipelines.train.roles import Roles
+from swift.pipelines.train.worker import Notice, TrainWorker
 from swift.ray import RayHelper, deferring_signals, interrupted, out_of_step
 
 
 @dataclass
 class Attempt:
     record: RunRecord
-    display: SftDisplay
+    roles: Roles
+    display: TrainDisplay
     terminal: Terminal
-    guarded: bool
+    timeout: float | None
+    """Bounds each collective where no guard watches the ranks. It is None under the guard."""
 
-    def run(self, new_worker: Callable[[], SftWorker]) -> dict[str, Any]:
+    def run(self, new_worker: Callable[[], TrainWorker]) -> dict[str, Any]:
         record, display, job = self.record, self.display, self.record.job
         RayHelper.attach(record.folder, self._receive)
         worker = new_worker()
         self._check_nodes(worker)
-        worker.load(job, self.guarded)
+        worker.load(job, self.timeout)
         self._check_replicas(worker, "before training")
         record.settle(choices := worker.prepare())
         model_info = worker.log_model_info()
         display.model(model_info, choices)
 
-        with deferring_signals(self._ask_ranks_to_stop), display.progress(record.first_step):
+        with deferring_signals(self._ask_ranks_to_stop), display.progress(record.job.first_step):
             try:
                 self._train(worker)
                 worker.finish_saving()
@@ -59,10 +62,10 @@ class Attempt:
             cause = f"No step{after} had finite gradients, so nothing was learned. {ADVICE}"
             raise DivergedError(" ".join([cause, *self._report_divergence()]))
         self._report_divergence()
-        if record.first_step >= job.schedule.steps:
+        if record.job.first_step >= job.schedule.steps:
             display.line("done", f"{record.last_checkpoint} is already at the run's last step")
-        elif record.has_stopped_gaining:
-            saves, metric = job.args.early_stop_interval, job.args.metric_for_best_model
+        elif record.has_stopped_improving:
+            saves, metric = job.saving.early_stop_interval, job.saving.metric_for_best_model
             display.line(
                 "stopped", f"early: the validation {metric} has not improved in {saves} save{'s' * (saves != 1)}"
             )
@@ -83,25 +86,26 @@ class Attempt:
         self.display.line("", ", and before the latest of them ".join(map(str, before)))
         return [f"The last checkpoint before non-finite steps began is {before[0]}."]
 
-    def _train(self, worker: SftWorker) -> None:
+    def _train(self, worker: TrainWorker) -> None:
         record, schedule = self.record, self.record.job.schedule
-        step = saved = record.first_step
-        while step < schedule.steps and not interrupted() and not record.has_stopped_gaining:
+        step = saved = record.job.first_step
+        while step < schedule.steps and not interrupted() and not record.has_stopped_improving:
             pause = schedule.pause_after(step)
-            step = worker.train(pause.step, record.seconds_to_save)
+            until = min(pause.step, self.roles.supply(record.job, step + 1, worker))
+            step = worker.train(until, record.seconds_to_save)
             if step == pause.step and pause.evaluate and (metrics := worker.evaluate()):
                 self.display.evaluation(record.add_evaluation(metrics))
-            if step < pause.step or pause.save or record.seconds_to_save <= 0:
+            if step < until or (step == pause.step and pause.save) or record.seconds_to_save <= 0:
                 saved = self._save(worker, step)
         if interrupted() and step > saved:
             self._save(worker, step)
 
-    def _save(self, worker: SftWorker, step: int) -> int:
+    def _save(self, worker: TrainWorker, step: int) -> int:
         """Training goes on as soon as the ranks have a copy. `_receive` commits the checkpoint."""
         if self.record.has_learned_nothing:  # A checkpoint would pass for a trained model.
             return step
         self._check_replicas(worker, f"after step {step}")
-        worker.finish_saving()  # Or copies would pile up in host memory.
+        worker.finish_saving()  # Copies would otherwise pile up in host memory.
         worker.save(self.record.begin_checkpoint(step))
         return step
 
@@ -109,27 +113,27 @@ class Attempt:
         match message:
             case StepMetrics():
                 self.display.step(message, self.record.add_step(message))
-            case Written() if committed := self.record.add_written(message):
+            case SavedFiles() if committed := self.record.add_saved_files(message):
                 self.display.line("checkpoint", str(committed))
             case Notice(text):
                 self.terminal.notice(text)
 
     def _ask_ranks_to_stop(self, number: int) -> None:
         RayHelper.interrupt()
-        # From a thread, since this signal handler may have cut into the terminal's own writing.
+        # A thread prints it, since this signal handler may have interrupted the terminal's own writing.
         text = "Saving at the end of this step, and then stopping. A second signal stops at once."
         threading.Thread(target=self.terminal.notice, args=(text,), daemon=True).start()
 
-    def _check_nodes(self, worker: SftWorker) -> None:
+    def _check_nodes(self, worker: TrainWorker) -> None:
         job = self.record.job
-        if self.guarded or job.ranks > 1:
+        if self.timeout is None or job.placement.ranks > 1:
             stores = tuple(store.path for store in (job.data.train, job.data.validation) if store)
-            needs = Needs(job.source, stores[0].parent, stores, job.start.weights)
+            needs = NodeRequirements(job.source, stores[0].parent, stores, job.start.weights)
             judge_nodes(list(filter(None, cast(list[NodeReport | None], worker.check_node(needs)))), needs)
 
-    def _check_replicas(self, worker: SftWorker, when: str) -> None:
+    def _check_replicas(self, worker: TrainWorker, when: str) -> None:
         """Ranks whose models differ would hang, or worse, train on in silence."""
-        if self.record.job.ranks > 1 and len(set(worker.digest_model())) > 1:
+        if self.record.job.placement.ranks > 1 and len(set(worker.digest_model())) > 1:
             worker.finish_saving()
             difference = first_difference(cast(list[list[str]], worker.describe_model()), when)
             assert difference is not None

@@ -1,4 +1,4 @@
-"""What the user sees of `swift sft`: a summary, the progress, and where the results are."""
+"""What the user sees of a training job: a summary, the progress, and where the results are."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,43 +10,41 @@ from rich.text import Text
 
 from swift.llm.data.chat.labels import marked_pieces
 from swift.llm.data.store.dropped_rows import LISTING
+from swift.llm.train.job import Job
 from swift.llm.train.metrics import Choices, StepMetrics, duration
-from swift.llm.train.planning.deepspeed_config import stage_of
-from swift.llm.train.planning.plan import Job
 from swift.pipelines.terminal import Terminal
 
 _PIECE_WIDTH = 240
 _PIECES = 6
+_ACCURACIES = {"token_acc": "token accuracy"}
 
 
-class SftDisplay:
+class TrainDisplay:
     def __init__(self, terminal: Terminal, job: Job) -> None:
         self._terminal, self._job, self.line = terminal, job, terminal.line
         columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(bar_width=20), TextColumn("{task.description}"))
         self._bar = Progress(*columns, console=terminal.out, redirect_stdout=False, redirect_stderr=False)
         self._seconds_per_step = 0.0
 
-    def plan(self, tokenizer: Any, folder: Path) -> None:
-        job, args, rows = self._job, self._job.args, self._job.data.train
-        engine = "FSDP2" if args.fsdp else "DDP" if job.ranks > 1 else "one process"
-        engine = f"ZeRO-{stage_of(job.deepspeed)}" if job.deepspeed else engine
-        validation = f"; {len(job.data.validation):,} rows for validation" if job.data.validation else ""
-        dropped = (
-            f"; {sum(job.data.dropped.values()):,} dropped{f' (see {LISTING})' * (not args.dry_run)}"
-            if job.data.dropped
-            else ""
-        )
-        cached, unit = "; from the cache" * job.data.cached, "packs" if job.order.packs else "rows"
-        resumed = f", continuing after step {job.resume.state.global_step}" if job.resume else ""
-        self.line(
-            "model",
-            f"{args.model} ({args.tuner_type}, {args.torch_dtype}{f', {args.bits}-bit weights' if args.bits else ''})",
-        )
+    def plan(self, tokenizer: Any, folder: Path, lists_dropped: bool = True) -> None:
+        job, data, rows, place = self._job, self._job.data, self._job.data.train, self._job.placement
+        bits = f", {job.loading.bits}-bit weights" if job.loading.bits else ""
+        self.line("model", f"{job.source.name} ({job.tuning.tuner_type}, {job.loading.torch_dtype}{bits})")
         if job.start.weights:
             self.line("weights", str(job.start.weights))
-        self.line("ranks", f"{job.ranks} x {'GPU' if job.on_gpu else 'CPU'}, {engine}")
-        counts = f"{len(rows):,} rows, {rows.tokens.sum():,} tokens, {rows.trained.sum():,} trained"
-        self.line("data", f"{counts}{validation}{dropped}{cached}")
+        engine = "FSDP2" if job.engine.fsdp else "DDP" if place.ranks > 1 else "one process"
+        engine = f"ZeRO-{job.engine.zero_stage}" if job.engine.zero_stage else engine
+        self.line("ranks", f"{place.ranks} x {'GPU' if place.on_gpu else 'CPU'}, {engine}")
+        facts = [f"{len(rows):,} rows, {rows.tokens.sum():,} tokens, {rows.trained.sum():,} trained"]
+        if data.validation:
+            facts.append(f"{len(data.validation):,} rows for validation")
+        if data.dropped:
+            facts.append(f"{sum(data.dropped.values()):,} dropped" + (f" (see {LISTING})" if lists_dropped else ""))
+        if data.cached:
+            facts.append("from the cache")
+        self.line("data", "; ".join(facts))
+        resumed = f", continuing after step {job.first_step}" if job.resume else ""
+        unit = "packs" if job.order.packs else "rows"
         self.line("steps", f"{job.schedule.steps:,} of {job.order.rows_per_step:,} {unit} each{resumed}")
         self.line("sample", f"{rows.source(0)}, with the trained part in [[ ]]")
         self.line("", _sample(marked_pieces(rows[0], tokenizer)))
@@ -56,25 +54,21 @@ class SftDisplay:
                 "weights alone, so a base model may not learn to stop: add --modules_to_save embed_tokens lm_head."
             )
             # A model that came with this template may well have been trained on the token.
-            self._terminal.notice(text) if job.args.chat_template else self.line("warning", text)
+            self._terminal.notice(text) if job.source.overrides.chat_template else self.line("warning", text)
         self.line("folder", str(folder))
 
     def restart(self, job: Job) -> None:
-        where = f"after step {job.resume.state.global_step}" if job.resume else "from the first step"
-        self.line("restart", f"{where}, on {job.ranks} rank{'s' * (job.ranks > 1)}")
+        where = f"after step {job.first_step}" if job.resume else "from the first step"
+        self.line("restart", f"{where}, on {job.placement.ranks} rank{'s' * (job.placement.ranks > 1)}")
 
     def model(self, info: str, choices: Choices) -> None:
         self.line("parameters", info)
-        layout = (
-            "padded"
-            if choices.padded
-            else "end to end"
-            if choices.kernel == "sdpa"
-            else f"end to end, {choices.kernel}"
-        )
-        recomputed = f"{choices.recomputed_layers} of {choices.layers} layers recomputed"
-        compiled = ", compiled" if choices.compiled else ""
-        self.line("passes", f"up to {choices.tokens_per_micro_batch:,} tokens, {layout}; {recomputed}{compiled}")
+        layout = "padded" if choices.padded else "padding-free"
+        kernel = "" if choices.kernel == "sdpa" else f", {choices.kernel}"
+        checkpointing = f"gradient checkpointing on {choices.checkpointed_layers} of {choices.layers} layers"
+        compiled = "; compiled" if choices.compiled else ""
+        tokens = f"micro-batches up to {choices.tokens_per_micro_batch:,} tokens"
+        self.line("batching", f"{tokens}, {layout}{kernel}; {checkpointing}{compiled}")
 
     @contextmanager
     def progress(self, completed: int) -> Iterator[None]:
@@ -99,16 +93,21 @@ class SftDisplay:
         self._bar.update(self._task, completed=metrics.step, description=status)
         if logged and not self._terminal.out.is_terminal:
             status = _status(logged["loss"], logged["tokens_per_second"], logged["remaining_time"])
-            share = f"  {logged['mfu']:.0%} of peak" if "mfu" in logged else ""
+            share = f"  {logged['mfu']:.0%} MFU" if "mfu" in logged else ""
             self.line("step", f"{metrics.step}/{steps}  {status}  {logged['memory(GiB)']:.1f} GiB{share}")
 
     def evaluation(self, logged: dict[str, Any]) -> None:
-        loss, accuracy = _loss(logged["eval_loss"]), logged["eval_token_acc"]
-        self.line("validation", f"{logged['global_step/max_steps']}  loss {loss}  accuracy {accuracy:.1%}")
+        loss = f"loss {_loss(logged['eval_loss'])}"
+        self.line("validation", "  ".join([logged["global_step/max_steps"], loss, *_accuracies(logged, "eval_")]))
 
 
 def size(count: float) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+def _accuracies(logged: dict[str, Any], prefix: str) -> list[str]:
+    values = ((label, logged.get(prefix + name)) for name, label in _ACCURACIES.items())
+    return [f"{label} {value:.1%}" for label, value in values if value is not None]
 
 
 def _status(loss: float | None, tokens_per_second: float, left: str) -> str:

@@ -1,6 +1,7 @@
-"""`swift sft`, from flags to checkpoint."""
+"""Every training command, from flags to checkpoint."""
 
 import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import cache
 from pathlib import Path
@@ -10,65 +11,65 @@ from swift.config.train import TrainArguments
 from swift.llm.checkpoint.run_folder import output_folder, run_folder
 from swift.llm.data.store.dropped_rows import LISTING
 from swift.llm.data.store.prepare import HELD_OUT
+from swift.llm.tasks.base import Task
 from swift.llm.train.planning.plan import plan_job
 from swift.llm.train.tracking.run_record import RunRecord
 from swift.pipelines.launch import launch
 from swift.pipelines.launch_role import LaunchRole, taking_part
 from swift.pipelines.terminal import Terminal
 from swift.pipelines.train.attempt import Attempt
-from swift.pipelines.train.checks import check_inputs, dry_run
-from swift.pipelines.train.display import SftDisplay
-from swift.pipelines.train.worker import SftWorker
+from swift.pipelines.train.checks import check_inputs, dry_run, placement_of
+from swift.pipelines.train.display import TrainDisplay
+from swift.pipelines.train.roles import Role, Roles
+from swift.pipelines.train.worker import TrainWorker
 from swift.ray import GroupError, RayHelper, Restarts, reported_alone
 from swift.system.files import reporting_full_disk
 
 
-def sft(args: TrainArguments) -> dict[str, Any]:
-    """The result is empty in a process that only served another's job."""
+def run_training(args: TrainArguments, task: Task[Any], roles: Sequence[Role] = ()) -> dict[str, Any]:
+    """Returns the last line of `logging.jsonl` with `log_history`, or nothing on a node that does not drive the job."""
     if args.dry_run:
-        return dry_run(args)
+        return dry_run(args, task)
     output = output_folder(args.output_dir, args.model)
     with Terminal() as terminal, taking_part(args, output, terminal.divert) as part, reporting_full_disk(output):
-        return _drive(args, part, terminal) if part.drives else {}
+        return _drive(args, task, roles, part, terminal, output) if part.drives else {}
 
 
-def _drive(args: TrainArguments, part: LaunchRole, terminal: Terminal) -> dict[str, Any]:
+def _drive(
+    args: TrainArguments, task: Task[Any], roles: Sequence[Role], part: LaunchRole, terminal: Terminal, output: Path
+) -> dict[str, Any]:
     with ExitStack() as held, ExitStack() as stack:  # The folder is held until the ranks have ended.
-        start_ranks = cache(lambda: stack.enter_context(launch(args, part)))
-        origin = check_inputs(args, terminal, start_ranks)
-        folder = held.enter_context(
-            run_folder(origin.folder or output_folder(args.output_dir, args.model), add_version=not origin.folder)
-        )
+        start_ranks = cache(lambda: stack.enter_context(launch(args, part, [role.name for role in roles])))
+        origin = check_inputs(args, task, terminal, start_ranks)
+        folder = held.enter_context(run_folder(origin.folder or output, add_version=not origin.folder))
         origin.check_unchanged()
         scratch = tempfile.TemporaryDirectory(prefix=".rows-", dir=folder, ignore_cleanup_errors=True)
         rows = Path(held.enter_context(scratch))
         ranks = start_ranks()  # Ray starts in the background while the data is read.
         stack.enter_context(terminal.divert(folder / "logs" / ("driver.log" if ranks.on_ray else "rank-0.log")))
 
-        job, processor = plan_job(
-            origin.args,
-            origin.source,
-            origin.start,
-            ranks=ranks.count,
-            on_gpu=ranks.on_gpu,
-            scratch=rows,
-            shared=not ranks.on_one_machine,
-            gpus=ranks.gpus_of_each,
-        )
+        job, preprocessor = plan_job(origin.args, task, origin.source, origin.start, placement_of(ranks), rows)
         for name in (HELD_OUT, LISTING):
             if (rows / name).exists():
                 (rows / name).replace(folder / name)
-        record = stack.enter_context(closing(RunRecord(job, processor, folder, origin.identity, origin.resumes_own)))
-        display = SftDisplay(terminal, job)
-        display.plan(getattr(processor, "tokenizer", processor), folder)
+        record = RunRecord(job, preprocessor.files, folder, origin.identity, origin.resumes_own)
+        stack.enter_context(closing(record))
+        display = TrainDisplay(terminal, job)
+        display.plan(preprocessor.tokenizer, folder)
 
         stack.callback(RayHelper.attach)
+        RayHelper.attach(folder)
         if not ranks.on_ray:
             stack.enter_context(reported_alone(folder))
-        restarts = Restarts(folder, args.max_restarts if ranks.on_ray else 0, args.min_ranks)
+        limit = args.max_restarts if ranks.on_ray else 0
+        others = Roles(roles, Restarts(folder, limit))
+        stack.enter_context(others.running(job))
+        restarts, timeout = Restarts(folder, limit, args.min_ranks), None if ranks.on_ray else args.ddp_timeout
         while True:
             try:
-                return Attempt(record, display, terminal, guarded=ranks.on_ray).run(SftWorker)
+                return Attempt(record, others, display, terminal, timeout).run(TrainWorker)
             except GroupError as error:
+                if any(error.role == role.name for role in roles):  # That role has used up its own restarts.
+                    raise
                 record.rewind(restarts.recover(error, step=record.log.step + 1))
                 display.restart(record.job)

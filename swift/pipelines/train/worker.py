@@ -1,4 +1,4 @@
-"""The steps of fine-tuning. All ranks run every one of them, so none can wait for another in vain."""
+"""The steps of training. All ranks run every one of them, so none can wait for another in vain."""
 
 import logging
 import os
@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING
 import swift.ray
 from swift.llm.checkpoint.background_writer import BackgroundWriter
 from swift.llm.parallel import replicas
+from swift.llm.train.job import Job
 from swift.llm.train.metrics import Choices, EvalMetrics, StepMetrics
-from swift.llm.train.node_check import Needs, NodeReport, inspect_node
-from swift.llm.train.planning.plan import Job
+from swift.llm.train.node_check import NodeReport, NodeRequirements, inspect_node
 from swift.pipelines.launch import ROLE
 from swift.ray import RayHelper, signals
 
 if TYPE_CHECKING:
     from swift.llm.train.trainer import Trainer
 
-_LAST_WRITE = 3.0  # Seconds for a checkpoint under way, before a rank's error is reported.
+_SECONDS_FOR_A_SAVE = 3.0  # A checkpoint that is being written gets this long before a rank's error is reported.
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class _NoticesToDriver(logging.Handler):
 
 
 @RayHelper.worker(group=ROLE)
-class SftWorker:
+class TrainWorker:
     def __init__(self) -> None:
         self.trainer: Trainer
         self._doing = ""
@@ -45,16 +45,16 @@ class SftWorker:
             signals.survive_job_sigterm()
 
     @RayHelper.function(group=ROLE)
-    def check_node(self, needs: Needs) -> NodeReport | None:
+    def check_node(self, needs: NodeRequirements) -> NodeReport | None:
         """Only a node's first rank looks, so a hub model is downloaded once."""
         return inspect_node(swift.ray.node_name(), needs) if os.environ["LOCAL_RANK"] == "0" else None
 
     @RayHelper.function(group=ROLE)
-    def load(self, job: Job, guarded: bool = True) -> None:
-        from swift.llm.train.trainer import Trainer  # the driver has no use for these slow imports
+    def load(self, job: Job, timeout: float | None = None) -> None:
+        from swift.llm.train.trainer import Trainer  # The driver has no use for these slow imports.
 
-        self.trainer = Trainer(job, self._note_reading, guarded)
-        self._writer = BackgroundWriter(self.trainer.world.rank, swift.ray.send)
+        self.trainer = Trainer(job, self._note_reading, timeout)
+        self._writer = BackgroundWriter(self.trainer.parallel.rank, swift.ray.send)
 
     @RayHelper.function(group=ROLE)
     def digest_model(self) -> str:
@@ -81,7 +81,7 @@ class SftWorker:
         """Returns the step reached, which is an earlier one when the time is up or the job is asked to stop."""
         self._note_step(self.trainer.loop.step + 1)
         due = time.monotonic() + seconds
-        with self._sparing_the_checkpoint():
+        with self._finishing_the_save_on_error():
             step = self.trainer.train(until, self._report, lambda: swift.ray.interrupted() or time.monotonic() >= due)
         self._doing = ""
         return step
@@ -104,12 +104,12 @@ class SftWorker:
         del self.trainer
 
     @contextmanager
-    def _sparing_the_checkpoint(self) -> Iterator[None]:
+    def _finishing_the_save_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception:
             with suppress(Exception):
-                self._writer.wait(_LAST_WRITE)
+                self._writer.wait(_SECONDS_FOR_A_SAVE)
             raise
 
     def _report(self, metrics: StepMetrics) -> None:
@@ -118,7 +118,7 @@ class SftWorker:
             print(metrics, flush=True)
         swift.ray.progress()
         self._note_step(metrics.step + 1)
-        if self.trainer.world.rank == 0:
+        if self.trainer.parallel.rank == 0:
             swift.ray.send(metrics)
 
     def _note_step(self, step: int) -> None:

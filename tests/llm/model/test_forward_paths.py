@@ -7,11 +7,12 @@ import pytest
 import torch
 from tiny import SIZES, tiny_causal_lm
 
-from swift.llm.data.batching.loader import collate
+from swift.llm.data.batching.micro_batch import collate
 from swift.llm.data.rows import Sequence
 from swift.llm.model.fast_path import PathCheck
 from swift.llm.model.kernels import attention, head
 from swift.llm.model.objective import ForwardPath, Objective
+from swift.llm.tasks.sft import Sft
 
 FUSED, OWN_LOGITS, PADDED = ForwardPath(False, "fused"), ForwardPath(False, "trained"), ForwardPath(True, "fused")
 NO_HEAD_DIM = {name: size for name, size in SIZES.items() if name != "head_dim"}
@@ -50,11 +51,11 @@ def test_the_chosen_path_equals_each_row_alone_through_the_plain_model(name, mon
     monkeypatch.setitem(head._LOGITS_PER_CHUNK, "cpu", 5000)
     expected_path, options = ARCHITECTURES[name]
     model, sequences = tiny_causal_lm(name, **options).eval(), random_sequences()
-    plain, objective = copy.deepcopy(model), Objective(model, autocast=None)
+    plain, objective = copy.deepcopy(model), Objective(model, Sft())
 
-    path = PathCheck(objective, sequences[0], objective, all_agree=bool).choose()
+    path = PathCheck(objective, sequences[0], objective).choose()
     objective.take(path)
-    loss, right = objective(collate(sequences, padded=path.padded))
+    loss, right = objective(collate(sequences, padded=path.padded), returns="outputs")
     loss.backward()
 
     expected_loss, expected_right = 0, 0
@@ -74,9 +75,9 @@ def test_the_chosen_path_equals_each_row_alone_through_the_plain_model(name, mon
 def test_a_model_that_ignores_positions_is_padded(caplog):
     model = tiny_causal_lm("gpt2", sizes=SMALL)
     model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True)
-    objective = Objective(model, autocast=None)
+    objective = Objective(model, Sft())
     sample = random_sequences()[0]
-    assert PathCheck(objective, sample, objective, all_agree=bool).choose().padded
+    assert PathCheck(objective, sample, objective).choose().padded
     assert "its logits would differ" in caplog.text
 
 
@@ -98,7 +99,7 @@ def test_the_variable_length_kernel_gives_the_plain_loss(name, device, monkeypat
     if device == "cpu":
         monkeypatch.setattr(attention.varlen, "varlen_attn", dense_varlen)
     assert attention.kernel_agrees(torch.device(device), dtype, 8)
-    objective = Objective(tiny_causal_lm(name, **ARCHITECTURES[name][1]).to(device, dtype), autocast=None)
+    objective = Objective(tiny_causal_lm(name, **ARCHITECTURES[name][1]).to(device, dtype), Sft())
     expected = objective(collate(random_sequences(), padded=True).to(device))[0].item()
     objective.take(ForwardPath(False, "fused", "FA2"))
     assert objective(collate(random_sequences(), padded=False).to(device))[0].item() == pytest.approx(
@@ -109,5 +110,5 @@ def test_the_variable_length_kernel_gives_the_plain_loss(name, device, monkeypat
 def test_a_kernel_that_fails_the_check_gives_way_to_sdpa(monkeypatch):
     monkeypatch.setattr(attention.varlen, "varlen_attn", lambda query, *_, **__: query)
     assert not attention.kernel_agrees(torch.device("cpu"), torch.float32, 8)
-    objective = Objective(tiny_causal_lm(), autocast=None)
-    assert PathCheck(objective, random_sequences()[0], objective, all_agree=bool).choose("FA2") == FUSED
+    objective = Objective(tiny_causal_lm(), Sft())
+    assert PathCheck(objective, random_sequences()[0], objective).choose("FA2") == FUSED

@@ -11,7 +11,7 @@ from swift.config.model import ModelFlags
 from swift.llm.model.config import default_dtype
 from swift.llm.model.gpu import has_kernels
 from swift.llm.model.loading.load import loading_options
-from swift.llm.parallel.context import World
+from swift.llm.parallel.context import ParallelContext
 
 BUILT_FOR = ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "compute_120"]
 GPUS = {"Tesla V100": (7, 0), "Tesla T4": (7, 5), "A100": (8, 0)}
@@ -54,7 +54,7 @@ def test_a_build_runs_on_its_own_generations_and_through_ptx_on_later_ones(capab
 def test_a_gpu_without_kernels_is_named_in_training_and_in_inference(fake_gpu):
     fake_gpu("Tesla V100")
     with pytest.raises(UsageError, match=r"no kernels for the Tesla V100.*sm_70"):
-        World.join(1, on_gpu=True, needs_group=False)
+        ParallelContext.join(1, on_gpu=True, needs_group=False)
     with pytest.raises(UsageError, match="no kernels for the Tesla V100"):
         loading_options(ModelFlags(model="m"), Qwen3Config(), torch.device("cuda", 0))
 
@@ -70,16 +70,16 @@ def test_bfloat16_is_not_the_default_where_it_is_emulated_and_is_warned_of_if_gi
 
 def test_a_rank_on_a_gpu_gets_expandable_segments(fake_gpu):
     settings = fake_gpu("A100")
-    World.join(1, on_gpu=False, needs_group=False)
+    ParallelContext.join(1, on_gpu=False, needs_group=False)
     assert not settings
-    World.join(1, on_gpu=True, needs_group=False)
+    ParallelContext.join(1, on_gpu=True, needs_group=False)
     assert settings == [os.environ["PYTORCH_CUDA_ALLOC_CONF"]] == ["expandable_segments:True"]
 
 
 @pytest.mark.parametrize("name", VARIABLES)
 def test_the_users_allocator_setting_is_left_alone(fake_gpu, name):
     settings, os.environ[name] = fake_gpu("A100"), "max_split_size_mb:128"
-    World.join(1, on_gpu=True, needs_group=False)
+    ParallelContext.join(1, on_gpu=True, needs_group=False)
     assert not settings
     assert [os.environ[own] for own in VARIABLES if own in os.environ] == ["max_split_size_mb:128"]
 
@@ -89,6 +89,6 @@ def test_a_driver_without_expandable_segments_does_without(fake_gpu, caplog):
         raise RuntimeError("CUDA driver error: operation not supported")
 
     settings = fake_gpu("A100", refuse)
-    World.join(1, on_gpu=True, needs_group=False)
+    ParallelContext.join(1, on_gpu=True, needs_group=False)
     assert settings[-1] == "expandable_segments:False"
     assert "operation not supported" in caplog.text

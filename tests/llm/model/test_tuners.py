@@ -21,9 +21,11 @@ from toy_models import chat
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, DataCollatorForSeq2Seq
 
 from swift.config.errors import UsageError
-from swift.llm.data.batching.loader import collate
+from swift.llm.data.batching.micro_batch import collate
 from swift.llm.data.rows import Sequence
-from swift.llm.model.objective import Extras, ForwardPath, Objective
+from swift.llm.model.objective import ForwardPath, Objective
+from swift.llm.model.settings import LossSettings
+from swift.llm.tasks.sft import Sft
 
 pytestmark = pytest.mark.slow
 
@@ -82,7 +84,7 @@ def test_dft_weighs_each_token_by_its_probability(tiny_model, head):
     ids = torch.arange(20, 50)
     losses = torch.nn.functional.cross_entropy(plain(ids[None]).logits[0, :-1], ids[1:], reduction="none")
     (expected := (losses * torch.exp(-losses).detach()).sum()).backward()
-    objective = Objective(ours, None, Extras(by_probability=True)).train()
+    objective = Objective(ours, Sft(), None, LossSettings(enable_dft_loss=True)).train()
     objective.take(ForwardPath(False, head))
     batch = collate([Sequence(ids.numpy(), (ids > 20).numpy())], padded=False)
     (loss := objective(batch)[0]).backward()
@@ -96,7 +98,7 @@ def test_dft_weighs_each_token_by_its_probability(tiny_model, head):
 def test_neftune_noise_is_bounded_by_each_rows_length_and_only_in_training(tiny_model, padded):
     model, seen = AutoModelForCausalLM.from_pretrained(tiny_model), []
     model.model.layers[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].flatten(0, 1)))
-    objective = Objective(model, None, Extras(embedding_noise=5.0))
+    objective = Objective(model, Sft(), None, LossSettings(neftune_noise_alpha=5.0))
     objective.take(ForwardPath(padded))
     batch = collate([Sequence(ids.numpy(), (ids > 0).numpy()) for ids in map(torch.arange, (64, 16))], padded=padded)
     objective.eval()(batch), objective.train()(batch)

@@ -13,14 +13,14 @@ from tiny import save_tiny_model, tiny_causal_lm, write_rows, write_uneven_chats
 from toy_models import chat, toy_tokenizer
 
 from swift.llm.train.loop import DivergedError
-from swift.pipelines.train.worker import SftWorker
+from swift.pipelines.train.worker import TrainWorker
 from swift.ray import LockstepError, RayHelper
 
 pytestmark = pytest.mark.slow
 
 
 @RayHelper.worker(group="default")
-class InspectedWorker(SftWorker):
+class InspectedWorker(TrainWorker):
     """Keeps the last job's model, so that tests can look at it."""
 
     @RayHelper.function(group="default")
@@ -28,10 +28,10 @@ class InspectedWorker(SftWorker):
         pass
 
     @RayHelper.function(group="default")
-    def load(self, job, guarded):
+    def load(self, job, timeout):
         if hasattr(self, "trainer"):
             super().unload()
-        super().load(job, guarded)
+        super().load(job, timeout)
 
     @RayHelper.function(group="default")
     def audit_model_info(self):
@@ -43,7 +43,7 @@ class InspectedWorker(SftWorker):
     @RayHelper.function(group="default")
     def gather_on_rank_zero(self):
         if dist.get_rank() == 0:
-            self.trainer.engine.gather(next(self.trainer.model.parameters()))
+            next(self.trainer.engine.named_weights(dict(self.trainer.model.named_parameters())))
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -12,7 +12,7 @@ from tiny import save_separate_experts, save_tiny_model, tiny_causal_lm, write_r
 from toy_models import chat, toy_tokenizer
 from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq
 
-from swift.pipelines.train.worker import SftWorker
+from swift.pipelines.train.worker import TrainWorker
 from swift.ray import LockstepError, RayHelper
 
 SHARDED = ["zero2", "zero3", "fsdp"]
@@ -106,12 +106,12 @@ class TestTwoRanks:
 
 
 @RayHelper.worker(group="default")
-class UnprotectedWorker(SftWorker):
+class UnprotectedWorker(TrainWorker):
     @RayHelper.function(group="default", collect="first")
     def prepare(self):
         with patch("swift.llm.model.experts._routes", lambda _: False):
             choices = super().prepare()
-        self.trainer._loader.stand_ins.clear()
+        self.trainer.loader.dummy_media.clear()
         return choices
 
 

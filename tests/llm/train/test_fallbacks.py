@@ -13,14 +13,15 @@ from jobs import ENGINES, assert_same_curves, shared_ranks
 from tiny import tiny_causal_lm
 
 from swift.config.errors import SwiftError, UsageError
-from swift.llm.data.batching.loader import collate
+from swift.llm.data.batching.micro_batch import collate
 from swift.llm.data.rows import Sequence
 from swift.llm.model.fast_path import PathCheck
 from swift.llm.model.kernels import attention, head
 from swift.llm.model.objective import Objective
+from swift.llm.tasks.sft import Sft
 from swift.llm.train import trainer
 from swift.llm.train.memory import probe
-from swift.pipelines.train.worker import SftWorker
+from swift.pipelines.train.worker import TrainWorker
 from swift.ray import RayHelper
 
 pytestmark = pytest.mark.slow
@@ -153,7 +154,7 @@ def linear_attention_model():
 )
 def test_only_modules_that_loop_over_the_length_are_left_uncompiled(build, left_out, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    check = PathCheck(objective := Objective(build(), autocast=None), row(60), objective, all_agree=bool)
+    check = PathCheck(objective := Objective(build(), Sft()), row(60), objective)
     objective.take(check.choose())
     check.compile(lambda: None, can_retry=True)
     assert objective.path.compiled
@@ -163,7 +164,7 @@ def test_only_modules_that_loop_over_the_length_are_left_uncompiled(build, left_
 @pytest.mark.full
 def test_linear_attention_compiles_no_graph_for_a_new_length(monkeypatch):
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx_inner", inductor(lambda _: False))
-    check = PathCheck(objective := Objective(linear_attention_model(), None), row(60), objective, all_agree=bool)
+    check = PathCheck(objective := Objective(linear_attention_model(), Sft()), row(60), objective)
     objective.take(check.choose())
 
     def train(length):
@@ -176,7 +177,7 @@ def test_linear_attention_compiles_no_graph_for_a_new_length(monkeypatch):
 
 
 @RayHelper.worker(group="default")
-class FaultyWorker(SftWorker):
+class FaultyWorker(TrainWorker):
     """Compiles unasked, as a long job on GPUs does, with a compiler that fails on rank 1 alone."""
 
     @RayHelper.function(group="default")

@@ -12,13 +12,14 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from toy_models import chat
 
 from swift.config.train import TrainArguments
-from swift.llm.data.batching.loader import collate
+from swift.llm.data.batching.micro_batch import collate
 from swift.llm.data.rows import Sequence
 from swift.llm.model.adapters.tuning import tune
 from swift.llm.model.objective import ForwardPath, Objective
+from swift.llm.tasks.sft import Sft
 from swift.llm.train.memory import planner, probe
-from swift.llm.train.memory.sizing import Footprint, Wishes, choose_sizing
-from swift.pipelines.train.worker import SftWorker
+from swift.llm.train.memory.sizing import Footprint, SizingLimits, choose_sizing
+from swift.pipelines.train.worker import TrainWorker
 from swift.ray import RayHelper
 
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 2048}
@@ -56,10 +57,10 @@ def predicted(footprint, tokens):
 @pytest.mark.parametrize("tuner", ["lora", "full"])
 def test_the_footprint_holds_the_copies_of_fused_experts_that_lora_makes(tuner):
     model = tune(tiny_causal_lm("qwen3_moe", **EXPERTS), TrainArguments(model="m", dataset="d", tuner_type=tuner), None)
-    objective = Objective(model.model, autocast=None)
+    objective = Objective(model.model, Sft())
     objective.take(ForwardPath(False, "fused"))
-    rehearse = lambda batch: (objective(batch)[0] * 0).backward()  # noqa: E731
-    footprint = probe.measure(objective, batch_of(29), rehearse, torch.device("cpu"))
+    trial_pass = lambda batch: (objective(batch)[0] * 0).backward()  # noqa: E731
+    footprint = probe.measure(objective, batch_of(29), trial_pass, torch.device("cpu"))
     assert not any(weight.grad.any() for weight in objective.parameters() if weight.grad is not None)
     for tokens in (11, 149):
         _, held = held_by_layers(objective, lambda tokens=tokens: objective(batch_of(tokens)))
@@ -68,22 +69,22 @@ def test_the_footprint_holds_the_copies_of_fused_experts_that_lora_makes(tuner):
 
 def test_layers_are_recomputed_to_make_room_for_their_copies_of_weights():
     footprint = Footprint(layers=48, layer=1e5, layer_pairs=0, layer_input=4e3, rest=1e4, layer_fixed=1.2e9)
-    sizing = choose_sizing(footprint, 40e9, Wishes(longest=2000, enough=4096, plenty=4096))
-    kept = 48 - sizing.recomputed + 2
+    sizing = choose_sizing(footprint, 40e9, SizingLimits(longest=2000, efficient=4096, most=4096))
+    kept = 48 - sizing.checkpointed + 2
     assert sizing.tokens == 4096
     assert kept * (1.2e9 + 4096e5) < 40e9 < (kept + 2) * (1.2e9 + 4096e5)
 
 
 @RayHelper.worker(group="default")
-class MeasuredWorker(SftWorker):
+class MeasuredWorker(TrainWorker):
     """Measures one more pass of each job before its model goes."""
 
     @RayHelper.function(group="default")
     def unload(self):
         trainer = self.trainer
         engine, objective = trainer.engine, trainer.objective
-        fit = planner.Fitting(trainer.job, objective, engine, trainer.world, trainer._loader)
-        footprint = probe.measure(objective, batch_of(29), fit.rehearse, trainer.world.device)
+        fit = planner.MemoryPlanner(trainer.job, objective, engine, trainer.parallel, trainer.loader)
+        footprint = probe.measure(objective, batch_of(29), fit.trial_pass, trainer.parallel.device)
         gradients = sum(weight.grad.nbytes for weight in objective.parameters() if weight.grad is not None)
         shards = 4 * sum(shard.length for shard in engine.shards())
         _, held = held_by_layers(objective, lambda: engine.forward(batch_of(53)))
@@ -126,9 +127,11 @@ def test_a_job_fills_the_gpu_memory_that_it_is_given_and_no_more(one_process, tm
     data = write_rows(tmp_path / "rows.jsonl", [chat("a" * 100, "b" * (300 + 29 * row)) for row in range(64)])
     gc.collect()
     torch.cuda.empty_cache()
-    before, tried, fits = torch.cuda.memory_allocated(device), [], planner.Fitting._worst_batch_fits
+    before, tried, fits = torch.cuda.memory_allocated(device), [], planner.MemoryPlanner._worst_batch_fits
     monkeypatch.setattr(probe, "free_bytes", lambda _: room + before - torch.cuda.memory_allocated(device))
-    monkeypatch.setattr(planner.Fitting, "_worst_batch_fits", lambda *args: tried.append(fits(*args)) or tried[-1])
+    monkeypatch.setattr(
+        planner.MemoryPlanner, "_worst_batch_fits", lambda *args: tried.append(fits(*args)) or tried[-1]
+    )
     flags = {"max_tokens_per_micro_batch": None, "gradient_accumulation_steps": 32, "max_steps": 3, "use_cpu": False}
     dtype = "bfloat16" if torch.cuda.get_device_capability()[0] >= 8 else "float16"
     folder = save_tiny_model(tmp_path / "model", model)

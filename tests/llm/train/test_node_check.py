@@ -6,7 +6,7 @@ import pytest
 
 from swift.config.errors import UsageError
 from swift.llm.parallel.replicas import installed
-from swift.llm.train.node_check import Needs, NodeReport, judge_nodes
+from swift.llm.train.node_check import NodeReport, NodeRequirements, judge_nodes
 
 RELEASE = installed("torch").partition("+")[0]
 
@@ -15,7 +15,7 @@ def complaints(folder, versions):
     (folder / "mark").touch()
     reports = [NodeReport(f"node {name}", {"torch": version}, None, "mark") for name, version in versions]
     with pytest.raises(UsageError) as caught:
-        judge_nodes(reports, Needs(None, folder, (), None))
+        judge_nodes(reports, NodeRequirements(None, folder, (), None))
     return str(caught.value).splitlines()
 
 

@@ -15,9 +15,9 @@ from toy_models import chat
 
 from swift.config.errors import UsageError
 from swift.llm.data.batching.packing import pack
-from swift.llm.model.flops import work_of
+from swift.llm.model.flops import flops_of
 from swift.llm.train.memory import planner, probe
-from swift.llm.train.memory.sizing import Footprint, Wishes, choose_sizing
+from swift.llm.train.memory.sizing import Footprint, SizingLimits, choose_sizing
 
 pytestmark = pytest.mark.slow
 
@@ -31,22 +31,22 @@ def chosen(run):
 
 @given(st.integers(0, 10**7), st.integers(1, 3000))
 def test_as_few_layers_are_recomputed_as_let_enough_tokens_fit(room, longest):
-    sizing = choose_sizing(FOOTPRINT, room, Wishes(longest, enough=500, plenty=4000))
+    sizing = choose_sizing(FOOTPRINT, room, SizingLimits(longest, efficient=500, most=4000))
 
     def need(tokens, recomputed):
         return tokens * ((12 - recomputed) * 100 + recomputed * 5 + 20)
 
     goal = max(longest, 500)
-    assert sizing.recomputed == 10 or need(goal, sizing.recomputed) <= room
-    assert sizing.recomputed == 0 or need(goal, sizing.recomputed - 1) > room
-    assert sizing.tokens == 1 or need(sizing.tokens, sizing.recomputed) <= room
-    assert sizing.tokens == 4000 or need(sizing.tokens + 1, sizing.recomputed) > room
+    assert sizing.checkpointed == 10 or need(goal, sizing.checkpointed) <= room
+    assert sizing.checkpointed == 0 or need(goal, sizing.checkpointed - 1) > room
+    assert sizing.tokens == 1 or need(sizing.tokens, sizing.checkpointed) <= room
+    assert sizing.tokens == 4000 or need(sizing.tokens + 1, sizing.checkpointed) > room
 
 
 @given(st.integers(0, 10**7), st.integers(1, 9000), st.booleans())
 def test_what_the_user_gives_wins(room, tokens, recompute):
-    sizing = choose_sizing(FOOTPRINT, room, Wishes(100, 500, 4000, tokens, recompute))
-    assert (sizing.tokens, sizing.recomputed) == (tokens, 10 * recompute)
+    sizing = choose_sizing(FOOTPRINT, room, SizingLimits(100, 500, 4000, tokens, recompute))
+    assert (sizing.tokens, sizing.checkpointed) == (tokens, 10 * recompute)
 
 
 @pytest.mark.full
@@ -69,14 +69,14 @@ def test_less_memory_means_smaller_passes_then_recomputing_then_a_refusal(one_pr
 
 
 def test_a_worst_batch_that_runs_out_of_memory_is_made_smaller(one_process, trainer_runs, monkeypatch):
-    rehearse = planner.Fitting.rehearse
+    trial_pass = planner.MemoryPlanner.trial_pass
 
     def within_limit(self, batch):
         if batch.input_ids.numel() > 500:
             raise torch.OutOfMemoryError
-        rehearse(self, batch)
+        trial_pass(self, batch)
 
-    monkeypatch.setattr(planner.Fitting, "rehearse", within_limit)
+    monkeypatch.setattr(planner.MemoryPlanner, "trial_pass", within_limit)
     monkeypatch.setattr(probe, "free_bytes", lambda _: 4e7)
     run = one_process.run(max_tokens_per_micro_batch=None)
     assert 250 < chosen(run)[0] <= 520
@@ -92,14 +92,14 @@ def test_a_worst_batch_that_runs_out_of_memory_is_made_smaller(one_process, trai
 def test_compiled_layers_give_the_same_losses_and_compile_nothing_after_the_start(
     one_process, trainer_runs, monkeypatch, use_cpu
 ):
-    fit = planner.Fitting.fit
+    fit = planner.MemoryPlanner.fit
 
     def then_forbid_compiling(self, once_sized):
         sizing = fit(self, once_sized)
         monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
         return sizing
 
-    monkeypatch.setattr(planner.Fitting, "fit", then_forbid_compiling)
+    monkeypatch.setattr(planner.MemoryPlanner, "fit", then_forbid_compiling)
     run = one_process.run(torch_compile=True, use_cpu=use_cpu, torch_dtype="float32")
     assert json.loads((run.folder / "args.json").read_text())["torch_compile"]
     assert_same_curves(run, trainer_runs["lora"][1])
@@ -143,7 +143,7 @@ def test_the_estimate_of_arithmetic_is_near_torchs_count():
     model, ids = tiny_causal_lm(attn_implementation="eager"), torch.ones(1, 8, dtype=torch.long)
     with FlopCounterMode(display=False) as counter:
         model(ids, labels=ids).loss.backward()
-    assert work_of(model).of(np.array(8), np.array(8)) == pytest.approx(counter.get_total_flops(), rel=0.05)
+    assert flops_of(model).of(np.array(8), np.array(8)) == pytest.approx(counter.get_total_flops(), rel=0.05)
 
 
 def test_prepared_rows_are_reused_until_anything_changes_them(one_process, tmp_path, capfd, monkeypatch):

@@ -12,7 +12,7 @@ from tiny import tiny_causal_lm
 
 from swift.llm.data.store.row_store import RowStore
 from swift.llm.parallel.replicas import describe, first_difference
-from swift.pipelines.train.worker import SftWorker
+from swift.pipelines.train.worker import TrainWorker
 from swift.ray import LockstepError, RayHelper
 
 
@@ -42,14 +42,14 @@ def test_a_difference_is_named_by_tensor_and_rank(change, named):
 
 
 @RayHelper.worker(group="default")
-class FaultyWorker(SftWorker):
+class FaultyWorker(TrainWorker):
     @RayHelper.function(group="default")
     def plant(self, fault):
         self.fault = fault if os.environ["RANK"] == "1" else None
 
     @RayHelper.function(group="default")
-    def load(self, job, guarded):
-        super().load(job, guarded)
+    def load(self, job, timeout):
+        super().load(job, timeout)
         if self.fault == "frozen":
             self.trainer.model.lm_head.weight.requires_grad_(False)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-_ROWS_AT_A_TIME = 2000  # Enough to fill packs well, and so few that a row's neighbours stay random.
+_ROWS_AT_A_TIME = 2000  # This many fill packs well, while a row's neighbours stay random.
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +23,7 @@ class Packs:
 
 
 def pack(lengths: NDArray[np.int64], limit: int, seed: int | None) -> Packs:
-    """Longest row first, each into the fullest pack that has room. Without a seed, rows stay near their place."""
+    """Packs by best fit, longest row first. Without a seed, rows stay near their place."""
     order = np.arange(len(lengths)) if seed is None else np.random.RandomState(seed % 2**32).permutation(len(lengths))
     pack_of, count = np.empty(len(lengths), np.int64), 0
     for start in range(0, len(order), _ROWS_AT_A_TIME):

@@ -1,4 +1,4 @@
-"""Which rows a step takes, and how they are dealt to ranks and micro-batches. Every rank computes the same plan."""
+"""Which rows a step takes, and which rank and micro-batch gets each. Every rank computes the same plan."""
 
 import heapq
 import math
@@ -23,9 +23,12 @@ class RowOrder:
     rows_per_step: int
     seed: int = 0
     shuffle: Shuffle = "never"
-    restart: int = 0  # the step after which the order begins
-    packs: Packs | None = None  # with these, `rows` and `rows_per_step` count packs
-    left_out: int = 0  # at the end of each epoch
+    restart: int = 0
+    """The step after which the order begins."""
+    packs: Packs | None = None
+    """With packs, `rows` and `rows_per_step` count packs."""
+    left_out: int = 0
+    """The number of rows that are skipped at the end of each epoch."""
 
     @property
     def steps_per_epoch(self) -> int:
@@ -51,7 +54,7 @@ def _permutation(rows: int, seed: int, epoch: int) -> NDArray[np.int64]:
 
 @dataclass(frozen=True)
 class Capacity:
-    """What one forward pass may hold. A row that exceeds it runs alone."""
+    """What one micro-batch may hold. A row that exceeds it runs alone."""
 
     tokens: int
     padded: bool = False
@@ -63,8 +66,8 @@ class Capacity:
 
 
 @dataclass(frozen=True)
-class Work:
-    """A row's arithmetic: for each token, each target, and each pair of tokens."""
+class RowFlops:
+    """The FLOPs that training on a row takes, per token, per trained token, and per pair of tokens."""
 
     per_token: float = 1.0
     per_target: float = 0.0
@@ -74,21 +77,21 @@ class Work:
         return np.asarray(tokens * (self.per_token + self.per_pair * tokens) + self.per_target * targets, np.float64)
 
 
-def deal(
+def assign_rows(
     lengths: Sequence[int], ranks: int, capacity: Capacity, costs: Sequence[float] | None = None
 ) -> list[list[list[int]]]:
-    """For each rank its micro-batches, as indices into `lengths`.
+    """Returns each rank's micro-batches, as indices into `lengths`, balanced by `costs`.
 
     All ranks get the same number of micro-batches, since a sharded forward pass is a collective.
     An empty one stands for a filler.
     """
-    dealt = [_fill(share, lengths, capacity) for share in _share_evenly(costs or lengths, ranks)]
-    passes = max(len(batches) for batches in dealt)
-    return [_spread(batches, passes) for batches in dealt]
+    by_rank = [_fill(share, lengths, capacity) for share in _balance(costs or lengths, ranks)]
+    count = max(len(batches) for batches in by_rank)
+    return [_split_up(batches, count) for batches in by_rank]
 
 
-def _share_evenly(costs: Sequence[float], ranks: int) -> list[list[int]]:
-    """Costliest row first, each to the rank with the least work so far."""
+def _balance(costs: Sequence[float], ranks: int) -> list[list[int]]:
+    """Gives the costliest row that is left to the rank with the least cost so far."""
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0.0, rank) for rank in range(ranks)]
     for row in sorted(range(len(costs)), key=lambda row: -costs[row]):
@@ -99,7 +102,7 @@ def _share_evenly(costs: Sequence[float], ranks: int) -> list[list[int]]:
 
 
 def _fill(share: list[int], lengths: Sequence[int], capacity: Capacity) -> list[list[int]]:
-    """As few batches as first fit needs, made even where that takes no more: a small one would idle the device."""
+    """Packs by first fit, and then evens out the micro-batches, since a small one would leave the device idle."""
     batches: list[list[int]] = []
     for row in sorted(share, key=lambda row: -lengths[row]):
         for batch in batches:
@@ -110,13 +113,13 @@ def _fill(share: list[int], lengths: Sequence[int], capacity: Capacity) -> list[
             batches.append([row])
     if len(batches) < 2 or capacity.padded:  # Padded batches are better off with rows of like length.
         return batches
-    even = [[share[i] for i in part] for part in _share_evenly([lengths[row] for row in share], len(batches))]
+    even = [[share[i] for i in part] for part in _balance([lengths[row] for row in share], len(batches))]
     return even if all(len(part) == 1 or capacity.admits([lengths[row] for row in part]) for part in even) else batches
 
 
-def _spread(batches: list[list[int]], passes: int) -> list[list[int]]:
-    """Splits batches until there are `passes` of them: a filler is wasted work, so it comes last."""
-    while len(batches) < passes:
+def _split_up(batches: list[list[int]], count: int) -> list[list[int]]:
+    """Splits micro-batches until there are `count` of them. A filler is wasted work, so it is the last resort."""
+    while len(batches) < count:
         fullest = max(batches, key=len, default=[])
         batches.append(fullest[1::2])
         del fullest[1::2]

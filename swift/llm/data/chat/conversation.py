@@ -59,14 +59,18 @@ class ParseOptions:
     needs_answer: bool = True
 
 
+def named_columns(row: object, renames: Mapping[str, str]) -> Json:
+    if not isinstance(row, dict):
+        raise BadRowError(f'the row is {kind_of(row)}, not an object such as {{"messages": [...]}}.')
+    return columns.rename(row, renames)
+
+
 def parse_conversation(
     row: object, default_system: str | None = None, options: ParseOptions | None = None
 ) -> Conversation:
     """Checks a decoded row. Its own system prompt, as a message or a column, wins over `default_system`."""
-    if not isinstance(row, dict):
-        raise BadRowError(f'the row is {kind_of(row)}, not an object such as {{"messages": [...]}}.')
     options = options or ParseOptions()
-    row = columns.rename(row, options.columns)
+    row = named_columns(row, options.columns)
     items = layouts.messages_of(row, options.needs_question, options.needs_answer)
     last_answer = max(
         (index for index, item in enumerate(items) if item["role"] in ("assistant", "tool_call")), default=0

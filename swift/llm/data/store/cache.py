@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import json
 import logging
 import os
 import pickle
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,8 +21,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from swift.llm.data.chat.template import freeze_time
+from swift.llm.data.store.examples import RowFormat
 from swift.llm.data.store.inputs import Inputs, read_system_prompt
-from swift.llm.data.store.prepare import Enough, PreparedData, prepare_data
+from swift.llm.data.store.prepare import PreparedData, StreamLimit, prepare_data
 from swift.llm.data.store.row_store import RowStore
 from swift.system.cache_folder import cache_folder
 
@@ -39,30 +42,32 @@ _HASHED_WHOLE = 256 * 2**20
 
 def prepare_cached(
     settings: DataSettings,
+    row_format: RowFormat,
     tokenizer: Any,
     max_length: int,
     folder: Path,
     now: datetime,
     vision: MediaProcessor | None = None,
     shared: bool = False,
-    enough: Enough | None = None,
+    limit: StreamLimit | None = None,
 ) -> PreparedData:
-    """As `prepare_data`. Rows with images are not kept, since their files have to be checked anew. Nor are streams."""
-    if enough or not settings.load_from_cache_file:
-        return prepare_data(settings, tokenizer, max_length, folder, now, vision, enough)
-    files = _identities(settings)
-    entry = cache_folder("rows") / _key(settings, files, tokenizer, max_length, now, vision)
+    """Rows with images are not cached, since their files have to be checked anew, and nor are streams."""
+    if limit or not settings.load_from_cache_file:
+        return prepare_data(settings, row_format, tokenizer, max_length, folder, now, vision, limit)
+    inputs = Inputs.of(settings, row_format)
+    files = _identities(inputs)
+    entry = cache_folder("rows") / _key(settings, [files, _described(row_format)], tokenizer, max_length, now, vision)
     # Ranks on other machines could not follow a link into this one's cache.
     if cached := _fetch(entry, folder, shutil.copyfile if shared else os.symlink):
         return cached
     notices = BufferingHandler(capacity=2**30)
     logging.getLogger("swift.llm.data").addHandler(notices)
     try:
-        data = prepare_data(settings, tokenizer, max_length, folder, now, vision)
+        data = prepare_data(settings, row_format, tokenizer, max_length, folder, now, vision)
     finally:
         logging.getLogger("swift.llm.data").removeHandler(notices)
     may_have_media = data.dummies or (vision and data.dropped)
-    if not may_have_media and files == _identities(settings):  # No file changed meanwhile.
+    if not may_have_media and files == _identities(inputs):  # No file changed meanwhile.
         try:
             summary = {"dropped": data.dropped, "template_variables": data.template_variables}
             _keep(folder, entry, summary | {"notices": [note.getMessage() for note in notices.buffer]})
@@ -96,8 +101,17 @@ def _key(
     return hashlib.sha256(repr(facts).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
-def _identities(settings: DataSettings) -> list[object]:
-    inputs = Inputs.of(settings)
+def _described(row_format: RowFormat) -> object:
+    """A task's code may lie outside this package, and may be edited between runs."""
+    try:
+        return repr(row_format), [
+            inspect.getsource(sys.modules[cls.__module__]) for cls in type(row_format).__mro__[:-1]
+        ]
+    except (OSError, TypeError):  # A notebook's code has no file, so its rows are never found again.
+        return time.time()
+
+
+def _identities(inputs: Inputs) -> list[object]:
     return [
         [(str(path), file_identity(path)) for path in source.paths()] for source in (*inputs.train, *inputs.validation)
     ]
@@ -144,7 +158,7 @@ def _keep(folder: Path, entry: Path, summary: dict[str, Any]) -> None:
 
 def _evict(root: Path) -> None:
     total = 0
-    with suppress(OSError):  # Another job is at it too.
+    with suppress(OSError):  # Another job is evicting too.
         for age, entry in enumerate(sorted(root.iterdir(), key=os.path.getmtime, reverse=True)):
             total += sum(_files(entry).values())
             is_old = time.time() - entry.stat().st_mtime > KEPT_DAYS * 86_400

@@ -1,13 +1,13 @@
-"""Records -> rows, a batch at a time: the unit of work that can run in any process."""
+"""Turns a batch of records into tokenized rows. An `Encoder` can be sent to any process."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import compress, islice
 from typing import TYPE_CHECKING, Any
 
 from swift.llm.data.bad_rows import BAD_MEDIA, REFUSED_BY_TEMPLATE, BadRowError, counted_as
-from swift.llm.data.chat.conversation import Conversation, Json, Message, ParseOptions, parse_conversation
+from swift.llm.data.chat.conversation import Conversation, Json, Message
 from swift.llm.data.chat.labels import split, tokenize, truncate
 from swift.llm.data.chat.placeholders import attach_media, check_media
 from swift.llm.data.chat.renderer import Renderer
@@ -20,6 +20,7 @@ from swift.llm.data.records import Record
 from swift.llm.data.rows import Row, Sequence
 from swift.llm.data.store import dropped_rows
 from swift.llm.data.store.dropped_rows import Dropped
+from swift.llm.data.store.examples import ExampleReader
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -27,14 +28,14 @@ if TYPE_CHECKING:
     from swift.llm.data.media.files import MediaFiles
     from swift.llm.data.media.processor import MediaProcessor
 
-# No tokenizer makes one token of more, so a longer text is over max_length, and need not take minutes to show it.
+# No token is longer than this, so a huge text is known to exceed max_length without minutes of tokenizing.
 MOST_CHARACTERS_A_TOKEN = 256
 
 
 @dataclass(frozen=True)
 class Kept:
     rows: tuple[Row, ...]
-    """Several where a text was split."""
+    """There are several where a text was split."""
     control_token: str | None = None
     variables: tuple[Json, ...] = ()
     """The template variables of each answer."""
@@ -43,7 +44,7 @@ class Kept:
 @dataclass(frozen=True)
 class Encoded:
     outcomes: list[Kept | Dropped] = field(default_factory=list)
-    """One for each record, in order."""
+    """There is one for each record, in order."""
     notices: set[str] = field(default_factory=set)
     placeholders: set[str] = field(default_factory=set)
 
@@ -51,6 +52,8 @@ class Encoded:
 @dataclass(frozen=True)
 class _Rendered:
     labeled_texts: list[LabeledText]
+    roles: list[int]
+    targets: tuple[float, ...]
     control_token: str | None
 
 
@@ -58,8 +61,7 @@ class _Rendered:
 class Encoder:
     tokenizer: PreTrainedTokenizerBase
     renderer: Renderer
-    system: str | None
-    parsing: ParseOptions
+    read: ExampleReader
     self_cognition: SelfCognition
     max_length: int
     truncation_strategy: str
@@ -68,7 +70,7 @@ class Encoder:
 
     def __call__(self, selections: list[Selection]) -> Encoded:
         encoded = Encoded()
-        drafts = [self._read(selection.record, encoded) for selection in selections]
+        drafts = [self._draft(selection.record, encoded) for selection in selections]
         labeled_texts = [labeled for draft in drafts if isinstance(draft, _Rendered) for labeled in draft.labeled_texts]
         sequences = iter(tokenize(labeled_texts, self.tokenizer))
         for selection, draft in zip(selections, drafts, strict=True):
@@ -80,29 +82,35 @@ class Encoder:
                 encoded.outcomes.append(draft)
         return encoded
 
-    def _read(self, record: Record, encoded: Encoded) -> _Rendered | Dropped:
+    def _draft(self, record: Record, encoded: Encoded) -> _Rendered | Dropped:
+        limit = Truncation(self.max_length, self.truncation_strategy, self._count)
         try:
-            conversation, flags = self.self_cognition.fill(
-                parse_conversation(record.decode(), self.system, self.parsing)
-            )
+            example = self.read(record.decode())
+            filled = [self.self_cognition.fill(conversation) for conversation in example.conversations]
             with counted_as(BAD_MEDIA):
-                check_media(conversation, self.vision)
+                for conversation, _ in filled:
+                    check_media(conversation, self.vision)
             with counted_as(REFUSED_BY_TEMPLATE):
-                labeled_texts = self._render(
-                    conversation, Truncation(self.max_length, self.truncation_strategy, self._count)
-                )
+                by_role = [self._render(conversation, limit) for conversation, _ in filled]
         except TooLongError:
             return Dropped(record.source, dropped_rows.TOO_LONG)
         except BadRowError as error:
             return Dropped.unreadable(record, error)
-        encoded.placeholders.update(flags)
-        if self.system and conversation.is_plain_text:
-            encoded.notices.add("--system has no effect on rows without a question.")
-        encoded.notices.update(self.renderer.notices(conversation))
-        longest = max((len(labeled.text) for labeled in labeled_texts), default=0)
+        control_token = None
+        for conversation, flags in filled:
+            encoded.placeholders.update(flags)
+            if self.read.system and conversation.is_plain_text:
+                encoded.notices.add("--system has no effect on rows without a question.")
+            encoded.notices.update(self.renderer.notices(conversation))
+            control_token = control_token or self.renderer.template.control_token_in(conversation)
+        if not all(by_role):
+            return Dropped(record.source, dropped_rows.NOTHING_TRAINED)
+        labeled_texts = [labeled for own in by_role for labeled in own]
+        longest = max(len(labeled.text) for labeled in labeled_texts)
         if self.truncation_strategy == "delete" and longest > MOST_CHARACTERS_A_TOKEN * self.max_length:
             return Dropped(record.source, dropped_rows.TOO_LONG)
-        return _Rendered(labeled_texts, self.renderer.template.control_token_in(conversation))
+        roles = [role for role, own in enumerate(by_role) for _ in own]
+        return _Rendered(labeled_texts, roles, example.targets, control_token)
 
     def _finish(self, record: Record, draft: _Rendered, sequences: list[Sequence]) -> Kept | Dropped:
         try:
@@ -110,14 +118,19 @@ class Encoder:
                 sequences = [
                     self._attach(*pair, record.source) for pair in zip(sequences, draft.labeled_texts, strict=True)
                 ]
+            rows = self._fit(Row(tuple(sequences), record.source, tuple(draft.roles), draft.targets))
+            if isinstance(rows, Dropped):
+                return rows
+            for row in rows:
+                self.read.row_format.check(row)
         except BadRowError as error:
             return Dropped.unreadable(record, error)
-        rows = self._fit(sequences, record.source)
-        variables = tuple(one for labeled in draft.labeled_texts for one in labeled.variables)
-        return rows if isinstance(rows, Dropped) else Kept(rows, draft.control_token, variables)
+        return Kept(
+            rows, draft.control_token, tuple(one for labeled in draft.labeled_texts for one in labeled.variables)
+        )
 
     def dummy(self, kind: MediaKind) -> Sequence:
-        """A short chat about a blank image or video."""
+        """A short chat about a dummy image or video."""
         question = Message("user", f"{MARKS[kind]}What is this?", media=(Media(kind),))
         (labeled,) = self._render(Conversation((question, Message("assistant", "Nothing at all.", trained=True))))
         return self._attach(tokenize([labeled], self.tokenizer)[0], labeled, "")
@@ -139,24 +152,32 @@ class Encoder:
         try:
             for labeled in labeled_texts:
                 labeled.text.encode()
-        except UnicodeEncodeError:  # From a tool's description, say. The tokenizer would fail the whole batch.
+        except UnicodeEncodeError:  # The tokenizer would fail the whole batch.
             raise BadRowError("the row has a lone surrogate, which is half of a character. Remove it.") from None
         return labeled_texts
 
-    def _fit(self, sequences: list[Sequence], source: str) -> tuple[Row, ...] | Dropped:
-        if not (sequences := [sequence for sequence in sequences if sequence.trained.any()]):
-            return Dropped(source, dropped_rows.NOTHING_TRAINED)
-        longest, strategy = max(map(len, sequences)), self.truncation_strategy
+    def _fit(self, whole: Row) -> tuple[Row, ...] | Dropped:
+        """Applies `--max_length` and `--truncation_strategy`."""
+        if (row := _without_untrained(whole)) is None:
+            return Dropped(whole.source, dropped_rows.NOTHING_TRAINED)
+        longest, strategy = max(map(len, row.sequences)), self.truncation_strategy
         if longest <= self.max_length:
-            return (Row(tuple(sequences), source),)
+            return (row,)
         if strategy == "delete":
-            return Dropped(source, dropped_rows.TOO_LONG, longest)
+            return Dropped(row.source, dropped_rows.TOO_LONG, longest)
         if strategy == "split":
-            cut: list[Any] = split(sequences[0], self.max_length) or [None]
+            pieces: list[Any] = split(row.sequences[0], self.max_length) or [None]
+            cuts: list[Any] = [(piece,) for piece in pieces]
         else:
-            cut = [truncate(sequence, self.max_length, strategy) for sequence in sequences]
-        if None in cut:
-            return Dropped(source, dropped_rows.CUT_IN_MEDIA, longest)
-        if not (kept := tuple(sequence for sequence in cut if sequence.trained.any())):
-            return Dropped(source, dropped_rows.ANSWER_CUT_OFF, longest)
-        return tuple(Row((piece,), source) for piece in kept) if strategy == "split" else (Row(kept, source),)
+            cuts = [tuple(truncate(sequence, self.max_length, strategy) for sequence in row.sequences)]
+        if any(None in cut for cut in cuts):
+            return Dropped(row.source, dropped_rows.CUT_IN_MEDIA, longest)
+        rows = (_without_untrained(replace(row, sequences=cut, roles=row.roles[: len(cut)])) for cut in cuts)
+        return tuple(filter(None, rows)) or Dropped(row.source, dropped_rows.ANSWER_CUT_OFF, longest)
+
+
+def _without_untrained(row: Row) -> Row | None:
+    """Drops the sequences that have no trained token. Returns None if that leaves a role with none."""
+    kept = [sequence.trained.any() for sequence in row.sequences]
+    trimmed = replace(row, sequences=tuple(compress(row.sequences, kept)), roles=tuple(compress(row.roles, kept)))
+    return trimmed if {*trimmed.roles} == {*row.roles} else None

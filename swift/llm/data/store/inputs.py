@@ -10,10 +10,11 @@ from typing import Self
 
 from swift.config.errors import UsageError
 from swift.llm.data.bad_rows import BadRowError
-from swift.llm.data.chat.conversation import ParseOptions, parse_conversation
+from swift.llm.data.chat.conversation import ParseOptions
 from swift.llm.data.readers.sources import DataSource, Selection
 from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.dropped_rows import DropLog, Dropped
+from swift.llm.data.store.examples import ExampleReader, RowFormat
 
 logger = logging.getLogger(__name__)
 
@@ -25,13 +26,12 @@ QUICK_CHECK_ROWS = 10_000
 class Inputs:
     train: tuple[DataSource, ...]
     validation: tuple[DataSource, ...]
-    system: str | None
-    parsing: ParseOptions
+    read: ExampleReader
     held_out_ratio: float
     seed: int
 
     @classmethod
-    def of(cls, settings: DataSettings) -> Self:
+    def of(cls, settings: DataSettings, row_format: RowFormat) -> Self:
         train, validation = (
             tuple(DataSource.parse(spec, settings) for spec in specs)
             for specs in (settings.train_specs, settings.validation_specs)
@@ -40,7 +40,8 @@ class Inputs:
             logger.warning("--split_dataset_ratio is not used, since --val_dataset is given.")
         parsing = ParseOptions(settings.columns or {}, settings.loss_scope == "last_round", settings.use_chat_template)
         ratio = 0.0 if validation else settings.split_dataset_ratio
-        return cls(train, validation, read_system_prompt(settings.system), parsing, ratio, settings.data_seed)
+        read = ExampleReader(row_format, parsing, read_system_prompt(settings.system))
+        return cls(train, validation, read, ratio, settings.data_seed)
 
     def training_selections(self, streaming: bool = False) -> Iterator[Selection]:
         """Streams take turns, since a run may end before the first of them does."""
@@ -57,28 +58,28 @@ class Inputs:
         )
 
 
-def check_files(settings: DataSettings) -> None:
+def check_files(settings: DataSettings, row_format: RowFormat) -> None:
     """Finds missing files, and bad rows near the start of each source, before anything slow is loaded."""
-    inputs = Inputs.of(settings)
+    inputs = Inputs.of(settings, row_format)
     for sources, label in (inputs.train, ""), (inputs.validation, "Validation: "):
         drops = DropLog(0, settings.strict)
-        whole = all([_look_through(source, inputs.parsing, drops) for source in sources])  # noqa: C419 (each is looked at)
+        whole = min([_look_through(source, inputs.read, drops) for source in sources], default=True)
         drops.require_readable(whole)
-        if whole and not any(source.sample for source in sources):  # Or the counts would change later.
+        if whole and not any(source.sample for source in sources):  # Sampling would change the counts.
             for line in drops.explain():
                 logger.warning("%s%s", label, line)
 
 
-def _look_through(source: DataSource, parsing: ParseOptions, drops: DropLog) -> bool:
+def _look_through(source: DataSource, read: ExampleReader, drops: DropLog) -> bool:
     """Returns whether it got to the end."""
     rows = characters = 0
-    unseen = {name.strip().lower() for name in parsing.columns}
+    unseen = {name.strip().lower() for name in read.parsing.columns}
     for rows, record in enumerate(source.records(), start=1):
         drops.look_at(record)
         try:
             row = record.decode()
             unseen -= {name.strip().lower() for name in row} if unseen and isinstance(row, dict) else set()
-            parse_conversation(row, options=parsing)
+            read(row)
             drops.keep(record.source)
         except BadRowError as error:
             drops.add(Dropped.unreadable(record, error))
@@ -98,7 +99,7 @@ def read_system_prompt(system: str | None) -> str | None:
         return system
     path = os.path.expanduser(system)
     if not os.path.isfile(path):
-        if len(system.split()) > 1 and not os.path.isdir(os.path.dirname(path)):  # A sentence that ends in a name.
+        if len(system.split()) > 1 and not os.path.isdir(os.path.dirname(path)):  # It is a sentence.
             return system
         raise UsageError(f"--system {system}: no such file. Give the prompt itself, or the path of a .txt file.")
     try:

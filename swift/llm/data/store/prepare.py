@@ -1,4 +1,4 @@
-"""From the data flags to row stores. Importing this loads neither torch nor transformers."""
+"""Reads and tokenizes the data into row stores. Importing this loads neither torch nor transformers."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from swift.llm.data.readers.sources import Selection
 from swift.llm.data.rows import Row, Sequence
 from swift.llm.data.store.dropped_rows import LISTING, DropLog, Dropped
 from swift.llm.data.store.encoder import Encoder, Kept
+from swift.llm.data.store.examples import RowFormat
 from swift.llm.data.store.inputs import Inputs
 from swift.llm.data.store.row_store import RowStore, RowWriter
 from swift.system.parallel_map import parallel_map
@@ -55,12 +56,12 @@ class PreparedData:
     """A short chat for each kind of media in the rows."""
     cached: bool = False
     template_variables: Json = field(default_factory=dict)
-    """Those under which most answers are trained."""
+    """The chat template's variables under which most answers are trained."""
 
 
 @dataclass(frozen=True)
-class Enough:
-    """What a run takes of a stream."""
+class StreamLimit:
+    """How much of a stream a run needs."""
 
     rows: int
     tokens: int = 0
@@ -72,20 +73,20 @@ class Preparation:
     def __init__(
         self,
         settings: DataSettings,
+        row_format: RowFormat,
         tokenizer: PreTrainedTokenizerBase,
         max_length: int,
         folder: Path,
         now: datetime | None = None,
         vision: MediaProcessor | None = None,
     ) -> None:
-        self.inputs, self._settings = Inputs.of(settings), settings
+        self.inputs, self._settings = Inputs.of(settings, row_format), settings
         self.dropped: dict[str, int] = {}
         self.variables = VariableCounts()
         self.encoder = Encoder(
             tokenizer,
             Renderer.of(settings, ChatTemplate(tokenizer, now, vision)),
-            self.inputs.system,
-            self.inputs.parsing,
+            self.inputs.read,
             SelfCognition(settings.model_name, settings.model_author),
             max_length,
             settings.truncation_strategy,
@@ -98,11 +99,11 @@ class Preparation:
         self._placeholders: set[str] = set()
 
     def rows(
-        self, listing: TextIO | None = None, enough: Enough | None = None
+        self, listing: TextIO | None = None, limit: StreamLimit | None = None
     ) -> Generator[tuple[Selection, Row], None, None]:
         """The usable rows, in file order. The others are reported at the end of the training and validation files."""
         yield from self._usable(
-            self.inputs.training_selections(bool(enough)), self._settings.train_specs, "", listing, enough
+            self.inputs.training_selections(bool(limit)), self._settings.train_specs, "", listing, limit
         )
         if self.inputs.validation:
             yield from self._usable(
@@ -124,10 +125,10 @@ class Preparation:
         specs: tuple[str, ...],
         label: str,
         listing: TextIO | None,
-        enough: Enough | None = None,
+        limit: StreamLimit | None = None,
     ) -> Iterator[tuple[Selection, Row]]:
         drops, rows, tokens = DropLog(self.encoder.max_length, self._settings.strict, listing), 0, 0
-        with closing(self._encode(selections, self._processes(enough))) as outcomes:
+        with closing(self._encode(selections, self._processes(limit))) as outcomes:
             for selection, outcome in outcomes:
                 drops.look_at(selection.record)
                 if isinstance(outcome, Dropped):
@@ -140,7 +141,7 @@ class Preparation:
                     if label or not selection.held_out:
                         rows, tokens = rows + 1, tokens + sum(map(len, row.sequences))
                     yield selection, row
-                if enough and rows >= enough.rows and tokens >= enough.tokens:
+                if limit and rows >= limit.rows and tokens >= limit.tokens:
                     break
         drops.require_readable()
         if not rows:
@@ -153,7 +154,7 @@ class Preparation:
     def _encode(
         self, selections: Iterable[Selection], processes: int
     ) -> Generator[tuple[Selection, Kept | Dropped], None, None]:
-        """Each pick with what became of it, in order. Each notice is logged once."""
+        """Each selection with what became of it, in order. Each notice is logged once."""
         with closing(parallel_map(self.encoder, _batches(selections), processes)) as results:
             for batch, encoded in results:
                 for notice in sorted(encoded.notices - self._said):
@@ -162,11 +163,11 @@ class Preparation:
                 self._placeholders |= encoded.placeholders
                 yield from zip(batch, encoded.outcomes, strict=True)
 
-    def _processes(self, enough: Enough | None) -> int:
+    def _processes(self, limit: StreamLimit | None) -> int:
         if self._settings.dataset_num_proc:
             return self._settings.dataset_num_proc
-        if enough:
-            size = max(1000 * enough.rows, 4 * enough.tokens)
+        if limit:
+            size = max(1000 * limit.rows, 4 * limit.tokens)
         else:
             size = sum(
                 path.stat().st_size for one in (*self.inputs.train, *self.inputs.validation) for path in one.paths()
@@ -176,15 +177,16 @@ class Preparation:
 
 def prepare_data(
     settings: DataSettings,
+    row_format: RowFormat,
     tokenizer: PreTrainedTokenizerBase,
     max_length: int,
     folder: Path,
     now: datetime | None = None,
     vision: MediaProcessor | None = None,
-    enough: Enough | None = None,
+    limit: StreamLimit | None = None,
 ) -> PreparedData:
     """Fills `folder` with the stores `train` and `validation`, the rows that were split off, and a list of bad ones."""
-    preparation = Preparation(settings, tokenizer, max_length, folder, now, vision)
+    preparation = Preparation(settings, row_format, tokenizer, max_length, folder, now, vision)
     splits, last = preparation.inputs.held_out_ratio, None
     with ExitStack() as stack:
         train_writer, validation_writer = (
@@ -194,7 +196,7 @@ def prepare_data(
             stack.enter_context((folder / name).open("w", encoding="utf-8", errors="backslashreplace"))
             for name in (HELD_OUT, LISTING)
         )
-        for selection, row in stack.enter_context(closing(preparation.rows(listing, enough))):
+        for selection, row in stack.enter_context(closing(preparation.rows(listing, limit))):
             for _ in range(selection.copies):
                 (validation_writer if selection.held_out else train_writer).append(row)
             if splits and selection.held_out and selection is not last:

@@ -16,16 +16,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swift.llm.data.media_references import Media, MediaKind
-from swift.llm.data.rows import Attachment, Row, Sequence
+from swift.llm.data.rows import Attachment, Row, Sequence, StepTotals
 
 _HEADER = "store.json"
 _ARRAYS: dict[str, np.dtype[Any]] = {
     "ids": np.dtype("<i4"),
     "trained": np.dtype("?"),
-    "attachments": np.dtype("u1"),  # JSON
-    # Ranges of tokens, and of the attachments' bytes.
-    "sequences": np.dtype([(field, "<i8") for field in ("start", "stop", "first_byte", "end_byte")]),
-    # Ranges of sequences, with the totals that planning needs without touching a token.
+    "attachments": np.dtype("u1"),
+    "targets": np.dtype("<f4"),
+    "trained_by_role": np.dtype("<i8"),
+    # A sequence is a range of tokens, and a range of the attachments' JSON.
+    "sequences": np.dtype([(field, "<i8") for field in ("start", "stop", "first_byte", "end_byte", "role")]),
+    # A row is a range of sequences, with the totals that planning needs without touching a token.
     "rows": np.dtype([(field, "<i8") for field in ("start", "stop", "tokens", "trained", "file", "line")]),
 }
 
@@ -51,24 +53,30 @@ class RowStore:
         """The number of tokens in each row."""
         self.trained: NDArray[np.int64] = self._rows["trained"]
         """The number of targets in each row."""
+        self._targets = self._map("targets").reshape(len(self), header["targets"])
+        self._trained_by_role = self._map("trained_by_role").reshape(len(self), header["roles"])
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Row:
         row = self._rows[index]
-        # Copies, because torch warns about read-only memory.
+        entries = self._sequences[row["start"] : row["stop"]]
+        # The arrays are copied, because torch warns about read-only memory.
         sequences = tuple(
             Sequence(self._ids[start:stop].copy(), self._trained[start:stop].copy(), self._attachment(first, end))
-            for start, stop, first, end in self._sequences[row["start"] : row["stop"]].tolist()
+            for start, stop, first, end, _ in entries.tolist()
         )
-        return Row(sequences, self.source(index))
+        return Row(sequences, self.source(index), tuple(entries["role"].tolist()), tuple(self._targets[index].tolist()))
 
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
 
     def __reduce__(self) -> tuple[type[Self], tuple[Path]]:
         return type(self), (self.path,)
+
+    def totals(self, rows: NDArray[np.int64]) -> StepTotals:
+        return StepTotals(len(rows), int(self.tokens[rows].sum()), tuple(self._trained_by_role[rows].sum(0).tolist()))
 
     def source(self, index: int) -> str:
         row = self._rows[index]
@@ -103,6 +111,7 @@ class RowWriter:
         self._kinds: set[MediaKind] = set()
         self._tokens = 0
         self._sequences = 0
+        self._shape: dict[str, int] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -113,30 +122,37 @@ class RowWriter:
         self._open_files.close()
         if error is None:
             header = {"files": list(self._files), "fingerprint": self._hash.hexdigest(), "kinds": sorted(self._kinds)}
-            (self._path / _HEADER).write_text(json.dumps(header), encoding="utf-8")
+            (self._path / _HEADER).write_text(
+                json.dumps({"roles": 1, "targets": 0} | self._shape | header), encoding="utf-8"
+            )
 
     def append(self, row: Row) -> None:
-        first_sequence = self._sequences
-        for sequence in row.sequences:
+        shape = {"roles": max(row.roles) + 1, "targets": len(row.targets)}
+        if shape != (self._shape or shape):
+            raise ValueError(f"{row.source}: a task must encode all rows alike, and gave {shape} after {self._shape}.")
+        self._shape, first_sequence = shape, self._sequences
+        for sequence, role in zip(row.sequences, row.roles, strict=True):
             tokens = self._tokens, self._tokens + len(sequence.ids)
-            self._hash.update(self._write("sequences", (*tokens, *self._attach(sequence.attachment)))[:16])
+            self._hash.update(self._write("sequences", (*tokens, *self._attach(sequence.attachment), role))[:16])
             self._hash.update(self._write("ids", sequence.ids))
             self._hash.update(self._write("trained", sequence.trained))
             self._tokens += len(sequence.ids)
             self._sequences += 1
-        self._hash.update(self._sequences.to_bytes(8, "little"))
+        self._hash.update(self._sequences.to_bytes(8, "little") + bytes(row.roles).lstrip(b"\0"))
+        self._hash.update(self._write("targets", row.targets))
 
         file, _, line = row.source.rpartition(":")
         file_index = self._files.setdefault(file, len(self._files))
-        trained = sum(np.count_nonzero(sequence.trained) for sequence in row.sequences)
+        trained = np.bincount(row.roles, [np.count_nonzero(sequence.trained) for sequence in row.sequences])
+        self._write("trained_by_role", trained)
         length = sum(map(len, row.sequences))
-        self._write("rows", (first_sequence, self._sequences, length, trained, file_index, int(line)))
+        self._write("rows", (first_sequence, self._sequences, length, trained.sum(), file_index, int(line)))
 
     def _attach(self, attached: Attachment | None) -> tuple[int, int]:
         if attached is None:
             return 0, 0
         self._kinds.update(item.kind for item in attached.media)
-        # By name alone, so that data which has moved is still the same data.
+        # Only the names are hashed, so that data which has moved is still the same data.
         names = [Path(source).name for item in attached.media for source in item.sources]
         self._hash.update(json.dumps([names, attached.extra_tokens, attached.cut]).encode())
         start = self._arrays["attachments"].tell()

@@ -1,4 +1,4 @@
-"""Causal attention over sequences laid end to end, plugged into transformers' attention interface."""
+"""Causal attention over padding-free batches, plugged into transformers' attention interface."""
 
 import inspect
 import logging
@@ -17,8 +17,8 @@ from swift.llm.model.kernels.failures import Failures, is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
-END_TO_END = "end_to_end"
-# sdpa takes a sequence at a time, anywhere. The others are torch's variable-length kernel, on GPUs and in 16 bits.
+PADDING_FREE = "padding_free"
+# sdpa takes one sequence at a time on any device. The others are torch's variable-length kernel, for 16 bits on GPUs.
 Kernel = Literal["sdpa", "FA2", "FA3", "FA4"]
 
 _SHARES_HEADS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
@@ -30,7 +30,7 @@ class UnsupportedAttention(Exception):
 
 
 @dataclass(frozen=True)
-class Layout:
+class SequenceLayout:
     """Compiled code reads only the tensor and `longest`, so that other lengths need no new code."""
 
     lengths: tuple[int, ...]
@@ -48,7 +48,7 @@ def attend(
     attention_mask: torch.Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    sequence_layout: Layout | None = None,
+    sequence_layout: SequenceLayout | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes (1, heads, tokens, size) and returns (1, tokens, heads, size)."""
@@ -96,7 +96,7 @@ def best_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Ker
 
 @torch.enable_grad()
 def kernel_agrees(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    layout = Layout((37, 5, 150), torch.tensor([0, 37, 42, 192], dtype=torch.int32, device=device), 150, "FA2")
+    layout = SequenceLayout((37, 5, 150), torch.tensor([0, 37, 42, 192], dtype=torch.int32, device=device), 150, "FA2")
     inputs = [torch.randn(1, heads, 192, head_size, device=device).to(dtype).requires_grad_() for heads in (4, 2, 2)]
     query, key, value = inputs
     for window in (None, 16):
@@ -116,7 +116,12 @@ def kernel_agrees(device: torch.device, dtype: torch.dtype, head_size: int) -> b
 
 
 def _all_at_once(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout, window: int | None, scale: float | None
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    layout: SequenceLayout,
+    window: int | None,
+    scale: float | None,
 ) -> torch.Tensor:
     # Under autocast the rotary embedding may have made two of them float32.
     q, k, v = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
@@ -134,7 +139,7 @@ def _one_by_one(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    layout: Layout,
+    layout: SequenceLayout,
     window: int | None,
     dropout: float,
     scale: float | None,
@@ -169,4 +174,4 @@ def _configured_window(module: Any) -> int | None:
     return window if not kinds or kinds[module.layer_idx] == "sliding_attention" else None
 
 
-AttentionInterface.register(END_TO_END, attend)
+AttentionInterface.register(PADDING_FREE, attend)

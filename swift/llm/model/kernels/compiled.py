@@ -1,4 +1,4 @@
-"""torch.compile that never ends a pass.
+"""torch.compile whose failures never abort a forward or backward pass.
 
 A rank that left a pass would leave the others inside a collective. So a failure is recorded, and the pass is finished
 with uncompiled code that issues the same collectives.

@@ -1,7 +1,8 @@
-"""An output head that computes the loss a chunk at a time, so that the whole logits never exist."""
+"""An output head that computes the loss or log-probabilities in chunks, so that the whole logits never exist."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,54 +13,80 @@ from swift.llm.model.kernels.failures import Failures, is_out_of_memory
 from swift.llm.model.parameters import full_shape
 
 _LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
+Scorer = Callable[..., tuple[torch.Tensor, torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class HeadRequest:
+    """Asks for the fields of `CrossEntropy` with shape (2,), or of `LogProbabilities` with shape (2, targets)."""
+
+    targets: torch.Tensor
+    per_token: bool = False
+    dft: bool = False
+    """Weighs each token's loss by its probability."""
+
+    def from_logits(self, logits: torch.Tensor) -> torch.Tensor:
+        losses = F.cross_entropy(logits.float(), self.targets, reduction="none")
+        if self.per_token:
+            return torch.stack([-losses, logits.detach().mean(-1, dtype=torch.float32)])
+        loss = (losses * losses.detach().neg().exp() if self.dft else losses).sum()
+        return torch.stack([loss, (logits.argmax(-1) == self.targets).sum().float()])
 
 
 class LossHead(torch.nn.Linear):
-    """Stands in for a model's linear head, with the same parameters.
+    """Replaces a model's linear head, with the same parameters. While `request` is set it returns no logits.
 
-    While `targets` is set it returns the summed loss and the number of right guesses in place of logits. All chunks
-    run inside one call, so a sharded head is gathered equally often on ranks that have unequal numbers of targets.
+    All chunks run inside one call, so all ranks gather a sharded head equally often, however many targets they have.
     """
 
     def __init__(self, head: torch.nn.Linear, failures: Failures | None = None) -> None:
         super().__init__(head.in_features, head.out_features, bias=False, device="meta")
         self.weight, self.bias = head.weight, head.bias
-        self.targets: torch.Tensor | None = None
-        self.by_probability = False
-        self.scorer = score_with_gradient
+        self.request: HeadRequest | None = None
         self.failures = failures or Failures()
+        self.compile_with(lambda function: function)
+
+    def compile_with(self, compiled: Callable[[Scorer], Scorer]) -> None:
+        self._score, self._score_tokens = compiled(score_with_gradient), compiled(log_softmax_with_gradient)
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        if self.targets is None:
+        if (request := self.request) is None:
             return super().forward(hidden)
-        scorer = partial(self.scorer, by_probability=self.by_probability)
-        hidden, totals = hidden.flatten(0, -2), None
+        hidden, result = hidden.flatten(0, -2), None
+        inputs = hidden, self.weight, self.bias, request.targets, torch.is_grad_enabled()
         try:
-            totals = _ChunkedLoss.apply(hidden, self.weight, self.bias, self.targets, torch.is_grad_enabled(), scorer)
+            if request.per_token:
+                result = _ChunkedLogProbabilities.apply(*inputs, self._score_tokens)
+            else:
+                result = _ChunkedLoss.apply(*inputs, partial(self._score, dft=request.dft))
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             self.failures.record("head", error)
-        if totals is None:
-            totals = score(super().forward(hidden), self.targets, self.by_probability)
-        return torch.as_tensor(totals)[None, None]
+        if result is None:
+            result = request.from_logits(super().forward(hidden))
+        # The model expects the three axes of logits.
+        return torch.as_tensor(result).view(1, 2, -1)
 
 
 def working_bytes(head: LossHead, device: torch.device) -> int:
-    """A chunk's logits in their three forms, and the gradient of a head that is trained."""
+    """The memory for a chunk's logits, log-probabilities and gradient, and for a trained head's own gradient."""
     gradient = math.prod(full_shape(head.weight)) * head.weight.requires_grad
     return 10 * min(_LOGITS_PER_CHUNK[device.type], 4096 * head.out_features) + 8 * gradient
 
 
-def score(logits: torch.Tensor, targets: torch.Tensor, by_probability: bool = False) -> torch.Tensor:
-    """The summed loss and the number of right guesses. `by_probability` weighs each token as DFT does."""
-    losses = F.cross_entropy(logits.float(), targets, reduction="none")
-    loss = (losses * losses.detach().neg().exp() if by_probability else losses).sum()
-    return torch.stack([loss, (logits.argmax(-1) == targets).sum().float()])
+def _chunks(hidden: torch.Tensor, weight: torch.Tensor) -> list[slice]:
+    size = max(1, _LOGITS_PER_CHUNK[hidden.device.type] // len(weight))
+    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+
+def _compute_dtype(weight: torch.Tensor) -> torch.dtype:
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """`score` of a linear layer. Each chunk's gradient is taken at once, so that its logits can be dropped."""
+    """A linear layer's summed cross-entropy. Each chunk's gradient is taken at once, so its logits can be dropped."""
 
     @staticmethod
     def forward(
@@ -69,10 +96,9 @@ class _ChunkedLoss(torch.autograd.Function):
         bias: torch.Tensor | None,
         targets: torch.Tensor,
         training: bool,
-        scorer: Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]],
+        scorer: Scorer,
     ) -> torch.Tensor:
-        device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        dtype = _compute_dtype(weight)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         gradients = [
             torch.zeros(tensor.shape, device=tensor.device) if tensor is not None and needed and training else None
@@ -80,9 +106,7 @@ class _ChunkedLoss(torch.autograd.Function):
         ]
         of_hidden, of_weight, of_bias = gradients
         totals = torch.zeros(2, device=hidden.device)
-        size = max(1, _LOGITS_PER_CHUNK[device] // len(weight))
-        for start in range(0, len(hidden), size):
-            chunk = slice(start, start + size)
+        for chunk in _chunks(hidden, weight):
             chunk_totals, of_logits = scorer(F.linear(hidden[chunk], weight, bias), targets[chunk])
             totals += chunk_totals
             if of_hidden is not None:
@@ -96,26 +120,74 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, of_totals: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return (
-            *(None if gradient is None else gradient * of_totals[0] for gradient in ctx.saved_tensors),
-            None,
-            None,
-            None,
-        )
+        scaled = [None if gradient is None else gradient * of_totals[0] for gradient in ctx.saved_tensors]
+        return *scaled, None, None, None
 
 
-def score_with_gradient(
-    logits: torch.Tensor, targets: torch.Tensor, by_probability: bool = False
-) -> tuple[torch.Tensor, torch.Tensor]:
-    right = (logits.argmax(-1) == targets).sum()
+class _ChunkedLogProbabilities(torch.autograd.Function):
+    """Each target's log-probability under a linear layer, and the mean of its logits.
+
+    A token's gradient with respect to its hidden state is known at once but for a factor, and is as small as that
+    state. So the logits are recomputed in the backward pass only for a head that is trained.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        targets: torch.Tensor,
+        training: bool,
+        scorer: Scorer,
+    ) -> torch.Tensor:
+        cast = weight.to(_compute_dtype(weight))
+        hidden, result = hidden.to(cast.dtype), torch.empty(2, len(hidden), device=hidden.device)
+        directions = torch.empty_like(hidden) if training and ctx.needs_input_grad[0] else None
+        for chunk in _chunks(hidden, cast):
+            logits = F.linear(hidden[chunk], cast, bias)
+            result[1, chunk] = logits.mean(-1, dtype=torch.float32)
+            if directions is None:
+                result[0, chunk] = torch.log_softmax(logits, -1, dtype=torch.float32).gather(1, targets[chunk, None])[
+                    :, 0
+                ]
+            else:
+                of_targets, of_logits = scorer(logits, targets[chunk])
+                result[0, chunk], directions[chunk] = of_targets[:, 0], of_logits.to(cast.dtype) @ cast
+        ctx.save_for_backward(directions, *([hidden, weight, bias, targets] if any(ctx.needs_input_grad[1:]) else []))
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, of_result: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        directions, *inputs = ctx.saved_tensors
+        factors, of_weight, of_bias = -of_result[0, :, None], None, None
+        if inputs:
+            hidden, weight, bias, targets = inputs
+            weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+            of_weight = torch.zeros(weight.shape, device=weight.device)
+            of_bias = None if bias is None else torch.zeros(bias.shape, device=bias.device)
+            for chunk in _chunks(hidden, weight):
+                _, of_logits = log_softmax_with_gradient(F.linear(hidden[chunk], weight, bias), targets[chunk])
+                of_logits = of_logits.mul_(factors[chunk]).to(hidden.dtype)
+                of_weight += of_logits.T @ hidden[chunk]
+                if of_bias is not None:
+                    of_bias += of_logits.sum(0)
+        return None if directions is None else directions * factors, of_weight, of_bias, None, None, None
+
+
+def log_softmax_with_gradient(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the targets' log-probabilities as a column, and the gradient of their negative, both in float32."""
     log_probabilities = torch.log_softmax(logits, -1, dtype=torch.float32)
     of_targets = log_probabilities.gather(1, targets[:, None])
-    if torch.compiler.is_compiling():  # Written so, it is one kernel, and no float32 copy exists.
-        gradient = (
-            log_probabilities.exp() - (torch.arange(logits.shape[1], device=logits.device) == targets[:, None]).float()
-        )
-    else:
-        gradient = log_probabilities.exp_().scatter_(1, targets[:, None], of_targets.expm1())
-    if by_probability:
+    if torch.compiler.is_compiling():  # In this form it compiles to one kernel, and no float32 copy exists.
+        is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+        return of_targets, log_probabilities.exp() - is_target.float()
+    return of_targets, log_probabilities.exp_().scatter_(1, targets[:, None], of_targets.expm1())
+
+
+def score_with_gradient(logits: torch.Tensor, targets: torch.Tensor, dft: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    correct = (logits.argmax(-1) == targets).sum()
+    of_targets, gradient = log_softmax_with_gradient(logits, targets)
+    if dft:
         gradient, of_targets = gradient.mul_(of_targets.exp()), of_targets * of_targets.exp()
-    return torch.stack([-of_targets.sum(), right.float()]), gradient.to(logits.dtype)
+    return torch.stack([-of_targets.sum(), correct.float()]), gradient.to(logits.dtype)

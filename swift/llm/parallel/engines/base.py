@@ -1,13 +1,13 @@
 """What the training loop needs from an engine."""
 
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
-from swift.llm.checkpoint.optimizer_state import Shard
-from swift.llm.data.batching.loader import MicroBatch
+from swift.llm.data.batching.micro_batch import MicroBatch
 from swift.llm.model.objective import Objective
 
 
@@ -19,8 +19,23 @@ class LossScale:
     steady_steps: int
 
 
+@dataclass(frozen=True)
+class Shard:
+    """The `length` elements from `offset` in a flattened parameter, which this rank's optimizer updates."""
+
+    name: str
+    offset: int
+    length: int
+    owner: torch.Tensor
+    """The float32 tensor that the optimizer steps. It may hold many shards, and this one begins at `start`."""
+    start: int
+
+    def view(self, like_owner: torch.Tensor) -> torch.Tensor:
+        return like_owner.detach().view(-1)[self.start : self.start + self.length]
+
+
 class Engine(Protocol):
-    """Built before the model is loaded, since it may shard the weights as they load.
+    """An engine is built before the model is loaded, since it may shard the weights as they load.
 
     All ranks call every method, in the same order.
     """
@@ -38,7 +53,7 @@ class Engine(Protocol):
         """Takes over the loaded model, and builds its optimizer."""
 
     def forward(self, batch: MicroBatch, **options: Any) -> torch.Tensor:
-        """Calls the objective, for a pass that needs no gradient."""
+        """Calls the objective for a micro-batch that needs no gradient."""
 
     def accumulate(self, batch: MicroBatch, weight: float, *, last: bool) -> torch.Tensor:
         """Adds the gradient of `weight` x the loss, summed over ranks. Returns the objective's output."""
@@ -49,8 +64,8 @@ class Engine(Protocol):
     def shards(self) -> list[Shard]:
         """The parts of the trainable parameters that this rank updates."""
 
-    def gather(self, parameter: torch.Tensor) -> torch.Tensor | None:
-        """A copy of the whole parameter in host memory, on rank 0."""
+    def named_weights(self, names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Gathers these parameters one at a time. Rank 0 gets a whole copy of each in host memory, and others none."""
 
     def close(self) -> None:
         """Gives up what the engine holds beyond its own memory."""

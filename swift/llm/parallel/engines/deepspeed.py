@@ -3,6 +3,7 @@
 import math
 import os
 import warnings
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,46 +11,48 @@ import torch
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from swift.config.errors import UsageError
-from swift.config.train import TrainArguments
-from swift.llm.checkpoint.optimizer_state import Shard
-from swift.llm.data.batching.loader import MicroBatch
+from swift.llm.data.batching.micro_batch import MicroBatch
 from swift.llm.model.experts import expert_blocks, tie_gradients
 from swift.llm.model.objective import Objective
 from swift.llm.model.parameters import is_sharded
-from swift.llm.parallel.context import World
-from swift.llm.parallel.engines.base import LossScale
+from swift.llm.parallel.context import ParallelContext
+from swift.llm.parallel.engines.base import LossScale, Shard
 from swift.llm.parallel.optimizer import build_optimizer, set_learning_rate
-from swift.llm.train.planning.deepspeed_config import stage_of
+from swift.llm.parallel.settings import EngineSettings, OptimizerSettings
 
 
 def _import_deepspeed(device: torch.device) -> Any:
-    os.environ["DS_ACCELERATOR"] = device.type  # read once, at import
+    os.environ["DS_ACCELERATOR"] = device.type  # DeepSpeed reads this once, at import.
     import deepspeed
 
-    warnings.filterwarnings(
-        "ignore", r"`torch\.distributed\.\w+` is deprecated"
-    )  # or it fills the log, step after step
+    # These would fill the log, step after step.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
     # This CPU op takes minutes to compile, and its all-reduce is hidden from the guard.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    if device.type == "cpu":  # it asks for native float16, but torch's emulation serves
+    if device.type == "cpu":  # DeepSpeed asks for native float16, but torch's emulation serves.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
     return deepspeed
 
 
 class DeepSpeedEngine:
     sharded = True
-    autocast: torch.dtype | None = None  # DeepSpeed computes in the weights' own precision
+    autocast: torch.dtype | None = None  # DeepSpeed computes in the weights' own precision.
 
-    def __init__(self, args: TrainArguments, world: World, dtype: torch.dtype, config: dict[str, Any]) -> None:
-        self._args, self._world, self._dtype = args, world, dtype
-        self._config = config | {"train_batch_size": world.size}
-        self._deepspeed = _import_deepspeed(world.device)
-        self._deepspeed.init_distributed(dist_backend=world.backend, auto_mpi_discovery=False)
+    def __init__(
+        self, optimizer: OptimizerSettings, parallel: ParallelContext, dtype: torch.dtype, engine: EngineSettings
+    ) -> None:
+        self._settings, self._parallel, self._dtype = optimizer, parallel, dtype
+        self._stage, self._config = (
+            engine.zero_stage,
+            (engine.deepspeed_config or {}) | {"train_batch_size": parallel.size},
+        )
+        self._deepspeed = _import_deepspeed(parallel.device)
+        self._deepspeed.init_distributed(dist_backend=parallel.backend, auto_mpi_discovery=False)
         try:
             self._deepspeed.runtime.zero.config.get_zero_config(self._config)
         except (ValueError, AssertionError) as error:
             cause = " ".join(str(error).split("[type=")[0].split())
-            raise UsageError(f"DeepSpeed refuses zero_optimization in {args.deepspeed}: {cause}") from None
+            raise UsageError(f"DeepSpeed refuses zero_optimization in {engine.deepspeed}: {cause}") from None
         # While this object lives, transformers shards each weight as it loads under stage 3.
         self._loading = HfDeepSpeedConfig(self._config)
         self._engine: Any = None
@@ -59,32 +62,31 @@ class DeepSpeedEngine:
         return gathered
 
     def attach(self, objective: Objective) -> None:
-        stage3 = stage_of(self._config) == 3
+        stage3 = self._stage == 3
         for block in expert_blocks(objective):
             # Stage 3 gathers a leaf's weights as one, whichever of them run, and fills in their missing gradients.
             self._deepspeed.utils.set_z3_leaf_module(block, stage3)
             tie_gradients(block, to_all_experts=not stage3)
         self._trainable = {name: weight for name, weight in objective.model.named_parameters() if weight.requires_grad}
         for parameter in self._trainable.values():
-            if not is_sharded(parameter):  # PEFT's adapters are float32; DeepSpeed keeps its own such copy
+            if not is_sharded(parameter):  # PEFT's adapters are float32, and DeepSpeed keeps its own such copy.
                 parameter.data = parameter.data.to(self._dtype)
-        self.optimizer = build_optimizer(objective.model, self._args)
+        self.optimizer = build_optimizer(objective.model, self._settings)
         self._engine, self._zero, _, _ = self._deepspeed.initialize(
             model=objective, optimizer=self.optimizer, config=self._config, dist_init_required=False
         )
-        self._zero.loss_scaler.raise_error_at_min_scale = False  # the loop decides when to give up
+        self._zero.loss_scaler.raise_error_at_min_scale = False  # The loop decides when to give up.
 
     def forward(self, batch: MicroBatch, **options: Any) -> torch.Tensor:
-        return torch.as_tensor(self._engine(batch.to(self._world.device), **options))
+        return torch.as_tensor(self._engine(batch.to(self._parallel.device), **options))
 
     def accumulate(self, batch: MicroBatch, weight: float, *, last: bool) -> torch.Tensor:
         self._engine.set_gradient_accumulation_boundary(last)
         totals = self.forward(batch)
-        self._engine.backward(
-            totals[0] * weight * self._world.size, scale_wrt_gas=False
-        )  # it takes the mean over ranks
+        # DeepSpeed takes the mean over ranks.
+        self._engine.backward(totals[0] * weight * self._parallel.data_size, scale_wrt_gas=False)
         if not last:
-            self._engine.step()  # only counts the pass
+            self._engine.step()  # This only counts the micro-batch.
         return totals.detach()
 
     def step(self, learning_rate: float) -> float:
@@ -104,29 +106,33 @@ class DeepSpeedEngine:
             scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = value.scale, value.steady_steps, -1
 
     def shards(self) -> list[Shard]:
-        shard_of = self._stage3_shard if self._engine.zero_optimization_stage() == 3 else self._flat_shard
+        shard_of = self._stage3_shard if self._stage == 3 else self._flat_shard
         return [shard for name, parameter in self._trainable.items() if (shard := shard_of(name, parameter))]
 
     def _stage3_shard(self, name: str, parameter: Any) -> Shard | None:
         """Each parameter is cut into equal parts, the last ones padded."""
         group, start, part = self._zero.grad_position[self._zero.get_param_id(parameter)]
-        offset = self._world.rank * part
+        offset = self._parallel.rank * part
         length = min(part, parameter.ds_numel - offset)
         return (
             Shard(name, offset, length, self._zero.fp32_partitioned_groups_flat[group], start) if length > 0 else None
         )
 
     def _flat_shard(self, name: str, parameter: Any) -> Shard | None:
-        """A group's parameters lie end to end, and that line is cut."""
+        """A group's parameters are concatenated, and that flat tensor is cut into equal parts."""
         if (mapping := parameter._hp_mapping) is None:
             return None
         owner = self._zero.single_partition_of_fp32_groups[mapping.param_group_index]
         place = mapping.lp_fragment_address
         return Shard(name, place.start, place.numel, owner, mapping.hp_fragment_address.start)
 
-    def gather(self, parameter: torch.Tensor) -> torch.Tensor | None:
-        with self._deepspeed.zero.GatheredParameters([parameter]):
-            return parameter.detach().to("cpu", copy=True) if self._world.rank == 0 else None
+    def named_weights(self, names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, parameter in self._engine.module.model.named_parameters():
+            if name in names:
+                with self._deepspeed.zero.GatheredParameters([parameter]):
+                    whole = parameter.detach().to("cpu", copy=True) if self._parallel.rank == 0 else None
+                if whole is not None:
+                    yield name, whole
 
     def close(self) -> None:
         unset_hf_deepspeed_config()

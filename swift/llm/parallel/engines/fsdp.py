@@ -1,6 +1,7 @@
-"""torch's FSDP2: every weight is cut along its first axis, and gathered a layer at a time."""
+"""torch's FSDP2: every weight is sharded along its first axis, and gathered a layer at a time."""
 
 import math
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -8,23 +9,23 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from swift.config.train import TrainArguments
-from swift.llm.checkpoint.optimizer_state import Shard
-from swift.llm.data.batching.loader import MicroBatch
+from swift.llm.data.batching.micro_batch import MicroBatch
 from swift.llm.model.experts import expert_blocks, tie_gradients
 from swift.llm.model.objective import Objective
 from swift.llm.model.structure import layers_of
-from swift.llm.parallel.context import World
+from swift.llm.parallel.context import ParallelContext
+from swift.llm.parallel.engines.base import Shard
 from swift.llm.parallel.engines.update import first_loss_scale, update
 from swift.llm.parallel.optimizer import build_optimizer
+from swift.llm.parallel.settings import OptimizerSettings
 
 
 class FsdpEngine:
     sharded = True
-    autocast: torch.dtype | None = None  # weights are cast as they are gathered
+    autocast: torch.dtype | None = None  # Weights are cast as they are gathered.
 
-    def __init__(self, args: TrainArguments, world: World, dtype: torch.dtype) -> None:
-        self._args, self._world, self._dtype = args, world, dtype
+    def __init__(self, optimizer: OptimizerSettings, parallel: ParallelContext, dtype: torch.dtype) -> None:
+        self._settings, self._parallel, self._dtype = optimizer, parallel, dtype
         self.loss_scale = first_loss_scale(dtype)
 
     def writable(self, parameter: torch.Tensor) -> AbstractContextManager[Any]:
@@ -34,27 +35,27 @@ class FsdpEngine:
         self._objective: Any = objective
         for block in expert_blocks(objective):
             tie_gradients(block, to_all_experts=True)
-        mesh = init_device_mesh(self._world.device.type, (self._world.size,))
+        mesh = init_device_mesh(self._parallel.device.type, (self._parallel.size,))
         precision = MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False)
         for unit in (*layers_of(objective.base), objective):
-            for parameter in unit.parameters():  # one unit at a time, so that no whole float32 copy ever exists
+            for parameter in unit.parameters():  # Going unit by unit, no whole float32 copy ever exists.
                 if parameter.requires_grad and parameter.dtype != torch.float32:
                     parameter.data = parameter.data.float()
             fully_shard(unit, mesh=mesh, mp_policy=precision)
         self._trainable: dict[str, Any] = {n: p for n, p in objective.model.named_parameters() if p.requires_grad}
         # The optimizer steps plain tensors, which every optimizer can.
         self._local = {n: own.detach() for n, p in self._trainable.items() if (own := p.to_local()).numel()}
-        self.optimizer = build_optimizer(objective.model, self._args, self._local)
+        self.optimizer = build_optimizer(objective.model, self._settings, self._local)
 
     def forward(self, batch: MicroBatch, **options: Any) -> torch.Tensor:
-        output: torch.Tensor = self._objective(batch.to(self._world.device), **options)
-        self._objective.reshard()  # the root waits for a backward pass to do that
+        output: torch.Tensor = self._objective(batch.to(self._parallel.device), **options)
+        self._objective.reshard()  # The root would wait for a backward pass to do this.
         return output
 
     def accumulate(self, batch: MicroBatch, weight: float, *, last: bool) -> torch.Tensor:
-        totals: torch.Tensor = self._objective(batch.to(self._world.device))
+        totals: torch.Tensor = self._objective(batch.to(self._parallel.device))
         scale = self.loss_scale.scale if self.loss_scale else 1.0
-        (totals[0] * weight * scale * self._world.size).backward()  # FSDP takes the mean over ranks
+        (totals[0] * weight * scale * self._parallel.data_size).backward()  # FSDP takes the mean.
         return totals.detach()
 
     def step(self, learning_rate: float) -> float:
@@ -65,24 +66,27 @@ class FsdpEngine:
         norm, self.loss_scale = update(
             self.optimizer,
             learning_rate,
-            self._args.max_grad_norm,
+            self._settings.max_grad_norm,
             self.loss_scale,
-            lambda total: self._world.sum(total.to(self._world.device)),
+            lambda total: self._parallel.sum(total.to(self._parallel.device)),
         )
         return norm
 
     def shards(self) -> list[Shard]:
         def offset(shape: torch.Size) -> int:
-            return self._world.rank * math.ceil(shape[0] / self._world.size) * math.prod(shape[1:])
+            return self._parallel.rank * math.ceil(shape[0] / self._parallel.size) * math.prod(shape[1:])
 
         return [
             Shard(name, offset(self._trainable[name].shape), local.numel(), local, 0)
             for name, local in self._current_shards().items()
         ]
 
-    def gather(self, parameter: Any) -> torch.Tensor | None:
-        whole: torch.Tensor = parameter.detach().full_tensor()
-        return whole.to("cpu", copy=True) if self._world.rank == 0 else None
+    def named_weights(self, names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, parameter in self._objective.model.named_parameters():
+            if name in names:
+                whole = parameter.detach().full_tensor()
+                if self._parallel.rank == 0:
+                    yield name, whole.to("cpu", copy=True)
 
     def close(self) -> None:
         pass

@@ -26,7 +26,7 @@ def update(
     """Unscales, clips and applies the gradients unless they are not finite. Returns their norm and the next scale."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for parameter in parameters:
-        if parameter.grad is None:  # sharded engines cannot tell unused from zero, and all must agree
+        if parameter.grad is None:  # Sharded engines cannot tell unused from zero, and all engines must agree.
             parameter.grad = torch.zeros_like(parameter)
     gradients = [parameter.grad for parameter in parameters]
     scale = loss_scale.scale if loss_scale else 1.0

@@ -1,4 +1,4 @@
-"""What a device has free, and what a pass takes of it."""
+"""Measures a device's free memory, and what a forward and backward pass takes of it."""
 
 import os
 import resource
@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from swift.config.errors import first_line
-from swift.llm.data.batching.loader import MicroBatch
+from swift.llm.data.batching.micro_batch import MicroBatch
 from swift.llm.model.kernels.failures import is_out_of_memory as is_out_of_memory
 from swift.llm.model.kernels.head import working_bytes
 from swift.llm.model.objective import Objective
@@ -22,7 +22,7 @@ from swift.system.resources import free_memory
 
 
 def free_bytes(device: torch.device) -> int:
-    """For this rank alone."""
+    """The memory that this rank alone may still use."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
@@ -93,7 +93,7 @@ def _ones(shape: torch.Size, stride: tuple[int, ...], dtype: torch.dtype, device
 
 
 def measure(
-    objective: Objective, batch: MicroBatch, rehearse: Callable[[MicroBatch], object], device: torch.device
+    objective: Objective, batch: MicroBatch, trial_pass: Callable[[MicroBatch], object], device: torch.device
 ) -> Footprint:
     """Counts what autograd keeps in a pass whose loss has a weight of zero.
 
@@ -105,7 +105,7 @@ def measure(
         for layer in objective.layers:
             stack.enter_context(layer.register_forward_pre_hook(saved.enter))
             stack.enter_context(layer.register_forward_hook(saved.leave))
-        rehearse(batch)
+        trial_pass(batch)
     if saved.failure:
         raise ProbeError(saved.failure)
 
@@ -113,7 +113,7 @@ def measure(
         return sum(size for (own, _), size in saved.activations.items() if own == kind) / tokens
 
     def cast(module: torch.nn.Module) -> int:
-        """Autocast keeps its copies of trained weights for the whole pass, recomputed or not."""
+        """Autocast keeps its copies of trained weights for the whole pass, with gradient checkpointing or without."""
         trained = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
         return trained * objective.autocast.itemsize if objective.autocast else 0
 
@@ -126,6 +126,6 @@ def measure(
         layer_input=full_shape(embedding)[-1] * objective.dtype.itemsize,
         rest=3 * per_token("rest"),  # Logits that are not chunked have two more copies while the loss is taken.
         fixed=cast(objective) + (working_bytes(objective.head, device) if objective.path.head == "fused" else 0),
-        # The largest stands for all, since the dense layers of a mixture of experts are the first to be recomputed.
+        # The largest stands for all, since the dense layers of a mixture of experts are the first to be checkpointed.
         layer_fixed=max([0, *(size - cast(layer) for layer, size in saved.weight_copies.items())]),
     )

@@ -1,61 +1,62 @@
-"""How many tokens a micro-batch holds, and how many layers are recomputed, in the memory at hand."""
+"""Pure arithmetic: how many tokens a micro-batch holds, and how many layers need gradient checkpointing."""
 
 from dataclasses import dataclass
 
-_AT_WORK = 2  # The backward pass holds one layer's activations again, and their gradients.
+_LAYERS_IN_BACKWARD = 2  # The backward pass holds one layer's activations again, and their gradients.
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes that a forward and backward pass needs."""
+    """The bytes that a forward and backward pass needs."""
 
     layers: int
     layer: float
-    """What one layer keeps of each token."""
+    """One layer's activations, per token."""
     layer_pairs: float
-    """And of each token for each other in its row, where attention keeps its scores."""
+    """One layer's attention scores, per pair of tokens in a row, where the kernel keeps them."""
     layer_input: float
-    """What a recomputed layer keeps of each token."""
+    """What a checkpointed layer keeps, per token."""
     rest: float
-    """For each token, outside the layers."""
+    """The activations outside the layers, per token."""
     fixed: float = 0.0
     layer_fixed: float = 0.0
     """The copies of its weights that one layer keeps, however few the tokens."""
 
-    def per_pass(self, recomputed: int) -> float:
-        return self.fixed + (self.layers - recomputed + _AT_WORK) * self.layer_fixed
+    def per_micro_batch(self, checkpointed: int) -> float:
+        return self.fixed + (self.layers - checkpointed + _LAYERS_IN_BACKWARD) * self.layer_fixed
 
-    def per_token(self, longest: int, recomputed: int) -> float:
+    def per_token(self, longest: int, checkpointed: int) -> float:
         layer = self.layer + self.layer_pairs * longest
-        return (self.layers - recomputed + _AT_WORK) * layer + recomputed * self.layer_input + self.rest
+        return (self.layers - checkpointed + _LAYERS_IN_BACKWARD) * layer + checkpointed * self.layer_input + self.rest
 
-    def tokens_in(self, room: float, longest: int, recomputed: int) -> int:
-        return int(max(0.0, room - self.per_pass(recomputed)) / max(1.0, self.per_token(longest, recomputed)))
+    def tokens_in(self, room: float, longest: int, checkpointed: int) -> int:
+        left = max(0.0, room - self.per_micro_batch(checkpointed))
+        return int(left / max(1.0, self.per_token(longest, checkpointed)))
 
 
 @dataclass(frozen=True)
-class Wishes:
+class SizingLimits:
     longest: int
     """The longest row, which has to fit."""
-    enough: int
-    """Tokens that keep the device busy, and so are worth recomputing for."""
-    plenty: int
+    efficient: int
+    """This many tokens keep the device busy, and so are worth gradient checkpointing."""
+    most: int
     """More tokens than this gain nothing."""
-    tokens: int | None = None
-    recompute: bool | None = None
+    given_tokens: int | None = None
+    given_checkpointing: bool | None = None
 
 
 @dataclass(frozen=True)
 class Sizing:
     tokens: int
-    recomputed: int
+    checkpointed: int
 
 
-def choose_sizing(footprint: Footprint, room: float, wishes: Wishes) -> Sizing:
-    """Recomputes as few layers as memory demands, and then takes as many tokens as fit. What was given wins."""
-    layers, longest = footprint.layers, wishes.longest
-    options = {None: range(layers + 1), True: [layers], False: [0]}[wishes.recompute]
-    goal = max(longest, wishes.tokens or wishes.enough)
-    recomputed = next((n for n in options if footprint.tokens_in(room, longest, n) >= goal), options[-1])
-    fitting = max(1, footprint.tokens_in(room, longest, recomputed))
-    return Sizing(wishes.tokens or min(fitting, wishes.plenty), recomputed)
+def choose_sizing(footprint: Footprint, room: float, limits: SizingLimits) -> Sizing:
+    """Checkpoints as few layers as memory demands, and then takes as many tokens as fit. What was given wins."""
+    layers, longest = footprint.layers, limits.longest
+    options = {None: range(layers + 1), True: [layers], False: [0]}[limits.given_checkpointing]
+    goal = max(longest, limits.given_tokens or limits.efficient)
+    checkpointed = next((n for n in options if footprint.tokens_in(room, longest, n) >= goal), options[-1])
+    fitting = max(1, footprint.tokens_in(room, longest, checkpointed))
+    return Sizing(limits.given_tokens or min(fitting, limits.most), checkpointed)

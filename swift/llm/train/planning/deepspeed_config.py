@@ -36,7 +36,7 @@ _FLAGS = {
 }
 _SCHEDULERS = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 
-# Settings under which DeepSpeed would lay out or step the optimizer in a way that the loop and checkpoints do not know.
+# Under these, DeepSpeed would shard or step the optimizer in a way that the loop and checkpoints do not know.
 _UNSUPPORTED: dict[str, Callable[[Any], bool]] = {
     "zero_optimization.offload_optimizer.device": lambda value: value == "nvme",
     "zero_optimization.offload_optimizer.ratio": lambda value: value != 1,
@@ -76,9 +76,11 @@ def stage_of(config: dict[str, Any]) -> int:
     return int(_get(config, "zero_optimization.stage") or 0)
 
 
-def adopt_settings(args: TrainArguments, config: dict[str, Any], ranks: int) -> TrainArguments:
+def adopt_settings(args: TrainArguments, ranks: int) -> TrainArguments:
     """A value in the file stands for a flag that was not given, and must agree with one that was."""
-    _refuse_contradictions(args, config)
+    if not args.deepspeed:
+        return args
+    _refuse_contradictions(args, config := read_config(args.deepspeed))
     settings = {name: _get(config, path) for path, name in _FLAGS.items()}
     if isinstance(betas := _get(config, "optimizer.params.betas"), list):
         settings |= dict(zip(("adam_beta1", "adam_beta2"), betas, strict=False))
@@ -104,7 +106,7 @@ def _refuse_contradictions(args: TrainArguments, config: dict[str, Any]) -> None
 
 
 def _comparisons(args: TrainArguments) -> Iterator[tuple[str, str, Callable[[Any], bool]]]:
-    """Each flag, a setting of the file that speaks of it, and whether a value of that setting agrees with the flag."""
+    """Yields each flag, the file's setting for it, and a test of whether a value of that setting agrees."""
     in_the_scheduler = {"scheduler.params.warmup_max_lr": "learning_rate"}
     in_the_scheduler |= {"scheduler.params.warmup_num_steps": "warmup_steps"}
     in_the_scheduler |= {"scheduler.params.total_num_steps": "max_steps"} if args.max_steps > 0 else {}
@@ -127,8 +129,9 @@ def _contradiction(args: TrainArguments, name: str, path: str, theirs: Any) -> U
     )
 
 
-def check_schedule(args: TrainArguments, config: dict[str, Any], steps: int) -> None:
+def check_schedule(args: TrainArguments, steps: int) -> None:
     """These flags can be compared with the file's scheduler only once the number of steps is known."""
+    config = read_config(args.deepspeed) if args.deepspeed else {}
     counts = {"num_train_epochs": ("total_num_steps", steps)} if args.max_steps < 0 else {}
     if not args.warmup_steps:
         counts["warmup_ratio"] = "warmup_num_steps", math.ceil(args.warmup_ratio * steps)
@@ -137,11 +140,11 @@ def check_schedule(args: TrainArguments, config: dict[str, Any], steps: int) -> 
             raise _contradiction(args, name, f"scheduler.params.{key}", theirs)
 
 
-def resolve_config(
-    config: dict[str, Any], args: TrainArguments, *, hidden_size: int, on_gpu: bool, rows_per_step: int
-) -> dict[str, Any]:
+def resolve_config(args: TrainArguments, model_config: Any, on_gpu: bool, rows_per_step: int) -> dict[str, Any] | None:
     """Fills in "auto". What a flag decides, the file may repeat but not contradict."""
-    dtype = args.torch_dtype
+    if not args.deepspeed:
+        return None
+    config, dtype = read_config(args.deepspeed), args.torch_dtype
     decided = {path: (getattr(args, name), f"--{name}") for path, name in _FLAGS.items()} | {
         "bf16.enabled": (dtype == "bfloat16", "--torch_dtype"),
         "fp16.enabled": (dtype == "float16", "--torch_dtype"),
@@ -154,6 +157,11 @@ def resolve_config(
                 f"--deepspeed {args.deepspeed} sets {path} to {json.dumps(theirs)}, but by {flags} it is "
                 f'{json.dumps(ours)}. Write "auto" in the file, or make the two agree.'
             )
+    if stage_of(config) == 0:
+        # DeepSpeed's own stage 0 applies float32 gradients that are not finite, and reports no norm.
+        logger.warning("ZeRO stage 0 shards nothing, so it runs as DDP, and DeepSpeed's other settings do not apply.")
+        return None
+    hidden_size = getattr(model_config.get_text_config(), "hidden_size", 4096)
     if "scheduler" in config:
         logger.warning("The scheduler in %s is not used: --lr_scheduler_type and its flags decide.", args.deepspeed)
     automatic = {
@@ -167,7 +175,7 @@ def resolve_config(
         "bf16": resolved.get("bf16", {}) | {"enabled": dtype == "bfloat16", "check_grad_overflow": True},
         "fp16": {"hysteresis": 1} | resolved.get("fp16", {}) | {"enabled": dtype == "float16"},
         "gradient_clipping": args.max_grad_norm,
-        # The loop marks the end of each step itself, since the number of passes varies.
+        # The loop marks the end of each step itself, since the number of micro-batches varies.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         # torch's fused AdamW serves for offloading too, and needs no compiler.

@@ -1,4 +1,4 @@
-"""Checks what `--fsdp` names. Settings that would change where the weights lie are refused."""
+"""Checks what `--fsdp` names. Settings that would change how the weights are sharded are refused."""
 
 import json
 import logging

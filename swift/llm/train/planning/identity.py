@@ -9,6 +9,7 @@ from typing import Any
 
 from swift.config.train import TrainArguments
 from swift.config.tuning import OF_AN_ADAPTER
+from swift.config.values import number_from_text
 from swift.llm.checkpoint.integrity import sampled_checksum
 from swift.llm.data.readers.locations import HubFile
 from swift.llm.data.readers.sources import DataSource
@@ -18,7 +19,7 @@ from swift.llm.model.loading.source import ModelSource, missing_file
 from swift.system.text import without_secrets
 
 Identity = dict[str, Any]
-"""JSON values by flag. A flag whose value cannot be known is left out, and then matches any value."""
+"""Maps flags to JSON values. A flag whose value cannot be known is left out, and then matches any value."""
 
 _DIGEST = "sha256:"
 _BESIDE_THE_WEIGHTS = (
@@ -27,12 +28,13 @@ _BESIDE_THE_WEIGHTS = (
 )
 
 
-def identity_of(args: TrainArguments, source: ModelSource, adapter: Path | None) -> Identity:
+def identity_of(args: TrainArguments, task: str, source: ModelSource, adapter: Path | None) -> Identity:
     """Files count by their contents, so a job may move, and a path may come to hold another job's data."""
     overrides = source.overrides
     limits = asdict(args.media_limits)
     del limits["url_timeout"]
     identity = plain_flags(args) | {
+        "task": task,
         "model": weights_digest(source.folder),
         "adapters": adapter and weights_digest(adapter),
         "dataset": _digest(_data_facts(spec, args) for spec in args.train_specs),
@@ -55,7 +57,9 @@ def plain_flags(args: TrainArguments) -> Identity:
     values |= {
         "learning_rate": args.peak_learning_rate,
         "optim": args.optim.removesuffix("_fused"),
-        "lr_scheduler_kwargs": {name: _number(value) for name, value in (args.lr_scheduler_kwargs or {}).items()},
+        "lr_scheduler_kwargs": {
+            name: number_from_text(value) for name, value in (args.lr_scheduler_kwargs or {}).items()
+        },
         "target_modules": sorted({*args.target_modules}),
         "modules_to_save": sorted({*args.modules_to_save}),
         "quant_method": args.bits and "bnb",
@@ -77,13 +81,15 @@ def differing(ours: Identity, theirs: Identity) -> list[str]:
 
 
 def describe(name: str, theirs: Any) -> str:
+    if name == "task":
+        return f"it was trained by {theirs}"
     if isinstance(theirs, str) and theirs.startswith(_DIGEST):
         return f"--{name} had other contents"
     return f"--{name} was {'unset' if theirs is None else json.dumps(theirs, ensure_ascii=False)}"
 
 
 def weights_digest(folder: Path) -> str:
-    """Of a model or an adapter. Large weight files are sampled, so that this takes no time."""
+    """Hashes a model or an adapter. Large weight files are sampled, so that this takes no time."""
     weights = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*_model*.bin"))
     others = [path for name in _BESIDE_THE_WEIGHTS if (path := folder / name).is_file()]
     return _digest([*map(_sampled, weights), *map(_hashed, others)])
@@ -115,11 +121,3 @@ def _sampled(path: Path) -> tuple[int, int]:
 
 def _digest(facts: Iterable[object]) -> str:
     return _DIGEST + hashlib.sha256(json.dumps(list(facts)).encode()).hexdigest()
-
-
-def _number(value: object) -> object:
-    """YAML files give numbers as text."""
-    try:
-        return float(value) if isinstance(value, str) else value
-    except ValueError:
-        return value

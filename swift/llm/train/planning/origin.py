@@ -1,26 +1,29 @@
-"""Which job this is, which checkpoint it goes on from, and the folder in which it harms no other job's work."""
+"""Finds which job this is, which checkpoint it resumes, and a folder in which it harms no other job's work."""
 
 import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from swift.config.errors import UsageError
 from swift.config.train import TrainArguments
 from swift.config.tuning import OF_AN_ADAPTER
 from swift.llm.checkpoint import latest
 from swift.llm.checkpoint.format import read_records
+from swift.llm.checkpoint.resume import Start
 from swift.llm.checkpoint.run_folder import output_folder, version_of
 from swift.llm.model.loading.overrides import ModelOverrides
 from swift.llm.model.loading.source import ModelSource
 from swift.llm.model.settings import SourceSettings
-from swift.llm.train.planning.deepspeed_config import adopt_settings, read_config
+from swift.llm.tasks.base import Task
+from swift.llm.train.job import Placement
+from swift.llm.train.planning.deepspeed_config import adopt_settings
 from swift.llm.train.planning.identity import Identity, identity_of
-from swift.llm.train.planning.ownership import Layout, Ownership, began_from
+from swift.llm.train.planning.ownership import Ownership, began_from
 from swift.llm.train.planning.resume import (
-    MAKE_THE_BASE,
-    Start,
+    BASE_MODEL_FLAGS,
     find_start,
     inherit_base,
     keep_settings,
@@ -46,30 +49,36 @@ class Origin:
     """Those that were in `folder` when it was chosen."""
 
     def check_unchanged(self) -> None:
-        """For when the folder has been locked, since another job may have ended in it after it was chosen."""
+        """Call this once the folder is locked, since another job may have ended in it after it was chosen."""
         if self.folder and {*latest.of_one_run(self.folder)} != self.checkpoints:
             raise UsageError(f"Another job has just written to {self.folder}. Start this one again.")
 
 
 def find_origin(
-    args: TrainArguments, find_model: Callable[[SourceSettings], ModelSource], layout: Callable[[], Layout]
+    args: TrainArguments,
+    task: Task[Any],
+    find_model: Callable[[SourceSettings], ModelSource],
+    placement: Callable[[], Placement],
 ) -> Origin:
-    by_latest = resumes_latest(args)
+    by_latest, output = resumes_latest(args), output_folder(args.output_dir, args.model)
     # With `latest`, the identity must owe nothing to the checkpoints that it is compared with.
     start = _first_start(args) if by_latest else find_start(args)
     source = find_model(inherit_base(args, start).settings(SourceSettings))
-    owner = _ownership(args, source, start, layout)
-    if by_latest and (found := _newest_own(output_folder(args.output_dir, args.model), owner)):
+    owner = _ownership(args, task, source, start, placement)
+    if by_latest and (found := _newest_own(output, owner)):
         start = start_from(found, args)
     elif by_latest and args.adapters:
         start = find_start(args.filled_in(resume_from_checkpoint=None))
 
     resumes_own = start.resume is not None and owner.differences(start.resume.folder) == []
     inherited = owner.recorded_identity(start.resume) if start.resume and start.resume.args else {}
+    if start.resume and inherited.get("task", task.name) != task.name:
+        raise UsageError(
+            f"{start.resume.folder} was trained by {inherited['task']}, so {task.name} cannot continue its steps. "
+            f"To start from its weights, give it to {'--model' if args.tuner_type == 'full' else '--adapters'}."
+        )
     is_named = bool(args.resume_from_checkpoint) and not by_latest
-    folder = (
-        None if args.add_version else _own_folder(output_folder(args.output_dir, args.model), owner, start, is_named)
-    )
+    folder = None if args.add_version else _own_folder(output, owner, start, is_named)
     checkpoints = frozenset(latest.of_one_run(folder) if folder else ())
     args = inherit_base(args, start)
     source = replace(source, overrides=ModelOverrides.of(args.settings(SourceSettings)))
@@ -90,11 +99,13 @@ def _first_start(args: TrainArguments) -> Start:
     return start
 
 
-def _ownership(args: TrainArguments, source: ModelSource, start: Start, layout: Callable[[], Layout]) -> Ownership:
+def _ownership(
+    args: TrainArguments, task: Task[Any], source: ModelSource, start: Start, placement: Callable[[], Placement]
+) -> Ownership:
     settled = keep_settings(inherit_base(args, start), start)
-    adopted = adopt_settings(settled, read_config(args.deepspeed), ranks=1) if args.deepspeed else settled
+    adopted = adopt_settings(settled, ranks=1)
     try:
-        identity = identity_of(adopted, source, None if start.resume else start.weights)
+        identity = identity_of(adopted, task.name, source, None if start.resume else start.weights)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
     # What a checkpoint or a lost adapter has settled cannot tell two jobs apart.
@@ -102,10 +113,10 @@ def _ownership(args: TrainArguments, source: ModelSource, start: Start, layout: 
     if start.resume or (args.adapters and not start.weights):
         settled_elsewhere |= {"adapters", *OF_AN_ADAPTER} - ({"lora_dropout"} & args.given)
     if args.adapters and not start.weights:
-        settled_elsewhere |= {"chat_template", *MAKE_THE_BASE} - args.given
+        settled_elsewhere |= {"chat_template", *BASE_MODEL_FLAGS} - args.given
     identity = {name: value for name, value in identity.items() if name not in settled_elsewhere}
     lost_adapter = args.adapters[0] if args.adapters and not start.weights else None
-    return Ownership(settled, source, identity, layout, lost_adapter)
+    return Ownership(settled, task, source, identity, placement, lost_adapter)
 
 
 def _newest_own(output: Path, owner: Ownership) -> Path | None:
@@ -143,7 +154,7 @@ def _of_this_length(own: list[Path], owner: Ownership) -> list[Path]:
 
 
 def _own_folder(output: Path, owner: Ownership, start: Start, is_named: bool) -> Path | None:
-    """For `--add_version false`. A job whose `--output_dir` is taken gets a run folder inside it, and keeps that."""
+    """With `--add_version false`, a job whose `--output_dir` is taken gets a run folder inside it, and keeps that."""
     if not latest.of_one_run(output):
         return output
     earlier = start.resume.folder.parent if start.resume else output

@@ -6,46 +6,40 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from swift.config.errors import UsageError
 from swift.config.train import TrainArguments
 from swift.llm.checkpoint.format import JOB, Checkpoint, DamagedError, is_foreign, read_records
 from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.cache import prepare_cached
-from swift.llm.data.store.prepare import Enough
+from swift.llm.data.store.prepare import StreamLimit
 from swift.llm.model.config import default_dtype
 from swift.llm.model.loading.preprocessor import Preprocessor
 from swift.llm.model.loading.source import ModelSource
-from swift.llm.train.planning.deepspeed_config import adopt_settings, read_config
+from swift.llm.tasks.base import Task
+from swift.llm.train.job import Placement
+from swift.llm.train.planning.deepspeed_config import adopt_settings
 from swift.llm.train.planning.identity import Identity, describe, differing, plain_flags, plugins_digest, weights_digest
-from swift.llm.train.planning.plan import accumulation_steps
-from swift.llm.train.schedule import Schedule
-
-
-class Layout(Protocol):
-    @property
-    def count(self) -> int: ...
-
-    @property
-    def on_gpu(self) -> bool: ...
+from swift.llm.train.planning.steps import plan_schedule, rows_per_step
 
 
 @dataclass
 class Ownership:
-    """`layout` may have to start the ranks, so it is called only where the flags alone do not decide."""
+    """`placement` may have to start the ranks, so it is called only where the flags alone do not decide."""
 
     args: TrainArguments
+    task: Task[Any]
     source: ModelSource
     identity: Identity
-    layout: Callable[[], Layout]
+    placement: Callable[[], Placement]
     lost_adapter: str | None = None
     """The path of an adapter that is no longer there, and so can be compared only by name."""
-    _fingerprints: dict[tuple[str, Enough | None], str] = field(default_factory=dict)
+    _fingerprints: dict[tuple[str, StreamLimit | None], str] = field(default_factory=dict)
     _digests: dict[Path, str] = field(default_factory=dict)
 
     def differences(self, folder: Path) -> list[str] | None:
-        """Empty for this job's own checkpoint, and None for one whose records are too damaged to tell."""
+        """The list is empty for this job's own checkpoint, and None for one whose records are too damaged to tell."""
         if is_foreign(folder) and not (folder / JOB).exists():
             return ["another program wrote it"]
         try:
@@ -66,7 +60,7 @@ class Ownership:
         """Whether it has more steps than this job asks for."""
         state = checkpoint.state
         steps_per_epoch = round(state.global_step / state.epoch) if state.epoch else state.global_step
-        return state.global_step > Schedule.of(self.args, max(1, steps_per_epoch), validates=False).steps
+        return state.global_step > plan_schedule(self.args, max(1, steps_per_epoch), validates=False).steps
 
     def has_same_length(self, checkpoint: Checkpoint) -> bool:
         return not differing(
@@ -74,26 +68,26 @@ class Ownership:
         )
 
     def recorded_identity(self, checkpoint: Checkpoint) -> Identity:
-        return checkpoint.job.identity or self._identity_from_args(checkpoint.args)
+        """A checkpoint that names no task is from a release that had only one."""
+        return {"task": "sft"} | (checkpoint.job.identity or self._identity_from_args(checkpoint.args))
 
     def _resolves_alike(self, name: str, checkpoint: Checkpoint) -> bool:
         """Some flags differ as given, and yet come to what the checkpoint was trained with."""
         if name == "torch_dtype":
-            ours = self.identity[name] or default_dtype(self.source.config(), self.layout().on_gpu)
+            ours = self.identity[name] or default_dtype(self.source.config(), self.placement().on_gpu)
             return bool(ours == checkpoint.args.get(name))
         if name in self.args.affecting("batch"):
             rows = checkpoint.state.rows_per_step
             return rows == self._rows_per_step(checkpoint.state.ranks or 1) or (
-                rows == self._rows_per_step(self.layout().count)
+                rows == self._rows_per_step(self.placement().ranks)
             )
         return False
 
     def _rows_per_step(self, ranks: int) -> int:
-        args = adopt_settings(self.args, read_config(self.args.deepspeed), ranks) if self.args.deepspeed else self.args
-        return args.per_device_train_batch_size * ranks * accumulation_steps(args, ranks)
+        return rows_per_step(adopt_settings(self.args, ranks), ranks)
 
     def _identity_from_args(self, recorded: dict[str, Any]) -> Identity:
-        """For a checkpoint without job.json. Its tokens are compared by their fingerprint instead."""
+        """A checkpoint without job.json has only its flags. Its tokens are compared by their fingerprint instead."""
         names = [name for name in self.args.affecting("order", "batch", "weights") if name in recorded]
         try:
             flags: dict[str, Any] = {"dataset": self.args.train_specs}
@@ -142,20 +136,21 @@ class Ownership:
         args, state = self.args, checkpoint.state
         taken = (checkpoint.args.get("max_steps") or 0) * state.rows_per_step
         tokens = taken * (checkpoint.args.get("packing_length") or 0)
-        enough = Enough(taken, tokens) if args.streaming and taken > 0 else None
-        if (key := (state.first_started, enough)) not in self._fingerprints:
+        limit = StreamLimit(taken, tokens) if args.streaming and taken > 0 else None
+        if (key := (state.first_started, limit)) not in self._fingerprints:
             preprocessor = Preprocessor.of(self.source, args.media_limits, args.use_chat_template)
             length = preprocessor.max_length(args.max_length or args.max_model_len)
             now = datetime.fromisoformat(state.first_started) if state.first_started else datetime.now()
             with tempfile.TemporaryDirectory() as scratch:
                 data = prepare_cached(
                     args.settings(DataSettings),
+                    self.task,
                     preprocessor.tokenizer,
                     length,
                     Path(scratch),
                     now,
                     preprocessor.vision,
-                    enough=enough,
+                    limit=limit,
                 )
                 self._fingerprints[key] = data.train.fingerprint
         return self._fingerprints[key] == state.data_fingerprint

@@ -1,8 +1,8 @@
-"""Where a run starts from, and what keeps it from continuing an earlier one exactly."""
+"""Finds where the flags say that a run starts, and what keeps it from continuing an earlier one exactly."""
 
 import json
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,15 @@ from swift.config.train import TrainArguments
 from swift.config.tuning import OF_AN_ADAPTER
 from swift.llm.checkpoint import latest
 from swift.llm.checkpoint.format import (
-    FOREIGN_OPTIMIZER,
     MANIFEST,
-    OPTIMIZER,
     Checkpoint,
-    TrainerState,
     is_foreign,
     read_checkpoint,
     read_foreign,
 )
+from swift.llm.checkpoint.resume import Start, has_optimizer
 from swift.llm.model.loading.source import missing_file
+from swift.llm.train.job import Job
 
 logger = logging.getLogger(__name__)
 
@@ -31,17 +30,8 @@ _SET_BY_THE_ADAPTER = {
     **{name: name for name in ("use_dora", "use_rslora", "modules_to_save")},
     "init_weights": "init_lora_weights",
 }
-MAKE_THE_BASE = ("new_special_tokens", "rope_scaling", "max_model_len")
+BASE_MODEL_FLAGS = ("new_special_tokens", "rope_scaling", "max_model_len")
 _CHOOSE_WHAT_TRAINS = ("freeze_llm", "freeze_vit", "freeze_aligner")
-
-
-@dataclass(frozen=True)
-class Start:
-    weights: Path | None = None
-    """An adapter, or a whole model that stands in for `--model`."""
-    resume: Checkpoint | None = None
-    """The checkpoint whose steps are continued."""
-    with_optimizer: bool = False
 
 
 def resumes_latest(args: TrainArguments) -> bool:
@@ -50,7 +40,7 @@ def resumes_latest(args: TrainArguments) -> bool:
 
 
 def find_start(args: TrainArguments) -> Start:
-    """From the checkpoint or the adapter that the flags name by its path."""
+    """Reads the checkpoint or the adapter that the flags name by its path."""
     given = args.resume_from_checkpoint or next(iter(args.adapters), None)
     return start_from(_locate(given), args) if given else Start()
 
@@ -81,12 +71,6 @@ def _locate(given: str) -> Path:
     if not is_checkpoint and not is_foreign(folder) and (folder / "logging.jsonl").exists():
         raise UsageError(f"The run in {folder} saved no checkpoint. Leave out --resume_from_checkpoint.")
     return folder
-
-
-def has_optimizer(folder: Path) -> bool:
-    if not (found := (folder / OPTIMIZER).is_dir() or (folder / FOREIGN_OPTIMIZER).is_file()):
-        logger.warning("%s holds no optimizer state that can be read here, so that starts afresh.", folder)
-    return found
 
 
 def _check_weights(folder: Path, args: TrainArguments) -> None:
@@ -123,7 +107,7 @@ def inherit_base(args: TrainArguments, start: Start) -> TrainArguments:
     if (bits := recorded.get("quant_bits") or (recorded.get("quant_method") and 4)) and not args.bits:
         logger.warning("%s was trained on %s-bit weights, and goes on without --quant_bits.", start.weights, bits)
     return args.filled_in(
-        **{name: recorded[name] for name in MAKE_THE_BASE if recorded.get(name) and not args.changed(name)}
+        **{name: recorded[name] for name in BASE_MODEL_FLAGS if recorded.get(name) and not args.changed(name)}
     )
 
 
@@ -150,15 +134,15 @@ def keep_settings(args: TrainArguments, start: Start) -> TrainArguments:
     return settled
 
 
-def warn_of_changes(checkpoint: Checkpoint, state: TrainerState, args: dict[str, Any]) -> None:
-    now, then = json.loads(json.dumps(args)), checkpoint.args
-    is_touchy = now["torch_dtype"] != "float32" or (now["lora_dropout"] and now["tuner_type"] != "full")
+def warn_of_changes(args: TrainArguments, checkpoint: Checkpoint, job: Job) -> None:
+    now, then, state = json.loads(json.dumps(job.recorded_args)), checkpoint.args, job.initial_state()
+    depends_on_layout = now["torch_dtype"] != "float32" or (now["lora_dropout"] and now["tuner_type"] != "full")
     same_ranks = checkpoint.state.ranks in (0, state.ranks)
     from_the_checkpoint = {"adapters", *OF_AN_ADAPTER} - {"lora_dropout"}
-    names = [name for name in TrainArguments.affecting("order", "weights") if name not in from_the_checkpoint]
-    names += TrainArguments.affecting("rounding") if is_touchy and same_ranks else []
+    names = [name for name in args.affecting("order", "weights") if name not in from_the_checkpoint]
+    names += args.affecting("rounding") if depends_on_layout and same_ranks else []
     changes = [f"--{name} was {then[name]}" for name in names if then.get(name, now[name]) != now[name]]
-    if is_touchy and not same_ranks:
+    if depends_on_layout and not same_ranks:
         changes.append(f"it had {checkpoint.state.ranks} ranks, on which dropout and 16-bit rounding depend")
     if checkpoint.state.max_steps not in (0, state.max_steps):
         changes.append(f"the run had {checkpoint.state.max_steps} steps")

@@ -1,4 +1,4 @@
-"""The committer's side of a job: the one process that keeps its log and commits its checkpoints."""
+"""The driver's side of a job: it alone keeps the log and commits the checkpoints."""
 
 import math
 import shutil
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from swift.llm.checkpoint import latest
-from swift.llm.checkpoint.background_writer import Written
+from swift.llm.checkpoint.background_writer import SavedFiles
 from swift.llm.checkpoint.format import (
     JobRecord,
     TrainerState,
@@ -24,13 +24,12 @@ from swift.llm.checkpoint.format import (
     step_of,
     write_records,
 )
+from swift.llm.checkpoint.resume import Start, has_optimizer
 from swift.llm.checkpoint.run_folder import set_aside, version_of
 from swift.llm.model.loading import stop_tokens
 from swift.llm.train.divergence import NonFiniteSteps
+from swift.llm.train.job import Job
 from swift.llm.train.metrics import Choices, EvalMetrics, StepMetrics
-from swift.llm.train.planning.identity import Identity
-from swift.llm.train.planning.plan import Job
-from swift.llm.train.planning.resume import Start, has_optimizer
 from swift.llm.train.tracking.run_log import RunLog
 from swift.llm.train.tracking.trackers import Trackers
 from swift.system.files import write_json
@@ -44,18 +43,18 @@ class _Pending:
     staging: Path
     state: TrainerState
     non_finite: NonFiniteSteps
-    reports: dict[int, Written] = field(default_factory=dict)
+    reports: dict[int, SavedFiles] = field(default_factory=dict)
 
 
 class RunRecord:
     """Every checkpoint in `folder` must be this job's. `resumes_own` says that the resumed one is, too."""
 
-    def __init__(self, job: Job, processor: Any, folder: Path, identity: Identity, resumes_own: bool) -> None:
+    def __init__(self, job: Job, processor: Any, folder: Path, identity: dict[str, Any], resumes_own: bool) -> None:
         self.job, self.folder, self._identity = job, folder, identity
         self._non_finite = NonFiniteSteps.at(job.resume)
         # A run that was only interrupted must end as it would have without the interruption.
         was_interrupted = resumes_own and job.resume is not None and job.resume.state.max_steps == job.schedule.steps
-        self.must_learn_after = 0 if was_interrupted else self.first_step
+        self.must_learn_after = 0 if was_interrupted else self.job.first_step
         self._planned, self._processor = job, processor
         self._state = job.initial_state()
         self._evaluation: EvalMetrics | None = None
@@ -69,25 +68,21 @@ class RunRecord:
         earlier = [path for path in earlier if latest.began(path) == self._state.first_started]
         self._checkpoints = [path for path in earlier if step_of(path) <= self._state.global_step]
         self._inherited = set(self._checkpoints)
-        trackers = Trackers(job.args, folder, self._args())
+        trackers = Trackers(job.trackers, folder, self._args())
         if not continues_here:
             set_aside(folder / "args.json")
         write_json(folder / "args.json", self._args())
         self.log = RunLog(folder, job.schedule, self._state, trackers, continues_here)
 
     @property
-    def first_step(self) -> int:
-        return self.job.resume.state.global_step if self.job.resume else 0
-
-    @property
     def seconds_to_save(self) -> float:
-        minutes = self.job.args.save_minutes
+        minutes = self.job.saving.save_minutes
         return self._saved_at + 60 * minutes - time.monotonic() if minutes else math.inf
 
     @property
-    def has_stopped_gaining(self) -> bool:
+    def has_stopped_improving(self) -> bool:
         state = self._pending.state if self._pending else self._state
-        return state.saves_without_gain >= (self.job.args.early_stop_interval or math.inf)
+        return state.saves_without_gain >= (self.job.saving.early_stop_interval or math.inf)
 
     @property
     def best_checkpoint(self) -> Path | None:
@@ -124,7 +119,7 @@ class RunRecord:
         self._state = replace(self._state, max_tokens_per_micro_batch=tokens, compiled=choices.compiled)
         self._settled = {
             "max_tokens_per_micro_batch": tokens,
-            "gradient_checkpointing": choices.recomputed_layers > 0,
+            "gradient_checkpointing": choices.checkpointed_layers > 0,
             "torch_compile": choices.compiled,
         }
         self._saved_at = time.monotonic()
@@ -145,13 +140,13 @@ class RunRecord:
         self._saved_at = time.monotonic()
         return self._pending.staging
 
-    def add_written(self, report: Written) -> Path | None:
+    def add_saved_files(self, report: SavedFiles) -> Path | None:
         """With the last rank's report, commits the checkpoint and returns it. Only then do older ones go."""
         pending = self._pending
         if pending is None or pending.staging.name != report.staging:
             return None
         pending.reports[report.rank] = report
-        if len(pending.reports) < self.job.ranks:
+        if len(pending.reports) < self.job.placement.ranks:
             return None
         state, target = replace(pending.state, **pending.reports[0].state), pending.target
         files = {name: facts for written in pending.reports.values() for name, facts in written.files.items()}
@@ -165,7 +160,7 @@ class RunRecord:
         self._state, self.last_checkpoint, self._pending = state, target, None
         link("last-checkpoint", target)
         best = self.best_checkpoint
-        if self.job.args.create_checkpoint_symlink:
+        if self.job.saving.create_checkpoint_symlink:
             link("last", target)
             if best == target:
                 link("best", target)
@@ -173,7 +168,7 @@ class RunRecord:
         ends_finite = state.global_step == state.max_steps and state.global_step not in pending.non_finite.steps
         spared = [] if ends_finite else pending.non_finite.checkpoints_before(kept)
         best = best and self.folder / best.name  # The folder may have moved since that path was recorded.
-        self._checkpoints = prune([*kept, target], self.job.args.save_total_limit, best, spared)
+        self._checkpoints = prune([*kept, target], self.job.saving.save_total_limit, best, spared)
         return target
 
     def rewind(self, ranks: int) -> None:
@@ -182,14 +177,14 @@ class RunRecord:
         job = self._planned
         if found := latest.newest_whole(path for path in self._checkpoints[::-1] if path not in self._inherited):
             job = replace(job, start=Start(found, read_checkpoint(found), has_optimizer(found)))
-        if ranks == self.job.ranks and self._settled:  # Dropout's masks depend on these two.
-            kept = {name: self._settled[name] for name in ("max_tokens_per_micro_batch", "torch_compile")}
-            job = replace(job, args=job.args.filled_in(**kept))
-        self.job = replace(job, ranks=ranks)
+        if ranks == self.job.placement.ranks and self._settled:  # Dropout's masks depend on these two.
+            memory = replace(job.memory, max_tokens_per_micro_batch=self._settled["max_tokens_per_micro_batch"])
+            job = replace(job, memory=memory, speed=replace(job.speed, torch_compile=self._settled["torch_compile"]))
+        self.job = replace(job, placement=replace(job.placement, ranks=ranks))
         self._state, self._evaluation = self.job.initial_state(), None
         self._non_finite = NonFiniteSteps.at(job.resume)
         self.last_checkpoint = job.resume.folder if job.resume else None
-        self._checkpoints = [path for path in self._checkpoints if step_of(path) <= self.first_step]
+        self._checkpoints = [path for path in self._checkpoints if step_of(path) <= self.job.first_step]
         self.log.rewind(self._state)
 
     def finish(self, model_info: str) -> dict[str, Any]:
@@ -214,7 +209,7 @@ class RunRecord:
             shutil.rmtree(pending.staging, ignore_errors=True)
 
     def _args(self) -> dict[str, Any]:
-        return self.job.recorded_args() | self._settled | {"output_dir": str(self.folder)}
+        return self.job.recorded_args | self._settled | {"output_dir": str(self.folder)}
 
     def _state_at(self, step: int, target: Path) -> TrainerState:
         state = replace(
@@ -226,7 +221,7 @@ class RunRecord:
         )
         if self._evaluation is None or self._evaluation.step != step:
             return state
-        metric = getattr(self._evaluation, self.job.args.metric_for_best_model)
-        if self.job.args.is_better(metric, state.best_metric):
+        metric = {"loss": self._evaluation.loss, **self._evaluation.of_task}[self.job.saving.metric_for_best_model]
+        if self.job.saving.is_better(metric, state.best_metric):
             return replace(state, best_metric=metric, best_model_checkpoint=str(target), saves_without_gain=0)
         return replace(state, saves_without_gain=state.saves_without_gain + 1)

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from swift.config.errors import UsageError, first_line
-from swift.config.train import TrainArguments
+from swift.llm.train.settings import TrackerSettings
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE = 30.0
+_START_TIMEOUT = 30.0
 
 
 class _Tracker(Protocol):
@@ -28,7 +28,7 @@ class _Tracker(Protocol):
 
 
 class _TensorBoard:
-    def __init__(self, args: TrainArguments, folder: Path, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: TrackerSettings, folder: Path, flags: dict[str, Any]) -> None:
         self._folder = folder / "runs"
         self._writer: Any = None
 
@@ -48,13 +48,13 @@ class _TensorBoard:
 
 
 class _Wandb:
-    def __init__(self, args: TrainArguments, folder: Path, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: TrackerSettings, folder: Path, flags: dict[str, Any]) -> None:
         import wandb
 
         # Its metadata would hold the command line, secrets and all.
-        options = wandb.Settings(console="off", x_disable_meta=True, init_timeout=_PATIENCE)
-        project, name = os.environ.get("WANDB_PROJECT") or "swift", args.run_name or os.environ.get("WANDB_NAME")
-        self._run = wandb.init(project=project, name=name or folder.name, dir=folder, config=settings, settings=options)
+        options = wandb.Settings(console="off", x_disable_meta=True, init_timeout=_START_TIMEOUT)
+        project, name = os.environ.get("WANDB_PROJECT") or "swift", settings.run_name or os.environ.get("WANDB_NAME")
+        self._run = wandb.init(project=project, name=name or folder.name, dir=folder, config=flags, settings=options)
         self._run.define_metric("*", step_metric="train/global_step")  # Its own step could not go back.
 
     def rewind(self, step: int) -> None:
@@ -68,18 +68,18 @@ class _Wandb:
 
 
 class _SwanLab:
-    def __init__(self, args: TrainArguments, folder: Path, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: TrackerSettings, folder: Path, flags: dict[str, Any]) -> None:
         import swanlab
 
-        if args.swanlab_token:
-            swanlab.login(args.swanlab_token, save=False)
+        if settings.swanlab_token:
+            swanlab.login(settings.swanlab_token, save=False)
         self._run = swanlab.init(
-            project=args.swanlab_project,
-            workspace=args.swanlab_workspace,
-            experiment_name=args.run_name or folder.name,
-            config=settings,
+            project=settings.swanlab_project,
+            workspace=settings.swanlab_workspace,
+            experiment_name=settings.run_name or folder.name,
+            config=flags,
             logdir=str(folder / "swanlog"),
-            mode=args.swanlab_mode,
+            mode=settings.swanlab_mode,
         )
 
     def rewind(self, step: int) -> None:
@@ -92,26 +92,26 @@ class _SwanLab:
         self._run.finish()
 
 
-_KINDS: dict[str, Callable[[TrainArguments, Path, dict[str, Any]], _Tracker]] = {
+_KINDS: dict[str, Callable[[TrackerSettings, Path, dict[str, Any]], _Tracker]] = {
     "tensorboard": _TensorBoard,
     "wandb": _Wandb,
     "swanlab": _SwanLab,
 }
 
 
-def check_installed(args: TrainArguments) -> None:
-    for name in _KINDS.keys() & {*args.report_to}:
+def check_installed(names: tuple[str, ...]) -> None:
+    for name in _KINDS.keys() & {*names}:
         if find_spec(name) is None:
             raise UsageError(f"--report_to {name} needs `pip install 'swift-lockstep[{name}]'`.")
 
 
 class Trackers:
-    def __init__(self, args: TrainArguments, folder: Path, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: TrackerSettings, folder: Path, flags: dict[str, Any]) -> None:
         self._all: dict[str, _Tracker] = {}
-        for name in filter(args.report_to.__contains__, _KINDS):
+        for name in filter(settings.report_to.__contains__, _KINDS):
             try:
-                with _unattended(args.hub_token, args.swanlab_token):
-                    self._all[name] = _KINDS[name](args, folder, settings)
+                with _non_interactive(settings.hub_token, settings.swanlab_token):
+                    self._all[name] = _KINDS[name](settings, folder, flags)
             except Exception as error:  # Each library has errors of its own.
                 self.close()
                 cause = (
@@ -144,8 +144,8 @@ class Trackers:
 
 
 @contextmanager
-def _unattended(*secrets: str | None) -> Iterator[None]:
-    """A question about logging in would go to the log file, and wait for ever. And both record the command line."""
+def _non_interactive(*secrets: str | None) -> Iterator[None]:
+    """A prompt to log in would wait for ever in the log file, and trackers would record secrets from `argv`."""
     stdin, argv = sys.stdin, sys.argv
     sys.stdin = io.StringIO()
     sys.argv = [word for word in argv if not any(secret and secret in word for secret in secrets)]

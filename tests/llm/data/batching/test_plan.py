@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from swift.llm.data.batching.step_plan import Capacity, RowOrder, deal
+from swift.llm.data.batching.step_plan import Capacity, RowOrder, assign_rows
 
 LENGTHS = st.lists(st.integers(2, 500), min_size=1, max_size=40)
 CAPACITIES = st.builds(Capacity, st.integers(1, 1000), st.booleans(), st.none() | st.integers(1, 5))
@@ -27,7 +27,7 @@ def test_the_order_follows_the_seed_and_the_epoch():
 
 @given(LENGTHS, st.integers(1, 9), CAPACITIES)
 def test_all_ranks_run_equally_many_passes_over_every_row_once(lengths, ranks, capacity):
-    dealt = deal(lengths, ranks, capacity)
+    dealt = assign_rows(lengths, ranks, capacity)
     assert len(dealt) == ranks
     assert len({len(batches) for batches in dealt}) == 1
     assert sorted(row for batches in dealt for batch in batches for row in batch) == list(range(len(lengths)))
@@ -39,5 +39,7 @@ def test_all_ranks_run_equally_many_passes_over_every_row_once(lengths, ranks, c
 
 @given(LENGTHS, st.integers(1, 9), CAPACITIES)
 def test_ranks_differ_by_at_most_one_row(lengths, ranks, capacity):
-    loads = [sum(lengths[row] for batch in batches for row in batch) for batches in deal(lengths, ranks, capacity)]
+    loads = [
+        sum(lengths[row] for batch in batches for row in batch) for batches in assign_rows(lengths, ranks, capacity)
+    ]
     assert max(loads) - min(loads) <= max(lengths)

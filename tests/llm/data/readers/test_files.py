@@ -19,6 +19,7 @@ from swift.config.errors import UsageError
 from swift.llm.data.chat.conversation import parse_conversation
 from swift.llm.data.readers import read_records
 from swift.llm.data.store.inputs import check_files
+from swift.llm.tasks.sft import Sft
 
 PAIRS = [
     ("Agent?", "007"),
@@ -118,7 +119,7 @@ def test_an_encoding_is_never_guessed(write, prepare, encoding, answer, name):
     pairs = [("Q", "A")] * 20 + [("Q", answer)]
     path = write((as_table(pairs) if name == "a.csv" else as_lines(chat(*p) for p in pairs)).encode(encoding), name)
     with pytest.raises(UsageError, match=r":2[12]: .*--encoding"):
-        check_files(arguments(path))
+        check_files(arguments(path), Sft())
     assert trained(prepare(path, encoding=encoding).train[-1]) == [f"{answer}<|im_end|>"]
 
 

@@ -11,6 +11,7 @@ from swift.config.errors import UsageError
 from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.chat.conversation import ParseOptions, parse_conversation
 from swift.llm.data.store.inputs import check_files
+from swift.llm.tasks.sft import Sft
 
 OBJECTS = {"ref": ["cat"], "bbox": [[1, 2, 3, 4]]}
 NAMED = '<ref-object> and <bbox> .* "objects" column. Write each name and box'
@@ -21,7 +22,7 @@ def test_a_grounding_row_is_refused_by_name(write, prepare):
     table = as_table([("Where?", "<bbox>", json.dumps(OBJECTS))], ("query", "response", "Objects"))
     for path in write([row]), write(table, "a.csv"):
         with pytest.raises(UsageError, match=NAMED):
-            check_files(arguments(path))
+            check_files(arguments(path), Sft())
         with pytest.raises(UsageError, match=NAMED):
             prepare(path)
     with pytest.raises(BadRowError, match=NAMED):

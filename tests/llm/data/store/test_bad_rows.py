@@ -9,6 +9,7 @@ from swift.config.errors import UsageError
 from swift.llm.data.chat import sandbox
 from swift.llm.data.records import MAX_ROW_CHARACTERS
 from swift.llm.data.store.inputs import check_files
+from swift.llm.tasks.sft import Sft
 
 BAD_LINES = {
     "invalid JSON": GOOD[:-3],
@@ -42,7 +43,7 @@ def among_good(*bad, good=20):
 @pytest.mark.parametrize("cause", BAD_LINES)
 def test_strict_stops_at_a_bad_line_and_names_its_cause(write, prepare, cause):
     path = write(among_good(BAD_LINES[cause]))
-    for step in lambda: check_files(arguments(path, strict=True)), lambda: prepare(path, strict=True):
+    for step in lambda: check_files(arguments(path, strict=True), Sft()), lambda: prepare(path, strict=True):
         with pytest.raises(UsageError) as error:
             step()
         assert str(error.value).startswith(f"{path}:3: ")
@@ -62,7 +63,7 @@ def test_bad_rows_are_counted_by_reason_and_all_listed(write, prepare, caplog):
 @pytest.mark.parametrize("good", [0, 8])
 def test_more_than_a_tenth_is_an_error_with_the_columns(write, prepare, good):
     path = write([{"frage": "Q", "antwort": "A"}, *numbered(good)])
-    for step in lambda: check_files(arguments(path)), lambda: prepare(path):
+    for step in lambda: check_files(arguments(path), Sft()), lambda: prepare(path):
         with pytest.raises(UsageError, match=r"(?s)chat\.jsonl:1: .*'frage', 'antwort'. Expected: messages"):
             step()
     assert len(prepare(write([{"frage": "Q"}, *numbered(9)])).train) == 9
@@ -97,7 +98,7 @@ def test_what_is_no_data_file_is_refused(write, tmp_path):
     }
     for spec, cause in causes.items():
         with pytest.raises(UsageError, match=cause):
-            check_files(arguments(spec))
+            check_files(arguments(spec), Sft())
 
 
 def test_a_row_with_a_control_token_is_kept_and_flagged(write, prepare, caplog):

@@ -14,7 +14,7 @@ from toy_models import chat, toy_tokenizer
 
 from swift.config.errors import UsageError
 from swift.llm.data.readers.sources import draw
-from swift.llm.data.store.prepare import BATCH_ROWS, Enough
+from swift.llm.data.store.prepare import BATCH_ROWS, StreamLimit
 from swift.llm.data.store.row_store import RowStore
 
 
@@ -79,7 +79,8 @@ def test_the_quick_check_passes_the_example_without_torch_or_transformers():
     script = (
         "import sys; from swift.config.train import TrainArguments;"
         "from swift.llm.data.store.inputs import check_files;"
-        "check_files(TrainArguments(model='toy', dataset=(sys.argv[1],)));"
+        "from swift.llm.tasks.sft import Sft; from swift.llm.data.settings import DataSettings;"
+        "check_files(TrainArguments(model='toy', dataset=(sys.argv[1],)).settings(DataSettings), Sft());"
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, example], check=True)
@@ -149,7 +150,7 @@ def test_a_validation_file_takes_the_place_of_a_split(write, prepare):
 
 def test_streams_take_turns_and_are_read_only_as_far_as_needed(write, prepare):
     endless = write(b"\n".join([GOOD] * 4 * BATCH_ROWS) + b"\n\xff is not text")
-    data = prepare(endless, write(numbered(2), "short.jsonl"), enough=Enough(6), split_dataset_ratio=0.25)
+    data = prepare(endless, write(numbered(2), "short.jsonl"), limit=StreamLimit(6), split_dataset_ratio=0.25)
     assert lines(data.train) == [1, 1, 3, 4, 5, 7]
     assert lines(data.validation) == [2, 2, 6]
 

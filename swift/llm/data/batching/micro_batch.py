@@ -1,0 +1,144 @@
+"""The tensors of one forward pass, and how sequences are collated into them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from itertools import accumulate
+from typing import Any, Self, TypeVar, cast
+
+import numpy as np
+import torch
+
+from swift.llm.data.rows import Expanded, Row, Sequence, StepTotals
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class BatchRows:
+    """The rows of a micro-batch, as a task's loss sees them."""
+
+    indices: tuple[int, ...]
+    """Their places in the row store."""
+    targets: torch.Tensor
+    """Each row's `Example.targets`, with shape (rows, targets)."""
+    owners: torch.Tensor
+    """For each trained token, its row x the number of roles + its role."""
+    step: StepTotals
+
+    @classmethod
+    def of(cls, rows: list[Row], indices: tuple[int, ...], step: StepTotals) -> Self:
+        roles = len(step.trained_by_role)
+        owners = [number * roles + role for number, row in enumerate(rows) for role in row.roles]
+        counts = [np.count_nonzero(sequence.trained) for row in rows for sequence in row.sequences]
+        return cls(indices, torch.tensor([row.targets for row in rows]), torch.tensor(np.repeat(owners, counts)), step)
+
+    def sum(self, per_token: torch.Tensor) -> torch.Tensor:
+        """Sums a value of each trained token, to shape (rows, roles)."""
+        totals = per_token.new_zeros(len(self.indices), len(self.step.trained_by_role), dtype=torch.float64)
+        # A GPU adds in any order, which float64 hides.
+        return totals.flatten().index_add(0, self.owners, per_token.double()).view_as(totals).float()
+
+    @property
+    def trained(self) -> torch.Tensor:
+        """The number of trained tokens, with shape (rows, roles)."""
+        return self.sum(torch.ones_like(self.owners))
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Padding-free sequences lie in one line of `input_ids`. Padded ones have a line each, padded on the right."""
+
+    input_ids: torch.Tensor
+    lengths: tuple[int, ...]
+    predictors: torch.Tensor
+    """The flat positions whose next token is trained."""
+    targets: torch.Tensor
+    attention_mask: torch.Tensor | None = None
+    """Only a padded batch has one. Only a padding-free batch has the next two."""
+    position_ids: torch.Tensor | None = None
+    boundaries: torch.Tensor | None = None
+    """Where each sequence starts, and then the total length."""
+    media: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """The processor's outputs, by the model's names for them."""
+    rows: BatchRows | None = None
+    """None for a filler, which only keeps this rank in step with the others, and for a start-up check."""
+
+    @property
+    def weight(self) -> float:
+        return float(self.rows is not None)
+
+    def to(self, device: torch.device) -> Self:
+        return map_tensors(self, lambda tensor: tensor.to(device, non_blocking=True))
+
+
+@dataclass(frozen=True)
+class StepBatches:
+    """A rank's part of a step, with the totals and FLOPs of all ranks."""
+
+    step: int
+    micro_batches: list[MicroBatch]
+    totals: StepTotals
+    flops: float = 0.0
+
+
+def map_tensors(value: T, change: Callable[[torch.Tensor], torch.Tensor]) -> T:
+    result: Any = value
+    if torch.is_tensor(result):
+        result = change(result)
+    elif isinstance(result, Mapping):
+        result = {name: map_tensors(item, change) for name, item in result.items()}
+    elif is_dataclass(result) and not isinstance(result, type):
+        result = replace(result, **{one.name: map_tensors(getattr(result, one.name), change) for one in fields(result)})
+    return cast(T, result)
+
+
+def collate(sequences: list[Sequence], *, padded: bool) -> MicroBatch:
+    lengths = tuple(len(sequence.ids) for sequence in sequences)
+    width = max(lengths)
+    starts = list(accumulate([width] * len(lengths) if padded else lengths, initial=0))
+    ids = np.zeros(starts[-1], dtype=np.int64)
+    trained = np.zeros(starts[-1], dtype=bool)
+    for sequence, start, length in zip(sequences, starts, lengths, strict=False):
+        ids[start : start + length] = sequence.ids
+        trained[start : start + length] = sequence.trained
+    input_ids = torch.from_numpy(ids).view(len(lengths) if padded else 1, -1)
+    batch = MicroBatch(
+        input_ids=input_ids,
+        lengths=lengths,
+        predictors=torch.from_numpy(np.flatnonzero(trained) - 1),
+        targets=torch.from_numpy(ids[trained]),
+        media=_join_media(sequences, starts, input_ids),
+    )
+    if padded:
+        return replace(batch, attention_mask=(torch.arange(width) < torch.tensor(lengths)[:, None]).long())
+    positions = torch.cat([torch.arange(length) for length in lengths])
+    return replace(batch, position_ids=positions[None], boundaries=torch.tensor(starts, dtype=torch.int32))
+
+
+def _join_media(sequences: list[Sequence], starts: list[int], input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
+    joined: dict[str, torch.Tensor] = {}
+    parts: dict[str, list[torch.Tensor]] = {}
+    for sequence, start in zip(sequences, starts, strict=False):
+        if isinstance(sequence, Expanded):
+            for name, values in sequence.per_token.items():
+                line = joined.setdefault(name, torch.zeros_like(input_ids)).view(-1)
+                line[start : start + len(values)] = torch.from_numpy(values)
+            for name, tensor in sequence.per_media.items():
+                parts.setdefault(name, []).append(tensor)
+    return joined | {name: _stack(tensors) for name, tensors in parts.items()}
+
+
+def _stack(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Joins along the first axis and pads the others with zeros, as processors do for unequal numbers of tiles."""
+    shape = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
+    stacked, start = tensors[0].new_zeros(sum(map(len, tensors)), *shape), 0
+    for tensor in tensors:
+        stacked[(slice(start, start + len(tensor)), *map(slice, tensor.shape[1:]))] = tensor
+        start += len(tensor)
+    return stacked
+
+
+def first_tokens(sequence: Sequence, length: int) -> Sequence:
+    """The first tokens of a sequence's text, all trained, as real input for fillers and checks."""
+    ids = np.delete(sequence.ids, list(sequence.attachment.places if sequence.attachment else ()))[:length]
+    return Sequence(ids, np.arange(len(ids)) > 0)

@@ -1,0 +1,43 @@
+"""What the engines and the optimizer are told. Most fields are named for the flags that they come from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    fsdp: str | None = None
+    deepspeed: str | None = None
+    deepspeed_config: dict[str, Any] | None = None
+    """Has no "auto" left in it. None means that the job does not run on DeepSpeed."""
+
+    @property
+    def zero_stage(self) -> int:
+        return int(self.deepspeed_config["zero_optimization"]["stage"]) if self.deepspeed_config else 0
+
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self.fsdp or self.zero_stage)
+
+    @property
+    def shards_weights(self) -> bool:
+        return bool(self.fsdp) or self.zero_stage == 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings:
+    optim: str
+    optim_was_given: bool = False
+    peak_learning_rate: float
+    vit_lr: float | None
+    aligner_lr: float | None
+    weight_decay: float
+    adam_beta1: float
+    adam_beta2: float
+    adam_epsilon: float
+    max_grad_norm: float
+
+    @property
+    def state_bytes(self) -> int:
+        """The optimizer's memory per trained parameter."""
+        return 0 if self.optim == "sgd" else 2 if self.optim.endswith("8bit") else 8

@@ -1,0 +1,74 @@
+"""What a task tells the one training loop. The driver imports tasks too, so this loads no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
+
+from swift.llm.data.rows import StepTotals
+from swift.llm.data.store.examples import RowFormat
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from swift.llm.data.batching.loader import BatchLoader, StepSource
+    from swift.llm.data.batching.micro_batch import BatchRows
+
+Outputs = TypeVar("Outputs")
+
+
+class CrossEntropy(NamedTuple):
+    """Sums over a micro-batch's trained tokens. The head computes these together with their gradient."""
+
+    total: Tensor
+    correct: Tensor
+
+
+class LogProbabilities(NamedTuple):
+    """One value for each trained token. They are computed in chunks, so the whole logits never exist."""
+
+    of_targets: Tensor
+    mean_logits: Tensor
+
+
+class Mean(NamedTuple):
+    """A micro-batch's share of a metric. The log gets the total of all ranks over their count."""
+
+    total: Tensor
+    count: Tensor | int  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, values: Tensor) -> Mean:
+        return cls(values.sum(), values.numel())
+
+
+@dataclass(frozen=True)
+class Sums:
+    loss: Tensor
+    metrics: Mapping[str, Mean] = field(default_factory=dict)
+
+
+class Task(RowFormat, Protocol[Outputs]):
+    """A frozen dataclass that subclasses this. It is pickled for the ranks, and its `repr` is part of the cache key."""
+
+    @property
+    def name(self) -> str:
+        """Checkpoints record it, so that one task never continues another's run."""
+
+    @property
+    def outputs(self) -> type[Outputs]:
+        """What `loss` needs of the model."""
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """The names that `loss` may report. They are fixed, so all ranks reduce a vector of the same size."""
+
+    def denominator(self, step: StepTotals) -> float:
+        """What the step's summed loss is divided by, such as its trained tokens or its rows."""
+
+    def loss(self, outputs: Outputs, rows: BatchRows) -> Sums:
+        """Returns sums over one micro-batch. It takes no mean and issues no collective, so any layout trains alike."""
+
+    def step_source(self, loader: BatchLoader) -> StepSource:
+        return loader
