@@ -109,7 +109,8 @@ def _ownership(
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
     # What a checkpoint or a lost adapter has settled cannot tell two jobs apart.
-    settled_elsewhere = {name for name in identity if start.resume and getattr(settled, name) != getattr(args, name)}
+    flags = identity.keys() - {"task"}
+    settled_elsewhere = {name for name in flags if start.resume and getattr(settled, name) != getattr(args, name)}
     if start.resume or (args.adapters and not start.weights):
         settled_elsewhere |= {"adapters", *OF_AN_ADAPTER} - ({"lora_dropout"} & args.given)
     if args.adapters and not start.weights:
