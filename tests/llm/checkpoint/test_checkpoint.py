@@ -1,9 +1,20 @@
 import json
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from swift.config.errors import UsageError
-from swift.llm.checkpoint.format import TrainerState, commit, hand_in, prune, read_checkpoint, stage, write_records
+from swift.llm.checkpoint.format import (
+    TrainerState,
+    commit,
+    hand_in,
+    prune,
+    read_checkpoint,
+    read_foreign,
+    stage,
+    write_records,
+)
 from swift.llm.checkpoint.run_folder import run_folder
 
 
@@ -44,3 +55,13 @@ def test_two_jobs_never_share_a_folder(tmp_path):
         assert first != second
         with pytest.raises(UsageError, match="Another job"), run_folder(first, add_version=False):
             pass
+
+
+@pytest.mark.parametrize("kept", [0, 20, -1])
+def test_another_programs_weights_are_refused_when_cut_short(tmp_path, kept):
+    save_file({"weight": torch.ones(64, dtype=torch.bfloat16)}, path := tmp_path / "model.safetensors")
+    (tmp_path / "trainer_state.json").write_text('{"global_step": 3}')
+    assert read_foreign(tmp_path).state.global_step == 3
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(UsageError, match="is cut short"):
+        read_foreign(tmp_path)
