@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from swift.config.errors import SwiftError
 from swift.llm.model.gpu import require_kernels
-from swift.llm.parallel.cuda_allocator import use_expandable_segments
+from swift.llm.parallel.device_memory import use_expandable_segments
 
 # Timeouts belong to the guard, which can tell slow from stuck. Where there is a guard, torch's own lies far beyond.
 _TORCH_TIMEOUT = timedelta(days=7)
