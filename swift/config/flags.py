@@ -5,6 +5,7 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
+from swift.config.choices import TEMPLATE_VARIABLES
 from swift.config.errors import UsageError
 from swift.config.values import convert
 
@@ -18,8 +19,6 @@ _ABSENT: dict[str | tuple[str, ...], str] = {
 
 GIVEN_FLAGS = "given_flags"
 """The key under which `args.json` lists the flags that were given. A config file or a Python caller may pass it."""
-TEMPLATE_VARIABLES = "trained_template_variables"
-"""The key under which `args.json` has the template variables of most answers. They follow from the data."""
 
 Settings = TypeVar("Settings")
 Effect = Literal["tokens", "validation", "order", "batch", "weights", "length", "rounding", "answers", "nothing"]

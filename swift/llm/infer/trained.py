@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
+from swift.config.choices import TEMPLATE_VARIABLES
 from swift.config.errors import UsageError
-from swift.config.flags import TEMPLATE_VARIABLES
 from swift.llm.checkpoint.integrity import FileFacts
 from swift.system.files import read_json
 

@@ -1,19 +1,38 @@
-"""Turns on the CUDA allocator's expandable segments, since micro-batches of many sizes fragment fixed ones."""
+"""A rank's free and peak memory, and the setting of its CUDA allocator."""
 
 import logging
 import os
+import resource
 
+import psutil
 import torch
 
 from swift.config.errors import first_line
+from swift.system.resources import free_memory
 
 logger = logging.getLogger(__name__)
 
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
+def free_bytes(device: torch.device) -> int:
+    """The memory that this rank alone may still use."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = free_memory() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return free if limit == resource.RLIM_INFINITY else min(free, limit - psutil.Process().memory_info().vms)
+
+
+def peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
 def use_expandable_segments(device: torch.device) -> None:
-    """Any allocator setting in the environment is the user's choice, and is left as it is."""
+    """Micro-batches of many sizes fragment fixed segments. A user's own allocator setting is left as it is."""
     if device.type != "cuda" or torch.version.hip or any(name in os.environ for name in _VARIABLES):
         return
     try:

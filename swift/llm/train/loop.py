@@ -13,9 +13,9 @@ from swift.llm.data.batching.loader import StepSource
 from swift.llm.data.batching.micro_batch import StepBatches
 from swift.llm.model.objective import Objective
 from swift.llm.parallel.context import ParallelContext
+from swift.llm.parallel.device_memory import peak_bytes
 from swift.llm.parallel.engines.base import Engine
 from swift.llm.train.divergence import ADVICE, DivergedError
-from swift.llm.train.memory.probe import peak_bytes
 from swift.llm.train.metrics import EvalMetrics, StepMetrics
 
 MAX_SKIPPED_IN_A_ROW = 3

@@ -128,7 +128,7 @@ def test_a_job_fills_the_gpu_memory_that_it_is_given_and_no_more(one_process, tm
     gc.collect()
     torch.cuda.empty_cache()
     before, tried, fits = torch.cuda.memory_allocated(device), [], planner.MemoryPlanner._worst_batch_fits
-    monkeypatch.setattr(probe, "free_bytes", lambda _: room + before - torch.cuda.memory_allocated(device))
+    monkeypatch.setattr(planner, "free_bytes", lambda _: room + before - torch.cuda.memory_allocated(device))
     monkeypatch.setattr(
         planner.MemoryPlanner, "_worst_batch_fits", lambda *args: tried.append(fits(*args)) or tried[-1]
     )

@@ -54,7 +54,7 @@ def test_less_memory_means_smaller_passes_then_recomputing_then_a_refusal(one_pr
     monkeypatch.setattr(probe, "working_bytes", lambda *_: 0)
     seen = []
     for free in np.geomspace(5e7, 1e5, 40):
-        monkeypatch.setattr(probe, "free_bytes", lambda _, free=free: free)
+        monkeypatch.setattr(planner, "free_bytes", lambda _, free=free: free)
         try:
             run = one_process.run(max_tokens_per_micro_batch=None, max_steps=1, save_strategy="no")
         except UsageError as error:
@@ -77,7 +77,7 @@ def test_a_worst_batch_that_runs_out_of_memory_is_made_smaller(one_process, trai
         trial_pass(self, batch)
 
     monkeypatch.setattr(planner.MemoryPlanner, "trial_pass", within_limit)
-    monkeypatch.setattr(probe, "free_bytes", lambda _: 4e7)
+    monkeypatch.setattr(planner, "free_bytes", lambda _: 4e7)
     run = one_process.run(max_tokens_per_micro_batch=None)
     assert 250 < chosen(run)[0] <= 520
     assert_same_curves(run, trainer_runs["lora"][1])

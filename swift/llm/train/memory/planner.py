@@ -13,8 +13,10 @@ from swift.llm.data.batching.loader import BatchLoader
 from swift.llm.data.batching.micro_batch import MicroBatch, first_tokens
 from swift.llm.data.rows import Sequence
 from swift.llm.model.gradient_checkpointing import enable_gradient_checkpointing
+from swift.llm.model.kernels.failures import is_out_of_memory
 from swift.llm.model.objective import Objective
 from swift.llm.parallel.context import ParallelContext
+from swift.llm.parallel.device_memory import free_bytes
 from swift.llm.parallel.engines.base import Engine
 from swift.llm.train.job import Job
 from swift.llm.train.memory import probe
@@ -47,7 +49,7 @@ class MemoryPlanner:
 
     def fit(self, once_sized: Callable[[MicroBatch], None]) -> Sizing:
         """`once_sized` may still change the model before it is tried, and gets a typical batch."""
-        free = self.parallel.minimum(probe.free_bytes(self.parallel.device) - self._state_bytes(with_gradients=True))
+        free = self.parallel.minimum(free_bytes(self.parallel.device) - self._state_bytes(with_gradients=True))
         footprint, limits = self._measure(), self._limits()
         if footprint is None:
             footprint = Footprint(len(self.objective.layers), 0, 0, 0, 0)
@@ -132,7 +134,7 @@ class MemoryPlanner:
                 torch.empty(self._state_bytes(False), dtype=torch.uint8, device=self.parallel.device), batch
             )
         except RuntimeError as error:
-            if not probe.is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             if self.engine.sharded:  # The other ranks may be inside a collective, and would never vote.
                 return False

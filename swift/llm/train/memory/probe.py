@@ -1,40 +1,19 @@
-"""Measures a device's free memory, and what a forward and backward pass takes of it."""
+"""Measures the memory that a forward and backward pass takes."""
 
-import os
-import resource
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import psutil
 import torch
 
 from swift.config.errors import first_line
 from swift.llm.data.batching.micro_batch import MicroBatch
-from swift.llm.model.kernels.failures import is_out_of_memory as is_out_of_memory
 from swift.llm.model.kernels.head import working_bytes
 from swift.llm.model.objective import Objective
 from swift.llm.model.parameters import full_shape
 from swift.llm.train.memory.sizing import Footprint
-from swift.system.resources import free_memory
-
-
-def free_bytes(device: torch.device) -> int:
-    """The memory that this rank alone may still use."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    free = free_memory() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
-    return free if limit == resource.RLIM_INFINITY else min(free, limit - psutil.Process().memory_info().vms)
-
-
-def peak_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_reserved(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 class ProbeError(Exception):

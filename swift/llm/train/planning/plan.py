@@ -7,8 +7,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from swift.config.choices import TEMPLATE_VARIABLES
 from swift.config.errors import UsageError
-from swift.config.flags import GIVEN_FLAGS, TEMPLATE_VARIABLES
+from swift.config.flags import GIVEN_FLAGS
 from swift.config.train import TrainArguments
 from swift.llm.checkpoint.format import TrainerState
 from swift.llm.checkpoint.resume import Start
