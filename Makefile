@@ -23,7 +23,7 @@ demo: setup
 		--use_ray --nproc_per_node 2 --deepspeed zero3 --train_type lora --max_steps 10 --output_dir output
 
 test-quick: setup
-	$(BIN)/pytest -n $(WORKERS) --dist loadfile -m 'not slow and not full'
+	$(BIN)/pytest -n $(WORKERS) -m 'not slow and not full'
 
 test: setup
 	$(PYTEST) -m 'not full'

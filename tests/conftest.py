@@ -17,11 +17,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # These import torch only inside their fixtures, so that pytest-xdist's main process starts at once.
-pytest_plugins = ["data_fixtures", "training_fixtures", "vision_fixtures", "inference_fixtures"]
+pytest_plugins = ["data_fixtures", "training_fixtures", "vision_fixtures", "inference_fixtures", "two_ranks"]
 
 ROOT = Path(__file__).parents[1]
 # Workers take one file at a time. The longest go first, so that both workers finish together.
-LONGEST_FIRST = ("tests/swift_ray/", "tests/llm/parallel/", "tests/pipelines/", "tests/serve/", "tests/llm/train/")
+LONGEST_FIRST = ("tests/swift_ray/", "tests/pipelines/", "tests/serve/", "tests/llm/train/")
 
 
 def pytest_sessionstart():
@@ -41,7 +41,27 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: [not item.nodeid.startswith(folder) for folder in LONGEST_FIRST])
+    from two_ranks import uses_them
+
+    def order(item):
+        if uses_them(item.nodeid):
+            return 0, bool(item.get_closest_marker("ends_ranks"))
+        return 1, [not item.nodeid.startswith(folder) for folder in LONGEST_FIRST]
+
+    items.sort(key=order)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """Gives a worker one file at a time, or all the tests that share two ranks."""
+    from two_ranks import CLASS_NAME, uses_them
+    from xdist.scheduler import LoadFileScheduling
+
+    class Scheduling(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            return CLASS_NAME if uses_them(nodeid) else super()._split_scope(nodeid)
+
+    return Scheduling(config, log)
 
 
 def pytest_runtest_setup(item):

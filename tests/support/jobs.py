@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
@@ -16,6 +16,7 @@ from swift.config.launch import LaunchFlags
 from swift.pipelines.launch import launch
 from swift.pipelines.train import driver
 from swift.pipelines.train.worker import TrainWorker
+from swift.ray import RayHelper
 
 ROWS_PER_STEP, STEPS, LEARNING_RATE = 6, 5, 2e-3
 
@@ -41,12 +42,13 @@ class Run:
 class Jobs:
     """Every job takes the same rows a step, in file order, however many ranks there are."""
 
-    def __init__(self, model, data, scratch, ranks=1, worker=None):
-        self.scratch, self.worker = scratch, worker
+    def __init__(self, model, data, scratch, ranks=None):
+        self.scratch, self._ranks = scratch, ranks
+        self.worker = ranks.worker if ranks else None
         self.defaults = {
             "model": model,
             "dataset": data,
-            "gradient_accumulation_steps": ROWS_PER_STEP // ranks,
+            "gradient_accumulation_steps": ROWS_PER_STEP // (ranks.count if ranks else 1),
             "max_steps": STEPS,
             "learning_rate": LEARNING_RATE,
             "lora_dropout": 0,
@@ -57,7 +59,7 @@ class Jobs:
             "report_to": "none",
             "add_version": False,
             "use_cpu": True,
-            "max_restarts": 3 if ranks == 1 else 0,  # Shared ranks cannot be replaced.
+            "max_restarts": 0 if ranks else 3,  # Shared ranks cannot be replaced.
         }
 
     def run(self, task=None, **flags):
@@ -67,19 +69,42 @@ class Jobs:
             path.write_text(json.dumps(flags["deepspeed"]))
             flags["deepspeed"] = path
         args = TrainArguments(**flags)
-        return Run(Path(flags["output_dir"]), driver.run_training(args, task) if task else sft_main(args))
+        with self._ranks.in_use() if self._ranks else nullcontext():
+            return Run(Path(flags["output_dir"]), driver.run_training(args, task) if task else sft_main(args))
+
+
+class SharedRanks:
+    """Ranks that run many jobs, since starting them costs more than a tiny job. Only this class patches the driver."""
+
+    def __init__(self, count, worker_class=TrainWorker, stall_timeout=60):
+        self.count = count
+        with ExitStack() as stack:
+            flags = LaunchFlags(nproc_per_node=count, use_cpu=True, stall_timeout=stall_timeout)
+            self._launched = stack.enter_context(launch(flags))
+            self.worker = worker_class()
+            self._stack = stack.pop_all()
+        # Between their jobs the ranks are hidden from RayHelper, so that a test can also train in this process.
+        self._session, RayHelper._session = RayHelper._session, None
+
+    @contextmanager
+    def in_use(self):
+        with (
+            patch.object(RayHelper, "_session", self._session),
+            patch.object(driver, "launch", lambda *_: nullcontext(self._launched)),
+            patch.object(driver, "TrainWorker", lambda: self.worker),
+        ):
+            yield
+
+    def close(self):
+        RayHelper._session = self._session
+        self._stack.close()
 
 
 @contextmanager
 def shared_ranks(count, model, data, scratch, worker_class=TrainWorker, stall_timeout=60):
-    """Starting ranks costs more than a tiny job, so all jobs in this block get the same ones."""
-    with launch(LaunchFlags(nproc_per_node=count, use_cpu=True, stall_timeout=stall_timeout)) as ranks:
-        worker = worker_class()
-        with (
-            patch.object(driver, "launch", lambda *_: nullcontext(ranks)),
-            patch.object(driver, "TrainWorker", lambda: worker),
-        ):
-            yield Jobs(model, data, scratch, count, worker)
+    """Ranks of a test's own. Two ordinary ranks are cheaper to get from the `two_ranks` fixture."""
+    with closing(SharedRanks(count, worker_class, stall_timeout)) as ranks:
+        yield Jobs(model, data, scratch, ranks)
 
 
 # With the default threshold a tiny model's tensors all stay whole, which hides every sharding fault.

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 from answers import deployed, greedy, greedy_about_images, responses
-from jobs import ENGINES, Jobs, assert_same_curves, shared_ranks
+from jobs import ENGINES, Jobs, assert_same_curves
 from oracle import mean_loss
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
@@ -124,13 +124,14 @@ def test_a_vision_model_takes_an_adapters_tokenizer_without_a_processor(tmp_path
 
 @pytest.mark.slow
 @pytest.mark.full
-def test_another_vocabulary_trains_on_under_every_engine(tiny_model, tmp_path, tmp_path_factory):
-    data = write_rows(tmp_path / "rows.jsonl", [chat("a <cat>", "<dog> b")] * 6)
-    with_new_tokens(tiny_model, adapter := tmp_path / "adapter", multiple=64)
-    with_new_tokens(tiny_model, tokens := tmp_path / "tokens", trainable_token_indices=NEW)
-    one_process = Jobs(tiny_model, data, tmp_path_factory)
-    alone = {folder: one_process.run(adapters=folder) for folder in (adapter, tokens)}
-    with shared_ranks(2, tiny_model, data, tmp_path_factory) as jobs:
+class TestTwoRanks:
+    def test_another_vocabulary_trains_on_under_every_engine(self, two_ranks, tiny_model, tmp_path, tmp_path_factory):
+        data = write_rows(tmp_path / "rows.jsonl", [chat("a <cat>", "<dog> b")] * 6)
+        with_new_tokens(tiny_model, adapter := tmp_path / "adapter", multiple=64)
+        with_new_tokens(tiny_model, tokens := tmp_path / "tokens", trainable_token_indices=NEW)
+        one_process = Jobs(tiny_model, data, tmp_path_factory)
+        alone = {folder: one_process.run(adapters=folder) for folder in (adapter, tokens)}
+        jobs = two_ranks(dataset=data)
         for folder, engine in [(adapter, "zero3"), (adapter, "fsdp"), (tokens, "ddp"), (tokens, "zero2")]:
             run = jobs.run(adapters=folder, **ENGINES[engine])
             assert_same_curves(run, alone[folder].result["log_history"])

@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 from answers import greedy, greedy_about_images, responses
-from jobs import ENGINES, LEARNING_RATE, ROWS_PER_STEP, STEPS, assert_same_curves, assert_same_weights, shared_ranks
+from jobs import ENGINES, LEARNING_RATE, ROWS_PER_STEP, STEPS, assert_same_curves, assert_same_weights
 from oracle import labelled_rows, mean_loss, train_with_trainer, vision_collator, with_lora
 from peft import PeftModel
 from peft.tuners.lora.layer import LoraLayer
@@ -177,10 +177,11 @@ def test_a_checkpoint_whose_targets_were_passed_over_resumes(one_process, base):
 
 @pytest.mark.slow
 @pytest.mark.full
-def test_every_engine_gives_trainers_losses(base, uneven_chats, tmp_path, tmp_path_factory):
-    folder = base("gpt_oss")
-    lines = train_plainly(with_lora(load(folder), **FUSED), folder, uneven_chats, tmp_path)
-    with shared_ranks(2, folder, uneven_chats, tmp_path_factory) as jobs:
+class TestTwoRanks:
+    def test_every_engine_gives_trainers_losses(self, two_ranks, base, uneven_chats, tmp_path):
+        folder = base("gpt_oss")
+        lines = train_plainly(with_lora(load(folder), **FUSED), folder, uneven_chats, tmp_path)
+        jobs = two_ranks(model=folder)
         for engine in ("ddp", "zero2", "zero3", "fsdp"):
             run = jobs.run(target_modules=["q_proj", *MLP], gradient_checkpointing=True, **ENGINES[engine])
             assert_same_curves(run, lines)

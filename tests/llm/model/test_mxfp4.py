@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from jobs import ENGINES, assert_same_curves, shared_ranks
+from jobs import ENGINES, assert_same_curves
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from tiny import save_tiny_model, tiny_causal_lm
@@ -85,8 +85,9 @@ def test_qlora_quantizes_the_dequantized_weights(one_process, packed, plain):
 
 @pytest.mark.slow
 @pytest.mark.full
-def test_sharded_engines_train_it(one_process, packed, plain, uneven_chats, tmp_path_factory):
-    expected = one_process.run(model=plain, **FLAGS).result["log_history"][:2]
-    with shared_ranks(2, packed, uneven_chats, tmp_path_factory) as jobs:
+class TestTwoRanks:
+    def test_sharded_engines_train_it(self, two_ranks, one_process, packed, plain):
+        expected = one_process.run(model=plain, **FLAGS).result["log_history"][:2]
+        jobs = two_ranks(model=packed)
         for engine in ("zero3", "fsdp"):
             assert_same_curves(jobs.run(**FLAGS, **ENGINES[engine]), expected)

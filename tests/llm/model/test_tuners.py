@@ -12,7 +12,6 @@ from jobs import (
     assert_same_curves,
     assert_same_weights,
     cells,
-    shared_ranks,
 )
 from oracle import labelled_rows, mean_loss, train_with_trainer, with_lora
 from peft import PeftModel
@@ -141,18 +140,12 @@ class TestTwoRanks:
     def alone(cls, one_process):
         return {name: one_process.run(**flags) for name, flags in ON_RANKS.items()}
 
-    @pytest.fixture(scope="class")
-    @classmethod
-    def jobs(cls, alone, tiny_model, uneven_chats, tmp_path_factory):
-        with shared_ranks(2, tiny_model, uneven_chats, tmp_path_factory) as jobs:
-            yield jobs
-
     @pytest.mark.parametrize(
         ("engine", "variant"),
         cells(["ddp", "zero2"], ON_RANKS, quick=[])
         + cells(["zero3", "fsdp"], sorted(ON_RANKS.keys() - {"qlora"}), quick=[]),
     )
-    def test_a_variant_gives_one_process_losses(self, jobs, alone, engine, variant):
-        run = jobs.run(**ON_RANKS[variant], **ENGINES[engine])
+    def test_a_variant_gives_one_process_losses(self, two_ranks, alone, engine, variant):
+        run = two_ranks().run(**ON_RANKS[variant], **ENGINES[engine])
         assert_same_curves(run, alone[variant].result["log_history"])
         assert_same_weights(run, alone[variant])

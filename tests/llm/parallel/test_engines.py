@@ -6,57 +6,21 @@ import time
 
 import pytest
 import torch
-import torch.distributed as dist
 from jobs import ENGINES, ZERO3, assert_same_curves, assert_same_weights, cells, shared_ranks
 from safetensors.torch import load_file
 from tiny import save_tiny_model, tiny_causal_lm, write_rows, write_uneven_chats
 from toy_models import chat, toy_tokenizer
 
 from swift.llm.train.loop import DivergedError
-from swift.pipelines.train.worker import TrainWorker
-from swift.ray import LockstepError, RayHelper
+from swift.ray import LockstepError
 
 pytestmark = pytest.mark.slow
 
 
-@RayHelper.worker(group="default")
-class InspectedWorker(TrainWorker):
-    """Keeps the last job's model, so that tests can look at it."""
-
-    @RayHelper.function(group="default")
-    def unload(self):
-        pass
-
-    @RayHelper.function(group="default")
-    def load(self, job, timeout):
-        if hasattr(self, "trainer"):
-            super().unload()
-        super().load(job, timeout)
-
-    @RayHelper.function(group="default")
-    def audit_model_info(self):
-        before = dist.group.WORLD._get_sequence_number_for_group()
-        info = self.log_model_info()
-        held = sum(parameter.numel() for parameter in self.trainer.model.parameters())
-        return info, dist.group.WORLD._get_sequence_number_for_group() - before, held
-
-    @RayHelper.function(group="default")
-    def gather_on_rank_zero(self):
-        if dist.get_rank() == 0:
-            next(self.trainer.engine.named_weights(dict(self.trainer.model.named_parameters())))
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _references_first(reference_runs, trainer_runs):
-    """They run in this process, which they cannot once ranks are up."""
-
-
 class TestTwoRanks:
-    @pytest.fixture(scope="class")
-    @classmethod
-    def jobs(cls, tiny_model, uneven_chats, tmp_path_factory):
-        with shared_ranks(2, tiny_model, uneven_chats, tmp_path_factory, InspectedWorker) as jobs:
-            yield jobs
+    @pytest.fixture
+    def jobs(self, two_ranks):
+        return two_ranks()
 
     @pytest.mark.parametrize(("engine", "tuner"), [(engine, tuner) for engine in ENGINES for tuner in ("lora", "full")])
     def test_losses_norms_and_weights_equal_one_process(self, jobs, trainer_runs, reference_runs, engine, tuner):
@@ -134,8 +98,8 @@ class TestTwoRanks:
             assert f"{total / 1e6:.4f}M Params ({trainable / 1e6:.4f}M Trainable" in info
             assert (collectives, held) == (0, 0)
 
+    @pytest.mark.ends_ranks
     def test_a_gather_on_rank_zero_alone_is_a_lockstep_error(self, jobs):
-        """Last in its class, since it ends the group."""
         jobs.run(deepspeed=ZERO3, max_steps=1)
         started = time.monotonic()
         with pytest.raises(LockstepError, match="gather_on_rank_zero"):
@@ -153,7 +117,7 @@ class TestThreeRanks:
 
     @pytest.fixture(scope="class")
     @classmethod
-    def jobs(cls, validated, tiny_model, uneven_chats, tmp_path_factory):
+    def jobs(cls, tiny_model, uneven_chats, tmp_path_factory):
         with shared_ranks(3, tiny_model, uneven_chats, tmp_path_factory) as jobs:
             yield jobs
 

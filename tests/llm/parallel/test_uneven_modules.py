@@ -61,11 +61,9 @@ def test_the_balancing_loss_is_the_models_own(mixture, tmp_path_factory, tmp_pat
 
 @pytest.mark.slow
 class TestTwoRanks:
-    @pytest.fixture(scope="class")
-    @classmethod
-    def jobs(cls, vlm, tmp_path_factory):
-        with shared_ranks(2, *vlm("qwen3_vl").values(), tmp_path_factory) as jobs:
-            yield jobs
+    @pytest.fixture
+    def jobs(self, two_ranks, vlm):
+        return two_ranks(**vlm("qwen3_vl"))
 
     @pytest.mark.parametrize(
         ("family", "engine", "tuning"),

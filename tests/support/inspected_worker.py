@@ -1,0 +1,35 @@
+import torch.distributed as dist
+
+from swift.pipelines.train.worker import TrainWorker
+from swift.ray import RayHelper
+
+
+@RayHelper.worker(group="default")
+class InspectedWorker(TrainWorker):
+    """Keeps the last job's model, so that tests can look at it."""
+
+    @RayHelper.function(group="default")
+    def unload(self):
+        pass
+
+    @RayHelper.function(group="default")
+    def load(self, job, timeout):
+        if hasattr(self, "trainer"):
+            super().unload()
+        super().load(job, timeout)
+
+    @RayHelper.function(group="default")
+    def audit_model_info(self):
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        info = self.log_model_info()
+        held = sum(parameter.numel() for parameter in self.trainer.model.parameters())
+        return info, dist.group.WORLD._get_sequence_number_for_group() - before, held
+
+    @RayHelper.function(group="default")
+    def gather_on_rank_zero(self):
+        if dist.get_rank() == 0:
+            next(self.trainer.engine.named_weights(dict(self.trainer.model.named_parameters())))
+
+    @RayHelper.function(group="default")
+    def ping(self):
+        """Raises if an earlier test has ended the ranks."""
