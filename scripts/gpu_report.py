@@ -56,7 +56,7 @@ class Outcome:
 
 PARTS = (
     Part("Fast path against the plain one", (*PYTEST, "tests/llm/model", "tests/llm/train/test_gpu_training.py"), 55),
-    Part("Sizing against real memory", (*PYTEST, "tests/llm/train/test_memory_needs.py"), 30),
+    Part("Sizing against real memory", (*PYTEST, "tests/llm/train/memory/test_memory_needs.py"), 30),
     Part("Compiled layers against uncompiled", (*PYTEST, "tests/llm/train/test_speed_choices.py"), 55),
     Part("1.7B benchmark", (sys.executable, "benchmarks/speed.py", "1.7B", "--short"), 80),
     Part("Fault suite on NCCL", (*PYTEST, "tests/swift_ray/lockstep"), 250),

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from rows import arguments, trained
-from test_files import as_table
+from test_formats import as_table
 from toy_models import chat
 
 from swift.config.errors import UsageError

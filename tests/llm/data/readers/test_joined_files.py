@@ -5,7 +5,7 @@ import json
 
 import pytest
 from pyarrow import ipc, parquet
-from test_files import as_columns, as_lines, as_table, as_workbook
+from test_formats import as_columns, as_lines, as_table, as_workbook
 
 from swift.config.errors import UsageError
 from swift.llm.data.chat.conversation import parse_conversation
