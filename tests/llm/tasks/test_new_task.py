@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 import torch
-from jobs import ENGINES, LEARNING_RATE, ROWS_PER_STEP, STEPS, assert_same_curves, cells, shared_ranks
+from jobs import ENGINES, LEARNING_RATE, ROWS_PER_STEP, STEPS, assert_same_curves, cells
 from oracle import labelled_rows, with_lora
 from tiny import write_rows
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
@@ -66,21 +66,15 @@ def test_its_bad_rows_are_named_and_it_resumes_no_other_task(one_process, refere
 
 @pytest.mark.slow
 class TestTwoRanks:
-    @pytest.fixture(scope="class")
-    @classmethod
-    def two_ranks(cls, tiny_model, uneven_chats, tmp_path_factory):
-        with shared_ranks(2, tiny_model, uneven_chats, tmp_path_factory) as jobs:
-            yield jobs
-
     @pytest.mark.parametrize(
         ("engine", "tuner"),
         cells(ENGINES, ["lora", "full"], quick=[*((one, "lora") for one in ENGINES), ("zero3", "full")]),
     )
     def test_on_every_engine(self, two_ranks, tiny_model, data, engine, tuner):
-        assert_trains_as_the_plain_loop(two_ranks, tiny_model, data, tuner, **ENGINES[engine])
+        assert_trains_as_the_plain_loop(two_ranks(), tiny_model, data, tuner, **ENGINES[engine])
 
     @pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp"])
     def test_ranks_that_share_their_rows_count_them_once(self, two_ranks, tiny_model, data, engine, monkeypatch):
         monkeypatch.setattr(driver, "placement_of", lambda ranks: Placement(2, on_gpu=False, ranks_per_row=2))
         flags = {"gradient_accumulation_steps": ROWS_PER_STEP, **ENGINES[engine]}
-        assert_trains_as_the_plain_loop(two_ranks, tiny_model, data, "lora", **flags)
+        assert_trains_as_the_plain_loop(two_ranks(), tiny_model, data, "lora", **flags)
