@@ -1,4 +1,4 @@
-"""Hugging Face and ModelScope. This is the only module that speaks to them."""
+"""Downloads from Hugging Face and ModelScope. No other module contacts a hub."""
 
 import os
 import re
@@ -31,7 +31,7 @@ class Repository:
 
     @classmethod
     def named(cls, name: str, kind: Literal["model", "dataset"], hub: HubSettings, revision: str | None = None) -> Self:
-        """A prefix wins over `--use_hf`, and that over USE_HF."""
+        """An `hf::` or `ms::` prefix wins over `--use_hf`, which wins over the variable USE_HF."""
         if name.startswith(PREFIXES):
             return cls(name[4:], kind, name.startswith("ms::"), revision, hub.hub_token)
         try:
@@ -41,18 +41,18 @@ class Repository:
         return cls(name, kind, not use_hf, revision, hub.hub_token)
 
     def cached(self, name: str) -> Path | None:
-        """The folder of an earlier download that has this file. The hub is not asked."""
+        """Returns the folder of an earlier download that has this file, without contacting the hub."""
         if self.on_modelscope:
             return None
         from huggingface_hub import try_to_load_from_cache
 
-        with self._asking():
+        with self._reporting_errors():
             found = try_to_load_from_cache(self.id, name, revision=self.revision, repo_type=self.kind)
         return Path(found).parent if isinstance(found, str) else None
 
     def download(self, patterns: Sequence[str] | None = None) -> Path:
-        """The folder that then holds the matching files."""
-        with self._asking():
+        """Downloads the matching files, and returns their folder."""
+        with self._reporting_errors():
             if self.on_modelscope:
                 from modelscope import snapshot_download
             else:
@@ -62,23 +62,21 @@ class Repository:
             return Path(snapshot_download(repo_id=self.id, repo_type=self.kind, ignore_patterns=["onnx/*"], **options))
 
     def listing(self) -> list[str] | None:
-        """The names of all files, where they can be had without the files."""
+        """Returns the names of all files, or None if they cannot be had without a download."""
         if not self.on_modelscope:
             from huggingface_hub import list_repo_files
 
-            with suppress(Exception):  # Offline, perhaps. `download` then uses the cache, or names the cause.
+            with suppress(Exception):  # `download` then uses the cache, or reports the cause.
                 return list_repo_files(self.id, revision=self.revision, repo_type=self.kind, token=self.token)
         return None
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _reporting_errors(self) -> Iterator[None]:
         hub, other = ("ModelScope", "true") if self.on_modelscope else ("Hugging Face", "false")
         try:
             yield
         except ModuleNotFoundError:
-            raise UsageError(
-                f"{self.id} is to come from ModelScope, which needs `pip install 'swift-lockstep[modelscope]'`."
-            ) from None
+            raise UsageError(f"{self.id}: ModelScope needs `pip install 'swift-lockstep[modelscope]'`.") from None
         except Exception as error:  # A hub's errors share no base class with its HTTP client's.
             cause = first_line(error).replace(self.token or "\0", "...").rstrip(".")
             raise UsageError(

@@ -124,7 +124,7 @@ def _write_prompting(args: ExportArguments, source: ModelSource, recorded: dict[
     elif system := read_system_prompt(reading.system):
         notices.append(f"Begin each text with the training's system prompt: {system!r}")
     preprocessor.files.save_pretrained(folder)
-    settings = stop_tokens.generation_config(source.folder, preprocessor.config, preprocessor.tokenizer, stops)
+    settings, _ = stop_tokens.generation_config(source.folder, preprocessor.config, preprocessor.tokenizer, stops)
     write_json(folder / stop_tokens.FILE, settings)
     return notices
 

@@ -1,4 +1,4 @@
-"""What can be wrong with one row."""
+"""Defines the error for a row that cannot be used, and the reasons by which such rows are counted."""
 
 import reprlib
 from collections.abc import Iterator
@@ -23,6 +23,7 @@ class BadRowError(Exception):
 
 @contextmanager
 def counted_as(reason: str) -> Iterator[None]:
+    """Gives this reason to a bad row that is met in the block and has none yet."""
     try:
         yield
     except BadRowError as error:
@@ -40,5 +41,5 @@ def located(source: str) -> Iterator[None]:
 
 
 def quote(value: object) -> str:
-    """A piece of the user's data, short and with control characters escaped, for use in a message."""
+    """Shortens a piece of the user's data and escapes its control characters, for use in a message."""
     return reprlib.repr(value)

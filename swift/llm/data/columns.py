@@ -1,8 +1,10 @@
-"""The names that columns go by. Among the names for one thing, the earlier wins."""
+"""Lists the names that a data set's columns may have. Among the names for one thing, the earliest wins."""
 
 from collections.abc import Mapping, Set
 
-from swift.llm.data.bad_rows import UNKNOWN_COLUMNS, BadRowError, quote
+from swift.llm.data.bad_rows import quote
+
+Renames = Mapping[str, str]  # This is the value of --columns.
 
 CHAT = ("messages", "conversations", "conversation")
 SYSTEM = ("system", "system_prompt")
@@ -12,15 +14,16 @@ RESPONSE = (
     *("text", "content"),
 )
 _OTHERS = ("history", "tools", "functions", "chat_template_kwargs", "image", "images", "video", "videos")
-_KNOWN = frozenset((*CHAT, *SYSTEM, *QUERY, *RESPONSE, *_OTHERS))
+TEXT = (*CHAT, *SYSTEM, *QUERY, *RESPONSE)
+_KNOWN = frozenset((*TEXT, *_OTHERS))
 
 
 def plain(name: str) -> str:
     return "_".join(name.lstrip("\ufeff").lower().split())
 
 
-def meant(name: str, renames: Mapping[str, str]) -> str:
-    """The name after `--columns`."""
+def canonical(name: str, renames: Renames) -> str:
+    """Returns the plain name that the column has once `--columns` is applied."""
     name = plain(name)
     return next((plain(new) for old, new in renames.items() if plain(old) == name), name)
 
@@ -30,18 +33,18 @@ def is_known(name: str) -> bool:
 
 
 def make_a_row(names: Set[str]) -> bool:
+    """Tells whether these columns are enough for a training example."""
     return bool(names & {*CHAT, "text"} or (names & {*QUERY} and names & {*RESPONSE}))
 
 
-def rename(row: Mapping[str, object], renames: Mapping[str, str]) -> dict[str, object]:
-    """Known columns get their plain names. One that was renamed displaces the other names for the same thing."""
+def rename(row: Mapping[str, object], renames: Renames) -> dict[str, object]:
+    """Gives known columns their plain names. A renamed column displaces the other names for the same thing."""
     targets = {plain(old): plain(new) for old, new in renames.items()}
     renamed = {targets[plain(name)]: value for name, value in row.items() if plain(name) in targets}
     displaced = {*renamed}
-    for names in (CHAT, SYSTEM, RESPONSE, *([QUERY] if renamed.keys() & {*QUERY} - {"instruction", "input"} else [])):
-        displaced |= {*names} if renamed.keys() & {*names} else set()
-    if renamed.keys() & {*RESPONSE} and not renamed.keys() & {*CHAT}:
-        displaced |= {*CHAT}
+    # Alpaca's instruction and input complement each other, so neither displaces the other.
+    rivals = (CHAT, CHAT), (SYSTEM, SYSTEM), (RESPONSE, RESPONSE + CHAT), ({*QUERY} - {"instruction", "input"}, QUERY)
+    displaced.update(name for names, others in rivals if renamed.keys() & names for name in others)
     kept = {
         plain(name) if is_known(name) else name: value
         for name, value in row.items()
@@ -50,12 +53,8 @@ def rename(row: Mapping[str, object], renames: Mapping[str, str]) -> dict[str, o
     return kept | renamed
 
 
-def unknown_layout(row: Mapping[str, object], lacking: str) -> BadRowError:
-    return BadRowError(f"the row has no {lacking}. {found_and_expected(list(row))}", UNKNOWN_COLUMNS)
-
-
 def found_and_expected(names: list[str]) -> str:
-    found = ", ".join(map(quote, names[:12])) + ", ..." * (len(names) > 12)
+    found = ", ".join(map(quote, names[:12])) + (", ..." if len(names) > 12 else "")
     return (
         f"Columns found: {found or 'none'}. Expected: messages, or conversations, or instruction, input and output, "
         'or query and response. To rename one: --columns \'{"yours": "query"}\'.'

@@ -1,4 +1,4 @@
-"""The images and videos that a row names, and the places in its text where they belong."""
+"""Finds the images and videos that a row names, and their places in its text. No file is opened."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from swift.llm.data.bad_rows import BadRowError, quote
-from swift.llm.data.values import is_missing, unquoted
+from swift.llm.data.values import decode_nested, is_missing
 
 MediaKind = Literal["image", "video"]
 KINDS: tuple[MediaKind, ...] = ("image", "video")
@@ -23,12 +23,12 @@ _PART_TYPES: dict[str, MediaKind] = {name: kind for kind in KINDS for name in (k
 class Media:
     kind: MediaKind
     sources: tuple[str, ...] = ()
-    """Paths, URLs or base64: one, or each of a video's frames."""
+    """Each is a path, a URL or base64. A video that is given in frames has one for each frame."""
     in_frames: bool = False
 
 
 def from_part(part: Mapping[str, Any], where: str) -> Media | None:
-    """What a content part shows, if it is not text. Without a source, it stands for the column's next item."""
+    """Returns None for a text part. A part without a source stands for the column's next item."""
     kind = _PART_TYPES.get(str(part.get("type")))
     if kind is None:
         return None
@@ -39,29 +39,28 @@ def from_part(part: Mapping[str, Any], where: str) -> Media | None:
 def from_columns(row: Mapping[str, Any]) -> dict[MediaKind, list[Media]]:
     found: dict[MediaKind, list[Media]] = {kind: [] for kind in KINDS}
     for key, cell in row.items():
-        if (name := key.strip().lower().removesuffix("s")) not in (*KINDS, "audio"):
+        name: Any = key.strip().lower().removesuffix("s")
+        if name not in (*KINDS, "audio"):
             continue
         value = _cell_value(cell, f'"{key}"')
         if value and name == "audio":
             raise BadRowError(f'the row has "{key}", and audio is not supported. Remove it.')
-        for kind in KINDS:
-            if value and name == kind:
-                items = value if isinstance(value, list) else [value]
-                found[kind] += [_item(kind, item, f'"{key}"') for item in items]
+        if value:
+            found[name] += [_item(name, item, f'"{key}"') for item in (value if isinstance(value, list) else [value])]
     return found
 
 
 def _cell_value(cell: object, what: str) -> object:
     """A table holds a list as text, and pandas writes a missing one as NaN."""
     if isinstance(cell, str) and (cell := cell.strip())[:1] + cell[-1:] in ("[]", "{}"):
-        return unquoted(cell, what)
+        return decode_nested(cell, what)
     return None if is_missing(cell) else cell
 
 
 def place(
     texts: Sequence[tuple[str, tuple[Media, ...]]], columns: Mapping[MediaKind, list[Media]]
 ) -> list[tuple[str, tuple[Media, ...]]]:
-    """Turns the tags of each text into marks, and lists beside it the media of all its marks."""
+    """Replaces the tags in each text with marks, and returns it with the media that its marks stand for."""
     for kind, items in columns.items():
         places = sum(text.count(f"<{kind}>") + own.count(Media(kind)) for text, own in texts)
         if places != len(items):

@@ -1,8 +1,8 @@
-"""One row of a file. A reader only finds where rows begin and end; decoding is left to whoever takes the row."""
+"""A record is one row of a file. Readers only find where it begins and ends, so that workers can decode it."""
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 from swift.llm.data.bad_rows import INVALID_SYNTAX, BadRowError
@@ -14,28 +14,22 @@ JOINED_FILES = "this is several files joined, which their format does not allow.
 
 
 @dataclass(frozen=True)
-class ReadOptions:
-    """How the user says that the files are to be read."""
-
-    encoding: str | None = None
-    columns: Mapping[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class Record:
     source: str
-    """`file:line`. Where a format has no lines, the row's number stands in."""
+    """This is `file:line`, or `file:row` for a format that has no lines."""
     text: str
-    """The row as JSON."""
+    """This is the row as JSON."""
     fault: str | None = None
-    """Why the reader could make no row of it."""
+    """This says why the row could not be read."""
     within: str = ""
-    """Which row, where many share a line."""
+    """This tells apart the rows that share a line."""
 
     @classmethod
-    def of(cls, source: str, cells: Mapping[str, object]) -> Self:
+    def of(cls, source: str, cells: Mapping[str, object], fault: str | None = None) -> Self:
         text = json.dumps(cells, ensure_ascii=False, default=str)
-        return cls(source, text) if len(text) <= MAX_ROW_CHARACTERS else cls(source, "", TOO_LARGE)
+        if fault or len(text) > MAX_ROW_CHARACTERS:
+            return cls(source, "", fault or TOO_LARGE)
+        return cls(source, text)
 
     def decode(self) -> object:
         if self.fault:
@@ -43,28 +37,22 @@ class Record:
         try:
             return decode_json(self.text)
         except ValueError as error:
-            raise BadRowError(
-                f"invalid JSON ({error}). Each line must hold one whole object.", INVALID_SYNTAX
-            ) from None
+            message = f"invalid JSON ({error}). Each line must hold one whole object."
+            raise BadRowError(message, INVALID_SYNTAX) from None
 
 
 class FloatLiteral(float):
-    """A number that remembers how it was written, since an answer of 1.50 is not 1.5."""
+    """Remembers how a number was written, since an answer of 1.50 is not 1.5."""
 
-    text: str
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        number = cls(text)
-        number.text = text
-        return number
+    def __init__(self, text: str) -> None:
+        self.text = text
 
 
-_DECODER = json.JSONDecoder(parse_float=FloatLiteral.parse)
+_DECODER = json.JSONDecoder(parse_float=FloatLiteral)
 
 
 def decode_json(text: str) -> Any:
-    """Like `json.loads`, with a short ValueError for bad syntax and a limit on nesting."""
+    """Works like `json.loads`, but limits nesting and raises a short ValueError."""
     too_deep = f"nested more than {MAX_NESTING} levels deep"
     try:
         value = _DECODER.decode(text)

@@ -37,16 +37,16 @@ def as_text(value: object, what: str) -> str:
 
 
 def as_object(value: object, what: str) -> Json:
-    if is_missing(value) or (value := unquoted(value, what)) is None:
+    if is_missing(value) or (value := decode_nested(value, what)) is None:
         return {}
     if not isinstance(value, dict):
         raise BadRowError(f"{what} is {kind_of(value)}. It must be an object.")
-    as_text(json.dumps(value, ensure_ascii=False), what)
+    as_text(json.dumps(value, ensure_ascii=False), what)  # This refuses lone surrogates.
     return value
 
 
 def as_list(value: object, what: str) -> list[Any]:
-    if is_missing(value) or (value := unquoted(value, what)) is None:
+    if is_missing(value) or (value := decode_nested(value, what)) is None:
         return []
     if not isinstance(value, list):
         raise BadRowError(f"{what} is {kind_of(value)}. It must be a list.")
@@ -54,25 +54,23 @@ def as_list(value: object, what: str) -> list[Any]:
 
 
 def as_objects(value: object, what: str) -> tuple[Json, ...]:
-    value = [] if is_missing(value) else unquoted(value, what)
+    value = [] if is_missing(value) else decode_nested(value, what)
     if isinstance(value, dict):
         # Hugging Face's data sets keep a list of objects as an object of lists.
-        by_column = value and all(isinstance(column, list) for column in value.values())
-        value = (
-            [dict(zip(value, items, strict=False)) for items in zip(*value.values(), strict=False)]
-            if by_column
-            else [value]
-        )
+        if value and all(isinstance(column, list) for column in value.values()):
+            value = [dict(zip(value, items, strict=False)) for items in zip(*value.values(), strict=False)]
+        else:
+            value = [value]
     items = []
     for number, item in enumerate(as_list(value, what), start=1):
         is_json = isinstance(item, str) and item.lstrip().startswith("{")
-        items.append(unquoted(item, f"item {number} of {what}") if is_json else item)
+        items.append(decode_nested(item, f"item {number} of {what}") if is_json else item)
         if not isinstance(items[-1], dict):
             raise BadRowError(f"item {number} of {what} is {kind_of(item)}. It must be an object.")
     return tuple(items)
 
 
-def unquoted(value: object, what: str) -> Any:
+def decode_nested(value: object, what: str) -> Any:
     """Exporters often keep a nested value as a string: of JSON, or from pandas, of Python's own notation."""
     if not isinstance(value, str):
         return value

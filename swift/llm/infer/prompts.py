@@ -173,7 +173,7 @@ class Prompter:
 def _default_sampling(
     settings: PromptSettings, source: ModelSource, preprocessor: Preprocessor, template: ChatTemplate, context: int
 ) -> Sampling:
-    own = generation_config(source.folder, preprocessor.config, preprocessor.tokenizer, template.stops.tokens)
+    own, _ = generation_config(source.folder, preprocessor.config, preprocessor.tokenizer, template.stops.tokens)
     ends = ends if isinstance(ends := own.get("eos_token_id", []), list) else [ends]
 
     def setting(name: str, usual: float) -> Any:

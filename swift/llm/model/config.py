@@ -1,4 +1,4 @@
-"""Facts read from a model's config. Importing this loads neither torch nor transformers."""
+"""Answers questions about a model from its config. Importing this loads neither torch nor transformers."""
 
 import logging
 from typing import Any
@@ -9,7 +9,7 @@ logger = logging.getLogger(__name__)
 
 
 def context_length(config: Any) -> int | None:
-    """The longest sequence that the model was built for, where its config says."""
+    """Returns the longest sequence that the model was built for, or None if its config does not say."""
     text = config.get_text_config(decoder=True)
     for name in ("max_position_embeddings", "max_seq_len", "seq_length"):
         if isinstance(limit := getattr(text, name, None), int) and limit > 0:
@@ -19,7 +19,7 @@ def context_length(config: Any) -> int | None:
 
 
 def kv_cache_bytes_per_token(config: Any, width: int) -> int:
-    """Of keys and values, at `width` bytes a number."""
+    """Counts keys and values in all layers, at `width` bytes per number."""
     text = config.get_text_config(decoder=True)
     hidden, heads = getattr(text, "hidden_size", 4096), getattr(text, "num_attention_heads", 1)
     size = (getattr(text, "num_key_value_heads", None) or heads) * (getattr(text, "head_dim", None) or hidden // heads)
@@ -36,7 +36,7 @@ def is_multimodal(config: Any) -> bool:
 
 
 def quantized_by(config: Any) -> str | None:
-    """The method by which the weights stay quantized in training. MXFP4 is dequantized, and so gives None."""
+    """Names the method by which weights stay quantized in training. MXFP4 is dequantized, and so gives None."""
     return None if is_mxfp4(config) else _stored_as(config)
 
 
@@ -77,11 +77,9 @@ def usable_attention(wanted: Attention | None, on_gpu: bool) -> Attention | None
     """FlashAttention changes speed and not results, so its absence does not stop a job."""
     from transformers import utils
 
-    if (
-        wanted
-        and wanted.startswith("flash")
-        and not (on_gpu and getattr(utils, f"is_flash_attn_{wanted[-1]}_available")())
-    ):
-        logger.warning("--attn_impl %s is not available here, so torch's own attention kernel is used.", wanted)
-        return None
-    return wanted
+    if not wanted or not wanted.startswith("flash"):
+        return wanted
+    if on_gpu and getattr(utils, f"is_flash_attn_{wanted[-1]}_available")():
+        return wanted
+    logger.warning("--attn_impl %s is not available here, so torch's own attention kernel is used.", wanted)
+    return None

@@ -1,4 +1,4 @@
-"""Mixtures of experts. Which experts a rank's tokens choose must not change what the ranks send each other."""
+"""Keeps the ranks' collectives the same in a mixture of experts, whichever experts their tokens are routed to."""
 
 from typing import Any
 
@@ -6,14 +6,14 @@ import torch
 
 
 def expert_blocks(module: torch.nn.Module) -> list[torch.nn.Module]:
-    """The outermost modules that choose among experts."""
+    """Returns the outermost modules that route tokens to experts."""
     if _routes(module):
         return [module]
     return [block for child in module.children() for block in expert_blocks(child)]
 
 
 def _routes(module: torch.nn.Module) -> bool:
-    """It has a child called experts, or a list of modules beside a layer with one output for each."""
+    """Looks for a child called experts, or for a list of modules beside a layer with one output for each."""
     children = dict(module.named_children())
     if any(name.endswith("experts") for name in children):
         return True
@@ -46,12 +46,12 @@ def _tied(hidden: torch.Tensor, weights: list[torch.nn.Parameter]) -> Any:
 
 
 class _Tie(torch.autograd.Function):
-    """The identity, which also depends on the weights with a gradient of zero."""
+    """Acts as the identity, but also gives the weights a gradient of zero."""
 
     @staticmethod
     def forward(ctx: Any, hidden: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
         ctx.zeros = [weight.new_zeros(()).expand(weight.shape) for weight in weights]
-        return hidden.clone()  # Not a view, which a block that scales its input in place would break.
+        return hidden.clone()  # A view would break in a block that scales its input in place.
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, ...]:

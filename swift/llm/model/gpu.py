@@ -1,4 +1,4 @@
-"""What a GPU can run: which kernels the installed torch has for it, and whether it computes in bfloat16."""
+"""Checks that the installed torch has kernels for a GPU, and whether that GPU computes in bfloat16."""
 
 import logging
 import re
@@ -14,7 +14,7 @@ _FIRST_WITH_BFLOAT16 = (8, 0)
 
 
 def capability_of(device: torch.device) -> tuple[int, int] | None:
-    """The compute capability, or None unless the device is an NVIDIA GPU that this process can see."""
+    """Returns the compute capability, or None unless the device is a visible NVIDIA GPU."""
     if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
         return None
     return torch.cuda.get_device_capability(device)
@@ -28,7 +28,7 @@ def has_kernels(capability: tuple[int, int], architectures: Sequence[str]) -> bo
     """Machine code runs on later GPUs of its own generation, and PTX on all later ones."""
     for name in architectures:
         if not (found := re.fullmatch(r"(sm|compute)_(\d+)(\d)([a-z]?)", name)):
-            return True  # A build that cannot be judged is given its chance.
+            return True  # An architecture with an unknown name is assumed to work.
         built_for = int(found[2]), int(found[3])
         if found[4] == "a":
             runs = built_for == capability

@@ -1,4 +1,4 @@
-"""Gradient checkpointing on some of a model's layers."""
+"""Turns gradient checkpointing on for some of a model's layers."""
 
 import logging
 from typing import Any
@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 def enable_gradient_checkpointing(
     model: Any, layers: list[torch.nn.Module], count: int, towers: bool | None = None
 ) -> None:
-    """Turns gradient checkpointing on for the first `count` of the layers, and unless told, with any for the towers."""
+    """Checkpoints the first `count` layers, and the vision towers unless `towers` is False."""
     if not count and not towers:
         return
     if not model.supports_gradient_checkpointing:
@@ -22,7 +22,7 @@ def enable_gradient_checkpointing(
     # The method was renamed in the range of transformers that we support.
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
-    model.disable_input_require_grads()  # only the reentrant kind needs a gradient for the embeddings
+    model.disable_input_require_grads()  # Only reentrant checkpointing needs a gradient for the embeddings.
     in_towers = [layer for layer in layers_of(model) if layer not in layers]
     for layer in layers[count:] + (in_towers if towers is False else []):
         layer.gradient_checkpointing = False  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""Sizes of parameters that may be sharded. They come from metadata, so no rank waits for another."""
+"""Measures parameters that may be sharded. Only metadata is read, so no rank waits for another."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import torch
 
 
 def full_shape(parameter: torch.Tensor) -> tuple[int, ...]:
-    if packed := getattr(parameter, "quant_state", None):  # In 4 bits.
+    if packed := getattr(parameter, "quant_state", None):  # bitsandbytes packs a 4-bit weight into another shape.
         return tuple(packed.shape)
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 

@@ -13,17 +13,17 @@ _PROJECTOR = re.compile("merger|projector|connector")
 
 
 def base_of(model: Any) -> Any:
-    """The transformers model, without PEFT's wrapper."""
+    """Returns the transformers model without PEFT's wrapper."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def has_device_map(model: Any) -> bool:
-    """Its layers lie on several devices, between which accelerate's hooks move the tensors."""
+    """Tells whether the layers lie on several devices, between which accelerate's hooks move tensors."""
     return hasattr(base_of(model), "_hf_hook")
 
 
 def parts_of(model: Any) -> dict[torch.nn.Module | torch.Tensor, ModelPart]:
-    """The part that each module and parameter belongs to. A text model is all `llm`."""
+    """Maps each module and parameter to its part of the model. A text model is all `llm`."""
     parts: dict[torch.nn.Module | torch.Tensor, ModelPart] = {}
 
     def assign(module: torch.nn.Module, part: ModelPart) -> None:
@@ -46,14 +46,14 @@ def parts_of(model: Any) -> dict[torch.nn.Module | torch.Tensor, ModelPart]:
 
 
 def _towers(base: Any) -> list[torch.nn.Module]:
-    """The models inside that take no tokens."""
+    """Finds the submodels that take no tokens."""
     embedding = base.get_input_embeddings()
     models = [base.get_encoder("image"), *(module for module in base.modules() if isinstance(module, PreTrainedModel))]
     return [model for model in dict.fromkeys(models) if all(module is not embedding for module in model.modules())]
 
 
 def layers_of(base: Any) -> list[torch.nn.Module]:
-    """The repeated blocks of the language model and of the towers, none inside another."""
+    """Returns the outermost repeated blocks of the language model and of the towers."""
     names = {name for module in base.modules() for name in getattr(module, "_no_split_modules", None) or ()}
 
     def find(module: torch.nn.Module, in_list: bool) -> list[torch.nn.Module]:

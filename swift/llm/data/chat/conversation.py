@@ -1,4 +1,4 @@
-"""Rows -> conversations. Whatever would change what is learned is kept or refused, never passed over."""
+"""Parses a row into a conversation. Whatever would change what is learned is kept or refused, never ignored."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,10 +14,10 @@ __all__ = ["Conversation", "Json", "Message", "ParseOptions", "parse_conversatio
 _MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
-_SWITCH_KEYS = ("loss", "weight", "loss_scale")
-_INTERPRETED_KEYS = frozenset({"role", "content", "tool_calls", *_SWITCH_KEYS, *_REASONING_KEYS})
+_LOSS_KEYS = ("loss", "weight", "loss_scale")
+_INTERPRETED_KEYS = frozenset({"role", "content", "tool_calls", *_LOSS_KEYS, *_REASONING_KEYS})
 _GROUNDING_TAGS = ("<ref-object>", "<bbox>")
-_WORDS = {"true": True, "false": False, "1": True, "0": False}
+_BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
 
 @dataclass(frozen=True)
@@ -28,16 +28,16 @@ class Message:
     reasoning: str = ""
     tool_calls: tuple[Json, ...] = ()
     extras: Json = field(default_factory=dict)
-    """Keys such as `name` and `tool_call_id`, which mean something only to the template."""
+    """These are keys such as `name` and `tool_call_id`, which only the chat template reads."""
     media: tuple[Media, ...] = ()
-    """What the marks in `content` stand for."""
+    """These are the images and videos that the marks in `content` stand for."""
     untrained_parts: frozenset[int] = frozenset()
-    """The parts of a trained answer that are not: 0 for its text, and its tool calls from 1."""
+    """These parts of a trained answer get no loss. Part 0 is its text, and its tool calls count from 1."""
     part_ends: tuple[int, ...] = ()
-    """Where the parts but the last end in `content`, once the calls have been written into it."""
+    """Once tool calls are written into `content`, these are the offsets at which all parts but the last end."""
 
     def first_parts(self) -> list["Message"]:
-        """The answer with no tool call, with one, and so on up to all but the last."""
+        """Returns the answer with no tool call, with one, and so on up to all but the last."""
         by_calls = [replace(self, tool_calls=self.tool_calls[:count]) for count in range(len(self.tool_calls))]
         return by_calls or [replace(self, content=self.content[:end]) for end in self.part_ends]
 
@@ -72,10 +72,9 @@ def parse_conversation(
     options = options or ParseOptions()
     row = named_columns(row, options.columns)
     items = layouts.messages_of(row, options.needs_question, options.needs_answer)
-    last_answer = max(
-        (index for index, item in enumerate(items) if item["role"] in ("assistant", "tool_call")), default=0
-    )
-    last_question = max((index for index, item in enumerate(items[:last_answer]) if item["role"] == "user"), default=0)
+    roles = [item["role"] for item in items]
+    last_answer = max((index for index, role in enumerate(roles) if role in ("assistant", "tool_call")), default=0)
+    last_question = max((index for index, role in enumerate(roles[:last_answer]) if role == "user"), default=0)
     messages: list[Message] = []
     for index, item in enumerate(items):
         message = _message(item, f"message {index + 1}", trains=not options.last_round_only or index >= last_question)
@@ -92,9 +91,8 @@ def parse_conversation(
         messages.insert(0, Message("system", system))
     tools = as_objects(row.get(layouts.first_of(row, ("tools", "functions")) or ""), '"tools"')
     variables = as_object(row.get("chat_template_kwargs"), '"chat_template_kwargs"')
-    return Conversation(
-        tuple(messages), tuple(map(_tool, tools)), variables, is_plain_text, (*layouts.unused_columns(row),)
-    )
+    unused = tuple(layouts.unused_columns(row))
+    return Conversation(tuple(messages), tuple(map(_tool, tools)), variables, is_plain_text, unused)
 
 
 def _refuse_grounding(messages: list[Message], row: Json) -> None:
@@ -115,24 +113,25 @@ def _with_media(messages: list[Message], row: Json) -> list[Message]:
     given = media_references.from_columns(row)
     if not any(given.values()) and not any(message.media for message in messages):
         return messages
-    asking = {index: message for index, message in enumerate(messages) if message.role != "assistant"}
-    first = next((index for index, message in asking.items() if message.role == "user"), None)
+    prompts = {index: message for index, message in enumerate(messages) if message.role != "assistant"}
+    first = next((index for index, message in prompts.items() if message.role == "user"), None)
     for kind, items in reversed(given.items()):
         # As in ms-swift, media that have no tags at all open the first user message.
-        untagged = not any(f"<{kind}>" in m.content or Media(kind) in m.media for m in asking.values())
+        untagged = not any(f"<{kind}>" in m.content or Media(kind) in m.media for m in prompts.values())
         if untagged and first is not None:
-            asking[first] = replace(asking[first], content=f"<{kind}>" * len(items) + asking[first].content)
-    placed = media_references.place([(message.content, message.media) for message in asking.values()], given)
-    for index, (content, shown) in zip(list(asking), placed, strict=True):
-        asking[index] = replace(asking[index], content=content, media=shown)
-    return [asking.get(index, message) for index, message in enumerate(messages)]
+            prompts[first] = replace(prompts[first], content=f"<{kind}>" * len(items) + prompts[first].content)
+    placed = media_references.place([(message.content, message.media) for message in prompts.values()], given)
+    for index, (content, media) in zip(list(prompts), placed, strict=True):
+        prompts[index] = replace(prompts[index], content=content, media=media)
+    return [prompts.get(index, message) for index, message in enumerate(messages)]
 
 
 def _message(item: Json, where: str, trains: bool) -> Message:
     if item["role"] == "tool_call":
         item = {**item, "role": "assistant", "content": None, "tool_calls": item.get("content")}
     role = item["role"]
-    _refuse_media(item, where)
+    if key := next((key for key, value in item.items() if value and key.lower() in _MEDIA_KEYS), None):
+        raise BadRowError(f'{where} has "{key}". Make that a column of the row, or a part of "content".')
     reasoning = next((as_text(item[key], f'"{key}" of {where}') for key in _REASONING_KEYS if item.get(key)), "")
     calls = as_objects(item.get("tool_calls"), f'"tool_calls" of {where}')
     trained = _trained(item, where, default=role == "assistant" and trains)
@@ -144,39 +143,41 @@ def _message(item: Json, where: str, trains: bool) -> Message:
     if item.get("content") is None and not calls and not reasoning:
         raise BadRowError(f'{where} has no "content". Give it its text.')
     extras = {key: value for key, value in item.items() if key not in _INTERPRETED_KEYS and value is not None}
-    content, shown = _content(item.get("content"), where)
-    if shown and role == "assistant":
-        raise BadRowError(f"{where} is an answer with a part of type {shown[0].kind!r}. Answers can hold only text.")
+    content, media = _content(item.get("content"), where)
+    if media and role == "assistant":
+        raise BadRowError(f"{where} is an answer with a part of type {media[0].kind!r}. Answers can hold only text.")
     tool_calls = tuple(_tool_call(call, where) for call in calls)
-    message = Message(role, content, trained, reasoning, tool_calls, as_object(extras, where), shown)
-    return _with_switches(message, [trained, *(_trained(call, where, trained) for call in calls)]) if calls else message
+    message = Message(role, content, trained, reasoning, tool_calls, as_object(extras, where), media)
+    return (
+        _with_loss_mask(message, [trained, *(_trained(call, where, trained) for call in calls)]) if calls else message
+    )
 
 
 def _joined(answer: Message, calls: Message) -> Message:
-    """ms-swift writes each call as a message of its own, and chat templates want them in the answer."""
-    switches = [*_switches(answer), *_switches(calls)[1:]]
-    return _with_switches(replace(answer, tool_calls=answer.tool_calls + calls.tool_calls), switches)
+    """ms-swift writes each tool call as a message of its own, but chat templates expect them in the answer."""
+    mask = [*_loss_mask(answer), *_loss_mask(calls)[1:]]
+    return _with_loss_mask(replace(answer, tool_calls=answer.tool_calls + calls.tool_calls), mask)
 
 
-def _switches(message: Message) -> list[bool]:
+def _loss_mask(message: Message) -> list[bool]:
     return [message.trained and part not in message.untrained_parts for part in range(len(message.tool_calls) + 1)]
 
 
-def _with_switches(message: Message, switches: list[bool]) -> Message:
+def _with_loss_mask(message: Message, mask: list[bool]) -> Message:
     if not message.content and not message.reasoning:
-        switches[0] = switches[1]
-    untrained_parts = frozenset(part for part, on in enumerate(switches) if not on and any(switches))
-    return replace(message, trained=any(switches), untrained_parts=untrained_parts)
+        mask[0] = mask[1]
+    untrained_parts = frozenset(part for part, on in enumerate(mask) if not on and any(mask))
+    return replace(message, trained=any(mask), untrained_parts=untrained_parts)
 
 
 def _content(content: object, where: str) -> tuple[str, tuple[Media, ...]]:
     if not isinstance(content, list):
         return as_text(content, f'"content" of {where}'), ()
-    texts, shown = [], []
+    texts, media = [], []
     for part in content:
         if isinstance(part, dict) and (item := media_references.from_part(part, where)):
             texts.append(MARKS[item.kind])
-            shown.append(item)
+            media.append(item)
             continue
         kind = part.get("type", "text") if isinstance(part, dict) else "text"
         if kind not in ("text", "input_text", "output_text"):
@@ -185,43 +186,34 @@ def _content(content: object, where: str) -> tuple[str, tuple[Media, ...]]:
         if text is None:
             raise BadRowError(f'{where} has a part with no text. Write parts as {{"type": "text", "text": "..."}}.')
         texts.append(as_text(text, f"a part of {where}"))
-    return "".join(texts), tuple(shown)
+    return "".join(texts), tuple(media)
 
 
 def _trained(item: Json, where: str, default: bool) -> bool:
-    """ms-swift's `loss` and `loss_scale` and OpenAI's `weight` all switch a message off."""
-    switches = {
-        key: _WORDS.get(str(item[key]).lower(), item[key]) for key in _SWITCH_KEYS if not is_missing(item.get(key))
-    }
-    for key, value in switches.items():
+    """ms-swift's `loss` and `loss_scale`, and OpenAI's `weight`, all turn a message's loss off."""
+    keys = [key for key in _LOSS_KEYS if not is_missing(item.get(key))]
+    given = {key: _BOOLEANS.get(str(item[key]).lower(), item[key]) for key in keys}
+    for key, value in given.items():
         if value not in (True, False):
             raise BadRowError(f'"{key}" of {where} is {quote(value)}. Use true or false, or 1 or 0.')
-    return all(switches.values()) if switches else default
+    return all(given.values()) if given else default
 
 
 def _tool_call(call: Json, where: str) -> Json:
-    """OpenAI's form, but with arguments as an object, which is what chat templates expect."""
+    """Returns OpenAI's form, but with the arguments as an object, as chat templates expect."""
     function = call.get("function") or call
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRowError(
-            f'a tool call of {where} has no name. Write {{"function": {{"name": ..., "arguments": ...}}}}.'
-        )
+        raise BadRowError(f'a tool call of {where} has no name. Write {{"name": ..., "arguments": ...}}.')
     given = next(filter(None, map(function.get, _ARGUMENT_KEYS)), None)
     arguments = as_object(given, f'"arguments" of a tool call of {where}')
-    read = ("name", *_ARGUMENT_KEYS, *_SWITCH_KEYS)
+    read = ("name", *_ARGUMENT_KEYS, *_LOSS_KEYS)
     rest = {key: value for key, value in call.items() if key not in read and value is not None}
     return {"type": "function", **rest, "function": {"name": function["name"], "arguments": arguments}}
 
 
 def _tool(tool: Json) -> Json:
-    """A bare function gets OpenAI's wrapping."""
+    """Wraps a bare function in OpenAI's form."""
     if "function" in tool or "name" not in tool:
         return tool
     function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items() if key != "type"}
     return {"type": "function", "function": function}
-
-
-def _refuse_media(item: Json, where: str) -> None:
-    for key, value in item.items():
-        if value and key.lower() in _MEDIA_KEYS:
-            raise BadRowError(f'{where} has "{key}". Make that a column of the row, or a part of "content".')

@@ -1,4 +1,4 @@
-"""Marked text -> tokens and labels, and back again for display."""
+"""Turns labeled text into tokens and labels, and back again for display."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _SEPARATOR = "\ue000"
 
 
 def tokenize(labeled_texts: list[LabeledText], tokenizer: PreTrainedTokenizerBase) -> list[Sequence]:
-    """Tokenizes each passage whole, but for the answer after a cut.
+    """Tokenizes each text whole, unless it has a `cut`, after which the answer is tokenized alone.
 
     The template has already written every special token, so the tokenizer adds none.
     """
@@ -57,7 +57,7 @@ def tokenize(labeled_texts: list[LabeledText], tokenizer: PreTrainedTokenizerBas
 
 
 def truncate(sequence: Sequence, max_length: int, side: str) -> Sequence | None:
-    """Cuts tokens from the `left` or the `right` until `max_length` remain. None if that would reach an image."""
+    """Cuts tokens from one side until `max_length` remain. Returns None if the cut would reach an image."""
     excess, size = max(0, len(sequence) - max_length), len(sequence.ids)
     start, stop = (excess, size) if side == "left" else (0, size - excess)
     trained = sequence.trained & (np.arange(size) > start) & (np.arange(size) < stop)
@@ -70,20 +70,16 @@ def truncate(sequence: Sequence, max_length: int, side: str) -> Sequence | None:
 
 
 def split(sequence: Sequence, max_length: int) -> list[Sequence] | None:
-    """Pieces of at most `max_length`. None if the sequence has images."""
+    """Splits a sequence into pieces of at most `max_length` tokens. Returns None if it has images."""
     if sequence.attachment:
         return None
-    starts = range(0, len(sequence), max_length)
-    pieces = [
-        Sequence(sequence.ids[at : at + max_length], sequence.trained[at : at + max_length].copy()) for at in starts
-    ]
-    for piece in pieces:
-        piece.trained[0] = False
-    return pieces
+    trained, starts = sequence.trained.copy(), range(0, len(sequence), max_length)
+    trained[::max_length] = False
+    return [Sequence(sequence.ids[at : at + max_length], trained[at : at + max_length]) for at in starts]
 
 
 def marked_pieces(row: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str, bool]]:
-    """The row's text in pieces, each with whether it is trained. Sequences follow one another."""
+    """Decodes a row into pieces of text, each with whether it is trained."""
 
     def decode(ids: list[int]) -> str:
         return str(tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
@@ -94,7 +90,7 @@ def marked_pieces(row: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[st
         whole = decode(ids)
         for trained, run in groupby(sequence.trained.tolist()):
             stop += len(list(run))
-            # Decoded from the start, because SentencePiece drops the space that opens a piece, and a token may end
+            # Decoding starts at the first token, because SentencePiece drops a leading space, and a token may end
             # in the middle of a character.
             end = len(whole) if stop == len(ids) else max(shown, shared_length(decode(ids[:stop]), whole))
             pieces.append((whole[shown:end], trained))
@@ -114,7 +110,7 @@ def _after_cut(
 
 
 def _by_offsets(span: tuple[int, int], ids: list[int], offsets: list[tuple[int, int]], greedy: Set[int]) -> slice:
-    """The tokens that hold any character of the span."""
+    """Finds the tokens that hold any character of the span."""
     start, stop = span
     first = bisect_right(offsets, start, key=itemgetter(1))
     # A marker that swallows the white space after it, as Phi's do, is still part of the prompt.
@@ -124,6 +120,6 @@ def _by_offsets(span: tuple[int, int], ids: list[int], offsets: list[tuple[int, 
 
 
 def _by_prefixes(span: tuple[int, int], ids: list[int], text: str, tokenizer: PreTrainedTokenizerBase) -> slice:
-    """The same for tokenizers written in Python, which give no offsets."""
+    """Finds a span's tokens for a tokenizer that gives no offsets."""
     before, through = (tokenizer.encode(text[:edge], add_special_tokens=False, verbose=False) for edge in span)
     return slice(shared_length(before, ids), len(through))

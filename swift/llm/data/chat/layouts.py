@@ -1,11 +1,11 @@
-"""The layouts that rows come in -> one list of messages in OpenAI's form."""
+"""Converts each data set layout (ShareGPT, Alpaca, TRL, Anthropic and others) to OpenAI's list of messages."""
 
 import json
 from collections.abc import Iterator
 from typing import Any
 
 from swift.llm.data import columns
-from swift.llm.data.bad_rows import BadRowError, quote
+from swift.llm.data.bad_rows import UNKNOWN_COLUMNS, BadRowError, quote
 from swift.llm.data.values import Json, as_list, as_objects, as_text, is_missing
 
 _ROLES = {
@@ -15,7 +15,7 @@ _ROLES = {
     **dict.fromkeys(("tool_call", "function_call"), "tool_call"),
     **dict.fromkeys(("tool", "tool_response", "function", "function_response", "observation", "observations"), "tool"),
 }
-_VAGUE = ("text", "content")
+_GENERIC = ("text", "content")
 _KEYS = {"from": "role", "value": "content"}
 _PAIRS = (("human", "assistant"), ("user", "assistant"), ("human", "gpt"), ("query", "response"), ("input", "output"))
 
@@ -25,25 +25,25 @@ def first_of(row: Json, names: tuple[str, ...]) -> str | None:
 
 
 def is_plain_text(row: Json) -> bool:
-    """A document for pre-training, and no chat."""
+    """Tells whether the row is a document for pre-training rather than a chat."""
     asks = any(name in row for name in (*columns.QUERY, "history")) or first_of(row, columns.CHAT)
-    return not asks and _answer_column(row) in _VAGUE
+    return not asks and _answer_column(row) in _GENERIC
 
 
 def unused_columns(row: Json) -> list[str]:
-    """Those that look like part of the question, and are not read."""
+    """Returns the columns that look like part of the question but are not read."""
     query = first_of(row, columns.QUERY)
     if first_of(row, columns.CHAT):
-        return ["history"] * (not is_missing(row.get("history")))
+        return [] if is_missing(row.get("history")) else ["history"]
     read = (query, "input") if query == "instruction" else (query,)
     others = (name for name in (*columns.QUERY, "context") if name not in read and not is_missing(row.get(name)))
     return [name for name in others if query and row[name] != row[query]]
 
 
 def _answer_column(row: Json) -> str | None:
-    """An empty answer is not made up for by a column that may hold anything."""
-    clear = tuple(name for name in columns.RESPONSE if name not in _VAGUE)
-    return first_of(row, clear if row.keys() & {*clear} else _VAGUE)
+    """A generic column such as `text` never stands in for an answer column that is empty."""
+    clear = tuple(name for name in columns.RESPONSE if name not in _GENERIC)
+    return first_of(row, clear if row.keys() & {*clear} else _GENERIC)
 
 
 def messages_of(row: Json, needs_question: bool = True, needs_answer: bool = True) -> list[Json]:
@@ -52,13 +52,12 @@ def messages_of(row: Json, needs_question: bool = True, needs_answer: bool = Tru
         items = enumerate(as_objects(row[chat], f'"{chat}"'), start=1)
         return [message for number, item in items for message in _from_item(item, f"message {number}")]
     query, response = first_of(row, columns.QUERY), _answer_column(row)
-    if query is None and not needs_answer and (query := first_of(row, _VAGUE)) == response:
+    if query is None and not needs_answer and (query := first_of(row, _GENERIC)) == response:
         response = None
-    if query and _are_messages(row[query]):  # TRL's form.
+    if query and _are_messages(row[query]):  # TRL keeps lists of messages in `prompt` and `completion`.
         turns = [*row[query], *(row[response] if response and _are_messages(row[response]) else [])]
-        turns += (
-            [{"role": "assistant", "content": row[response]}] if response and isinstance(row[response], str) else []
-        )
+        if response and isinstance(row[response], str):
+            turns.append({"role": "assistant", "content": row[response]})
         return messages_of({"messages": turns})
     lacks_question = query is None and not row.keys() & {"image", "images", "video", "videos"} and needs_question
     for lacks, names, what in (
@@ -68,7 +67,7 @@ def messages_of(row: Json, needs_question: bool = True, needs_answer: bool = Tru
         if lacks and (empty := next((name for name in names if name in row), None)):
             raise BadRowError(f'the {what} in "{empty}" is empty. Fill it in, or remove the row.')
         if lacks:
-            raise columns.unknown_layout(row, what)
+            raise BadRowError(f"the row has no {what}. {columns.found_and_expected(list(row))}", UNKNOWN_COLUMNS)
     messages = [message for turn in as_list(row.get("history"), '"history"') for message in _from_history(turn)]
     if query or (needs_question and not is_plain_text(row)):
         messages.append({"role": "user", "content": _question(row, query)})
@@ -81,7 +80,7 @@ def _question(row: Json, query: str | None) -> str:
 
 
 def _answer(row: Json, name: str) -> str:
-    """Of several right answers, the first."""
+    """Takes the first where there are several correct answers."""
     value = row[name]
     return as_text(value[0] if isinstance(value, list) and name in ("answers", "targets") else value, f'"{name}"')
 

@@ -22,7 +22,8 @@ def check_media(conversation: Conversation, vision: MediaProcessor | None) -> No
     taken = vision.placeholders if vision else {}
     for message in conversation.messages:
         if refused := [item.kind for item in message.media if item.kind not in taken]:
-            raise BadRowError(f"the row has a{'n' * (refused[0] == 'image')} {refused[0]}, and --model takes none.")
+            article = "an" if refused[0] == "image" else "a"
+            raise BadRowError(f"the row has {article} {refused[0]}, and --model takes none.")
         if message.role != "assistant" and (tag := TAG.search(message.content)) and tag[1] in taken:
             raise BadRowError(f'the messages have a {tag[0]} tag, and the row has no "{tag[1]}s". Add or remove one.')
 

@@ -1,4 +1,4 @@
-"""Small chats, from whose renderings a template's habits are learned."""
+"""Small probe chats show how a chat template behaves when they are rendered."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,9 +19,9 @@ RESULT = Message("tool", "ProbeResult", extras={"name": "probe_call", "tool_call
 
 class ProbeRenderer(Protocol):
     def __call__(self, *messages: Message, prompt: bool = False, tools: Sequence[Json] = (), **options: object) -> str:
-        """A rendering, or nothing where the template refuses."""
+        """Renders the messages, or returns an empty string if the template refuses them."""
 
 
 def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
-    """How far two renderings agree, in characters or in tokens."""
+    """Returns the length of the common prefix, in characters or in tokens."""
     return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

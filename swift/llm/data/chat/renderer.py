@@ -1,4 +1,4 @@
-"""How a conversation is written out, and what is trained of it, by the flags."""
+"""Renders a conversation as the flags ask: through the chat template or as raw text, with its trained spans."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Renderer:
         return list(map(_without_empty_think, labeled_texts)) if self.skips_empty_think else labeled_texts
 
     def prompt(self, conversation: Conversation) -> LabeledText:
-        """The text that an answer to the conversation would follow in training."""
+        """Renders the text that an answer to the conversation would follow in training."""
         if form := self.tool_format_for(conversation):
             conversation = form.apply(conversation)
         if self.raw:
@@ -58,10 +58,8 @@ class Renderer:
         return self.tool_format or (tool_formats.HERMES if lacks or self.raw else None)
 
     def notices(self, conversation: Conversation) -> list[str]:
-        notices = [
-            f'The column "{name}" is not read, since another one gives the question.'
-            for name in conversation.unused_columns
-        ]
+        unused = conversation.unused_columns
+        notices = [f'The column "{name}" is not read, since another one gives the question.' for name in unused]
         if self.raw:
             return notices
         if conversation.is_plain_text:

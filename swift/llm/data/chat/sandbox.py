@@ -1,4 +1,4 @@
-"""A chat template is a stranger's program. transformers runs it in Jinja's sandbox, which sets no limit on time."""
+"""Limits a chat template's run time. It is untrusted code, and Jinja's sandbox sets no such limit."""
 
 import signal
 import threading
@@ -15,10 +15,10 @@ TEMPLATE_SECONDS = 10.0
 
 @contextmanager
 def sandboxed() -> Iterator[None]:
-    """Faults of the template itself stop the job, since they are no row's."""
+    """An error in the template itself stops the job, since no row is to blame for it."""
     timed = threading.current_thread() is threading.main_thread()
     if timed:
-        # Processor time, so that neither a busy machine nor another user of SIGALRM interferes.
+        # The timer counts CPU time, so that neither a busy machine nor another user of SIGALRM interferes.
         earlier = signal.signal(signal.SIGVTALRM, _too_slow)
         signal.setitimer(signal.ITIMER_VIRTUAL, TEMPLATE_SECONDS)
     try:

@@ -1,4 +1,4 @@
-"""Fills in the model's name and author where rows leave room for them, as ms-swift's self-cognition data does."""
+"""Fills in the {{NAME}} and {{AUTHOR}} placeholders of ms-swift's self-cognition data."""
 
 import re
 from dataclasses import dataclass, replace
@@ -11,13 +11,13 @@ _CHINESE = re.compile("[\u4e00-\u9fff]")
 
 @dataclass(frozen=True)
 class SelfCognition:
-    """Each has its Chinese form first and its English form last."""
+    """Each field lists the Chinese form first and the English form last."""
 
     model_name: tuple[str, ...] = ()
     model_author: tuple[str, ...] = ()
 
     def fill(self, conversation: Conversation) -> tuple[Conversation, set[str]]:
-        """Also returns the flags that the row has a placeholder for."""
+        """Returns the filled conversation, and the flags that it has a placeholder for."""
         texts = "".join(message.content for message in conversation.messages)
         wanted = {mark: flag for mark, flag in _PLACEHOLDERS.items() if mark in texts}
         for mark, flag in wanted.items():

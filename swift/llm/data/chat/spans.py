@@ -1,7 +1,4 @@
-"""Conversations -> text, with the characters to train marked.
-
-Each answer is left in exactly the context that it will have at inference.
-"""
+"""Renders a conversation and finds its trained spans. Each answer keeps the context it will have at inference."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -13,25 +10,25 @@ from swift.llm.data.chat.turns import Turn, check_answer, check_prompt, render_t
 from swift.llm.data.media_references import Media
 
 _SHORT_HISTORY = 16  # Up to this many messages, rendering all of them again for each answer is cheap.
-_LEAST_GROWTH, _MOST_GROWTH = 1.1, 1.5  # Tokens are counted again only when the text has grown by such a factor.
+_MIN_GROWTH, _MAX_GROWTH = 1.1, 1.5  # Tokens are counted again only when the text has grown by such a factor.
 
 
 @dataclass(frozen=True)
 class LabeledText:
-    """The text of one sequence, and its trained parts as ranges of characters."""
+    """Holds the text of one sequence, and its trained spans as ranges of characters."""
 
     text: str
     spans: tuple[tuple[int, int], ...]
     media: tuple[Media, ...] = ()
     cut: int | None = None
-    """Where the last prompt ends, if a token would reach across that place. Each side is then tokenized alone."""
+    """If a token would merge across the end of the last prompt, the text is tokenized in two parts, cut here."""
     variables: tuple[Json, ...] = ()
-    """The template variables of each of its answers."""
+    """These are the template variables of each of its answers."""
 
 
 @dataclass(frozen=True)
 class Truncation:
-    """What will become of tokens past --max_length. Text that is sure to be lost is not rendered."""
+    """Describes what happens past --max_length, so that text which is sure to be lost is not rendered."""
 
     tokens: int
     strategy: str
@@ -44,7 +41,7 @@ class TooLongError(Exception):
 
 @dataclass
 class _Draft:
-    """The passage that answers are being added to."""
+    """Collects the answers that share one sequence."""
 
     turn: Turn
     index: int
@@ -59,79 +56,71 @@ class _StitchError(Exception):
 
 
 def label_conversation(
-    conversation: Conversation, template: ChatTemplate, with_prompts: bool = False, limit: Truncation | None = None
+    conversation: Conversation, template: ChatTemplate, trains_prompts: bool = False, limit: Truncation | None = None
 ) -> list[LabeledText]:
-    """Answers share a passage until the template rewrites the history, as Qwen3's does to drop old reasoning."""
+    """Answers share a sequence until the template rewrites the history, as Qwen3's does to drop reasoning."""
     try:
-        return _Walk(conversation, template, with_prompts, limit, stitches=True).render()
+        return _Labeler(conversation, template, trains_prompts, limit).render(stitches=True)
     except _StitchError:
-        return _Walk(conversation, template, with_prompts, limit, stitches=False).render()
+        return _Labeler(conversation, template, trains_prompts, limit).render(stitches=False)
 
 
-class _Walk:
+class _Labeler:
     """Goes through a conversation's answers in order.
 
     Rendering the whole history for each answer takes quadratic time. So in a long conversation an answer is rendered
-    behind the previous one alone, and stitched to the text so far. One whole rendering then checks each passage.
+    behind the previous one alone, and stitched to the text so far. One whole rendering then checks each sequence.
     """
 
-    def __init__(
-        self,
-        conversation: Conversation,
-        template: ChatTemplate,
-        with_prompts: bool,
-        limit: Truncation | None,
-        stitches: bool,
-    ) -> None:
-        self._conversation, self._template, self._with_prompts = conversation, template, with_prompts
-        self._limit, self._stitches = limit, stitches
-        messages = conversation.messages
+    def __init__(self, chat: Conversation, template: ChatTemplate, trains_prompts: bool, limit: Truncation | None):
+        self._conversation, self._template, self._trains_prompts = chat, template, trains_prompts
+        self._limit, messages = limit, chat.messages
         self._head = next((index for index, message in enumerate(messages) if message.role != "system"), 0)
         self._first = self._head  # Messages between the head and this one lie before a cut on the left.
-        self._questions = [self._head]  # For each message, the last user message before it.
+        self._questions = [self._head]  # This holds the last user message before each message.
         for index, message in enumerate(messages):
             self._questions.append(index if message.role == "user" else self._questions[-1])
         self._next_count = limit.tokens if limit else 0
         self._has_media = any(message.media for message in messages)
 
-    def render(self) -> list[LabeledText]:
+    def render(self, stitches: bool) -> list[LabeledText]:
         messages, labeled_texts = self._conversation.messages, list[LabeledText]()
         answers = [index for index, message in enumerate(messages) if self._is_answer(message)]
         draft: _Draft | None = None
         for index in answers:
-            stitched = self._stitched(draft, index) if draft and self._stitches and index > _SHORT_HISTORY else None
+            stitched = self._stitched(draft, index) if draft and stitches and index > _SHORT_HISTORY else None
             turn, parts = stitched or self._checked(*self._whole(index), draft.index - index if draft else None)
             start = len(turn.prompt)
-            if self._with_prompts:
+            if self._trains_prompts:
                 start = _new_from(turn.prompt, draft.turn.text, messages[draft.index], self._template) if draft else 0
             if draft and draft.cut is None and (stitched or turn.prompt.startswith(draft.turn.text)):
                 draft = replace(draft, turn=turn, index=index, is_stitched=bool(stitched))
             else:
                 labeled_texts += [self._finish(draft)] if draft else []
-                if self._forgets_oldest_rounds(turn, index):
+                if self._skips_oldest_rounds(turn, index):
                     turn, stitched = render_turn(*self._whole(index), self._template), None
                 draft = _Draft(turn, index, bool(stitched))
-            draft.spans += [(start, len(turn.prompt))] if self._with_prompts else []
+            draft.spans += [(start, len(turn.prompt))] if self._trains_prompts else []
             draft.spans += [(len(turn.prompt) + begin, len(turn.prompt) + end) for begin, end in parts]
             draft.variables.append(turn.variables)
             draft.cut = len(turn.prompt) if self._template.merges_across(turn.prompt, turn.answer) else None
-            if index != answers[-1] and self._rest_is_lost(turn, index):
+            if index != answers[-1] and self._rest_is_truncated(turn, index):
                 break
         return [*labeled_texts, self._finish(draft)] if draft else labeled_texts
 
     def _is_answer(self, message: Message) -> bool:
-        return message.trained or (self._with_prompts and message.role == "assistant")
+        return message.trained or (self._trains_prompts and message.role == "assistant")
 
     def _whole(self, index: int) -> tuple[Conversation, int]:
         return self._with(self._conversation.messages[self._first : index + 1])
 
     def _with(self, messages: tuple[Message, ...]) -> tuple[Conversation, int]:
-        """The system prompt and these messages, with the index of the last."""
+        """Returns the system prompt followed by these messages, and the index of the last one."""
         messages = (*self._conversation.messages[: self._head], *messages)
         return replace(self._conversation, messages=messages), len(messages) - 1
 
     def _checked(self, part: Conversation, last: int, previous: int | None) -> tuple[Turn, list[tuple[int, int]]]:
-        """A turn and its trained parts. `previous` is the place of the answer before it, counted from this one."""
+        """Returns a turn and its trained spans. `previous` is the offset from this answer to the one before it."""
         turn = render_turn(part, last, self._template)
         history = Conversation(part.messages[:last], part.tools, turn.variables)
         check_prompt(history, turn.prompt, self._template, start=0 if previous is None else max(0, last + previous))
@@ -139,7 +128,7 @@ class _Walk:
         return turn, trained_parts(part, last, turn.answer, self._template)
 
     def _stitched(self, draft: _Draft, index: int) -> tuple[Turn, list[tuple[int, int]]] | None:
-        """None where the template rewrites the previous answer."""
+        """Appends an answer to the draft's text. Returns None if the template rewrites the previous answer."""
         messages, question = self._conversation.messages, self._questions[draft.index]
         opening = messages[question : question + 1] if question < draft.index else ()
         part, last = self._with((*opening, *messages[draft.index : index + 1]))
@@ -157,8 +146,8 @@ class _Walk:
         media = tuple(item for message in self._conversation.messages[: draft.index] for item in message.media)
         return LabeledText(draft.turn.text, tuple(draft.spans), media, draft.cut, tuple(draft.variables))
 
-    def _rest_is_lost(self, turn: Turn, index: int) -> bool:
-        """Whether all later answers lie past a cut on the right. Raises if the row is to be dropped."""
+    def _rest_is_truncated(self, turn: Turn, index: int) -> bool:
+        """Tells whether right truncation removes all later answers. Raises if the row is to be dropped."""
         limit = self._limit
         if limit is None or limit.strategy == "left" or len(turn.prompt) < self._next_count:
             return False
@@ -166,18 +155,17 @@ class _Walk:
         if limit.strategy == "right" and self._questions[index] != index - 1:
             return False
         if (tokens := limit.count(turn.prompt)) <= limit.tokens:
-            self._next_count = int(
-                len(turn.prompt) * min(_MOST_GROWTH, max(_LEAST_GROWTH, limit.tokens / max(1, tokens)))
-            )
+            growth = min(_MAX_GROWTH, max(_MIN_GROWTH, limit.tokens / max(1, tokens)))
+            self._next_count = int(len(turn.prompt) * growth)
             return False
         if limit.strategy == "delete":
             raise TooLongError
         return True
 
-    def _forgets_oldest_rounds(self, turn: Turn, index: int) -> bool:
-        """From this answer on they are not rendered, if they lie before a cut on the left."""
+    def _skips_oldest_rounds(self, turn: Turn, index: int) -> bool:
+        """Stops rendering the oldest rounds once left truncation is sure to remove them."""
         limit, messages, length = self._limit, self._conversation.messages, len(turn.prompt)
-        if limit is None or limit.strategy != "left" or self._with_prompts or self._has_media:
+        if limit is None or limit.strategy != "left" or self._trains_prompts or self._has_media:
             return False
         if index - self._first < _SHORT_HISTORY or length < self._next_count:
             return False
@@ -188,14 +176,14 @@ class _Walk:
             for last in (question, first)
         )
         if kept - opening <= limit.tokens:
-            self._next_count = int(_LEAST_GROWTH * length)
+            self._next_count = int(_MIN_GROWTH * length)
             return False
         self._first = first
         return True
 
 
 def _new_from(prompt: str, before: str, last_answer: Message, template: ChatTemplate) -> int:
-    """Where a prompt goes beyond the text so far, even if that has been rewritten."""
+    """Finds where a prompt goes beyond the text so far, even if the template has rewritten that text."""
     if prompt.startswith(before):
         return len(before)
     shared = shared_length(before, prompt)

@@ -1,4 +1,4 @@
-"""How a chat template ends an answer, and at which tokens generation must therefore stop."""
+"""Finds how a chat template ends an answer, and so at which tokens generation must stop."""
 
 from __future__ import annotations
 
@@ -39,12 +39,12 @@ class StopTokens:
 
     @property
     def token(self) -> str | None:
-        """What training ends an answer with, unless that is an end-of-text token which the template lacks."""
+        """Returns the token that ends a trained answer, or None if the template writes none."""
         return self._last_token(self._stop)
 
     @cached_property
     def tokens(self) -> tuple[str, ...]:
-        """That one, and the one that ends an answer with tool calls."""
+        """Returns the tokens that end a plain answer and an answer with tool calls."""
         called = self._probe(QUESTION, replace(CALLING, tool_calls=(CALL, CALL)), tools=TOOLS)
         called = (called or self._probe(QUESTION, CALLING, tools=TOOLS)).partition("probe_call")[2]
         whole = called and self.through(called, has_calls=True)
@@ -53,16 +53,17 @@ class StopTokens:
         return tuple(dict.fromkeys(filter(None, [self.token, of_calls])))
 
     def without(self, answer: str) -> str:
+        """Removes the stop token from the end of an answer."""
         return answer.removesuffix(self._stop or self.end_of_text)
 
     def through(self, answer: str, has_calls: bool = False) -> str:
         """Cuts a rendered answer after its stop token, adding one where the template has none."""
         if has_calls and self._stop_of_calls:
             return answer.removesuffix(self._closing) + self._stop_of_calls
-        # Measured from the end, because the answer's own text may quote the stop token.
+        # The cut is measured from the end, because the answer's own text may quote the stop token.
         if self._stop and answer.endswith(self._closing):
             return answer.removesuffix(self._closing) + self._stop
-        # Some turns close in another way: tool calls, for one.
+        # Some turns, such as tool calls, close with another special token.
         if answer.rstrip().endswith(self.special_tokens) and self._stop:
             return answer.rstrip()
         if not self.end_of_text:
@@ -73,7 +74,7 @@ class StopTokens:
         return max((token for token in self.added_tokens if text.endswith(token)), key=len, default=None)
 
     def _find_stop(self) -> str:
-        """The closing up to the end of its stop token, or nothing if it has none.
+        """Returns the closing text through its stop token, or an empty string if it has none.
 
         That is the end-of-text token if every answer is followed by it. Otherwise it is the first marker: Gemma's
         turns never hold that token, and Phi prints it only after the whole chat.
@@ -88,7 +89,7 @@ class StopTokens:
         return ""
 
     def _find_following(self, answer: Message, following: Message) -> str:
-        """What the template writes between an answer and the next message, through its first token."""
+        """Returns what the template writes between an answer and the next message, through its first token."""
         tools = TOOLS if answer.tool_calls else ()
         finished = self._probe(QUESTION, answer, tools=tools).removesuffix(self._closing)
         # Only the answer's end is looked for, since the template may rewrite its start.

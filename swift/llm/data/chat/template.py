@@ -1,4 +1,4 @@
-"""The model's chat template, and what it does, learned by rendering small chats rather than from the model's name."""
+"""Wraps the model's chat template. Its behaviour is learned by rendering probe chats, never from the model's name."""
 
 from __future__ import annotations
 
@@ -88,40 +88,35 @@ class ChatTemplate:
         self._placed_kinds = {kind for kind in MARKS if self.takes_parts and self._places(kind)}
         self.stops = StopTokens(tokenizer, self._probe)
         self.system_place = self._find_system_place()
-        """Where a system prompt goes: in its own turn, or at the start of the first or the last user message."""
         self.reasoning_key = self._find_reasoning_key()
-        """The key that the template reads reasoning from. Without one, reasoning opens the answer, in <think> tags."""
         self._takes_think_blocks = self._needs_reasoning_apart()
         self._reasoning_block = self._find_reasoning_block()
         usual, without = self._probe(QUESTION, prompt=True), self._probe(QUESTION, prompt=True, enable_thinking=False)
         self.thinks_by_default = usual.rstrip().endswith(THINK_OPEN) and usual != without
-        """Whether the generation prompt opens a reasoning block unless `enable_thinking` is false."""
+        """The generation prompt opens a reasoning block unless `enable_thinking` is false."""
         called = self._probe(QUESTION, CALLING, tools=TOOLS)
         self.prints_tools = "probe_tool" in self._probe(QUESTION, prompt=True, tools=TOOLS)
         self.prints_calls, self.calls_as_hermes = "probe_call" in called, "<tool_call>\n{" in called
         with_text = self._probe(QUESTION, replace(CALLING, content=REASONING), tools=TOOLS)
         with_reasoning = self._probe(QUESTION, replace(CALLING, reasoning=REASONING), tools=TOOLS)
         self.writes_text_as_reasoning = REASONING in with_text and with_text == with_reasoning
-        """Whether it does so with the text beside a tool call, as gpt-oss's does."""
+        """The text beside a tool call is written as reasoning, as in gpt-oss's template."""
         self._control_tokens = self._find_control_tokens(called + self._probe(SYSTEM, QUESTION, ANSWER))
 
     def render(self, conversation: Conversation, *, prompt: bool) -> str:
-        """The conversation as text; with `prompt`, followed by the opening of an answer."""
+        """Renders the conversation, followed by the generation prompt if `prompt` is true."""
         if reserved := self._reserved_options & conversation.template_options.keys():
             raise BadRowError(f'"chat_template_kwargs" cannot set {quote(min(reserved))}. Remove that key.')
         messages = [self._as_json(message) for message in self._place_system(conversation.messages)]
         return self._apply(messages, prompt, conversation.tools, conversation.template_options)
 
     def render_as_given(self, row: Json) -> str:
-        """The prompt that plain transformers makes of a row's messages and tools. Empty if the template refuses."""
+        """Renders a row's prompt as plain transformers would. It is empty if the template refuses the row."""
         messages = [one | {"content": self._content(one["content"], False)} for one in row["messages"]]
-        try:
-            return self._apply(messages, True, row.get("tools", ()), {})
-        except BadRowError:
-            return ""
+        return self._apply_or_empty(messages, True, row.get("tools", ()), {})
 
     def as_raw_text(self, message: Message) -> str:
-        """With no markup, but for the end-of-text token after an answer."""
+        """Writes a message with no markup except the end-of-text token after an answer."""
         text = _with_reasoning(message)
         for kind in self._vision.placeholders if self._vision and message.media else ():
             text = text.replace(MARKS[kind], self._vision.spelling(kind))  # type: ignore[union-attr]
@@ -134,7 +129,7 @@ class ChatTemplate:
         return next((found[0] for text in texts if (found := self._control_tokens.search(text))), None)
 
     def prefill(self, variables: Json) -> str:
-        """The end of the generation prompt that a finished turn does not have."""
+        """Returns the end of the generation prompt that a finished turn does not have."""
         prompt = self._probe(QUESTION, prompt=True, **variables)
         shared = shared_length(prompt, self._probe(QUESTION, ANSWER, **variables))
         if prompt.rfind("<", 0, shared) > prompt.rfind(">", 0, shared) and shared < len(prompt):
@@ -142,26 +137,27 @@ class ChatTemplate:
         return prompt[shared:] if QUESTION.content in prompt[:shared] else ""
 
     def left_out_reasoning(self, answer: Message) -> str:
-        """The reasoning in the template's own markers, if the template prints it only beside tool calls."""
+        """Returns the reasoning in the template's markers, if the template prints it only beside tool calls."""
         answer = self._with_reasoning_apart(answer)
         if self._reasoning_block is None or not answer.reasoning or answer.tool_calls:
             return ""
         return answer.reasoning.strip().join(self._reasoning_block)
 
     def leaves_out(self, answer: Message) -> str | None:
-        """The kind of part that is lost from an answer of this shape, which has tool calls."""
+        """Names the kind of part that the template drops from an answer with tool calls, if any."""
         shape = bool(answer.reasoning.strip()), bool(answer.content.strip()), min(2, len(answer.tool_calls))
         if shape not in self._left_out:
             values = [f"ProbeValue{number}" for number in range(shape[2])]
             calls = [CALL | {"function": {"name": "probe_call", "arguments": {"key": value}}} for value in values]
-            probe = Message("assistant", ANSWER.content * shape[1], False, REASONING * shape[0], tuple(calls))
+            reasoning, content = REASONING if shape[0] else "", ANSWER.content if shape[1] else ""
+            probe = Message("assistant", content, False, reasoning, tuple(calls))
             text = self._probe(QUESTION, probe, tools=TOOLS, enable_thinking=shape[0])
             parts = [("reasoning", probe.reasoning), ("text", probe.content), *(("tool call", one) for one in values)]
             self._left_out[shape] = next((kind for kind, part in parts if text and part not in text), None)
         return self._left_out[shape]
 
     def merges_across(self, prompt: str, answer: str) -> bool:
-        """Whether the prompt's tokens change when the answer follows, as a newline's does before another."""
+        """Tells whether the prompt's tokens change when the answer follows, as when two newlines merge."""
         if (end := prompt[-_EDGE:]).endswith(self.stops.added_tokens):
             return False
         # Nearly all prompts end in a newline, which hardly ever merges with a word, so those edges repeat.
@@ -175,7 +171,7 @@ class ChatTemplate:
         return self._merges[edge]
 
     def usual_options(self) -> Json:
-        """Those under which an answer without reasoning was trained."""
+        """Returns the template variables with which an answer without reasoning is trained."""
         choices: list[Json] = [{}, {"enable_thinking": False}]
         for options in choices:
             if self._probe(QUESTION, ANSWER, **options).startswith(self._probe(QUESTION, prompt=True, **options)):
@@ -184,7 +180,7 @@ class ChatTemplate:
 
     def _apply(self, messages: list[Json], prompt: bool, tools: Sequence[Json], options: Json) -> str:
         arguments: dict[str, Any] = {**options, "tools": list(tools) or None}
-        # A batch of one, since an empty history is refused otherwise.
+        # transformers refuses an empty history unless it is in a batch.
         batch: Any = [messages]
         try:
             source = freeze_time(self._tokenizer.get_chat_template(tools=arguments["tools"]), self._now)
@@ -233,7 +229,7 @@ class ChatTemplate:
         return result | {"content": self._content(result["content"], bool(message.media))}
 
     def _content(self, text: str, has_media: bool) -> str | list[Json]:
-        """Parts for a template that takes them. Media that it cannot place are spelt out in the text."""
+        """Returns parts if the template takes them. Media that it cannot place are written into the text."""
         if self._vision is None:
             return text
         for kind in self._vision.placeholders.keys() - self._placed_kinds if has_media else ():
@@ -248,32 +244,33 @@ class ChatTemplate:
         return token is not None and self._probe_parts(MARKS[kind] + QUESTION.content).count(token) == 1
 
     def _probe_parts(self, text: str) -> str:
-        try:
-            return self._apply([{"role": "user", "content": _parts(text, True)}], True, (), {})
-        except BadRowError:
-            return ""
+        return self._apply_or_empty([{"role": "user", "content": _parts(text, True)}], True, (), {})
 
     def _probe(self, *messages: Message, prompt: bool = False, tools: Sequence[Json] = (), **options: object) -> str:
-        """A rendering, or nothing where the template refuses."""
+        return self._apply_or_empty([self._as_json(message) for message in messages], prompt, tools, options)
+
+    def _apply_or_empty(self, messages: list[Json], prompt: bool, tools: Sequence[Json], options: Json) -> str:
         try:
-            return self._apply([self._as_json(message) for message in messages], prompt, tools, options)
+            return self._apply(messages, prompt, tools, options)
         except BadRowError:
             return ""
 
     def _find_system_place(self) -> Literal["own", "first", "last"]:
+        """A system prompt has its own turn, or else opens the first or the last user message."""
         if SYSTEM.content in self._probe(SYSTEM, QUESTION, ANSWER):
             return "own"
         # Mistral's template puts it in the last user message, but only while no answer follows.
         return "last" if SYSTEM.content in self._probe(SYSTEM, QUESTION, prompt=True) else "first"
 
     def _find_reasoning_key(self) -> str | None:
+        """Finds the key that the template reads reasoning from. Without one, <think> tags are used."""
         for answer, key in product((ANSWER, CALLING), ("reasoning_content", "thinking", "reasoning")):
             if REASONING in self._probe(QUESTION, replace(answer, extras={key: REASONING}), enable_thinking=True):
                 return key
         return None
 
     def _find_reasoning_block(self) -> tuple[str, str] | None:
-        """The markers around reasoning, for a template that prints it before tool calls and not before text."""
+        """Finds the markers around reasoning, if the template prints it only before tool calls."""
         plain, called, reasoned = (
             self._probe(QUESTION, answer, enable_thinking=True)
             for answer in (replace(ANSWER, reasoning=REASONING), CALLING, replace(CALLING, reasoning=REASONING))
@@ -285,7 +282,7 @@ class ChatTemplate:
         return opening, closing
 
     def _find_control_tokens(self, rendered: str) -> re.Pattern[str]:
-        """Those that the template writes. Data may well hold its tags for reasoning and tools."""
+        """Matches the special tokens that the template writes, except tags for reasoning and tools."""
         written = rendered + self._probe(QUESTION, ANSWER) + str(self._tokenizer.chat_template)
         tokens = {token for token in self.stops.special_tokens if token in written} | set(_MARKER.findall(written))
         tokens |= {str(token) for token in (self._tokenizer.eos_token, self._tokenizer.bos_token) if token}
@@ -293,7 +290,7 @@ class ChatTemplate:
         return re.compile("|".join(map(re.escape, kept)) or "(?!)")
 
     def _needs_reasoning_apart(self) -> bool:
-        """Whether the template has other markers for reasoning, or adds a <think> block to an answer that has one."""
+        """Tells whether the template has other markers for reasoning, or would add a second <think> block."""
         answer = replace(ANSWER, content=f"<think>\n{REASONING}\n</think>\n\n{ANSWER.content}")
         turn = self._probe(QUESTION, answer).partition(QUESTION.content)[2]
         reasoned = (
@@ -304,17 +301,15 @@ class ChatTemplate:
 
 
 def _with_reasoning(message: Message) -> str:
-    return (
-        f"<think>\n{message.reasoning.strip()}\n</think>\n\n{message.content}" if message.reasoning else message.content
-    )
+    block = f"<think>\n{message.reasoning.strip()}\n</think>\n\n" if message.reasoning else ""
+    return block + message.content
 
 
 def _parts(text: str, has_media: bool) -> list[Json]:
-    pieces = list(filter(None, _MARK.split(text))) if has_media else [text]
-    return [
-        {"type": KIND_OF_MARK[piece]} if has_media and piece in KIND_OF_MARK else {"type": "text", "text": piece}
-        for piece in pieces
-    ]
+    if not has_media:
+        return [{"type": "text", "text": text}]
+    pieces = filter(None, _MARK.split(text))
+    return [{"type": KIND_OF_MARK[one]} if one in KIND_OF_MARK else {"type": "text", "text": one} for one in pieces]
 
 
 @lru_cache(maxsize=4)

@@ -1,4 +1,4 @@
-"""Tools as plain text, for a chat template that has no place for them."""
+"""Writes tools and their calls as plain text, for a chat template that has no place for them."""
 
 import json
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""One answer as the model will meet it: the prompt that inference renders, and the text to be generated after it."""
+"""Renders one turn: the prompt that inference will see, and the answer to be generated after it."""
 
 import re
 from dataclasses import dataclass, replace
@@ -13,10 +13,8 @@ from swift.llm.data.chat.template import THINK_CLOSE, THINK_OPEN, ChatTemplate
 @dataclass(frozen=True)
 class Turn:
     prompt: str
-    answer: str
-    """It ends with its stop token."""
-    variables: Json
-    """The template variables under which the prompt was rendered."""
+    answer: str  # It ends with its stop token.
+    variables: Json  # The prompt was rendered with these template variables.
 
     @property
     def text(self) -> str:
@@ -24,7 +22,7 @@ class Turn:
 
 
 def render_turn(conversation: Conversation, index: int, template: ChatTemplate) -> Turn:
-    """Message `index` is the answer. It is whatever the template adds to its own generation prompt."""
+    """Renders message `index` as an answer, which is whatever the template adds to its generation prompt."""
     message, given = conversation.messages[index], conversation.template_options
     thinks = bool(_split_reasoning(message)[0])
     choices = [given, {"enable_thinking": thinks or THINK_CLOSE in message.content, **given}]
@@ -59,7 +57,7 @@ def trained_parts(conversation: Conversation, index: int, answer: str, template:
     """A tool call begins where the answer without it would end. The stop token goes with the last one."""
     message = conversation.messages[index]
     if not message.untrained_parts:
-        return [(0, len(answer))] * message.trained
+        return [(0, len(answer))] if message.trained else []
     edges = [0]
     for shorter in message.first_parts():
         turn = render_turn(replace(conversation, messages=(*conversation.messages[:index], shorter)), index, template)
@@ -68,7 +66,7 @@ def trained_parts(conversation: Conversation, index: int, answer: str, template:
 
 
 def check_prompt(history: Conversation, prompt: str, template: ChatTemplate, start: int) -> None:
-    """Refuses a row whose tools, or whose messages from `start` on, the template passes over."""
+    """Refuses a row if the template ignores its tools, or one of its messages from `start` on."""
     if history.tools and not start and template.render(replace(history, tools=()), prompt=True) == prompt:
         raise BadRowError('the model\'s chat template ignores "tools". Use a model made for tools, or remove them.')
     for index in range(start, len(history.messages)):
@@ -107,14 +105,14 @@ def check_answer(message: Message, answer: str, template: ChatTemplate) -> None:
 def _render_both(
     conversation: Conversation, index: int, answer: Message, variables: Json, template: ChatTemplate
 ) -> tuple[str, str]:
-    """The history with the generation prompt, and with the answer."""
+    """Renders the history twice: with the generation prompt, and with the answer."""
     history = Conversation(conversation.messages[:index], conversation.tools, variables)
     finished = replace(history, messages=(*history.messages, answer))
     return template.render(history, prompt=True), template.render(finished, prompt=False)
 
 
 def _after_prefill(conversation: Conversation, index: int, template: ChatTemplate) -> Turn | None:
-    """For a generation prompt that ends in text which the finished turn lacks, as DeepSeek-R1's ends in <think>."""
+    """Handles a generation prompt whose end a finished turn lacks, such as DeepSeek-R1's <think>."""
     message, variables = conversation.messages[index], conversation.template_options
     prefill, (reasoning, text) = template.prefill(variables), _split_reasoning(message)
     opens_reasoning = prefill.rstrip().endswith(THINK_OPEN)
@@ -131,7 +129,7 @@ def _after_prefill(conversation: Conversation, index: int, template: ChatTemplat
 
 
 def _apart_from_history(conversation: Conversation, index: int, template: ChatTemplate) -> Turn | None:
-    """For a template that rewrites the history once the answer is there, as gpt-oss's drops the calls' reasoning."""
+    """Handles a template that rewrites the history once the answer is there, as gpt-oss's does."""
     messages = conversation.messages
     question = next((message for message in reversed(messages[:index]) if message.role == "user"), None)
     if question is None or sum(message.role != "system" for message in messages[:index]) < 2:
@@ -145,7 +143,7 @@ def _apart_from_history(conversation: Conversation, index: int, template: ChatTe
 
 
 def _split_reasoning(message: Message) -> tuple[str, str]:
-    """The reasoning and the text, also where the text holds both."""
+    """Returns the reasoning and the text, even if the content holds both."""
     before, closed, after = message.content.partition(THINK_CLOSE)
     is_in_a_call = bool(message.part_ends) and len(before) >= message.part_ends[0]
     if message.reasoning or not closed or is_in_a_call:

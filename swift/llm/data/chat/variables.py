@@ -1,4 +1,4 @@
-"""The template variables that training used, which become the defaults of inference."""
+"""Counts the template variables that training used, which become the defaults of inference."""
 
 import json
 from collections import Counter
@@ -23,16 +23,14 @@ class VariableCounts:
                     self._counts[key] += copies
 
     def defaults(self) -> Json:
-        """The values that more than half of the answers had."""
+        """Returns the values that more than half of the answers had."""
         return {name: json.loads(value) for (name, value), count in self._counts.items() if 2 * count > self._answers}
 
     def notice(self) -> str | None:
-        """Words for data of which some answers are prompted to reason and some are not."""
+        """Returns a warning if some answers are prompted to reason and others are not."""
         count = max(self._counts["enable_thinking", "true"], self._counts["enable_thinking", "false"])
         if count in (0, self._answers):
             return None
         usual = self.defaults().get("enable_thinking")
         default = "the template's default" if usual is None else json.dumps(usual)
-        return (
-            f"The answers differ in enable_thinking. Inference will use {default}, unless --enable_thinking is given."
-        )
+        return f"The answers differ in enable_thinking. Inference will use {default} unless --enable_thinking is given."

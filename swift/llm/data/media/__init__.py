@@ -1,1 +1,1 @@
-"""Images and videos: how rows name them, how they are read, and the tensors that stand for them."""
+"""Fetches and decodes images and videos, and turns them into the model's tensors."""

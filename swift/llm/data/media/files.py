@@ -26,8 +26,7 @@ _BASE64 = re.compile(r"[A-Za-z0-9+/_\s-]{48,}={0,2}")
 @dataclass(frozen=True)
 class MediaFiles:
     downloads: Path
-    root: str | None = None
-    """ROOT_IMAGE_DIR."""
+    root: str | None = None  # This is the value of ROOT_IMAGE_DIR.
     timeout: float = 20.0
     reads_files: bool = True
     fetches_urls: bool = True
@@ -40,13 +39,13 @@ class MediaFiles:
         if source.lower().startswith(("http://", "https://")):
             if not self.fetches_urls:
                 raise BadRowError(f"this server fetches no URLs (--allow_media_urls). Send the {kind} as a data: URL.")
-            return self._keep(source, self._download(source, MAX_DOWNLOAD_BYTES[kind]))
+            return self._store(source, self._download(source, MAX_DOWNLOAD_BYTES[kind]))
         if source.startswith("data:"):
-            return self._keep(source, _decode(source.partition(",")[2], kind))
+            return self._store(source, _decode(source.partition(",")[2], kind))
         if not self.reads_files:
             if not _BASE64.fullmatch(source):
                 raise BadRowError(f"this server reads no local files. Send the {kind} as a data: URL.")
-            return self._keep(source, _decode(source, kind))
+            return self._store(source, _decode(source, kind))
         name = unquote(urlsplit(source).path) if source.startswith("file://") else os.path.expanduser(source)
         folders = list(dict.fromkeys(map(os.path.abspath, filter(None, [self.root, os.path.dirname(data_file), "."]))))
         for path in (os.path.join(folder, spelt) for spelt in (name, name.replace("\\", "/")) for folder in folders):
@@ -55,11 +54,11 @@ class MediaFiles:
             if os.path.exists(path):  # A pipe could block for ever.
                 raise BadRowError(f"the {kind} {path!r} is a folder, a pipe or a device. Give the path of a file.")
         if _BASE64.fullmatch(source):
-            return self._keep(source, _decode(source, kind))
+            return self._store(source, _decode(source, kind))
         looked = "" if os.path.isabs(name) else f" in {' or '.join(folders)}"
-        raise BadRowError(f"there is no {kind} {name[:300]!r}{looked}. Mend the path, or set ROOT_IMAGE_DIR.")
+        raise BadRowError(f"there is no {kind} {name[:300]!r}{looked}. Fix the path, or set ROOT_IMAGE_DIR.")
 
-    def _keep(self, source: str, chunks: Iterable[bytes]) -> Path:
+    def _store(self, source: str, chunks: Iterable[bytes]) -> Path:
         path = self.downloads / hashlib.sha256(source.encode(errors="replace")).hexdigest()
         if not path.exists():
             with replacing(path, many_writers=True) as draft, draft.open("wb") as file:
@@ -84,7 +83,7 @@ def _fetching(url: str) -> Iterator[None]:
         yield
     except (OSError, HTTPException, ValueError) as error:
         shown = re.sub(r"//[^/]*@", "//", url.partition("?")[0])[:300]  # Either part may hold a secret.
-        raise BadRowError(f"cannot fetch {shown!r}: {error}. Mend the URL, or download the file.") from None
+        raise BadRowError(f"cannot fetch {shown!r}: {error}. Fix the URL, or download the file.") from None
 
 
 def _decode(text: str, kind: MediaKind) -> list[bytes]:

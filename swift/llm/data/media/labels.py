@@ -1,4 +1,4 @@
-"""The labels of a sequence that has image or video placeholders."""
+"""Adjusts the labels of a sequence that has image or video placeholders."""
 
 from itertools import pairwise
 
@@ -13,13 +13,13 @@ _BESIDE_MEDIA = 2
 
 
 def mask_media(trained: NDArray[np.bool_], places: tuple[int, ...]) -> None:
-    """Where prompts are trained too, an image and its markers still are not."""
+    """Takes the loss off each placeholder and its markers, for when prompts are trained too."""
     for place in places:
         trained[max(0, place - _BESIDE_MEDIA) : place + _BESIDE_MEDIA + 1] = False
 
 
 def align(sequence: Sequence, expanded: NDArray[np.int32]) -> NDArray[np.bool_]:
-    """The sequence's labels for its tokens after the placeholders have grown, by finding the text between them."""
+    """Carries the labels over to the tokens with expanded placeholders, by finding the text between them."""
     assert sequence.attachment is not None
     trained, haystack, cursor = np.zeros(len(expanded), np.bool_), expanded.astype("<i4").tobytes(), 0
     for before, after in pairwise((-1, *sequence.attachment.places, len(sequence.ids))):

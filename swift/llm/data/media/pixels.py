@@ -32,8 +32,7 @@ _TURNED_SIDEWAYS = (5, 6, 7, 8)
 
 @dataclass(frozen=True)
 class MediaInfo:
-    size: tuple[int, int]
-    """Width and height, as shown."""
+    size: Size  # This is the width and height after rotation.
     frames: int = 1
     fps: float = 1.0
 
@@ -51,7 +50,7 @@ def image_header(path: str) -> MediaInfo:
 
 
 def read_image(path: str, size_for: Callable[[Size], Size] = lambda size: size) -> Image.Image:
-    """Upright, in RGB, and of the size that `size_for` gives for its own."""
+    """Returns the image upright, in RGB, and resized to what `size_for` gives for its own size."""
     with _opened_image(path) as stored:
         full, factor = stored.size, 1
         if math.prod(full) > FULL_SIZE_PIXELS:
@@ -90,23 +89,18 @@ def video_header(path: str) -> MediaInfo:
 
 
 def read_frames(path: str, indices: Sequence[int], max_pixels: int | None) -> list[Image.Image]:
-    """Keeps only the wanted frames. A header may count a few too many, so the last one stands in for those."""
+    """Decodes the wanted frames. A header may count a few too many, and the last frame replaces those."""
     wanted, kept = set(indices), {}
     with _opened_video(path) as (container, stream):
         for index, frame in zip(range(indices[-1] + 1), container.decode(stream), strict=False):
             if index in wanted:
-                kept[index] = shrink(_upright(frame, max_pixels), max_pixels)
-        last = shrink(_upright(frame, max_pixels), max_pixels)
+                kept[index] = _frame_as_image(frame, max_pixels)
+        last = _frame_as_image(frame, max_pixels)
     return [kept.get(index, last) for index in indices]
 
 
-def shrink(image: Image.Image, max_pixels: int | None) -> Image.Image:
-    size = fit(image.size, None, max_pixels)
-    return image if size == image.size else image.resize(size, Image.Resampling.BICUBIC)
-
-
-def fit(size: tuple[int, int], min_pixels: int | None, max_pixels: int | None) -> tuple[int, int]:
-    """The nearest size of the same shape that is within the limits."""
+def fit(size: Size, min_pixels: int | None, max_pixels: int | None) -> Size:
+    """Returns the nearest size with the same aspect ratio whose area is within the limits."""
     area = size[0] * size[1]
     scale = math.sqrt(min(max(area, min_pixels or 0), max_pixels or math.inf) / area)
     rounded = math.floor if scale < 1 else math.ceil
@@ -173,13 +167,15 @@ def _shown_size(frame: Any) -> Size:
     return Image.new("1", size).rotate(frame.rotation, expand=True).size if frame.rotation else size
 
 
-def _upright(frame: Any, max_pixels: int | None) -> Image.Image:
+def _frame_as_image(frame: Any, max_pixels: int | None) -> Image.Image:
     if frame.width * frame.height > FULL_SIZE_FRAME_PIXELS:
         width, height = fit((frame.width, frame.height), None, max_pixels)
         image: Image.Image = frame.to_image(width=width, height=height, interpolation="BICUBIC")
     else:
         image = frame.to_image()
-    return image.rotate(frame.rotation, expand=True) if frame.rotation else image
+    image = image.rotate(frame.rotation, expand=True) if frame.rotation else image
+    size = fit(image.size, None, max_pixels)
+    return image if size == image.size else image.resize(size, Image.Resampling.BICUBIC)
 
 
 def _ends_with(path: str, marker: bytes | None) -> bool:

@@ -1,4 +1,4 @@
-"""Files -> records. A file's content decides its format, and its name only breaks ties."""
+"""Reads files into records. A file's content decides its format, and its name only breaks ties."""
 
 import gzip
 import zlib
@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import BinaryIO, cast
 
 from swift.config.errors import UsageError
+from swift.llm.data.columns import Renames
 from swift.llm.data.readers import delimited, json_rows
 from swift.llm.data.readers.text import TextFile
-from swift.llm.data.records import ReadOptions, Record
+from swift.llm.data.records import Record
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".xlsx", ".txt")
 _UNREADABLE = {
@@ -25,19 +26,19 @@ def suffix_of(name: str | Path) -> str:
     return Path(str(name).lower().removesuffix(".gz")).suffix
 
 
-def read_records(path: Path, options: ReadOptions | None = None) -> Iterator[Record]:
-    """The rows of a file, in order. Blank ones are skipped but keep their numbers."""
+def read_records(path: Path, encoding: str | None = None, renames: Renames | None = None) -> Iterator[Record]:
+    """Yields the rows of a file in order. Empty rows are skipped, but count in the line numbers."""
     try:
         with path.open("rb") as file:
             content = cast(BinaryIO, gzip.GzipFile(fileobj=file)) if _start(file).startswith(b"\x1f\x8b") else file
-            yield from _read(content, path, options or ReadOptions())
+            yield from _read(content, path, encoding, renames or {})
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UsageError(f"{path}: the gzip file is damaged or cut short ({error}). Copy it again.") from None
     except OSError as error:
         raise UsageError(f"{path}: cannot be read: {error.strerror or error}.") from None
 
 
-def _read(file: BinaryIO, path: Path, options: ReadOptions) -> Iterator[Record]:
+def _read(file: BinaryIO, path: Path, encoding: str | None, renames: Renames) -> Iterator[Record]:
     start = _start(file)
     if kind := next((kind for magic, kind in _UNREADABLE.items() if start.startswith(magic)), None):
         raise UsageError(f"{path}: the file is {kind}.")
@@ -48,16 +49,15 @@ def _read(file: BinaryIO, path: Path, options: ReadOptions) -> Iterator[Record]:
     if start.startswith(b"PK\x03\x04"):
         from swift.llm.data.readers import sheets
 
-        return sheets.read(file, path, options)
-    text, suffix = TextFile(file, path, options.encoding), suffix_of(path)
-    if json_rows.claims(text.opening, suffix):
+        return sheets.read(file, path, renames)
+    text, suffix = TextFile(file, path, encoding), suffix_of(path)
+    if json_rows.is_json(text.head, suffix):
         return json_rows.read(text)
-    if table := delimited.find_table(text.opening, suffix, options):
-        return delimited.read(text, table, options)
+    if dialect := delimited.find_dialect(text.head, suffix, renames):
+        return delimited.read(text, dialect, renames)
     if suffix in (".txt", ".text", ".md"):
-        return (
-            line.as_record({"text": line.text.rstrip("\n")}) for line in text.lines() if line.fault or line.text.strip()
-        )
+        lines = (line for line in text.lines() if line.fault or line.text.strip())
+        return (Record.of(line.source, {"text": line.text.rstrip("\n")}, line.fault) for line in lines)
     return json_rows.read(text)
 
 

@@ -1,4 +1,4 @@
-"""Parquet and Arrow."""
+"""Reads Parquet and Arrow files."""
 
 import base64
 import math
@@ -49,14 +49,14 @@ def _batches(file: BinaryIO, path: Path, start: bytes) -> Iterator[Any]:
 
 
 def _unaccounted_bytes(file: BinaryIO, metadata: Any) -> int:
-    """The footer describes only the last of joined files, so the earlier ones have at most this size."""
+    """The footer describes only the last of several joined files, so the others fit in this size."""
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     data = sum(group.column(index).total_compressed_size for group in groups for index in range(group.num_columns))
     return int(file.seek(0, os.SEEK_END) - data - metadata.serialized_size)
 
 
 def _refuse_joined(file: BinaryIO, path: Path, magic: bytes, within: float) -> None:
-    """A file begins and ends with `magic`, so it comes twice where two files meet."""
+    """A file begins and ends with `magic`, which therefore comes twice where two files meet."""
     file.seek(0)
     window = b""
     while file.tell() < within and (chunk := file.read(int(min(_CHUNK, within)))):
@@ -67,17 +67,12 @@ def _refuse_joined(file: BinaryIO, path: Path, magic: bytes, within: float) -> N
 
 def _as_text(value: Any, column: str) -> Any:
     """Some writers store text as plain bytes."""
-    is_text = isinstance(value, bytes) and columns.plain(column) in (
-        *columns.CHAT,
-        *columns.QUERY,
-        *columns.RESPONSE,
-        *columns.SYSTEM,
-    )
+    is_text = isinstance(value, bytes) and columns.plain(column) in columns.TEXT
     return value.decode(errors="surrogateescape") if is_text else value
 
 
 def _plain(value: Any) -> Any:
-    """A column has one schema, so each object has gained all the others' keys as nulls. They are dropped again."""
+    """Drops the nulls that an object has gained by sharing a column's schema, and turns bytes into a data URL."""
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):

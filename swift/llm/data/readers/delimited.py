@@ -1,4 +1,4 @@
-"""CSV and TSV."""
+"""Reads CSV and TSV files with Python's csv module."""
 
 import csv
 import re
@@ -8,70 +8,67 @@ from dataclasses import dataclass
 from itertools import islice
 
 from swift.config.errors import UsageError
-from swift.llm.data.readers.joined_tables import BOM, JoinedTables, TableRow
+from swift.llm.data.columns import Renames
+from swift.llm.data.readers.joined_tables import GIVE_SEPARATELY, JoinedTables, TableRow
 from swift.llm.data.readers.quotes import encloses_rows
-from swift.llm.data.readers.tables import HEADER_WITHIN, TableHeader, find_header
-from swift.llm.data.readers.text import CODE_FENCE, TextFile, TextLine
-from swift.llm.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, ReadOptions, Record
+from swift.llm.data.readers.tables import MAX_HEADER_CHARACTERS, MAX_HEADER_ROW, TableHeader, find_header
+from swift.llm.data.readers.text import BOM, CODE_FENCE, TextFile, TextLine
+from swift.llm.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Record
 
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
-_LONGEST_HEADER = 4096
 
 
 @dataclass(frozen=True)
-class Table:
+class Dialect:
     separator: str
     header: TableHeader
-    spaced: bool
-    """Typed with a space after each separator."""
+    spaced: bool  # A space follows each separator.
 
 
-def find_table(opening: str, suffix: str, options: ReadOptions) -> Table | None:
-    """The separator is the one that reveals a header. A file of another name needs two known columns to count."""
-    declared = _SEPARATOR_LINE.match(opening)
+def find_dialect(head: str, suffix: str, renames: Renames) -> Dialect | None:
+    """Picks the separator that reveals a header, since csv.Sniffer is misled by titles and by prose."""
+    declared = _SEPARATOR_LINE.match(head)
     separators = declared[1] if declared else "\t,;|" if suffix == ".tsv" else ",;\t|"
-    lines = [TextLine("", f"{text}\n") for text in opening.split("\n", 2000)[:2000]]
-    tables = []
+    lines = [TextLine("", f"{text}\n") for text in head.split("\n", 2000)[:2000]]
+    dialects = []
     for separator in separators:
-        rows = [row.cells for _, row in islice(_rows(lines, separator, spaced=True), HEADER_WITHIN)]
-        if header := find_header(rows, options):
-            tables.append(Table(separator, header, _is_spaced(lines, separator, header)))
-    best = max(tables, key=lambda table: (table.header.merit, -table.header.index), default=None)
+        rows = [row.cells for _, row in islice(_rows(lines, separator, spaced=True), MAX_HEADER_ROW)]
+        if header := find_header(rows, renames):
+            dialects.append(Dialect(separator, header, _is_spaced(lines, separator, header)))
+    best = max(
+        dialects, key=lambda d: (d.header.is_usable, d.header.known, d.header.named, -d.header.index), default=None
+    )
     if best is None or suffix in (".csv", ".tsv") or declared:
         return best
-    return (
-        best
-        if best.header.merit[0] and best.header.merit[1] > 1 and best.header.index <= (suffix != ".txt") * 4
-        else None
-    )
+    # A file with another suffix is a table only if two known columns stand near its top.
+    most_titles = 0 if suffix == ".txt" else 4
+    return best if best.header.is_usable and best.header.known > 1 and best.header.index <= most_titles else None
 
 
-def read(text: TextFile, table: Table, options: ReadOptions) -> Iterator[Record]:
-    tables = JoinedTables(table.header, options)
+def read(text: TextFile, dialect: Dialect, renames: Renames) -> Iterator[Record]:
+    tables = JoinedTables(dialect.header, renames)
 
     def rows() -> Iterator[TableRow]:
-        found = _rows(text.lines(), table.separator, table.spaced, lambda: tables.header)
-        yield from (row for _, row in islice(found, table.header.index + 1))
+        found = _rows(text.lines(), dialect.separator, dialect.spaced, lambda: tables.header)
+        yield from (row for _, row in islice(found, dialect.header.index + 1))
         for lines, row in found:
             if len(lines) > 1:
-                yield from _without_stray_quotes(lines, row, table, tables.header)
+                yield from _without_stray_quotes(lines, row, dialect, tables.header)
             elif not _SEPARATOR_LINE.match(lines[0].text) and not CODE_FENCE.fullmatch(lines[0].text):
                 if len(row.cells) == 1:
-                    _refuse_other_separator(lines[0], options)
+                    _refuse_other_separator(lines[0], renames)
                 yield row
 
     return tables.records(rows())
 
 
-def _without_stray_quotes(lines: list[TextLine], row: TableRow, table: Table, header: TableHeader) -> list[TableRow]:
-    """Each enclosed line is a bad row of its own, so that the count shows how much is lost."""
-    texts, span = (
-        [line.text for line in lines],
-        f"opens on line {lines[0].number} and closes on line {lines[-1].number}",
-    )
-    if any(
-        encloses_rows(texts, row.cells, table.separator, n, table.spaced) for n in {header.width, len(header.names)}
-    ):
+def _without_stray_quotes(
+    lines: list[TextLine], row: TableRow, dialect: Dialect, header: TableHeader
+) -> list[TableRow]:
+    """Each line between two stray quotes is a bad row, so that the count shows how much is lost."""
+    texts, widths = [line.text for line in lines], {header.width, len(header.names)}
+    span = f"opens on line {lines[0].number} and closes on line {lines[-1].number}"
+    if any(encloses_rows(texts, row.cells, dialect.separator, width, dialect.spaced) for width in widths):
         fault = (
             f"a quote {span}, and these lines look like separate rows. "
             'Write a stray quote as "" inside a quoted cell. If they are one row, put each of its cells in quotes.'
@@ -83,19 +80,16 @@ def _without_stray_quotes(lines: list[TextLine], row: TableRow, table: Table, he
     return [row]
 
 
-def _refuse_other_separator(line: TextLine, options: ReadOptions) -> None:
-    if len(line.text) < _LONGEST_HEADER and re.search(r"[,;\t|]", line.text) and not line.text.startswith(("[", "{")):
+def _refuse_other_separator(line: TextLine, renames: Renames) -> None:
+    if len(line.text) < MAX_HEADER_CHARACTERS and not line.text.startswith(("[", "{")):
         words = [word.strip(' "\n') for word in re.split(r"[,;\t|]", line.text)]
-        header = find_header([words], options)
-        if header and header.merit[0] and header.merit[1] > 1 and all(w.isidentifier() or not w for w in words):
-            raise UsageError(
-                f"{line.source}: a header with another separator begins here. "
-                "Give the joined files to --dataset one by one."
-            )
+        header = find_header([words], renames) if len(words) > 1 else None
+        if header and header.is_usable and header.known > 1 and all(w.isidentifier() or not w for w in words):
+            raise UsageError(f"{line.source}: a header with another separator begins here. {GIVE_SEPARATELY}")
 
 
 def _is_spaced(lines: list[TextLine], separator: str, header: TableHeader) -> bool:
-    rows = islice(_rows(lines, separator, spaced=False), header.index, header.index + HEADER_WITHIN)
+    rows = islice(_rows(lines, separator, spaced=False), header.index, header.index + MAX_HEADER_ROW)
     seconds = [row.cells[1] for _, row in rows if len(row.cells) > 1 and row.cells[1]]
     spaced = [cell.startswith(" ") for cell in seconds]
     return bool(spaced) and spaced[0] and 2 * sum(spaced) > len(spaced)
@@ -104,18 +98,18 @@ def _is_spaced(lines: list[TextLine], separator: str, header: TableHeader) -> bo
 def _rows(
     lines: Iterable[TextLine], separator: str, spaced: bool, header: Callable[[], TableHeader | None] = lambda: None
 ) -> Iterator[tuple[list[TextLine], TableRow]]:
-    """Each row with its lines. A quote that is never closed costs one line, and not all that follow."""
-    source, again, taken = iter(lines), deque[TextLine](), list[TextLine]()
+    """Yields each row with its lines. A quote that is never closed costs one line, and not all that follow."""
+    source, pending, taken = iter(lines), deque[TextLine](), list[TextLine]()
     csv.field_size_limit(MAX_ROW_CHARACTERS)
 
     def feed() -> Iterator[str]:
-        while line := again.popleft() if again else next(source, None):
+        while line := pending.popleft() if pending else next(source, None):
             taken.append(line)
             yield line.text
 
     def split_last_line(names: TableHeader | None) -> bool:
         if parts := names and _split_joined_line(taken[-1], separator, names):
-            again.extendleft(reversed([*taken[:-1], *parts]))
+            pending.extendleft(reversed([*taken[:-1], *parts]))
         return bool(parts)
 
     while True:
@@ -133,7 +127,7 @@ def _rows(
             if split_last_line(names := header()):
                 continue
             first, *rest = taken
-            again.extendleft(reversed(rest))
+            pending.extendleft(reversed(rest))
             cells = first.text.rstrip("\n").split(separator)
             # Tab-separated files are often written with no quoting at all.
             is_unquoted = separator == "\t" and (not names or len(cells) == len(names.names))
@@ -159,7 +153,8 @@ def _split_joined_line(line: TextLine, separator: str, header: TableHeader) -> t
         cell, between = f'(?:"(?:{name})"|{name})', f" *{re.escape(separator)} *"
         unnamed = "" if header.names[0] else f'(?:"")?{between}'
         pattern = re.compile(f"(?i){unnamed}{cell}(?:{between}{cell}){{{len(header.plain_names) - 1}}}(?:{between})*$")
-        if not (found := pattern.search(line.text, max(0, len(line.text) - _LONGEST_HEADER))) or not found.start():
+        found = pattern.search(line.text, max(0, len(line.text) - MAX_HEADER_CHARACTERS))
+        if not found or not found.start():
             return None
         end, start = line.text[: found.start()], line.text[found.start() :]
         if re.fullmatch(f'(?:"?(?!\\d)\\w*"?{between})+', end):  # It is a header with more columns.

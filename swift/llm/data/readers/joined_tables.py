@@ -1,4 +1,4 @@
-"""A table's rows -> records. Tables may have been joined, so a header can come again, with a title above it."""
+"""Turns a table's rows into records. Where tables were joined, a header comes again, perhaps below a title."""
 
 import logging
 from collections import deque
@@ -9,15 +9,14 @@ from typing import NamedTuple
 
 from swift.config.errors import UsageError
 from swift.llm.data import columns
-from swift.llm.data.readers.tables import HEADER_WITHIN, TableHeader, find_header
-from swift.llm.data.records import ReadOptions, Record
+from swift.llm.data.readers.tables import MAX_HEADER_CHARACTERS, MAX_HEADER_ROW, TableHeader, find_header
+from swift.llm.data.readers.text import BOM
+from swift.llm.data.records import Record
 
 logger = logging.getLogger(__name__)
 
-BOM = "\ufeff"
-_LONGEST_HEADER = 4096
-_SAME_TITLE = 0.7
-_SEPARATELY = "If files were joined here, give them to --dataset one by one."
+_MIN_TITLE_SIMILARITY = 0.7
+GIVE_SEPARATELY = "If files were joined here, give them to --dataset one by one."
 
 
 class TableRow(NamedTuple):
@@ -32,10 +31,9 @@ class TableRow(NamedTuple):
 
 
 class JoinedTables:
-    def __init__(self, header: TableHeader, options: ReadOptions, has_margin_notes: bool = False) -> None:
-        self.header = header
-        """That of the latest row."""
-        self._reading, self._has_margin_notes = options, has_margin_notes
+    def __init__(self, header: TableHeader, renames: columns.Renames, has_margin_notes: bool = False) -> None:
+        self.header = header  # This changes at each joined table.
+        self._renames, self._has_margin_notes = renames, has_margin_notes
         self._titles: list[str] = []
 
     def records(self, rows: Iterable[TableRow]) -> Iterator[Record]:
@@ -49,7 +47,7 @@ class JoinedTables:
                 self.header = header
                 continue
             held.append(row)
-            if len(held) >= HEADER_WITHIN:
+            if len(held) >= MAX_HEADER_ROW:
                 yield from self._records([held.popleft()])
         yield from self._records(held)
 
@@ -62,44 +60,40 @@ class JoinedTables:
 
     def _as_header(self, row: TableRow) -> TableHeader | None:
         last = self.header
-        may_be_one = sum(map(len, row.cells)) < _LONGEST_HEADER and any(map(self._is_name, row.cells))
-        if row.fault or not may_be_one or not (header := find_header([row.cells], self._reading)):
+        may_be_one = sum(map(len, row.cells)) < MAX_HEADER_CHARACTERS and any(map(self._is_name, row.cells))
+        if row.fault or not may_be_one or not (header := find_header([row.cells], self._renames)):
             return None
         if header.plain_names == last.plain_names:
             return header
-        makes_a_row, known, _ = header.merit
-        if not makes_a_row or row.after_bom:
-            return header if makes_a_row else None
+        if not header.is_usable or row.after_bom:
+            return header if header.is_usable else None
         has_other_width = len(header.names) != len(last.names)
         new_names = [name for name in header.names if name and not self._is_name(name)]
-        if not all(map(str.isidentifier, new_names)) or not (known > 1 or has_other_width):
+        if not all(map(str.isidentifier, new_names)) or not (header.known > 1 or has_other_width):
             return None
-        if new_names and not has_other_width and not header.plain_names & last.plain_names - self._known(header):
-            logger.warning("%s: %r is read as a row, but it may be a header. %s", row.source, row.text, _SEPARATELY)
+        if new_names and not has_other_width and all(map(self._is_known, header.plain_names & last.plain_names)):
+            logger.warning("%s: %r is read as a row, but it may be a header. %s", row.source, row.text, GIVE_SEPARATELY)
             return None
         if not has_other_width and self._roles(header) != self._roles(last):
             raise UsageError(
                 f"{row.source}: {row.text!r} may be a row, or a header that changes what the columns mean. "
-                f"{_SEPARATELY} If it is a row, save the file as JSONL."
+                f"{GIVE_SEPARATELY} If it is a row, save the file as JSONL."
             )
         logger.warning("%s: %r is read as the header of the rows below it.", row.source, row.text)
         return header
 
     def _is_name(self, cell: str) -> bool:
-        if len(cell) > 64:
-            return False
-        name = columns.plain(cell)
-        return name in self.header.plain_names or columns.is_known(columns.meant(name, self._reading.columns))
+        return len(cell) <= 64 and (columns.plain(cell) in self.header.plain_names or self._is_known(cell))
 
-    def _known(self, header: TableHeader) -> set[str]:
-        return {name for name in header.plain_names if columns.is_known(columns.meant(name, self._reading.columns))}
+    def _is_known(self, name: str) -> bool:
+        return columns.is_known(columns.canonical(name, self._renames))
 
     def _roles(self, header: TableHeader) -> list[tuple[bool, bool]]:
-        meant = (columns.meant(name, self._reading.columns) for name in header.names)
-        return [(name in columns.QUERY, name in columns.RESPONSE) for name in meant]
+        canonical = (columns.canonical(name, self._renames) for name in header.names)
+        return [(name in columns.QUERY, name in columns.RESPONSE) for name in canonical]
 
     def _without_title(self, above: list[TableRow], header: TableRow) -> list[TableRow]:
-        """A byte order mark shows where a file began. Without one, a title is known by its likeness or its shape."""
+        """A byte order mark shows where a file began. Otherwise a title resembles the first one, or is one cell."""
         if header.after_bom:
             return above
         rows, title = _split_at_bom(above)
@@ -109,21 +103,21 @@ class JoinedTables:
         if doubtful := [row for row in title if row.text and not self._is_first_title(row)]:
             logger.warning("%s: %r is skipped as a title above a header.", doubtful[0].source, doubtful[0].text[:80])
         elif rows and not any(row.text for row in title) and (self._titles or title or _is_prose(rows[-1])):
-            logger.warning("%s is read as a row, but it may hold a title above a header. %s", rows[-1][0], _SEPARATELY)
+            logger.warning("%s is read as a row, but it may hold a title. %s", rows[-1].source, GIVE_SEPARATELY)
         return rows
 
     def _is_first_title(self, row: TableRow) -> bool:
         text = row.text[:200]
-        return any(SequenceMatcher(None, text, title[:200]).ratio() >= _SAME_TITLE for title in self._titles)
+        return any(SequenceMatcher(None, text, title[:200]).ratio() >= _MIN_TITLE_SIMILARITY for title in self._titles)
 
     def _is_fragment(self, row: TableRow) -> bool:
-        """Whether it has one cell, which cannot be a row by itself."""
-        first = columns.meant(self.header.names[0], self._reading.columns)
+        """Tells whether the row is a single cell that cannot be a training example."""
+        first = columns.canonical(self.header.names[0], self._renames)
         return not row.fault and len(row.cells) == 1 < self.header.width and not columns.make_a_row({first})
 
 
 def _split_at_bom(rows: list[TableRow]) -> tuple[list[TableRow], list[TableRow]]:
-    """The mark is inside a row where the earlier file had no last line end."""
+    """Separates rows from a title. The mark is inside a row if the earlier file had no last line end."""
     for index, row in reversed(list(enumerate(rows))):
         if row.after_bom:
             return rows[:index], rows[index:]
@@ -136,5 +130,5 @@ def _split_at_bom(rows: list[TableRow]) -> tuple[list[TableRow], list[TableRow]]
 
 
 def _is_prose(row: TableRow) -> bool:
-    """Whether it has a single filled cell, or was split at a comma that a space follows."""
+    """Tells whether the row has a single filled cell, or was split at a comma that a space follows."""
     return len(row.cells) > 1 and all(not cell or cell.startswith(" ") for cell in row.cells[1:])

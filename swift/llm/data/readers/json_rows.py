@@ -1,4 +1,4 @@
-"""JSON: one object a line, or an array, or objects that span several lines."""
+"""Reads JSON Lines, JSON arrays, and objects that span several lines."""
 
 import json
 import re
@@ -18,14 +18,14 @@ _ARRAY_OF_ROWS = re.compile(r'\[\s*\{\s*"(?!(role|from|content|value)")')
 _CHUNK = 2**20
 
 
-def claims(opening: str, suffix: str) -> bool:
+def is_json(opening: str, suffix: str) -> bool:
     if _OPENS_JSON.match(opening):
         return True
     return suffix in (".json", ".jsonl", ".ndjson") and opening.lstrip().startswith(("{", "["))
 
 
 def read(text: TextFile) -> Iterator[Record]:
-    opening = text.opening.lstrip()
+    opening = text.head.lstrip()
     if _is_document(opening[fence.end() :] if (fence := CODE_FENCE.match(opening)) else opening):
         yield from _values(text)
         return
@@ -38,7 +38,7 @@ def read(text: TextFile) -> Iterator[Record]:
 
 
 def _joined_rows(line: str) -> list[str]:
-    """The objects of a line where one file ends and the next begins. It is empty unless the line holds just these."""
+    """Returns the objects of a line on which two files meet, or nothing if the line holds anything else."""
     rows, at = [], 0
     with suppress(ValueError, RecursionError):
         while opening := _NEXT_OBJECT.match(line, at):
@@ -48,7 +48,7 @@ def _joined_rows(line: str) -> list[str]:
 
 
 def _is_document(opening: str) -> bool:
-    """A first line that is merely broken must not cost the others, which can be read one by one."""
+    """Tells a JSON document from JSON Lines. A broken first line must not cost the lines after it."""
     first, _, rest = opening.partition("\n")
     first, second = first.strip(), rest.lstrip()
     # Inside a document, no object follows a whole line or an opening brace without a comma or a key.
@@ -96,13 +96,13 @@ def _values(text: TextFile) -> Iterator[Record]:
             if may_be_partial and refill():
                 continue
             cause = error.msg.removesuffix(" at")
-            raise UsageError(f"{where}: invalid JSON ({cause}), in row {count + 1}. Mend it to read on.") from None
+            raise UsageError(f"{where}: invalid JSON ({cause}), in row {count + 1}. Fix it to read on.") from None
         except ValueError:
             raise UsageError(f"{source}: the row has a number of thousands of digits. Put it in quotes.") from None
         except RecursionError:
             raise UsageError(f"{source}: the row is nested more than {MAX_NESTING} levels deep.") from None
         row, count = buffer[at:end], count + 1
         fault = TOO_LARGE if len(row) > MAX_ROW_CHARACTERS else text.fault_in(row, source)
-        # No string holds a raw line end, so these are all between tokens.
+        # A JSON string cannot hold a raw line end, so replacing line ends changes no value.
         yield Record(source, row.replace("\n", " "), fault, f"row {count}" if line == earlier_line else "")
         earlier_line, line, at = line, line + row.count("\n"), end

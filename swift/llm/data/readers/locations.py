@@ -1,4 +1,4 @@
-"""The data files that a path, a glob or a hub id stands for."""
+"""Finds the data files that a path, a glob or a hub id stands for."""
 
 import glob
 import logging
@@ -43,7 +43,7 @@ class HubFile:
 
 
 def locate(name: str, settings: hub.HubSettings) -> Sequence[Path | HubFile]:
-    """What exists on disk wins, so a name may hold any character."""
+    """A path that exists wins over every other reading, so a file's name may hold any character."""
     path = os.path.expanduser(name)
     if os.path.exists(path):
         return _at(Path(path))
@@ -77,10 +77,8 @@ def _at(path: Path) -> list[Path]:
 def _in_folder(folder: Path, subsets: str = "") -> list[Path]:
     names = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
     chosen = _choose(str(folder), names, folder / "README.md", subsets)
-    if len(kinds := set(map(suffix_of, chosen))) > 1:
-        logger.warning(
-            "%s: files of several kinds are read (%s). A glob takes fewer.", folder, ", ".join(sorted(kinds))
-        )
+    if len(kinds := sorted(set(map(suffix_of, chosen)))) > 1:
+        logger.warning("%s: files of several kinds are read (%s). A glob takes fewer.", folder, ", ".join(kinds))
     return [folder / name for name in chosen]
 
 
@@ -97,16 +95,16 @@ def _on_hub(repository: hub.Repository, subsets: str) -> Sequence[Path | HubFile
 
 
 def _choose(where: str, names: list[str], card: Path | None, subsets: str) -> list[str]:
-    """The training split of the subsets: as the data set's card lists it, or else by the files' names."""
+    """Picks the training split of the subsets, by the data set's card or else by the files' names."""
     names = sorted((name for name in names if suffix_of(name) in SUFFIXES and not _is_metadata(name)), key=_naturally)
     if not names:
         raise UsageError(f"{where} holds no data file. These are read, also gzipped: {', '.join(SUFFIXES)}.")
     listed = _subsets_in(card)
     if not subsets and len(listed) > 1 and "default" not in listed:
         raise UsageError(f"{where} has several subsets. Add one, as in {where}:{min(listed)}: {', '.join(listed)}.")
-    wanted = (
-        subsets.split("/") if subsets not in ("", "all") else [*listed] if subsets or len(listed) < 2 else ["default"]
-    )
+    wanted = subsets.split("/") if subsets else ["default"]
+    if subsets == "all" or (not subsets and len(listed) < 2):
+        wanted = list(listed)
     chosen = [] if wanted else names
     for subset in wanted:
         patterns = listed.get(subset) or [f"{subset}/*", f"*/{subset}/*", f"{subset}.*"]
@@ -121,7 +119,7 @@ def _choose(where: str, names: list[str], card: Path | None, subsets: str) -> li
 
 
 def _subsets_in(card: Path | None) -> dict[str, list[str]]:
-    """The patterns of each subset's training files, from the YAML that opens a data set's README."""
+    """Reads the patterns of each subset's training files from the YAML header of a data set's README."""
     try:
         configs = yaml.safe_load(card.read_text("utf-8").split("---", 2)[1])["configs"] if card else []
         return {str(config["config_name"]): _patterns(config.get("data_files") or []) for config in configs}
@@ -142,5 +140,5 @@ def _is_metadata(name: str) -> bool:
 
 
 def _naturally(name: str) -> list[Any]:
-    """part-2 comes before part-10."""
+    """Sorts part-2 before part-10."""
     return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"([0-9]+)", name))]

@@ -8,7 +8,7 @@ _THOUSANDS = re.compile(r"(?<![^\s$€£¥\"])\d{1,3}(,\d{3})+\b")
 
 
 def encloses_rows(lines: Sequence[str], cells: Sequence[str], separator: str, width: int, spaced: bool) -> bool:
-    """Whether the lines that were read as `cells` look like rows of `width` cells each."""
+    """Tells whether the lines that were parsed as `cells` look like rows of `width` cells each."""
     if width < 2 or separator not in lines[0] or separator not in lines[-1]:
         return False
     lines = [line.rstrip("\n") for line in lines if line.strip(f"{separator} \n")]
@@ -22,7 +22,7 @@ def encloses_rows(lines: Sequence[str], cells: Sequence[str], separator: str, wi
 
 
 def _is_deliberate(lines: Sequence[str], cells: Sequence[str], separator: str) -> bool:
-    """Whoever quotes every cell, doubles a quote, or ends a cell on its opening bracket's partner means the quotes."""
+    """Quotes are deliberate if every cell has them, if one is doubled, or if the cell is a whole bracket."""
     mark = re.escape(separator)
     if lines[0].startswith('"') and lines[-1].endswith('"') and re.search(f'"{mark} ?"', "\n".join(lines)):
         return True

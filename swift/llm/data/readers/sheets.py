@@ -1,4 +1,4 @@
-"""Excel workbooks. A cell is read as the text that it shows."""
+"""Reads Excel workbooks. A cell is read as the text that it shows."""
 
 import datetime
 import logging
@@ -15,9 +15,10 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from swift.config.errors import UsageError
+from swift.llm.data.columns import Renames
 from swift.llm.data.readers.joined_tables import JoinedTables, TableRow
-from swift.llm.data.readers.tables import HEADER_WITHIN, find_header
-from swift.llm.data.records import JOINED_FILES, ReadOptions, Record
+from swift.llm.data.readers.tables import MAX_HEADER_ROW, find_header
+from swift.llm.data.records import JOINED_FILES, Record
 
 logger = logging.getLogger(__name__)
 
@@ -27,13 +28,13 @@ _NUMBER_FORMAT = re.compile(
 )
 
 
-def read(file: BinaryIO, path: Path, options: ReadOptions) -> Iterator[Record]:
+def read(file: BinaryIO, path: Path, renames: Renames) -> Iterator[Record]:
     try:
-        yield from _read(_open(file, path), path, options)
+        yield from _read(_open(file, path), path, renames)
     except UsageError:
         raise
     except Exception as error:  # Zip, XML and openpyxl each have errors of their own.
-        raise UsageError(f"{path}: this is no readable .xlsx workbook ({error}). Unpack or save it again.") from None
+        raise UsageError(f"{path}: this is not a readable .xlsx workbook ({error}). Unpack or save it again.") from None
 
 
 def _open(file: BinaryIO, path: Path) -> Any:
@@ -42,21 +43,21 @@ def _open(file: BinaryIO, path: Path) -> Any:
         raise UsageError(f"{path}: {JOINED_FILES}")
     if sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
         raise UsageError(f"{path}: the workbook unpacks to over {MAX_UNPACKED_BYTES // 2**30} GiB. Save it as CSV.")
-    with warnings.catch_warnings(action="ignore"):  # About styles and extensions.
+    with warnings.catch_warnings(action="ignore"):  # These are about styles and extensions.
         return openpyxl.load_workbook(file, read_only=True, data_only=True)
 
 
-def _read(book: Any, path: Path, options: ReadOptions) -> Iterator[Record]:
+def _read(book: Any, path: Path, renames: Renames) -> Iterator[Record]:
     sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    found = [(sheet, find_header(list(islice(_rows(sheet), HEADER_WITHIN)), options)) for sheet in sheets]
+    found = [(sheet, find_header(list(islice(_rows(sheet), MAX_HEADER_ROW)), renames)) for sheet in sheets]
     headed = [(sheet, header) for sheet, header in found if header]
     if not headed:
         return
-    sheet, header = max(headed, key=lambda pair: (pair[1].merit[0], min(pair[1].merit[1], 2)))
-    if others := [repr(other.title) for other, own in headed if other is not sheet and own.merit[0]]:
+    sheet, header = max(headed, key=lambda pair: (pair[1].is_usable, min(pair[1].known, 2)))
+    if others := [repr(other.title) for other, own in headed if other is not sheet and own.is_usable]:
         logger.warning("%s: only the sheet %r is read, and not %s.", path, sheet.title, ", ".join(others))
     rows = (TableRow(f"{path}:{number}", cells) for number, cells in enumerate(_rows(sheet), start=1))
-    yield from JoinedTables(header, options, has_margin_notes=True).records(rows)
+    yield from JoinedTables(header, renames, has_margin_notes=True).records(rows)
 
 
 def _rows(sheet: Any) -> Iterator[list[str]]:
@@ -74,11 +75,10 @@ def _shown(value: object, number_format: str | None) -> str:
             decimals, number = len(form["decimals"] or ""), Decimal(repr(value)) * (100 if form["percent"] else 1)
             number = (number.scaleb(decimals).to_integral_value(ROUND_HALF_UP)).scaleb(-decimals)
             width = len(form["whole"]) + (decimals + 1 if decimals else 0)
-            return (
-                form["currency"] or ""
-            ) + f"{number:0{width}{',' if form['thousands'] else ''}.{decimals}f}{form['percent'] or ''}"
+            digits = f"{number:0{width}{',' if form['thousands'] else ''}.{decimals}f}"
+            return f"{form['currency'] or ''}{digits}{form['percent'] or ''}"
         case float():
-            return f"{value:.15g}"  # Excel's own precision.
+            return f"{value:.15g}"  # Excel keeps 15 significant digits.
         case datetime.datetime() if value.time() == datetime.time():
             return value.date().isoformat()
     return str(unescape(str(value))).replace("\r\n", "\n")

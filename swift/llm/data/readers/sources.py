@@ -1,4 +1,4 @@
-"""What `--dataset` names: files, and how many of their rows to take and to hold out."""
+"""Resolves an entry of `--dataset` to its files, and samples and holds out their rows."""
 
 import logging
 import math
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from swift.config.errors import UsageError
 from swift.llm.data.readers import read_records
 from swift.llm.data.readers.locations import HubFile, locate
-from swift.llm.data.records import ReadOptions, Record
+from swift.llm.data.records import Record
 from swift.llm.data.settings import ReaderSettings
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Selection:
-    """A record and its use: some copies for training, or one held out for validation."""
+    """A record is trained on `copies` times per epoch, or is held out for validation."""
 
     record: Record
     copies: int = 1
@@ -35,7 +35,7 @@ class Selection:
 class DataSource:
     name: str
     files: tuple[Path | HubFile, ...]
-    options: ReadOptions
+    settings: ReaderSettings
     sample: int | None = None
 
     @classmethod
@@ -48,17 +48,18 @@ class DataSource:
                 name, sample = stem, int(count)
             elif os.path.exists(os.path.expanduser(stem)):
                 raise UsageError(f"{spec}: what follows # must be a number of rows above 0, as in {stem}#500.")
-        return cls(name, tuple(locate(name, settings)), ReadOptions(settings.encoding, settings.columns or {}), sample)
+        return cls(name, tuple(locate(name, settings)), settings, sample)
 
     def paths(self) -> Iterator[Path]:
-        """A hub's file is downloaded when its turn comes."""
+        """A hub's file is downloaded only when it is reached."""
         return (file if isinstance(file, Path) else file.fetch() for file in self.files)
 
     def records(self) -> Iterator[Record]:
-        return (record for path in self.paths() for record in read_records(path, self.options))
+        for path in self.paths():
+            yield from read_records(path, self.settings.encoding, self.settings.columns)
 
     def selections(self, held_out_ratio: float, seed: int) -> Iterator[Selection]:
-        """The records in use, in file order."""
+        """Yields the sampled records in file order."""
         if self.sample is None and not held_out_ratio:
             yield from map(Selection, self.records())
             return
@@ -74,20 +75,19 @@ class DataSource:
                 yield Selection(record, int(count), bool(held))
 
     def stream(self, held_out_ratio: float) -> Iterator[Selection]:
-        """With no look ahead: `#N` takes the first rows, and those held out are evenly spaced from the second on."""
+        """Needs no count of the rows: `#N` takes the first N, and held-out rows are evenly spaced."""
         for index, record in enumerate(islice(self.records(), self.sample)):
-            yield Selection(
-                record, held_out=math.ceil(index * held_out_ratio) > math.ceil(max(0, index - 1) * held_out_ratio)
-            )
+            held_out = math.ceil(index * held_out_ratio) > math.ceil(max(0, index - 1) * held_out_ratio)
+            yield Selection(record, held_out=held_out)
 
 
 def draw(size: int, wanted: int, held_out_ratio: float, seed: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """For each of `size` rows, how many copies to take for `wanted` in all, and whether it is held out.
+    """Returns the number of copies of each of `size` rows, `wanted` in all, and whether each is held out.
 
     Rows are held out before any are repeated, so that no validation row is also trained on.
     """
     distinct = min(size, wanted)
-    # Rounded first, because 100 * 0.29 is a little under 29.
+    # The product is rounded first, because 100 * 0.29 is a little under 29.
     share = int(round(distinct * held_out_ratio, 6))
     held_count = min(max(share, 1), distinct - 1) if held_out_ratio else 0
     # RandomState's stream is frozen, so a run resumed under another NumPy draws the same rows.

@@ -1,25 +1,25 @@
-"""Bytes -> lines. An encoding is known from a byte order mark, or is UTF-8, or is given. It is never guessed."""
+"""Decodes a data file and numbers its lines."""
 
 import io
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from swift.config.errors import UsageError
-from swift.llm.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Record
+from swift.llm.data.records import MAX_ROW_CHARACTERS, TOO_LARGE
 
 logger = logging.getLogger(__name__)
 
-CODE_FENCE = re.compile(r"```\w*\s*")
-"""Markdown's, which stays around data that was copied from a chat."""
+BOM = "\ufeff"
+CODE_FENCE = re.compile(r"```\w*\s*")  # Data that was copied from a chat keeps its Markdown fence.
 
-_OPENING = 2**20
+_HEAD_SIZE = 2**20
 _BAD_BYTE = re.compile("[\udc80-\udcff]")
-_BEYOND_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
-_SURELY_UTF_8 = 16  # Characters beyond ASCII. Other encodings form a few valid ones by chance.
+_NON_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
 
 
 class TextLine(NamedTuple):
@@ -32,52 +32,41 @@ class TextLine(NamedTuple):
     def number(self) -> str:
         return self.source.rpartition(":")[2]
 
-    def as_record(self, cells: Mapping[str, object]) -> Record:
-        return Record(self.source, "", self.fault) if self.fault else Record.of(self.source, cells)
-
 
 class TextFile:
-    """Only CR and LF end a line. Bad bytes pass as surrogates, so that they are reported with their line."""
+    """Only CR and LF end a line. Bad bytes become surrogates, so that they can be reported with their line."""
 
     def __init__(self, file: BinaryIO, path: Path, encoding: str | None) -> None:
-        self.path, sample = path, file.read(_OPENING)
+        self.path, start = path, file.read(_HEAD_SIZE)
         file.seek(0)
-        self._encoding: str = json.detect_encoding(sample)
-        # A file that is plainly UTF-8 has only damaged rows. In any other, no row can be trusted.
-        self._is_sure = self._encoding != "utf-8"
-        if not self._is_sure:
-            decoded = sample.decode(errors="surrogateescape")
-            good, bad = len(_BEYOND_ASCII.findall(decoded)), len(_BAD_BYTE.findall(decoded))
-            self._is_sure = good > 4 * bad
-            if encoding and not (good >= _SURELY_UTF_8 and bad <= 3):
-                self._encoding, self._is_sure = encoding, False
-            elif encoding and not encoding.lower().startswith("utf"):
-                logger.warning("%s is UTF-8, so --encoding %s is not applied to it.", path, encoding)
-        self.stream = io.TextIOWrapper(file, self._encoding, "surrogateescape")
-        self.opening = self.read(_OPENING).lstrip("\ufeff")
-        self.stream.seek(0)
+        self._given = encoding if encoding and _flag_applies(encoding, start, path) else None
+        self._encoding = self._given or json.detect_encoding(start)
+        self._stream = io.TextIOWrapper(file, self._encoding, "surrogateescape")
+        self.head = self.read(_HEAD_SIZE).lstrip(BOM)
+        self._stream.seek(0)
 
-    def read(self, size: int) -> str:
+    def read(self, size: int, one_line: bool = False) -> str:
         try:
-            return self.stream.read(size)
+            return self._stream.readline(size) if one_line else self._stream.read(size)
         except UnicodeError as error:
-            raise self._undecodable(error) from None
+            cause = getattr(error, "reason", error)
+            message = f"{self.path}: the file is not valid {self._encoding} ({cause}). Check --encoding."
+            raise UsageError(message) from None
 
     def lines(self) -> Iterator[TextLine]:
-        try:
-            for number, text in enumerate(iter(self._next_line, ""), start=1):
-                source = f"{self.path}:{number}"
-                if len(text) <= MAX_ROW_CHARACTERS:
-                    # Files joined with `cat` have byte order marks in the middle too.
-                    yield TextLine(source, text.lstrip("\ufeff"), self.fault_in(text, source), text[0] == "\ufeff")
-                    continue
-                while text and not text.endswith("\n"):
-                    text = self._next_line()
-                yield TextLine(source, "", TOO_LARGE)
-        except UnicodeError as error:
-            raise self._undecodable(error) from None
+        pieces = iter(lambda: self.read(MAX_ROW_CHARACTERS + 1, one_line=True), "")
+        for number, text in enumerate(pieces, start=1):
+            source = f"{self.path}:{number}"
+            if len(text) <= MAX_ROW_CHARACTERS:
+                # Files joined with `cat` have byte order marks in the middle too.
+                yield TextLine(source, text.lstrip(BOM), self.fault_in(text, source), text[0] == BOM)
+                continue
+            while not text.endswith("\n"):
+                text = next(pieces, "\n")
+            yield TextLine(source, "", TOO_LARGE)
 
     def fault_in(self, text: str, source: str) -> str | None:
+        """A bad byte costs one row of a damaged file. It stops the job if the whole file may be misread."""
         if text.isascii() or not (found := _BAD_BYTE.search(text)):
             return None
         encoding = self._encoding.removesuffix("-sig").upper()
@@ -86,13 +75,23 @@ class TextFile:
             "Save the file as UTF-8, or name its encoding, as in --encoding gbk or --encoding cp1252."
         )
         is_cut_off = found.start() >= len(text) - 3 and not text.endswith("\n") and text.startswith("{")
-        if not self._is_sure and not is_cut_off:
+        if self._may_be_misread and not is_cut_off:
             raise UsageError(f"{source}: {fault}")
         return fault
 
-    def _next_line(self) -> str:
-        return self.stream.readline(MAX_ROW_CHARACTERS + 1)
+    @cached_property
+    def _may_be_misread(self) -> bool:
+        good, bad = len(_NON_ASCII.findall(self.head)), len(_BAD_BYTE.findall(self.head))
+        return self._given is not None or (self._encoding == "utf-8" and good <= 4 * bad)
 
-    def _undecodable(self, error: UnicodeError) -> UsageError:
-        reason = getattr(error, "reason", error)
-        return UsageError(f"{self.path}: the file is not valid {self._encoding} ({reason}). Check --encoding.")
+
+def _flag_applies(encoding: str, start: bytes, path: Path) -> bool:
+    """One --encoding serves all of a job's files, so it must leave the Unicode ones among them alone."""
+    if json.detect_encoding(start) != "utf-8":
+        return False
+    text = start.decode(errors="surrogateescape")
+    # Other encodings form a few valid UTF-8 characters by chance.
+    is_utf8 = len(_NON_ASCII.findall(text)) >= 16 and len(_BAD_BYTE.findall(text)) <= 3
+    if is_utf8 and not encoding.lower().startswith("utf"):
+        logger.warning("%s is UTF-8, so --encoding %s is not applied to it.", path, encoding)
+    return not is_utf8

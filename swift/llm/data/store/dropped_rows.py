@@ -1,4 +1,4 @@
-"""The account of rows that were left out, or that look suspect."""
+"""Counts and explains the rows that were dropped, or that look suspect."""
 
 import json
 from collections import Counter, defaultdict
@@ -34,7 +34,7 @@ class Dropped:
     reason: str
     tokens: int = 0
     fault: str = ""
-    """What is wrong with a row that is unreadable. Others are well-formed."""
+    """This says what is wrong with an unreadable row, and is empty for a well-formed one."""
 
     @classmethod
     def unreadable(cls, record: Record, error: BadRowError) -> "Dropped":
@@ -49,7 +49,7 @@ class DropLog:
         self.counts: Counter[str] = Counter()
         self._max_length, self._strict, self._listing = max_length, strict, listing
         self._examples: defaultdict[str, list[Dropped]] = defaultdict(list)
-        self._seen: Counter[str] = Counter()  # By file.
+        self._seen: Counter[str] = Counter()  # Rows are counted per file.
         self._unreadable: Counter[str] = Counter()
         self._first_fault: dict[str, Dropped] = {}
         self._flagged = 0
@@ -82,18 +82,17 @@ class DropLog:
         bad, seen = self._unreadable.total(), self._seen.total()
         for file, row in self._first_fault.items():
             if self._unreadable[file] == self._seen[file]:
-                raise UsageError(
-                    "\n".join([f"{row.source}: {row.fault}", "The file has no usable row.", *self._columns()])
-                )
+                verdict = "The file has no usable row."
+                raise UsageError("\n".join([f"{row.source}: {row.fault}", verdict, *self._columns()]))
         if whole and bad > MOST_UNREADABLE * seen:
-            verdict = f"{bad:,} of {seen:,} rows are unreadable, which is more than a tenth. Mend or remove them."
+            verdict = f"{bad:,} of {seen:,} rows are unreadable, which is more than a tenth. Fix or remove them."
             raise UsageError("\n".join([*self.explain("Unreadable:"), verdict, *self._columns()]))
 
     def _columns(self) -> list[str]:
         return [] if UNKNOWN_COLUMNS in self.counts else [columns.found_and_expected(self._found)]
 
     def explain(self, verb: str = "Dropped") -> list[str]:
-        """For each reason: how many rows, which, and what to change."""
+        """Returns a text for each reason, with the number of rows, examples and the remedy."""
         texts = []
         for reason, count in self.counts.items():
             rows, opening = self._examples[reason], f"{verb} {count:,} {'row' if count == 1 else 'rows'} ({reason}):"
@@ -101,7 +100,7 @@ class DropLog:
                 places = [row.source + (f" ({row.tokens} tokens)" if row.tokens else "") for row in rows]
                 texts.append(f"{opening} {_some(places)}. {_REMEDIES[reason].format(max_length=self._max_length)}")
             else:
-                more = ["  and more"] * (len(rows) > _EXAMPLES)
+                more = ["  and more"] if len(rows) > _EXAMPLES else []
                 texts.append("\n".join([opening, *(f"  {row.source}: {row.fault}" for row in rows[:_EXAMPLES]), *more]))
         if self._flagged:
             places = [f"{row.source} ({row.fault})" for row in self._examples[CONTROL_TOKEN]]
@@ -112,7 +111,7 @@ class DropLog:
         return texts
 
     def _note(self, row: Dropped, kept: bool) -> None:
-        # One more than is shown, to know whether the list is complete.
+        # One more is kept than is shown, to tell whether the list is complete.
         if len(self._examples[row.reason]) <= _EXAMPLES:
             self._examples[row.reason].append(row)
         if self._listing is not None:

@@ -1,1 +1,1 @@
-"""LoRA adapters: creating, reading, writing and merging them."""
+"""Creates, reads, writes and merges LoRA adapters."""

@@ -14,7 +14,7 @@ from swift.llm.model.parameters import full_shape
 logger = logging.getLogger(__name__)
 
 GATE_UP = "gate_up_proj"
-# Each projection that a fused weight holds, by the names that it has where experts are separate modules.
+# These are the projections in each fused weight, by the names they have where experts are separate modules.
 _PROJECTIONS = {
     GATE_UP: (("gate_proj", "w1"), ("up_proj", "w3")),
     "up_proj": (("up_proj",),),
@@ -23,7 +23,7 @@ _PROJECTIONS = {
 
 
 def fused_weights(modules: dict[str, Any]) -> list[str]:
-    """The names of the parameters that hold one matrix for each expert."""
+    """Names the parameters that hold one matrix per expert."""
     return [
         f"{name}.{own}"
         for name, module in modules.items()
@@ -34,7 +34,7 @@ def fused_weights(modules: dict[str, Any]) -> list[str]:
 
 
 def spellings(weight: str) -> list[list[str]]:
-    """For each projection in a fused weight, the whole names that select it."""
+    """Lists, for each projection in a fused weight, the full names that select it."""
     parent, _, own = weight.rpartition(".")
     return [
         [weight, *(f"{parent}.{expert}{name}" for name in names for expert in ("", "0."))]
@@ -45,7 +45,7 @@ def spellings(weight: str) -> list[list[str]]:
 
 
 def select(weights: list[str], matches: Callable[[str], bool], dense: Collection[str]) -> list[str]:
-    """The weights whose projections all match. `dense` holds the ordinary modules that match."""
+    """Returns the weights whose projections all match. `dense` holds the ordinary modules that match."""
     found = {weight: [any(map(matches, names)) for names in spellings(weight)] for weight in weights}
     if halved := next((weight for weight, hits in found.items() if any(hits) and not all(hits)), None):
         problem = f"The experts' gate_proj and up_proj are one weight, such as {halved}, and only one is a target"
@@ -57,18 +57,18 @@ def select(weights: list[str], matches: Callable[[str], bool], dense: Collection
 
 
 def shortened(chosen: list[str], weights: list[str]) -> list[str]:
-    """Endings such as `experts.down_proj`, if they select no other weight."""
+    """Shortens names to endings such as `experts.down_proj`, if those select no other weight."""
     endings = {".".join(name.split(".")[-2:]) for name in chosen}
     others = set(weights) - set(chosen)
     return chosen if any(name.endswith(tuple(endings)) for name in others) else sorted(endings)
 
 
 def parameters_of(config: Any, model: Any) -> set[str]:
-    """The config's `target_parameters`, with those that PEFT derives from its `target_modules` for some models."""
+    """Returns the config's `target_parameters`, with those that PEFT derives from `target_modules`."""
     convert_peft_config_for_transformers(converted := copy.deepcopy(config), model, None)
     return set(converted.target_parameters or ())
 
 
 def peft_renames_experts(model: Any) -> bool:
-    """PEFT then reads module names as fused weights, and widens a regular expression to every layer."""
+    """Tells whether PEFT reads module names as fused weights, and widens a regex to every layer."""
     return bool(parameters_of(peft.LoraConfig(target_modules=["down_proj", "w2"]), model))

@@ -1,4 +1,4 @@
-"""An adapter on disk, in PEFT's format, whoever wrote it."""
+"""Reads and writes an adapter in PEFT's format, whichever program saved it."""
 
 import copy
 import re
@@ -18,24 +18,24 @@ from swift.llm.model.parameters import full_shape
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _OLD_WEIGHTS = "adapter_model.bin"
-_TOWER_WEIGHTS = "vit.safetensors"  # Where ms-swift's lora_llm keeps what it trains in full.
+_TOWER_WEIGHTS = "vit.safetensors"  # ms-swift's lora_llm keeps the fully trained weights here.
 _OF_ONE_EXPERT = re.compile(r"experts\.\d+\.")
 _TRAINED_COPY = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
 
 
 @dataclass(frozen=True)
 class SavedAdapter:
-    """Its config and keys name the modules as the model at hand does."""
+    """Its config and keys have been translated to the module paths of the model at hand."""
 
     folder: Path
     config: Any
     tensors: dict[str, torch.Tensor]
     of_another_class: bool = False
-    """Its files have paths that transformers' own renamings do not lead to this model's."""
+    """Its saved paths differ from this model's by more than transformers' own renaming rules."""
 
 
 def read_adapter(model: Any, folder: Path) -> SavedAdapter:
-    """`model` has no adapter yet."""
+    """Reads an adapter for a model that has none yet."""
     config, tensors = _read_config(folder), _load(folder)
     if empty := [key for key, tensor in tensors.items() if not tensor.numel()]:
         raise UsageError(
@@ -51,7 +51,7 @@ def read_adapter(model: Any, folder: Path) -> SavedAdapter:
     if config.layer_replication or any(map(_OF_ONE_EXPERT.search, lost)):
         return SavedAdapter(folder, config, tensors)
     if lost:
-        raise _misfit(folder, lost[0], tuple(tensors[lost[0]].shape), "absent")
+        raise mismatch(folder, f"{lost[0]} is {tuple(tensors[lost[0]].shape)} in the adapter and absent in the model")
     moved = {PREFIX + moves[path] + rest: tensors[key] for key, (path, rest) in parts.items()}
     if len(moved) < len(tensors):
         raise UsageError(f"The adapter in {folder} holds the same weight under two names, from two layouts of a model.")
@@ -74,7 +74,7 @@ def _read_config(folder: Path) -> Any:
 
 
 def read_weights(adapted: Any, adapter: SavedAdapter, name: str = "default") -> dict[str, torch.Tensor]:
-    """The adapter's tensors by the model's names for them. Each must find its place, and each place its tensor."""
+    """Returns the adapter's tensors by the model's names. Any missing, extra or misshapen tensor is an error."""
     saved, own = adapter.tensors, adapted.state_dict(keep_vars=True)
     needed = _file_keys(adapted, own, name)
     # Whole weights, such as a tower's, go by their own names. PEFT may save a tied head's trainable tokens too.
@@ -85,15 +85,12 @@ def read_weights(adapted: Any, adapter: SavedAdapter, name: str = "default") -> 
         found = tuple(saved[key].shape) if key in saved else "absent"
         expected = full_shape(own[places[key]]) if key in places else "absent"
         if found != expected:
-            raise _misfit(adapter.folder, key, found, expected)
+            raise mismatch(adapter.folder, f"{key} is {found} in the adapter and {expected} in the model")
     first_keys: dict[int, str] = {}
     for key, tensor in saved.items():
         first = first_keys.setdefault(id(own[places[key]]), key)
         if first != key and not torch.equal(saved[first], tensor):
-            raise UsageError(
-                f"The adapter in {adapter.folder} does not fit --model: {first} and {key} differ in the adapter, and "
-                "are tied in the model. Give the base model that it was trained on."
-            )
+            raise mismatch(adapter.folder, f"{first} and {key} differ in the adapter, and are tied in the model")
     return {places[key]: tensor for key, tensor in saved.items()}
 
 
@@ -117,19 +114,15 @@ def adapter_writer(adapted: Any, weights: dict[str, torch.Tensor], base_model: s
     return write
 
 
-def _misfit(folder: Path, key: str, found: object, expected: object) -> UsageError:
-    return UsageError(
-        f"The adapter in {folder} does not fit --model: {key} is {found} in the adapter and {expected} in the "
-        "model. Give the base model that it was trained on."
-    )
+def mismatch(folder: Path, problem: str, wanted: str = "the base model") -> UsageError:
+    remedy = f"Give {wanted} that it was trained with."
+    return UsageError(f"The adapter in {folder} does not fit --model: {problem.rstrip('.')}. {remedy}")
 
 
 def _file_keys(adapted: Any, tensors: dict[str, Any], adapter: str = "default") -> dict[str, str]:
-    """For each key that PEFT would write, the tensor's name in the model."""
+    """Maps each key that PEFT would write to the tensor's name in the model."""
     names = {id(tensor): name for name, tensor in tensors.items()}
-    written = peft.get_peft_model_state_dict(
-        adapted, state_dict=tensors, adapter_name=adapter, save_embedding_layers=False
-    )
+    written = peft.get_peft_model_state_dict(adapted, tensors, adapter_name=adapter, save_embedding_layers=False)
     return {key: names[id(tensor)] for key, tensor in written.items()}
 
 

@@ -1,4 +1,4 @@
-"""LoRA through PEFT's own layers."""
+"""Builds a LoRA config from the flags, and applies it with PEFT."""
 
 import logging
 from collections.abc import Set
@@ -18,14 +18,14 @@ from swift.llm.model.settings import TuningSettings
 logger = logging.getLogger(__name__)
 
 
-def new_config(model: Any, settings: TuningSettings, untouched: Set[ModelPart]) -> Any:
+def new_config(model: Any, settings: TuningSettings, frozen: Set[ModelPart]) -> Any:
     alpha: Any = int(settings.lora_alpha) if settings.lora_alpha.is_integer() else settings.lora_alpha
     init: Any = {"true": True, "false": False}.get(settings.init_weights, settings.init_weights)
     whole = find_whole_modules(model, settings.modules_to_save, has_new_tokens=bool(settings.new_special_tokens))
     if settings.target_regex:
-        targets = find_regex_targets(model, settings.target_regex, untouched)
+        targets = find_regex_targets(model, settings.target_regex, frozen)
     else:
-        targets = find_targets(model, settings.target_modules, untouched)
+        targets = find_targets(model, settings.target_modules, frozen)
     doubled = [rf".*\.{GATE_UP}"] if targets.doubles_rank else []
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -51,7 +51,7 @@ def new_config(model: Any, settings: TuningSettings, untouched: Set[ModelPart]) 
 
 
 def adapt(model: Any, config: Any, dropout: float) -> Any:
-    config.lora_dropout = 0.0  # PEFT refuses any other once it adapts fused experts, so dropout is added afterwards
+    config.lora_dropout = 0.0  # PEFT refuses dropout on fused experts, so it is added afterwards.
     if not getattr(model, "is_quantized", False):  # bitsandbytes' layers are linear too, and PEFT has its own for them.
         config._register_custom_module({torch.nn.Linear: LoraLinear})
     has_paths = not isinstance(config.target_modules, str) and any("." in name for name in config.target_modules or ())
@@ -64,7 +64,7 @@ def adapt(model: Any, config: Any, dropout: float) -> Any:
         config.target_modules = set(adapted.base_model.targeted_module_names)
     layers: list[Any] = [module for module in adapted.modules() if isinstance(module, LoraLayer)]
     for layer in layers:
-        layer.cast_input_dtype_enabled = False  # autocast does that without a float32 copy of every input
+        layer.cast_input_dtype_enabled = False  # Autocast casts without a float32 copy of every input.
         if dropout and not isinstance(layer, ParamWrapper):
             layer.lora_dropout["default"] = torch.nn.Dropout(dropout)
     if not any(isinstance(layer, ParamWrapper) for layer in layers):

@@ -1,4 +1,4 @@
-"""PEFT's LoRA layer, with fewer passes over its wide inputs and outputs."""
+"""Speeds up PEFT's LoRA layer by reading its wide inputs and outputs fewer times."""
 
 import math
 from typing import Any
@@ -21,12 +21,12 @@ class LoraLinear(lora.Linear):
             rate = getattr(dropout, "p", 0.0) if self.training else 0.0
             return torch.as_tensor(_Fused.apply(x, base.weight, base.bias, down.weight, up.weight, scale, rate))
         output: torch.Tensor = base(x)
-        change: torch.Tensor = up(down(dropout(x)) * scale)  # Scaled while it is narrow.
+        change: torch.Tensor = up(down(dropout(x)) * scale)  # Scaling is cheapest at the low rank.
         return output + change.to(output.dtype)
 
 
 def _can_fuse(x: torch.Tensor, base: Any, down: Any, up: Any) -> bool:
-    """On GPUs the compiler does it. ZeRO-3 gathers a module's weights only when that is called."""
+    """On GPUs torch.compile fuses it. ZeRO-3 gathers a module's weights only when that module is called."""
     if not x.is_cpu or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or is_sharded(down.weight):
         return False
     frozen = not any(parameter.requires_grad for parameter in base.parameters())
@@ -36,7 +36,7 @@ def _can_fuse(x: torch.Tensor, base: Any, down: Any, up: Any) -> bool:
 
 
 class _Fused(torch.autograd.Function):
-    """`x Wᵀ + b + scale * dropout(x) Aᵀ Bᵀ`. Each sum happens inside a matrix product."""
+    """Computes `x Wᵀ + b + scale * dropout(x) Aᵀ Bᵀ`, with each sum inside a matrix product."""
 
     @staticmethod
     def forward(
@@ -55,24 +55,24 @@ class _Fused(torch.autograd.Function):
         ctx.scale = scale / (1 - rate)
         output.view(-1, len(weight)).addmm_(narrow, up.T, alpha=ctx.scale)
         ctx.save_for_backward(x, weight, down, up, narrow, dropped)
-        return output.detach()  # Or it would be a view, which callers may not change in place.
+        return output.detach()  # Otherwise it would be a view, which callers may not change in place.
 
     @staticmethod
-    def backward(ctx: Any, of_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, weight, down, up, narrow, dropped = ctx.saved_tensors
-        of_output = of_output.reshape(-1, len(weight))
-        of_narrow = (of_output @ up).mul_(ctx.scale)
-        of_down, of_up = of_narrow.T @ _without(x, dropped), (of_output.T @ narrow).mul_(ctx.scale)
-        of_x = None
+        grad_output = grad_output.reshape(-1, len(weight))
+        grad_narrow = (grad_output @ up).mul_(ctx.scale)
+        grad_down, grad_up = grad_narrow.T @ _without(x, dropped), (grad_output.T @ narrow).mul_(ctx.scale)
+        grad_x = None
         if ctx.needs_input_grad[0]:
-            of_x = of_narrow @ down
-            of_x.view(-1).index_fill_(0, dropped, 0)
-            of_x = of_x.addmm_(of_output, weight).view(x.shape)
-        return of_x, None, None, of_down, of_up, None, None
+            grad_x = grad_narrow @ down
+            grad_x.view(-1).index_fill_(0, dropped, 0)
+            grad_x = grad_x.addmm_(grad_output, weight).view(x.shape)
+        return grad_x, None, None, grad_down, grad_up, None, None
 
 
 def dropped_places(size: int, rate: float) -> torch.Tensor:
-    """Each of `size` places with probability `rate`. Drawing the gaps between them takes far fewer random numbers."""
+    """Draws each of `size` indices with probability `rate`, by their gaps, which needs few random numbers."""
     if not rate:
         return torch.empty(0, dtype=torch.long)
     enough = math.ceil(size * rate + 8 * math.sqrt(size * rate) + 16)

@@ -1,6 +1,5 @@
 """Merges an adapter into its base model's files, one tensor at a time. The model itself is never loaded."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,59 +13,55 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 
 from swift.config.errors import UsageError, first_line
-from swift.llm.model.adapters.files import read_weights
+from swift.llm.model.adapters.files import mismatch, read_weights
 from swift.llm.model.adapters.tuning import prepare_for
 from swift.llm.model.config import is_mxfp4
 from swift.llm.model.loading.load import empty_model
 from swift.llm.model.loading.source import ModelSource
 from swift.llm.model.loading.vocabulary import resize_vocabulary, vocabulary_rows
 from swift.llm.model.loading.weight_files import read_files
+from swift.system.files import write_json
 
 _PEFT_PARTS = ("base_model.model.", ".base_layer", ".modules_to_save.default", ".token_adapter")
 
 
 class Merger:
-    """The arithmetic is PEFT's own, on a model that is given one weight at a time."""
+    """Runs PEFT's own merge on a meta-device model that is given one weight at a time."""
 
     def __init__(self, source: ModelSource, adapter: Path, dtype: torch.dtype | None) -> None:
-        self._source, self._dtype, self._plain = source, dtype, empty_model(source)
-        saved = prepare_for(self._plain, source, adapter)
-        self._shapes, self._rules = self._plain.state_dict(), get_model_conversion_mapping(self._plain)
+        self._source, self._dtype, self._base = source, dtype, empty_model(source)
+        saved = prepare_for(self._base, source, adapter)
+        self._shapes, self._rules = self._base.state_dict(), get_model_conversion_mapping(self._base)
         config = saved.config
         if config.lora_bias or config.layer_replication:
             raise UsageError(f"The adapter in {adapter} has lora_bias or repeated layers. Merge it with PEFT.")
         self._init, config.init_lora_weights = str(config.init_lora_weights), True
         with torch.device("meta"):
-            resize_vocabulary(model := empty_model(source), vocabulary_rows(self._plain))
+            resize_vocabulary(model := empty_model(source), vocabulary_rows(self._base))
             try:
                 adapted = peft.get_peft_model(model, config)
             except ValueError as error:
-                raise UsageError(f"The adapter in {adapter} does not fit --model: {first_line(error)}") from None
+                raise mismatch(adapter, first_line(error)) from None
         own = adapted.state_dict(keep_vars=True)
         values = {id(own[name]): value.float() for name, value in read_weights(adapted, saved).items()}
-        trained = {name: values[id(place)] for name, place in own.items() if id(place) in values}  # Also if tied.
+        trained = {name: values[id(place)] for name, place in own.items() if id(place) in values}
         adapted.load_state_dict(trained, strict=False, assign=True)
-        self._whole = {_plain_name(name): value for name, value in trained.items() if _plain_name(name) in self._shapes}
-        self._layers: dict[str, Any] = {
-            f"{_plain_name(name)}.{layer.parameter_name if isinstance(layer, ParamWrapper) else 'weight'}": layer
-            for name, layer in adapted.named_modules()
-            if isinstance(layer, LoraLayer)
-        }
-        self._tokens = {
-            f"{_plain_name(name)}.weight": (
-                layer.token_indices["default"],
-                layer.trainable_tokens_delta["default"].data,
-            )
-            for name, layer in adapted.named_modules()
-            if isinstance(layer, TrainableTokensLayer)
-        }
-        names = {module: f"{name}.weight" for name, module in self._plain.named_modules()}
-        self._ends = names[self._plain.get_input_embeddings()], names[self._plain.get_output_embeddings()]
-        is_tied = self._plain.get_input_embeddings().weight is self._plain.get_output_embeddings().weight
+        self._whole = {_base_name(name): value for name, value in trained.items() if _base_name(name) in self._shapes}
+        self._layers: dict[str, Any] = {}
+        self._tokens: dict[str, Any] = {}
+        for name, layer in adapted.named_modules():
+            weight = f"{_base_name(name)}.{layer.parameter_name if isinstance(layer, ParamWrapper) else 'weight'}"
+            if isinstance(layer, LoraLayer):
+                self._layers[weight] = layer
+            elif isinstance(layer, TrainableTokensLayer):
+                self._tokens[weight] = layer.token_indices["default"], layer.trainable_tokens_delta["default"].data
+        names = {module: f"{name}.weight" for name, module in self._base.named_modules()}
+        self._ends = names[self._base.get_input_embeddings()], names[self._base.get_output_embeddings()]
+        is_tied = self._base.get_input_embeddings().weight is self._base.get_output_embeddings().weight
         self._adapted = self._layers.keys() | self._whole.keys() | self._tokens.keys()
         self._unties = is_tied and not self._adapted.isdisjoint(self._ends)
         self._by_token = {*self._ends, self._ends[1].removesuffix("weight") + "bias"}
-        self._changes: dict[str, torch.Tensor] = {}
+        self._deltas: dict[str, torch.Tensor] = {}
         self._done: set[str] = set()
 
     def write(self, folder: Path, shard_bytes: int) -> None:
@@ -79,16 +74,13 @@ class Merger:
         if left := sorted(self._adapted - self._done):
             raise UsageError(f"The files of {self._source.name} have no place for the adapter's {left[0]}.")
         count = max(places.values())
-        names = {
-            n: f"model-{n:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
-            for n in range(1, count + 1)
-        }
+        names = {number: f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)}
         for number, name in names.items():
-            (folder / f"{number}").rename(folder / name)
+            (folder / f"{number}").rename(folder / (name if count > 1 else "model.safetensors"))
         if count > 1:
             index = {"metadata": {"total_size": total}, "weight_map": {key: names[n] for key, n in places.items()}}
-            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-        config = self._plain.config
+            write_json(folder / "model.safetensors.index.json", index)
+        config = self._base.config
         for part in (config, *(getattr(config, name) for name in config.sub_configs if getattr(config, name, None))):
             part.dtype = self._dtype or self._source.config().dtype
         if self._unties:
@@ -104,7 +96,7 @@ class Merger:
                     yield shard
                     size = 0
                 shard[key], size = tensor, size + tensor.nbytes
-            if shard:  # So that no shard is larger than the base model's.
+            if shard:  # This keeps every shard within the size of the base model's.
                 yield shard
                 size = 0
 
@@ -117,12 +109,12 @@ class Merger:
         if is_converted and (name in self._layers or name in self._whole):
             yield key, self._converted(key, name, stored).to(dtype).contiguous()
         elif not (self._unties and name == self._ends[1]):
-            yield key, self._changed(name, stored).to(dtype).contiguous()
+            yield key, self._merged(name, stored).to(dtype).contiguous()
         if self._unties and name == self._ends[0]:
-            head, _ = next(iter(revert_weight_conversion(self._plain, {self._ends[1]: stored}).items()))
-            yield head, self._changed(self._ends[1], stored).to(dtype, copy=True)
+            head, _ = next(iter(revert_weight_conversion(self._base, {self._ends[1]: stored}).items()))
+            yield head, self._merged(self._ends[1], stored).to(dtype, copy=True)
 
-    def _changed(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+    def _merged(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         self._done.add(name)
         if name in self._by_token:
             weight = _resized(weight, len(self._shapes[name]))
@@ -135,7 +127,7 @@ class Merger:
         base, own = layer.get_base_layer(), name.rpartition(".")[2]
         empty = getattr(base, own)
         setattr(base, own, torch.nn.Parameter(weight.to(torch.float32, copy=True), requires_grad=False))
-        if self._init.startswith(("pissa", "olora")):  # They take the adapter's first value out of the base.
+        if self._init.startswith(("pissa", "olora")):  # These methods subtract the initial adapter from the base.
             kept = [half["default"].weight.data for half in (layer.lora_A, layer.lora_B)]
             layer.olora_init("default") if self._init == "olora" else layer.pissa_init("default", self._init)
             layer.lora_A["default"].weight.data, layer.lora_B["default"].weight.data = kept
@@ -146,18 +138,18 @@ class Merger:
         return merged
 
     def _converted(self, key: str, name: str, stored: torch.Tensor) -> torch.Tensor:
-        """The files cut or turn this weight in their own way, as they do experts. So its change is cut in that way."""
-        if key not in self._changes:
-            change = self._changed(name, torch.zeros(self._shapes[name].shape))
-            self._changes |= revert_weight_conversion(self._plain, {name: change})
-        if key not in self._changes or self._changes[key].shape != stored.shape:
+        """The files split or transpose this weight, as they do experts, so its delta is converted in the same way."""
+        if key not in self._deltas:
+            delta = self._merged(name, torch.zeros(self._shapes[name].shape))
+            self._deltas |= revert_weight_conversion(self._base, {name: delta})
+        if key not in self._deltas or self._deltas[key].shape != stored.shape:
             raise UsageError(f"{key} in the files of {self._source.name} is laid out in a way that cannot be merged.")
-        return self._changes.pop(key) + (0 if name in self._whole else stored)
+        return self._deltas.pop(key) + (0 if name in self._whole else stored)
 
     def _name_of(self, key: str) -> tuple[str, bool]:
         renamings = [rule for rule in self._rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
-        name, converter = rename_source_key(key, renamings, converters, self._plain.base_model_prefix, self._shapes)
+        name, converter = rename_source_key(key, renamings, converters, self._base.base_model_prefix, self._shapes)
         return (name, converter is not None) if name in self._shapes else (key, False)
 
 
@@ -169,7 +161,7 @@ def _resized(weight: torch.Tensor, rows: int) -> torch.Tensor:
     return torch.cat([weight, new.expand(rows - len(weight), *new.shape)])
 
 
-def _plain_name(name: str) -> str:
+def _base_name(name: str) -> str:
     for part in _PEFT_PARTS:
         name = name.replace(part, "")
     return name

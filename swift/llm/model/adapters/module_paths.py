@@ -14,19 +14,19 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 PREFIX = "base_model.model."
 _OF_PEFT = re.compile(r"\.(lora_\w+|base_layer|token_adapter|modules_to_save|original_module)(\.|$)")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
-# The attributes by which one class of a model holds another.
+# One class of a model holds another under these attributes.
 _WRAPPERS = frozenset({"model", "language_model", "text_model"})
 
 
 def split_key(key: str) -> tuple[str, str]:
-    """The path of a module or of a whole weight, and what PEFT has added to it."""
+    """Splits a key into the path of a module or a whole weight, and the suffix that PEFT has added."""
     name = key.removeprefix(PREFIX)
     cut = found.start() if (found := _OF_PEFT.search(name)) else len(name)
     return name[:cut], name[cut:]
 
 
 class ModelPaths:
-    """The paths of a model's modules and weights, before PEFT has wrapped any."""
+    """Indexes the paths of a model's modules and weights, before PEFT has wrapped any."""
 
     def __init__(self, model: Any) -> None:
         self.modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
@@ -38,7 +38,7 @@ class ModelPaths:
             self._by_bare_path[self._bare(path)].append(path)
 
     def renamed(self, path: str) -> str | None:
-        """The path itself, or today's name for it by transformers' own rules."""
+        """Returns the path itself, or its current name by transformers' own renaming rules."""
         if path in self._paths:
             return path
         # Some rules match only a weight's name, and not that of its module.
@@ -46,7 +46,7 @@ class ModelPaths:
         return next((name for name in names if name in self._paths), None)
 
     def find(self, path: str) -> str | None:
-        """Also finds the one path that differs only in the classes that wrap it."""
+        """Works like `renamed`, and also finds the one path that differs only in the classes that wrap it."""
         same = self._by_bare_path.get(self._bare(path), [])
         return self.renamed(path) or (same[0] if len(same) == 1 else None)
 
@@ -57,14 +57,14 @@ class ModelPaths:
 
 
 def moved_config(config: Any, keys: Iterable[str], moves: dict[str, str], paths: ModelPaths) -> Any:
-    """A config that selects in this model what `config` selected in its own. `moves` maps the paths of the keys."""
+    """Returns a config that selects here what `config` selected in its own model. `moves` maps old paths to new."""
     adapted = {path: moves[path] for path, rest in map(split_key, keys) if ".lora_" in rest}
     adapted = _in_every_layer(adapted, paths.modules)
     parameters = {
         f"{old}.{own}": f"{new}.{own}"
         for old, new in adapted.items()
         for own, _ in paths.modules[new].named_parameters(recurse=False)
-        if _ends_in(f"{old}.{own}", config.target_parameters or ())
+        if ends_in(f"{old}.{own}", *(config.target_parameters or ()))
     }
     holders = {name.rpartition(".")[0] for name in parameters}
     modules = {
@@ -101,13 +101,12 @@ def _in_every_layer(moves: dict[str, str], modules: Collection[str]) -> dict[str
 
 
 def _moved_names(ending: str, moves: dict[str, str], paths: ModelPaths) -> list[str]:
-    """The modules that an ending selected in the adapter's own model. It stays if it selects just those here."""
+    """Names the modules that an ending selected in the adapter's own model, by that ending if it still fits."""
     parents = {".".join(parts[:n]) for parts in (old.split(".") for old in moves) for n in range(1, len(parts) + 1)}
-    found = {new for old in parents if _ends_in(old, [ending]) and (new := paths.find(old))}
-    return (
-        [ending] if found and found == {name for name in paths.modules if _ends_in(name, [ending])} else sorted(found)
-    )
+    found = {new for old in parents if ends_in(old, ending) and (new := paths.find(old))}
+    return [ending] if found and found == {name for name in paths.modules if ends_in(name, ending)} else sorted(found)
 
 
-def _ends_in(name: str, endings: Iterable[str]) -> bool:
-    return any(f".{name}".endswith(f".{ending}") for ending in endings)
+def ends_in(name: str, *endings: str) -> bool:
+    """Matches whole components of a dotted path, as PEFT does for `target_modules`."""
+    return f".{name}".endswith(tuple(f".{ending}" for ending in endings))

@@ -1,4 +1,4 @@
-"""Which modules get an adapter."""
+"""Chooses the modules that get an adapter."""
 
 import logging
 import re
@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from swift.config.choices import ModelPart
 from swift.config.errors import UsageError
 from swift.llm.model.adapters import expert_targets
+from swift.llm.model.adapters.module_paths import ends_in
 from swift.llm.model.structure import parts_of
 
 logger = logging.getLogger(__name__)
@@ -24,33 +25,33 @@ NOTHING_TO_TRAIN = "Nothing would be trained. Set --freeze_llm, --freeze_vit or 
 class Targets:
     modules: str | list[str]
     parameters: list[str] = field(default_factory=list)
-    """The fused weights of experts."""
+    """These are the fused weights of experts."""
     doubles_rank: bool = False
-    """PEFT gives a weight the ranks of both its projections, where it knows them by the names that were given."""
+    """PEFT doubles the rank of a fused gate_up_proj whose two halves were named separately."""
 
 
-def find_targets(model: Any, wanted: tuple[str, ...], untouched: Set[ModelPart] = frozenset()) -> Targets:
+def find_targets(model: Any, wanted: tuple[str, ...], frozen: Set[ModelPart] = frozenset()) -> Targets:
     parts, everything = parts_of(model), dict(model.named_modules())
     embedding = next(name for name, module in everything.items() if module is model.get_input_embeddings())
     wanted = tuple(embedding.rpartition(".")[2] if name == "all-embedding" else name for name in wanted)
-    modules = {name: module for name, module in everything.items() if parts[module] not in untouched}
+    modules = {name: module for name, module in everything.items() if parts[module] not in frozen}
     head = model.get_output_embeddings()
     linear = {name for name, module in modules.items() if _is_linear(module) and module is not head}
     fused = expert_targets.fused_weights(modules)
     known = [*modules, *(name for weight in fused for names in expert_targets.spellings(weight) for name in names)]
     for target in wanted:
         # PEFT only objects when no name at all matches, so one typo among several would pass.
-        if target != ALL_LINEAR and not any(_ends_in(name, target) for name in known):
-            which = "module that is trained" if untouched else "module"
+        if target != ALL_LINEAR and not any(ends_in(name, target) for name in known):
+            which = "module that is trained" if frozen else "module"
             experts = f" The experts' weights end in: {_endings(fused)}." if fused else ""
             raise UsageError(
                 f"--target_modules {target} matches no {which}. The linear layers end in: {_endings(linear)}.{experts}"
             )
     adaptable = {name for name in linear if not _is_bypassed(name, everything)}
     is_renamed = bool(fused) and expert_targets.peft_renames_experts(model)
-    is_shorthand = wanted == (ALL_LINEAR,) and adaptable == linear and not untouched
-    named = {name for name in modules if _ends_in(name, *wanted)}
-    chosen = expert_targets.select(fused, lambda name: _ends_in(name, *wanted), named)
+    is_shorthand = wanted == (ALL_LINEAR,) and adaptable == linear and not frozen
+    named = {name for name in modules if ends_in(name, *wanted)}
+    chosen = expert_targets.select(fused, lambda name: ends_in(name, *wanted), named)
     named -= {name.rpartition(".")[0] for name in chosen}
     if fused and not chosen and ALL_LINEAR in wanted and not (is_shorthand and is_renamed):
         logger.warning(
@@ -61,17 +62,17 @@ def find_targets(model: Any, wanted: tuple[str, ...], untouched: Set[ModelPart] 
         return Targets(ALL_LINEAR)
     # An ending may also occur in a frozen part, or be read by PEFT as an expert's. Only whole names will do then.
     left_out = [name for weight in {*fused} - {*chosen} for names in expert_targets.spellings(weight) for name in names]
-    if not untouched and not (is_renamed and any(_ends_in(name, *wanted) for name in left_out)):
-        named = {target for target in wanted if any(_ends_in(name, target) for name in named)}
+    if not frozen and not (is_renamed and any(ends_in(name, *wanted) for name in left_out)):
+        named = {target for target in wanted if any(ends_in(name, target) for name in named)}
     targets = sorted(named | adaptable if ALL_LINEAR in wanted else named)
     if not targets and not chosen:
         raise UsageError(NOTHING_TO_TRAIN)
-    by_halves = any(not _ends_in(name, *wanted) for name in chosen if name.endswith(expert_targets.GATE_UP))
+    by_halves = any(not ends_in(name, *wanted) for name in chosen if name.endswith(expert_targets.GATE_UP))
     parameters = expert_targets.shortened(chosen, expert_targets.fused_weights(everything))
     return Targets(targets, parameters, is_renamed and by_halves)
 
 
-def find_regex_targets(model: Any, pattern: str, untouched: Set[ModelPart]) -> Targets:
+def find_regex_targets(model: Any, pattern: str, frozen: Set[ModelPart]) -> Targets:
     parts, modules, regex = parts_of(model), dict(model.named_modules()), re.compile(pattern)
     named, fused = [name for name in modules if regex.fullmatch(name)], expert_targets.fused_weights(modules)
     chosen = expert_targets.select(fused, lambda name: bool(regex.fullmatch(name)), named)
@@ -79,47 +80,31 @@ def find_regex_targets(model: Any, pattern: str, untouched: Set[ModelPart]) -> T
     if not (matched := {parts[modules[name]] for name in {*named, *holders}}):
         example = next(name for name, module in modules.items() if _is_linear(module) and parts[module] == "llm")
         raise UsageError(f"--target_regex {pattern} matches no module. It must match a whole name, such as {example}.")
-    for part in sorted(matched & untouched):
-        logger.warning(
-            "--target_regex matches modules of the %s, whose adapter learns only with --freeze_%s false.", part, part
-        )
+    for part in sorted(matched & frozen):
+        logger.warning("--target_regex matches the %s, whose adapter learns only with --freeze_%s false.", part, part)
     is_renamed = bool(fused) and expert_targets.peft_renames_experts(model)
     is_exact = named and not is_renamed and holders.isdisjoint(named)
-    halves = (
-        names[1:]
-        for name in chosen
-        if name.endswith(expert_targets.GATE_UP)
-        for names in expert_targets.spellings(name)
-    )
-    return Targets(
-        pattern if is_exact else sorted({*named} - holders),
-        expert_targets.shortened(chosen, fused),
-        is_renamed and any(regex.fullmatch(name) for names in halves for name in names),
-    )
+    gate_ups = [weight for weight in chosen if weight.endswith(expert_targets.GATE_UP)]
+    halves = (name for weight in gate_ups for names in expert_targets.spellings(weight) for name in names[1:])
+    targets = pattern if is_exact else sorted({*named} - holders)
+    return Targets(targets, expert_targets.shortened(chosen, fused), is_renamed and any(map(regex.fullmatch, halves)))
 
 
 def find_whole_modules(model: Any, wanted: tuple[str, ...], has_new_tokens: bool) -> list[str]:
-    """Those that are trained beside the adapter."""
+    """Resolves `--modules_to_save`, the modules that are trained in full beside the adapter."""
     names = {module: name for name, module in model.named_modules()}
-    ends = [
-        names[module].rpartition(".")[2] for module in (model.get_input_embeddings(), model.get_output_embeddings())
-    ]
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    ends = [names[module].rpartition(".")[2] for module in (embedding, head)]
     norms = {name.rpartition(".")[2] for module, name in names.items() if "Norm" in type(module).__name__}
     groups = {"all-embedding": ends[:1], "all-norm": sorted(norms)}
     found = [name for given in wanted for name in groups.get(given, [given])]
     for name in found:
-        if not any(_ends_in(own, name) for own in names.values()):
-            raise UsageError(
-                f"--modules_to_save {name} matches no module. The model has {' and '.join(ends)}, for example."
-            )
+        if not any(ends_in(own, name) for own in names.values()):
+            raise UsageError(f"--modules_to_save {name} matches no module. Examples are {' and '.join(ends)}.")
     if has_new_tokens and not {*ends} & {*found}:
         logger.warning("%s are trained in full too, or the new tokens could not be learned.", " and ".join(ends))
         found += ends
     return found
-
-
-def _ends_in(name: str, *endings: str) -> bool:
-    return f".{name}".endswith(tuple(f".{ending}" for ending in endings))
 
 
 def _endings(names: Iterable[str]) -> str:

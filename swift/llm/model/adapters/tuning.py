@@ -10,7 +10,7 @@ import torch
 
 from swift.config.choices import ModelPart
 from swift.config.errors import UsageError
-from swift.llm.model.adapters.files import SavedAdapter, read_adapter, read_weights
+from swift.llm.model.adapters.files import SavedAdapter, mismatch, read_adapter, read_weights
 from swift.llm.model.adapters.lora import adapt, new_config
 from swift.llm.model.adapters.targets import NOTHING_TO_TRAIN
 from swift.llm.model.adapters.vocabulary import vocabulary_size
@@ -28,10 +28,9 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class TunedModel:
     model: Any
-    saved: frozenset[str]
-    """The parameters that a checkpoint holds."""
+    saved: frozenset[str]  # A checkpoint holds these parameters.
     to_load: dict[str, torch.Tensor] = field(default_factory=dict)
-    """An adapter's values. The caller writes them, since their places may be sharded."""
+    """The caller copies these adapter weights into the model, since its parameters may be sharded."""
 
 
 def prepare_for(model: Any, source: ModelSource, folder: Path, writable: Writable = nullcontext) -> SavedAdapter:
@@ -46,9 +45,8 @@ def tune(model: Any, settings: TuningSettings, adapter: SavedAdapter | None, fsd
     in_full: set[ModelPart] = {"vit", "aligner"} if settings.tuner_type == "lora_llm" else set()
     to_load = {}
     if settings.tuner_type != "full":
-        # With lora_llm a frozen language model still gets its adapter, which keeps the checkpoint one.
-        untouched = in_full or frozen
-        config = adapter.config if adapter else new_config(model, settings, untouched)
+        # With lora_llm even a frozen language model gets an adapter, so that the checkpoint is still one.
+        config = adapter.config if adapter else new_config(model, settings, in_full or frozen)
         if config.trainable_token_indices and (fsdp or is_sharded(model.get_input_embeddings().weight)):
             raise UsageError(
                 "The adapter has trainable tokens, which need a whole embedding. Train it with DDP, ZeRO-1 or ZeRO-2."
@@ -61,9 +59,7 @@ def tune(model: Any, settings: TuningSettings, adapter: SavedAdapter | None, fsd
     for name, parameter in model.named_parameters():
         part = parts[parameter]
         if part in frozen and parameter.requires_grad and name in to_load:
-            logger.warning(
-                "The adapter's weights in the %s are kept as they are, since --freeze_%s is true.", part, part
-            )
+            logger.warning("The adapter's weights in the %s are not trained, since --freeze_%s is true.", part, part)
         trainable = part not in frozen and (parameter.requires_grad or part in in_full)
         if trainable or parameter.requires_grad or id(parameter) in loaded:  # A tied weight has two names.
             saved.add(name)
@@ -83,7 +79,7 @@ def check_adapter(source: ModelSource, folder: Path, for_vllm: bool = False) -> 
         try:
             adapted = adapt(model, adapter.config, dropout=0.0)
         except UsageError as error:
-            raise UsageError(f"The adapter in {folder} does not fit --model: {error.__cause__ or error}") from None
+            raise mismatch(folder, str(error.__cause__ or error)) from None
     read_weights(adapted, adapter)
     if for_vllm and (resized or adapter.of_another_class):
         why = "has a vocabulary of another size" if resized else "names its modules as another class of the model does"

@@ -1,14 +1,14 @@
-"""The size of the vocabulary that an adapter was trained with, which need not be its base model's."""
+"""Finds the size of the vocabulary that an adapter was trained with, which need not be its base model's."""
 
 import logging
 from dataclasses import replace
 from typing import Any
 
 from swift.config.errors import UsageError
-from swift.llm.model.adapters.files import SavedAdapter
+from swift.llm.model.adapters.files import SavedAdapter, mismatch
 from swift.llm.model.adapters.module_paths import PREFIX
 from swift.llm.model.loading.source import ModelSource
-from swift.llm.model.parameters import full_shape
+from swift.llm.model.loading.vocabulary import vocabulary_rows
 
 logger = logging.getLogger(__name__)
 
@@ -18,25 +18,21 @@ _PADDING_MULTIPLES = (8, 16, 32, 64, 128, 256, 512, 1024)
 
 
 def vocabulary_size(model: Any, source: ModelSource, adapter: SavedAdapter) -> int:
-    """The number of rows that the embedding and the head need."""
+    """Returns the number of rows that the embedding and the head need."""
     names = {module: name for name, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    rows = full_shape(embedding.weight)[0]
+    rows = vocabulary_rows(model)
     saved = _saved_size(adapter, names[embedding], names[head])
     base = replace(source, tokenizer_folder=None)
-    own = _own_token_count(source, adapter)
+    own = len(source.tokenizer_in(adapter.folder) or ())
     tokens = own or len(base.tokenizer())
-    if own and own > rows and own <= len(base.tokenizer()):  # Some models have no rows for their last tokens.
+    if tokens > rows and own <= len(base.tokenizer()):  # Some models have no rows for their last tokens.
         tokens = rows
-    elif not own:
-        tokens = min(tokens, rows)
     size = saved or max(rows, tokens, _last_trained_token(adapter.config) + 1)
     if size < tokens:
-        raise UsageError(
-            f"The adapter in {adapter.folder} does not fit --model: it was saved with a vocabulary of {size} tokens, "
-            f"and {'its' if own else 'the base'} tokenizer has {tokens}. Give the base model and the tokenizer that "
-            "it was trained with."
-        )
+        tokenizer = f"{'its' if own else 'the base'} tokenizer has {tokens}"
+        problem = f"it was saved with a vocabulary of {size} tokens, and {tokenizer}"
+        raise mismatch(adapter.folder, problem, "the base model and the tokenizer")
     if size > rows and not own:
         problem = f"The adapter in {adapter.folder} has a vocabulary of {size} tokens, and --model has {rows}"
         if all(size != rows + -rows % multiple for multiple in _PADDING_MULTIPLES):
@@ -60,11 +56,6 @@ def _saved_size(adapter: SavedAdapter, embedding: str, head: str) -> int | None:
 
 def _has_rows(adapter: SavedAdapter, module: str) -> bool:
     return any(f"{PREFIX}{module}.{rest}" in adapter.tensors for rest in (*_WHOLE, _TOKENS))
-
-
-def _own_token_count(source: ModelSource, adapter: SavedAdapter) -> int | None:
-    tokenizer = source.tokenizer_in(adapter.folder)
-    return None if tokenizer is None else len(tokenizer)
 
 
 def _last_trained_token(config: Any) -> int:

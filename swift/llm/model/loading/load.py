@@ -1,4 +1,4 @@
-"""A transformers model from its files, and back."""
+"""Loads a transformers model from its files."""
 
 import copy
 import logging
@@ -51,10 +51,10 @@ def _transposing_by_whole_shapes() -> Iterator[None]:
 def load_model(
     source: ModelSource, dtype: torch.dtype, attention: str | None, *, to_train: bool = False, **options: Any
 ) -> Any:
-    """`options` are for transformers' `from_pretrained`."""
+    """Passes `options` on to transformers' `from_pretrained`."""
     config = source.config()
     if attention is None and getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
-        attention = "eager"  # torch's kernel has no soft cap
+        attention = "eager"  # torch's kernel has no soft cap.
     try:
         model_class = _auto_class(config)
         folder: Path | None = source.folder
@@ -94,7 +94,7 @@ def _dequantized(source: ModelSource, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def loading_options(settings: LoadSettings, config: Any, device: torch.device, spread: bool = False) -> dict[str, Any]:
-    """With `spread`, the layers are shared out among all GPUs."""
+    """With `spread`, the layers are split across all GPUs by a device map."""
     require_kernels(device)
     warn_of_emulation(device, settings.torch_dtype)
     options: dict[str, Any] = {}
@@ -116,7 +116,7 @@ def loading_options(settings: LoadSettings, config: Any, device: torch.device, s
 
 
 def _outside_the_language_layers(config: Any) -> list[str] | None:
-    """A tower is small, suffers from quantizing, and may be trained in full. None leaves out the head alone."""
+    """Lists the layers not to quantize, since a tower suffers from it. None means only the head."""
     if not is_multimodal(config):
         return None
     with torch.device("meta"):
@@ -128,7 +128,7 @@ def _outside_the_language_layers(config: Any) -> list[str] | None:
 
 
 def empty_model(source: ModelSource) -> Any:
-    """The model's structure, without memory for its weights."""
+    """Builds the model on the meta device, without memory for its weights."""
     config = source.config()
     if is_mxfp4(config):
         del config.quantization_config

@@ -1,4 +1,4 @@
-"""What the flags change about a model before it is used: its chat template, vocabulary and positions."""
+"""Applies the flags that change a model before it is used: its chat template, vocabulary and RoPE scaling."""
 
 import json
 import logging
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ModelOverrides:
-    """The files that flags name have been read, so that ranks on other nodes need none but the plug-ins."""
+    """Holds the contents of the files that flags name, so that other nodes need only the plug-ins."""
 
     chat_template: str | None = None
     new_tokens: tuple[str, ...] = ()
@@ -49,9 +49,8 @@ class ModelOverrides:
     def change_tokenizer(self, tokenizer: Any) -> None:
         tokenizer.chat_template = self.chat_template or tokenizer.chat_template
         if self.new_tokens:
-            tokenizer.add_special_tokens(
-                {"extra_special_tokens": [*self.new_tokens]}, replace_extra_special_tokens=False
-            )
+            added = {"extra_special_tokens": list(self.new_tokens)}
+            tokenizer.add_special_tokens(added, replace_extra_special_tokens=False)
 
     def change_config(self, config: Any) -> None:
         if self.rope is None:
@@ -60,24 +59,22 @@ class ModelOverrides:
         own = getattr(text, "rope_parameters", None)
         if not own:
             raise UsageError("--rope_scaling needs a model with rotary positions, and this one has none.")
-        own = own.get("full_attention", own)  # Where kinds of layer differ, only these look far.
+        own = own.get("full_attention", own)  # Sliding-window layers need no scaling.
         same_kind = own if own.get("rope_type") == self.rope["rope_type"] else {}
         built_for = {**same_kind, **self.rope}.get("original_max_position_embeddings") or text.max_position_embeddings
         factor = float(self.rope.get("factor") or math.ceil((self.length or 0) / built_for))
         if factor <= 1:
             logger.warning("--rope_scaling has no effect: the model takes %d tokens already.", built_for)
             return
-        for name in (
-            ()
-            if same_kind
-            else own.keys() & {"low_freq_factor", "high_freq_factor", "original_max_position_embeddings"}
-        ):
+        replaced = own.keys() & {"low_freq_factor", "high_freq_factor", "original_max_position_embeddings"}
+        if replaced and not same_kind:
             logger.warning("--rope_scaling replaces the model's own scaling, which it was trained with.")
-            del own[name]
+            for name in replaced:
+                del own[name]
         own.update(self.rope, factor=factor)
         if own["rope_type"] == "yarn":
             own["original_max_position_embeddings"] = built_for
-        if own["rope_type"] != "dynamic":  # That kind begins to stretch at this length.
+        if own["rope_type"] != "dynamic":  # Dynamic scaling begins at this length, so it must stay.
             text.max_position_embeddings = int(built_for * factor)
 
 
@@ -119,22 +116,18 @@ def _read(flag: str, name: str) -> str:
     try:
         return Path(name).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise UsageError(
-            f"--{flag} {name[:200]}: cannot read that file: {getattr(error, 'strerror', error)}."
-        ) from None
+        cause = getattr(error, "strerror", error)
+        raise UsageError(f"--{flag} {name[:200]}: cannot read that file: {cause}.") from None
 
 
 @cache
 def _run_once(path: Path) -> None:
     try:
         sys.path.append(str(path.parent))
-        spec = spec_from_file_location(path.stem, path, loader=SourceFileLoader(path.stem, str(path)))
-        assert spec is not None
-        assert spec.loader is not None
+        spec: Any = spec_from_file_location(path.stem, path, loader=SourceFileLoader(path.stem, str(path)))
         sys.modules.setdefault(path.stem, module := module_from_spec(spec))
         spec.loader.exec_module(module)
     except Exception as error:
         advice = " ms-swift's registries do not exist here." if "swift" in str(error) else ""
-        raise UsageError(
-            f"--external_plugins {path} failed: {type(error).__name__}: {first_line(error)}.{advice}"
-        ) from None
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise UsageError(f"--external_plugins {path} failed: {cause}.{advice}") from None

@@ -1,4 +1,4 @@
-"""All of a model that turns rows into tokens."""
+"""Bundles the parts of a model that turn rows into tokens: its config, tokenizer and processor."""
 
 import logging
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Preprocessor:
 
     @property
     def files(self) -> Any:
-        """What is saved beside the weights."""
+        """Returns the processor or tokenizer whose files are saved beside the weights."""
         return self.vision.processor if self.vision else self.tokenizer
 
     def max_length(self, wanted: int | None) -> int:

@@ -15,12 +15,12 @@ def model_writer(model: Any, parameters: dict[str, torch.Tensor], dtype: torch.d
         name: parameters[first_names[id(tensor)]] if id(tensor) in first_names else tensor.to("cpu", copy=True)
         for name, tensor in model.state_dict(keep_vars=True).items()
     }
-    stand_in = copy.copy(model)  # Saving changes the config, and the model trains on meanwhile.
-    stand_in.config = copy.deepcopy(model.config)
+    snapshot = copy.copy(model)  # Saving changes the config, and the model trains on meanwhile.
+    snapshot.config = copy.deepcopy(model.config)
 
     def write(folder: Path) -> None:
-        stand_in.save_pretrained(folder, state_dict=state, max_shard_size="5GB")
-        stand_in.config.dtype = dtype  # save_pretrained took it from the live parameters
-        stand_in.config.save_pretrained(folder)
+        snapshot.save_pretrained(folder, state_dict=state, max_shard_size="5GB")
+        snapshot.config.dtype = dtype  # save_pretrained took the dtype from the live parameters.
+        snapshot.config.save_pretrained(folder)
 
     return write

@@ -1,6 +1,5 @@
 """Finds a model's files, and reads all of them but the weights."""
 
-import json
 import logging
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from swift.llm.hub import Repository
 from swift.llm.model.config import is_multimodal, is_mxfp4, quantized_by
 from swift.llm.model.loading.overrides import ModelOverrides
 from swift.llm.model.settings import SourceSettings
+from swift.system.files import read_json
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 @dataclass(frozen=True)
 class ModelSource:
-    name: str  # what checkpoints record: a hub id or an absolute path
+    name: str  # Checkpoints record this hub id or absolute path.
     folder: Path
     trust_remote_code: bool = False
     overrides: ModelOverrides = field(default_factory=ModelOverrides)
@@ -29,7 +29,7 @@ class ModelSource:
     tokenizer_folder: Path | None = None
 
     def here(self) -> "ModelSource":
-        """The same model on this node, which fetches its own copy of a hub model unless it sees the driver's."""
+        """Returns the model on this node, which downloads a hub model unless it sees the driver's copy."""
         if not (missing := missing_file(self.folder)):
             return self
         if self.repository is None:
@@ -38,21 +38,20 @@ class ModelSource:
         return replace(self, folder=_download(replace(self.repository, revision=revision), with_weights=True))
 
     def with_weights_of(self, folder: Path) -> "ModelSource":
-        """A whole checkpoint. Its config has been stretched already, if it says so."""
-        config = json.loads((folder / "config.json").read_bytes())
-        stretched = "factor" in str(config.get("text_config", config).get("rope_parameters"))
-        return replace(
-            self, folder=folder, overrides=replace(self.overrides, rope=None) if stretched else self.overrides
-        )
+        """Switches to a full checkpoint, whose config may already hold the RoPE scaling."""
+        config = read_json(folder / "config.json")
+        is_scaled = "factor" in str(config.get("text_config", config).get("rope_parameters"))
+        overrides = replace(self.overrides, rope=None) if is_scaled else self.overrides
+        return replace(self, folder=folder, overrides=overrides)
 
     def with_vocabulary_of(self, adapter: Path) -> "ModelSource":
-        """The same model with the adapter's tokenizer, if that has other tokens."""
+        """Switches to the adapter's tokenizer, if that has other tokens."""
         own = self.tokenizer_in(adapter)
         differs = own is not None and own.get_vocab() != self.tokenizer().get_vocab()
         return replace(self, tokenizer_folder=adapter) if differs else self
 
     def tokenizer_in(self, adapter: Path) -> Any:
-        """The tokenizer that was saved with an adapter, or None."""
+        """Returns the tokenizer that was saved with an adapter, or None."""
         if not (adapter / _TOKENIZER).is_file():
             return None
         try:
@@ -78,7 +77,7 @@ class ModelSource:
         return tokenizer
 
     def processor(self) -> Any:
-        """Its tokenizer is given its chat template, which is the one that knows of images."""
+        """The tokenizer is given the processor's chat template, which is the one that handles images."""
         from transformers import AutoProcessor
 
         if not any((self.folder / f"{name}_config.json").is_file() for name in ("preprocessor", "processor")):
@@ -102,16 +101,14 @@ class ModelSource:
         self.overrides.run_plugins()
         try:
             return auto_class.from_pretrained(self._folder_of(what), trust_remote_code=self.trust_remote_code)
-        except Exception as error:  # each format's parser has errors of its own
+        except Exception as error:  # Each format's parser has errors of its own.
             if "trust_remote_code" in str(error):
-                raise UsageError(
-                    f"{self.name} needs its own code to run. Read it, then add --trust_remote_code."
-                ) from None
+                raise UsageError(f"{self.name} needs its own code. Read it, then add --trust_remote_code.") from None
             raise UsageError(f"Cannot read the {what} of {self.name}: {first_line(error)}") from None
 
 
 def find_model(settings: SourceSettings | str, with_weights: bool = True) -> ModelSource:
-    """A local folder, or else a hub's model, which is downloaded unless the cache holds all of it."""
+    """Finds a local folder, or else a hub's model, which is downloaded unless the cache holds all of it."""
     settings = SourceSettings(model=settings) if isinstance(settings, str) else settings
     model, path, overrides = settings.model, Path(settings.model).expanduser(), ModelOverrides.of(settings)
     if path.is_dir():
@@ -131,20 +128,23 @@ def find_model(settings: SourceSettings | str, with_weights: bool = True) -> Mod
     return source
 
 
+def weight_paths(folder: Path) -> list[Path]:
+    """Lists the weight files that the folder should hold, which are the shards in its index if it has one."""
+    for name in _WEIGHTS:
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            return sorted({folder / shard for shard in read_json(index)["weight_map"].values()})
+    return [folder / _WEIGHTS[0]]
+
+
 def missing_file(folder: Path) -> str | None:
     if not (folder / "config.json").is_file():
         return "config.json"
-    for name in _WEIGHTS:
-        index = folder / f"{name}.index.json"
-        if (folder / name).is_file():
-            return None
-        if index.is_file():
-            try:
-                shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            except (ValueError, KeyError, TypeError):
-                return f"a readable {index.name}"
-            return next((shard for shard in shards if not (folder / shard).is_file()), None)
-    return _WEIGHTS[0]
+    try:
+        return next((path.name for path in weight_paths(folder) if not path.is_file()), None)
+    except (UsageError, KeyError, TypeError):
+        return "a readable .index.json file"
 
 
 def _download(repository: Repository, with_weights: bool) -> Path:
@@ -168,6 +168,10 @@ def check_trainable(source: ModelSource, config: Any) -> None:
         )
     if is_mxfp4(config):
         logger.warning("%s is stored in MXFP4. It is dequantized as it loads, and takes more memory.", source.name)
-    sees = is_multimodal(config) and not config.is_encoder_decoder
-    if not sees and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
+    is_vision_language = is_multimodal(config) and not config.is_encoder_decoder
+    if (
+        not is_vision_language
+        and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        and not hasattr(config, "auto_map")
+    ):
         raise UsageError(f"{source.name} ({config.model_type}) is not a causal language model.")

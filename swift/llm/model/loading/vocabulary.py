@@ -23,7 +23,7 @@ def vocabulary_rows(model: Any) -> int:
 
 
 def resize_vocabulary(model: Any, size: int, writable: Writable = nullcontext) -> None:
-    """New tokens start as the mean of the others, which is the same under every engine."""
+    """A new token's row starts as the mean of the others, which is the same under every engine."""
     if size == (before := vocabulary_rows(model)):
         return
     model.resize_token_embeddings(size, mean_resizing=False)

@@ -1,6 +1,5 @@
 """Reads a model's weight files one tensor at a time, and dequantizes those that are stored in MXFP4."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,14 +7,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from swift.config.errors import UsageError
+from swift.llm.model.loading.source import weight_paths
 
 NamedTensors = Iterator[tuple[str, torch.Tensor]]
 
 
 def read_files(folder: Path, mxfp4_as: torch.dtype | None = None, shapes_only: bool = False) -> Iterator[NamedTensors]:
-    """The tensors of each file. With `shapes_only` they are on the meta device."""
+    """Yields the tensors of each file. With `shapes_only` they are on the meta device."""
     halves: dict[str, dict[str, torch.Tensor]] = {}  # A weight's blocks and scales may lie in different files.
-    for path in _paths(folder):
+    for path in weight_paths(folder):
         tensors = ((key, tensor.to("meta") if shapes_only else tensor.clone()) for key, tensor in _mapped(path))
         yield _dequantized(tensors, halves, mxfp4_as) if mxfp4_as else tensors
     for name, found in halves.items():
@@ -40,15 +40,6 @@ def _dequantized(tensors: NamedTensors, halves: dict[str, dict[str, torch.Tensor
                 yield name, convert_moe_packed_tensors(pair["blocks"], pair["scales"], dtype=dtype)
 
 
-def _paths(folder: Path) -> list[Path]:
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if (folder / name).is_file():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").is_file():
-            return sorted({folder / file for file in json.loads(index.read_bytes())["weight_map"].values()})
-    return []
-
-
 def _mapped(path: Path) -> NamedTensors:
     try:
         if path.suffix == ".bin":
@@ -57,7 +48,7 @@ def _mapped(path: Path) -> NamedTensors:
         with safe_open(path, "pt") as file:
             keys = list(file.keys())
         for key in keys:
-            with safe_open(path, "pt") as file:  # It is opened anew, or all that has been read would stay mapped.
+            with safe_open(path, "pt") as file:  # Without reopening, all that has been read would stay mapped.
                 yield key, file.get_tensor(key)
     except SafetensorError as error:
         raise UsageError(f"{path} is damaged: {error}.") from None

@@ -68,7 +68,7 @@ def test_stitching_changes_no_token(tmp_path, name, max_length, flags):
     stitched = rows_of(tmp_path, row, tokenizer, max_length, **flags)
     with (
         mock.patch.object(spans, "_SHORT_HISTORY", 10**6),
-        mock.patch.object(spans._Walk, "_rest_is_lost", return_value=False),
+        mock.patch.object(spans._Labeler, "_rest_is_truncated", return_value=False),
     ):
         assert stitched == rows_of(tmp_path, row, tokenizer, max_length, **flags)
 

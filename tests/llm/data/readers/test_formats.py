@@ -123,6 +123,19 @@ def test_an_encoding_is_never_guessed(write, prepare, encoding, answer, name):
     assert trained(prepare(path, encoding=encoding).train[-1]) == [f"{answer}<|im_end|>"]
 
 
+@pytest.mark.parametrize("saved_as", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_encoding_flag_leaves_a_unicode_file_alone(write, saved_as):
+    path = Path(write(as_lines(10 * FLAT).encode(saved_as)))
+    assert [record.decode() for record in read_records(path, "cp1252")] == 10 * FLAT
+
+
+def test_a_damaged_line_of_a_utf8_file_costs_one_row(write):
+    good = as_lines(FLAT).encode()
+    records = list(read_records(Path(write(good + b'{"query": "\xff", "response": "A"}\n' + good))))
+    assert [record.source.rpartition(":")[2] for record in records if record.fault] == ["6"]
+    assert [record.decode() for record in records if not record.fault] == 2 * FLAT
+
+
 @pytest.mark.parametrize("names", [[], ["a.png"], ["[1] a.png"], ["a.png", "b c.png"]])
 def test_a_table_may_hold_a_list_of_images(write, names):
     spellings = [json.dumps(names), repr(names), *([f" {''.join(names)} "] if len(names) < 2 else [])]

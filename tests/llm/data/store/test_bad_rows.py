@@ -92,7 +92,7 @@ def test_what_is_no_data_file_is_refused(write, tmp_path):
         write(b"\n", "empty.jsonl"): "no rows",
         write(b"PAR1 and no more", "cut.parquet"): "damaged",
         write(b"\x1f\x8b\x08", "cut.jsonl.gz"): "damaged",
-        write(b"PK\x03\x04", "cut.xlsx"): "no readable .xlsx",
+        write(b"PK\x03\x04", "cut.xlsx"): "not a readable .xlsx",
         write(b"[" + GOOD + b",\n" + GOOD[:20], "cut.json"): r"cut\.json:2",
         write(GOOD) + "#0": "number of rows",
     }
