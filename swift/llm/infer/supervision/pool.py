@@ -121,7 +121,11 @@ async def running(
                     replica.counted_restarts = 0
             for attempt in replica.attempts:
                 attempt.settle("engine_failed")
-            await asyncio.sleep(0.1)  # This lets a request that was just set aside take back its restarts.
+            try:
+                await asyncio.sleep(0.1)  # This lets a request that was just set aside take back its restarts.
+            except asyncio.CancelledError:  # That request was the job's last, and its fault is still worth a report.
+                report(fault)
+                raise
             if replica.counted_restarts >= settings.max_restarts:
                 verdict = f"It has been restarted {settings.max_restarts} times, which is --max_restarts."
                 raise EngineError(fault, verdict)
