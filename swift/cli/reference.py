@@ -7,7 +7,7 @@ from typing import Any
 from swift.cli.parser import describe, sections
 from swift.config.flags import Flags
 from swift.config.infer import DeployArguments, ExportArguments, InferArguments
-from swift.config.run import RunArguments
+from swift.config.launch import RunArguments
 from swift.config.train import PretrainArguments, PreviewArguments, TrainArguments
 
 _COMMANDS: dict[str, type[Flags]] = {

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from swift.cli.parser import parse
 from swift.config.errors import UsageError
 from swift.config.flags import flag_names, unknown_flag
-from swift.config.run import RunArguments
+from swift.config.launch import RunArguments
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Flags that say where a job's ranks run."""
+"""Flags that say where a job's ranks run, and those that `swift run` adds to them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -52,4 +52,17 @@ class LaunchFlags(Flags):
     )
     ddp_timeout: float = flag(
         1800.0, "Seconds that ranks wait for one that is slow but working.", affects="nothing", above=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunArguments(LaunchFlags):
+    """The script"""
+
+    module: bool = flag(False, "SCRIPT is a module's name, as in `python -m`. Also -m.", affects="nothing")
+    output_dir: str | None = flag(
+        None, "Folder for the logs and failure.json. Unset: a new one under swift-runs/.", affects="nothing"
+    )
+    max_restarts: int = flag(
+        0, "Times to start again after a dead rank, a lost node or a stall.", affects="nothing", at_least=0
     )

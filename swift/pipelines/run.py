@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from swift.config.errors import UsageError
+from swift.config.launch import RunArguments
 from swift.config.nodes import under_torchrun
-from swift.config.run import RunArguments
 from swift.llm.checkpoint.run_folder import run_folder
 from swift.pipelines.launch import cluster
 from swift.pipelines.launch_role import LaunchRole, taking_part
