@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from swift.config.errors import UsageError
-from swift.config.flags import flag, needless
+from swift.config.flags import flag, needless, neutral_flag, order_flag, tokens_flag, validation_flag
 from swift.config.model import HubFlags
 
 _SCOPES = ("default", "last_round", "all")
@@ -17,18 +17,13 @@ _SKIP_EMPTY_THINK = "ignore_empty_think"
 class ReadingFlags(HubFlags):
     """Reading rows"""
 
-    columns: Mapping[str, Any] | None = flag(None, 'Renames columns, as in {"yours": "query"}.', affects="tokens")
-    encoding: str | None = flag(
-        None, "Encoding of the text files that are not Unicode, such as gbk or cp1252.", affects="tokens"
-    )
-    strict: bool = flag(False, "Stop at the first unreadable row.", affects="validation")
-    system: str | None = flag(None, "System prompt, or a .txt file that holds it. A row's own wins.", affects="tokens")
-    use_chat_template: bool = flag(True, "False joins the messages as raw text.", affects="tokens")
-    agent_template: str | None = flag(
-        None,
-        "Write tools as hermes or react_en does. Unset: as the chat template does.",
-        affects="tokens",
-        aliases=("tools_prompt",),
+    columns: Mapping[str, Any] | None = tokens_flag(None, 'Renames columns, as in {"yours": "query"}.')
+    encoding: str | None = tokens_flag(None, "Encoding of the text files that are not Unicode, such as gbk or cp1252.")
+    strict: bool = validation_flag(False, "Stop at the first unreadable row.")
+    system: str | None = tokens_flag(None, "System prompt, or a .txt file that holds it. A row's own wins.")
+    use_chat_template: bool = tokens_flag(True, "False joins the messages as raw text.")
+    agent_template: str | None = tokens_flag(
+        None, "Write tools as hermes or react_en does. Unset: as the chat template does.", aliases=("tools_prompt",)
     )
     data_seed: int = flag(
         42, "Seed of sampling, the validation split and the order of rows.", affects=("tokens", "order"), at_least=0
@@ -48,44 +43,34 @@ class ReadingFlags(HubFlags):
 class DataFlags(ReadingFlags):
     """Data"""
 
-    dataset: tuple[str, ...] = flag((), "Files, folders, globs or hub ids. NAME#N draws N rows.", affects="tokens")
-    val_dataset: tuple[str, ...] = flag((), "The same, for validation.", affects="validation")
-    cached_dataset: tuple[str, ...] = flag(
-        (), "Folders that ms-swift has exported, read as more of dataset.", affects="tokens"
+    dataset: tuple[str, ...] = tokens_flag((), "Files, folders, globs or hub ids. NAME#N draws N rows.")
+    val_dataset: tuple[str, ...] = validation_flag((), "The same, for validation.")
+    cached_dataset: tuple[str, ...] = tokens_flag((), "Folders that ms-swift has exported, read as more of dataset.")
+    cached_val_dataset: tuple[str, ...] = validation_flag((), "The same, for validation.")
+    split_dataset_ratio: float = tokens_flag(
+        0.0, "Share of rows held out where there is no val_dataset.", at_least=0, below=1
     )
-    cached_val_dataset: tuple[str, ...] = flag((), "The same, for validation.", affects="validation")
-    split_dataset_ratio: float = flag(
-        0.0, "Share of rows held out where there is no val_dataset.", affects="tokens", at_least=0, below=1
+    streaming: bool = order_flag(False, "Read, and download, only the first rows: as many as max_steps takes.")
+    max_length: int | None = tokens_flag(None, "Token limit of a row. Unset: the model's limit.", at_least=2)
+    truncation_strategy: Literal["delete", "left", "right", "split"] = tokens_flag(
+        "delete", "What happens to a row over max_length: it is dropped, cut on that side, or if raw text, split."
     )
-    streaming: bool = flag(
-        False, "Read, and download, only the first rows: as many as max_steps takes.", affects="order"
+    loss_scale: str = tokens_flag("default", "What is trained: default, last_round or all. Add +ignore_empty_think.")
+    model_name: tuple[str, ...] = tokens_flag(
+        (), "Fills {{NAME}} in the rows: one form, or a Chinese and an English one."
     )
-    max_length: int | None = flag(None, "Token limit of a row. Unset: the model's limit.", affects="tokens", at_least=2)
-    truncation_strategy: Literal["delete", "left", "right", "split"] = flag(
-        "delete",
-        "What happens to a row over max_length: it is dropped, cut on that side, or if raw text, split.",
-        affects="tokens",
+    model_author: tuple[str, ...] = tokens_flag((), "The same for {{AUTHOR}}.")
+    dataset_shuffle: bool = order_flag(True, "Shuffle the rows once, before training.")
+    train_dataloader_shuffle: bool = order_flag(True, "Shuffle the rows anew for each epoch.")
+    dataloader_drop_last: bool = order_flag(
+        False, "Leave out an epoch's last rows, if they do not fill a batch on each rank."
     )
-    loss_scale: str = flag(
-        "default", "What is trained: default, last_round or all. Add +ignore_empty_think.", affects="tokens"
+    dataset_num_proc: int | None = neutral_flag(None, "Processes that tokenize. Unset: automatic.", at_least=1)
+    load_from_cache_file: bool = neutral_flag(
+        True, "Keep the tokenized rows in SWIFT_CACHE, and reuse them.", aliases=("enable_cache",)
     )
-    model_name: tuple[str, ...] = flag(
-        (), "Fills {{NAME}} in the rows: one form, or a Chinese and an English one.", affects="tokens"
-    )
-    model_author: tuple[str, ...] = flag((), "The same for {{AUTHOR}}.", affects="tokens")
-    dataset_shuffle: bool = flag(True, "Shuffle the rows once, before training.", affects="order")
-    train_dataloader_shuffle: bool = flag(True, "Shuffle the rows anew for each epoch.", affects="order")
-    dataloader_drop_last: bool = flag(
-        False, "Leave out an epoch's last rows, if they do not fill a batch on each rank.", affects="order"
-    )
-    dataset_num_proc: int | None = flag(
-        None, "Processes that tokenize. Unset: automatic.", affects="nothing", at_least=1
-    )
-    load_from_cache_file: bool = flag(
-        True, "Keep the tokenized rows in SWIFT_CACHE, and reuse them.", affects="nothing", aliases=("enable_cache",)
-    )
-    dataloader_num_workers: int = flag(
-        1, "Threads per rank that build batches ahead of their step.", affects="nothing", at_least=0
+    dataloader_num_workers: int = neutral_flag(
+        1, "Threads per rank that build batches ahead of their step.", at_least=0
     )
     lazy_tokenize: bool | None = needless(
         "text is tokenized first, to find bad rows, and images just before their step"

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from swift.config.choices import TEMPLATE_VARIABLES
@@ -48,11 +49,25 @@ def flag(
     below: float | None = None,
     secret: bool = False,
 ) -> Any:
-    """Declares a flag. `aliases` are its other names, and `spellings` other words for its values."""
+    """Declares a flag. `aliases` are its other names, and `spellings` other words for its values.
+
+    A flag with a single effect uses the constructor below that is named for it.
+    """
     bounds = (at_least, above, below)
     metadata: dict[str, Any] = {"help": help, "aliases": aliases, "spellings": spellings or {}, "bounds": bounds}
     metadata |= {"state": "works", "affects": {affects} if isinstance(affects, str) else {*affects}}
     return dataclasses.field(default=default, metadata=metadata, repr=not secret)
+
+
+tokens_flag = partial(flag, affects="tokens")
+validation_flag = partial(flag, affects="validation")
+order_flag = partial(flag, affects="order")
+batch_flag = partial(flag, affects="batch")
+weights_flag = partial(flag, affects="weights")
+length_flag = partial(flag, affects="length")
+rounding_flag = partial(flag, affects="rounding")
+answers_flag = partial(flag, affects="answers")
+neutral_flag = partial(flag, affects="nothing")
 
 
 def needless(why: str, *, aliases: tuple[str, ...] = ()) -> Any:

@@ -7,7 +7,17 @@ from typing import Any, Literal
 
 from swift.config.data import ReadingFlags
 from swift.config.errors import UsageError
-from swift.config.flags import Flags, flag, needless, unsupported
+from swift.config.flags import (
+    Flags,
+    answers_flag,
+    needless,
+    neutral_flag,
+    rounding_flag,
+    tokens_flag,
+    unsupported,
+    validation_flag,
+    weights_flag,
+)
 from swift.config.launch import LaunchFlags
 from swift.config.model import OF_4_BITS, ModelFlags
 
@@ -19,23 +29,20 @@ _SIZE = re.compile(r"(?P<number>\d+(\.\d+)?)\s*((?P<prefix>[KMG])(?P<binary>I)?)
 class TrainedFlags(ModelFlags):
     """Trained weights"""
 
-    adapters: tuple[str, ...] = flag(
+    adapters: tuple[str, ...] = answers_flag(
         (),
         "A LoRA adapter's folder; deploy also takes several NAME=FOLDER.",
-        affects="answers",
         aliases=("lora_modules", "adapter_name_or_path"),
     )
-    ckpt_dir: str | None = flag(None, "A checkpoint of either kind: an adapter, or a whole model.", affects="answers")
-    load_args: bool = flag(
-        True, "Take the base model, its precision and the prompt's settings from args.json.", affects="answers"
-    )
-    merge_lora: bool = flag(False, "Merge the adapter into its base model, in <adapter>-merged.", affects="rounding")
+    ckpt_dir: str | None = answers_flag(None, "A checkpoint of either kind: an adapter, or a whole model.")
+    load_args: bool = answers_flag(True, "Take the base model, its precision and the prompt's settings from args.json.")
+    merge_lora: bool = rounding_flag(False, "Merge the adapter into its base model, in <adapter>-merged.")
     # These are unset by default, since a checkpoint's args.json supplies them.
-    bnb_4bit_quant_type: Literal["nf4", "fp4"] | None = flag(  # type: ignore[assignment]
-        None, "The 4-bit number format. Unset: as in training, or else nf4.", affects="weights"
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] | None = weights_flag(  # type: ignore[assignment]
+        None, "The 4-bit number format. Unset: as in training, or else nf4."
     )
-    bnb_4bit_use_double_quant: bool | None = flag(  # type: ignore[assignment]
-        None, "Quantize the scales too. Unset: as in training, or else true.", affects="weights"
+    bnb_4bit_use_double_quant: bool | None = weights_flag(  # type: ignore[assignment]
+        None, "Quantize the scales too. Unset: as in training, or else true."
     )
 
     def __post_init__(self) -> None:
@@ -48,43 +55,34 @@ class TrainedFlags(ModelFlags):
 class SamplingFlags(Flags):
     """Answers"""
 
-    max_new_tokens: int | None = flag(
-        None, "Token limit of an answer. Unset: the end of the context.", affects="answers", at_least=1
+    max_new_tokens: int | None = answers_flag(
+        None, "Token limit of an answer. Unset: the end of the context.", at_least=1
     )
-    temperature: float | None = flag(
-        None, "0 is greedy. Unset: as in generation_config.json.", affects="answers", at_least=0
+    temperature: float | None = answers_flag(None, "0 is greedy. Unset: as in generation_config.json.", at_least=0)
+    top_k: int | None = answers_flag(
+        None, "Top-k sampling; 0 for all tokens. Unset: as in generation_config.json.", at_least=-1
     )
-    top_k: int | None = flag(
-        None, "Top-k sampling; 0 for all tokens. Unset: as in generation_config.json.", affects="answers", at_least=-1
+    top_p: float | None = answers_flag(None, "Nucleus sampling. Unset: as in generation_config.json.", above=0)
+    repetition_penalty: float | None = answers_flag(
+        None, "1 is no penalty. Unset: as in generation_config.json.", above=0
     )
-    top_p: float | None = flag(
-        None, "Nucleus sampling. Unset: as in generation_config.json.", affects="answers", above=0
+    stop_words: tuple[str, ...] = answers_flag((), "More strings that end an answer. `infer` keeps them in the answer.")
+    enable_thinking: bool | None = answers_flag(
+        None, "Passed to the chat template. Unset: as in training, or its own default."
     )
-    repetition_penalty: float | None = flag(
-        None, "1 is no penalty. Unset: as in generation_config.json.", affects="answers", above=0
+    separate_reasoning: bool = answers_flag(
+        False, "Take reasoning in <think> tags out of the answer, into reasoning_content."
     )
-    stop_words: tuple[str, ...] = flag(
-        (), "More strings that end an answer. `infer` keeps them in the answer.", affects="answers"
-    )
-    enable_thinking: bool | None = flag(
-        None, "Passed to the chat template. Unset: as in training, or its own default.", affects="answers"
-    )
-    separate_reasoning: bool = flag(
-        False, "Take reasoning in <think> tags out of the answer, into reasoning_content.", affects="answers"
-    )
-    reasoning_parser: str | None = flag(
+    reasoning_parser: str | None = answers_flag(
         None,
         "Any name turns on separate_reasoning; the markers come from the model.",
-        affects="answers",
         aliases=("vllm_reasoning_parser",),
     )
-    max_length: int | None = flag(
-        None, "Token limit of a prompt. Unset: the model's limit.", affects="answers", at_least=1
+    max_length: int | None = answers_flag(None, "Token limit of a prompt. Unset: the model's limit.", at_least=1)
+    truncation_strategy: Literal["delete", "left", "right"] = answers_flag(
+        "delete", "A prompt over max_length gets an error, or is cut on that side."
     )
-    truncation_strategy: Literal["delete", "left", "right"] = flag(
-        "delete", "A prompt over max_length gets an error, or is cut on that side.", affects="answers"
-    )
-    seed: int = flag(42, "Sampling seed. `infer` derives one per row from it.", affects="answers", at_least=0)
+    seed: int = answers_flag(42, "Sampling seed. `infer` derives one per row from it.", at_least=0)
     num_beams: int = unsupported("there is no beam search", harmless=1)
 
     def __post_init__(self) -> None:
@@ -101,68 +99,55 @@ class SamplingFlags(Flags):
 class EngineFlags(Flags):
     """Engines"""
 
-    infer_backend: Literal["transformers", "vllm"] = flag(
-        "transformers",
-        "The engine that generates.",
-        affects="rounding",
-        spellings={"pt": "transformers", "huggingface": "transformers"},
+    infer_backend: Literal["transformers", "vllm"] = rounding_flag(
+        "transformers", "The engine that generates.", spellings={"pt": "transformers", "huggingface": "transformers"}
     )
-    max_batch_size: int = flag(
-        128, "Most rows at once in a transformers engine, as memory allows.", affects="rounding", at_least=1
+    max_batch_size: int = rounding_flag(
+        128, "Most rows at once in a transformers engine, as memory allows.", at_least=1
     )
-    vllm_executable: str | None = flag(
-        None, "The vllm command, which may be another environment's; also SWIFT_VLLM.", affects="nothing"
+    vllm_executable: str | None = neutral_flag(
+        None, "The vllm command, which may be another environment's; also SWIFT_VLLM."
     )
-    vllm_tensor_parallel_size: int = flag(
-        1, "Tensor parallel GPUs per replica.", affects="rounding", aliases=("tensor_parallel_size",), at_least=1
+    vllm_tensor_parallel_size: int = rounding_flag(
+        1, "Tensor parallel GPUs per replica.", aliases=("tensor_parallel_size",), at_least=1
     )
-    vllm_pipeline_parallel_size: int = flag(
-        1, "Pipeline parallel stages.", affects="nothing", aliases=("pipeline_parallel_size",), at_least=1
+    vllm_pipeline_parallel_size: int = neutral_flag(
+        1, "Pipeline parallel stages.", aliases=("pipeline_parallel_size",), at_least=1
     )
-    vllm_data_parallel_size: int | None = flag(
-        None, "Replicas. Unset: as many as the devices hold.", affects="nothing", at_least=1
+    vllm_data_parallel_size: int | None = neutral_flag(
+        None, "Replicas. Unset: as many as the devices hold.", at_least=1
     )
-    vllm_gpu_memory_utilization: float | None = flag(
+    vllm_gpu_memory_utilization: float | None = neutral_flag(
         None,
         "Share of each GPU's memory. Unset: vLLM's default.",
-        affects="nothing",
         aliases=("gpu_memory_utilization", "vllm_gpu_util"),
         above=0,
     )
-    vllm_max_model_len: int | None = flag(
-        None,
-        "Context length. Unset: max_model_len, or the model's.",
-        affects="answers",
-        aliases=("vllm_maxlen",),
-        at_least=2,
+    vllm_max_model_len: int | None = answers_flag(
+        None, "Context length. Unset: max_model_len, or the model's.", aliases=("vllm_maxlen",), at_least=2
     )
-    vllm_max_num_seqs: int = flag(
-        256, "Most rows at once in a vLLM engine.", affects="rounding", aliases=("max_num_seqs",), at_least=1
+    vllm_max_num_seqs: int = rounding_flag(
+        256, "Most rows at once in a vLLM engine.", aliases=("max_num_seqs",), at_least=1
     )
-    vllm_enforce_eager: bool = flag(
-        False, "Neither compile nor use CUDA graphs.", affects="rounding", aliases=("enforce_eager",)
+    vllm_enforce_eager: bool = rounding_flag(False, "Neither compile nor use CUDA graphs.", aliases=("enforce_eager",))
+    vllm_limit_mm_per_prompt: Mapping[str, Any] | None = validation_flag(
+        None, 'Most media in a prompt, as in {"image": 2}.', aliases=("limit_mm_per_prompt",)
     )
-    vllm_limit_mm_per_prompt: Mapping[str, Any] | None = flag(
-        None, 'Most media in a prompt, as in {"image": 2}.', affects="validation", aliases=("limit_mm_per_prompt",)
+    vllm_enable_prefix_caching: bool | None = rounding_flag(
+        None, "Reuse the KV cache of shared prefixes. Unset: vLLM's default.", aliases=("enable_prefix_caching",)
     )
-    vllm_enable_prefix_caching: bool | None = flag(
-        None,
-        "Reuse the KV cache of shared prefixes. Unset: vLLM's default.",
-        affects="rounding",
-        aliases=("enable_prefix_caching",),
+    vllm_disable_custom_all_reduce: bool = rounding_flag(
+        False, "Use only NCCL for all-reduce.", aliases=("disable_custom_all_reduce",)
     )
-    vllm_disable_custom_all_reduce: bool = flag(
-        False, "Use only NCCL for all-reduce.", affects="rounding", aliases=("disable_custom_all_reduce",)
+    vllm_engine_kwargs: Mapping[str, Any] | None = rounding_flag(
+        None, 'More flags for `vllm serve`, as in {"block_size": 32}.'
     )
-    vllm_engine_kwargs: Mapping[str, Any] | None = flag(
-        None, 'More flags for `vllm serve`, as in {"block_size": 32}.', affects="rounding"
+    max_restarts: int = neutral_flag(3, "Restarts of an engine that dies or stalls.", at_least=0)
+    output_dir: str | None = neutral_flag(
+        None, "Folder for the engines' logs. Unset: a temporary one, kept after a fault."
     )
-    max_restarts: int = flag(3, "Restarts of an engine that dies or stalls.", affects="nothing", at_least=0)
-    output_dir: str | None = flag(
-        None, "Folder for the engines' logs. Unset: a temporary one, kept after a fault.", affects="nothing"
-    )
-    dry_run: bool = flag(
-        False, "Check the flags and the layout, and print the plan. It needs only config.json.", affects="nothing"
+    dry_run: bool = neutral_flag(
+        False, "Check the flags and the layout, and print the plan. It needs only config.json."
     )
     vllm_max_lora_rank: int | None = needless("the limit is set from the adapter")
     device_map: str | None = needless("each replica has its own GPUs, and a single one spreads the layers over all")
@@ -175,14 +160,12 @@ class EngineFlags(Flags):
 class ServingFlags(LaunchFlags, EngineFlags, SamplingFlags, ReadingFlags, TrainedFlags):
     """What `infer` and `deploy` share."""
 
-    stall_timeout: float = flag(
-        180.0, "Seconds without progress before an engine is ended.", affects="nothing", above=0
+    stall_timeout: float = neutral_flag(180.0, "Seconds without progress before an engine is ended.", above=0)
+    ddp_timeout: float = neutral_flag(
+        1800.0, "Seconds that an engine may take to start, even if it is working.", above=0
     )
-    ddp_timeout: float = flag(
-        1800.0, "Seconds that an engine may take to start, even if it is working.", affects="nothing", above=0
-    )
-    use_chat_template: bool | None = flag(  # type: ignore[assignment]
-        None, "False joins the messages as raw text. Unset: as in training, or else true.", affects="tokens"
+    use_chat_template: bool | None = tokens_flag(  # type: ignore[assignment]
+        None, "False joins the messages as raw text. Unset: as in training, or else true."
     )
 
     serves_clients = False
@@ -216,27 +199,18 @@ class ServingFlags(LaunchFlags, EngineFlags, SamplingFlags, ReadingFlags, Traine
 class InferArguments(ServingFlags):
     """Rows and results"""
 
-    val_dataset: tuple[str, ...] = flag((), "The rows to answer. Unset: a chat in the terminal.", affects="answers")
-    val_dataset_sample: int | None = flag(
-        None, "Answer only this many rows, drawn by data_seed.", affects="answers", at_least=1
+    val_dataset: tuple[str, ...] = answers_flag((), "The rows to answer. Unset: a chat in the terminal.")
+    val_dataset_sample: int | None = answers_flag(None, "Answer only this many rows, drawn by data_seed.", at_least=1)
+    load_data_args: bool = answers_flag(
+        False, "Answer the validation rows of the checkpoint's run.", aliases=("load_dataset_config",)
     )
-    load_data_args: bool = flag(
-        False,
-        "Answer the validation rows of the checkpoint's run.",
-        affects="answers",
-        aliases=("load_dataset_config",),
+    result_path: str | None = neutral_flag(
+        None, "A JSONL file. Unset: infer_result/<time>.jsonl, in the checkpoint or result/."
     )
-    result_path: str | None = flag(
-        None, "A JSONL file. Unset: infer_result/<time>.jsonl, in the checkpoint or result/.", affects="nothing"
-    )
-    metric: Literal["acc", "rouge"] | None = flag(
-        None, "Score the answers against the rows' labels.", affects="nothing"
-    )
-    logprobs: bool = flag(False, "Record each token's log-probability.", affects="answers")
-    top_logprobs: int = flag(0, "Also record this many likeliest tokens.", affects="answers", at_least=0, below=21)
-    stream: bool | None = flag(
-        None, "Print answers as they come, one row at a time. Unset: only in a chat.", affects="nothing"
-    )
+    metric: Literal["acc", "rouge"] | None = neutral_flag(None, "Score the answers against the rows' labels.")
+    logprobs: bool = answers_flag(False, "Record each token's log-probability.")
+    top_logprobs: int = answers_flag(0, "Also record this many likeliest tokens.", at_least=0, below=21)
+    stream: bool | None = neutral_flag(None, "Print answers as they come, one row at a time. Unset: only in a chat.")
     write_batch_size: int | None = needless("each answer is written as it finishes")
     remove_unused_columns: bool | None = needless("a row's other columns are always kept")
 
@@ -253,19 +227,17 @@ class InferArguments(ServingFlags):
 class DeployArguments(ServingFlags):
     """The server"""
 
-    host: str = flag("127.0.0.1", "The address to listen at; 0.0.0.0 for all.", affects="nothing")
-    port: int | None = flag(None, "The port; also API_PORT. Unset: 8000.", affects="nothing", at_least=0, below=65536)
-    served_model_name: str | None = flag(
-        None, "The model's id in requests. Unset: the last part of its name.", affects="nothing"
+    host: str = neutral_flag("127.0.0.1", "The address to listen at; 0.0.0.0 for all.")
+    port: int | None = neutral_flag(None, "The port; also API_PORT. Unset: 8000.", at_least=0, below=65536)
+    served_model_name: str | None = neutral_flag(None, "The model's id in requests. Unset: the last part of its name.")
+    api_key: str | None = neutral_flag(
+        None, "The bearer key of every route but /health; API_KEY is safer.", secret=True
     )
-    api_key: str | None = flag(
-        None, "The bearer key of every route but /health; API_KEY is safer.", affects="nothing", secret=True
-    )
-    max_logprobs: int = flag(20, "Largest top_logprobs of a request.", affects="nothing", at_least=0, below=21)
-    max_queue: int = flag(1024, "Answers that may queue. More get 429.", affects="nothing", at_least=0)
-    max_request_mb: float = flag(32.0, "Largest request in MiB. More gets 413.", affects="nothing", above=0)
-    allow_media_urls: bool = flag(False, "Let requests make this machine fetch images by URL.", affects="nothing")
-    verbose: bool = flag(True, "Print a line for each request, without its text.", affects="nothing")
+    max_logprobs: int = neutral_flag(20, "Largest top_logprobs of a request.", at_least=0, below=21)
+    max_queue: int = neutral_flag(1024, "Answers that may queue. More get 429.", at_least=0)
+    max_request_mb: float = neutral_flag(32.0, "Largest request in MiB. More gets 413.", above=0)
+    allow_media_urls: bool = neutral_flag(False, "Let requests make this machine fetch images by URL.")
+    verbose: bool = neutral_flag(True, "Print a line for each request, without its text.")
     log_interval: int | None = needless("/metrics has the statistics")
 
     serves_clients = True
@@ -280,11 +252,9 @@ class DeployArguments(ServingFlags):
 class ExportArguments(TrainedFlags):
     """The merged folder"""
 
-    output_dir: str | None = flag(None, "The merged folder. Unset: <adapter>-merged.", affects="nothing")
-    exist_ok: bool = flag(False, "Replace the model in a folder that exists.", affects="nothing")
-    max_shard_size: str = flag(
-        "5GB", "Size of each file of weights, and about the memory that merging takes.", affects="nothing"
-    )
+    output_dir: str | None = neutral_flag(None, "The merged folder. Unset: <adapter>-merged.")
+    exist_ok: bool = neutral_flag(False, "Replace the model in a folder that exists.")
+    max_shard_size: str = neutral_flag("5GB", "Size of each file of weights, and about the memory that merging takes.")
     safe_serialization: bool = unsupported("weights are written only as safetensors", harmless=True)
     push_to_hub: bool = unsupported("nothing is uploaded", harmless=False)
     to_cached_dataset: bool = unsupported("training caches its prepared rows by itself", harmless=False)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from swift.config.choices import Attention, Dtype
 from swift.config.errors import UsageError
-from swift.config.flags import Flags, flag, needless, unsupported
+from swift.config.flags import Flags, needless, neutral_flag, rounding_flag, tokens_flag, unsupported, weights_flag
 from swift.config.media import MediaLimits
 
 DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "auto": "none"}
@@ -18,11 +18,9 @@ OF_4_BITS = "bnb_4bit_compute_dtype bnb_4bit_quant_type bnb_4bit_use_double_quan
 class HubFlags(Flags):
     """Hubs"""
 
-    use_hf: bool | None = flag(
-        None, "False takes ids from ModelScope; also USE_HF. Unset: Hugging Face.", affects="nothing"
-    )
-    hub_token: str | None = flag(
-        None, "The hub's access token; HF_TOKEN is safer. It is never recorded.", affects="nothing", secret=True
+    use_hf: bool | None = neutral_flag(None, "False takes ids from ModelScope; also USE_HF. Unset: Hugging Face.")
+    hub_token: str | None = neutral_flag(
+        None, "The hub's access token; HF_TOKEN is safer. It is never recorded.", secret=True
     )
 
 
@@ -30,70 +28,49 @@ class HubFlags(Flags):
 class ModelFlags(HubFlags):
     """Model"""
 
-    model: str = flag(
+    model: str = weights_flag(
         "",
         "A local folder, or a hub id, which may begin hf:: or ms::.",
-        affects="weights",
         aliases=("model_id_or_path", "model_name_or_path"),
     )
-    model_revision: str | None = flag(None, "The hub model's branch, tag or commit.", affects="weights")
-    torch_dtype: Dtype | None = flag(
+    model_revision: str | None = weights_flag(None, "The hub model's branch, tag or commit.")
+    torch_dtype: Dtype | None = weights_flag(
         None,
         "Precision of the forward pass. Unset: the model's own on GPUs, float32 on CPUs.",
-        affects="weights",
         aliases=("dtype",),
         spellings=DTYPE_SPELLINGS,
     )
-    attn_impl: Attention | None = flag(
+    attn_impl: Attention | None = rounding_flag(
         None,
         "Attention kernel; flash_attn means flash_attention_2. Unset: torch's own.",
-        affects="rounding",
         spellings={"flash_attn": "flash_attention_2"},
     )
-    experts_impl: Literal["grouped_mm", "batched_mm", "eager"] | None = flag(
-        None, "Kernel for a mixture's experts. Unset: transformers' choice.", affects="rounding"
+    experts_impl: Literal["grouped_mm", "batched_mm", "eager"] | None = rounding_flag(
+        None, "Kernel for a mixture's experts. Unset: transformers' choice."
     )
-    trust_remote_code: bool = flag(False, "Allow a model to run the Python code that it ships with.", affects="nothing")
-    external_plugins: tuple[str, ...] = flag(
-        (),
-        "Python files to import before the model is read, on every rank.",
-        affects="weights",
-        aliases=("custom_register_path",),
+    trust_remote_code: bool = neutral_flag(False, "Allow a model to run the Python code that it ships with.")
+    external_plugins: tuple[str, ...] = weights_flag(
+        (), "Python files to import before the model is read, on every rank.", aliases=("custom_register_path",)
     )
-    chat_template: str | None = flag(
-        None, "A Jinja file to use in place of the model's chat template.", affects="tokens"
+    chat_template: str | None = tokens_flag(None, "A Jinja file to use in place of the model's chat template.")
+    new_special_tokens: tuple[str, ...] = weights_flag((), "Tokens to add to the vocabulary, or a .txt file of them.")
+    rope_scaling: str | None = weights_flag(
+        None, "Stretch the positions: linear, dynamic, yarn, or their settings as JSON.", spellings={"None": ""}
     )
-    new_special_tokens: tuple[str, ...] = flag(
-        (), "Tokens to add to the vocabulary, or a .txt file of them.", affects="weights"
+    max_model_len: int | None = weights_flag(None, "The context length, which rope_scaling stretches to.", at_least=2)
+    max_pixels: int | None = tokens_flag(None, "Larger images are shrunk to this area; also MAX_PIXELS.", at_least=1)
+    model_kwargs: Mapping[str, Any] | None = tokens_flag(
+        None, 'Variables for images and video, as in {"fps_max_frames": 8}.'
     )
-    rope_scaling: str | None = flag(
-        None,
-        "Stretch the positions: linear, dynamic, yarn, or their settings as JSON.",
-        affects="weights",
-        spellings={"None": ""},
+    quant_method: Literal["bnb"] | None = weights_flag(
+        None, "Quantize the weights as they load, with bitsandbytes (QLoRA)."
     )
-    max_model_len: int | None = flag(
-        None, "The context length, which rope_scaling stretches to.", affects="weights", at_least=2
-    )
-    max_pixels: int | None = flag(
-        None, "Larger images are shrunk to this area; also MAX_PIXELS.", affects="tokens", at_least=1
-    )
-    model_kwargs: Mapping[str, Any] | None = flag(
-        None, 'Variables for images and video, as in {"fps_max_frames": 8}.', affects="tokens"
-    )
-    quant_method: Literal["bnb"] | None = flag(
-        None, "Quantize the weights as they load, with bitsandbytes (QLoRA).", affects="weights"
-    )
-    quant_bits: int | None = flag(
-        None, "4 or 8. Unset: 4 with quant_method.", affects="weights", aliases=("quantization_bit",)
-    )
-    bnb_4bit_compute_dtype: Dtype | None = flag(
-        None, "Unset: torch_dtype.", affects="weights", spellings=DTYPE_SPELLINGS
-    )
-    bnb_4bit_quant_type: Literal["nf4", "fp4"] = flag("nf4", "The 4-bit number format.", affects="weights")
-    bnb_4bit_use_double_quant: bool = flag(True, "Quantize the scales too.", affects="weights")
-    bnb_4bit_quant_storage: Literal["uint8", "bfloat16", "float16", "float32"] = flag(
-        "uint8", "The type that holds the packed weights.", affects="nothing"
+    quant_bits: int | None = weights_flag(None, "4 or 8. Unset: 4 with quant_method.", aliases=("quantization_bit",))
+    bnb_4bit_compute_dtype: Dtype | None = weights_flag(None, "Unset: torch_dtype.", spellings=DTYPE_SPELLINGS)
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] = weights_flag("nf4", "The 4-bit number format.")
+    bnb_4bit_use_double_quant: bool = weights_flag(True, "Quantize the scales too.")
+    bnb_4bit_quant_storage: Literal["uint8", "bfloat16", "float16", "float32"] = neutral_flag(
+        "uint8", "The type that holds the packed weights."
     )
     template: str | None = needless("the model's own chat template is used; --chat_template FILE gives another")
     model_type: str | None = needless("a model is handled by its structure, and not by a name")

@@ -7,7 +7,16 @@ from typing import Any, Literal
 from swift.config.carried_over import NeedlessFlags, UnsupportedFlags
 from swift.config.data import DataFlags
 from swift.config.errors import UsageError
-from swift.config.flags import Flags, flag
+from swift.config.flags import (
+    Flags,
+    batch_flag,
+    length_flag,
+    neutral_flag,
+    order_flag,
+    rounding_flag,
+    tokens_flag,
+    weights_flag,
+)
 from swift.config.launch import LaunchFlags
 from swift.config.model import ModelFlags
 from swift.config.tuning import TuningFlags
@@ -40,181 +49,131 @@ _EVALUATES_ANYWAY = "here: as in transformers, validation data is evaluated unle
 class StepFlags(Flags):
     """Steps and memory"""
 
-    num_train_epochs: float = flag(3.0, "Passes over the data.", affects="length", above=0)
-    max_steps: int = flag(-1, "Number of optimizer steps; overrides num_train_epochs.", affects="length", at_least=-1)
-    max_epochs: int | None = flag(
-        None, "Stop after this many passes, even short of max_steps.", affects="length", at_least=1
+    num_train_epochs: float = length_flag(3.0, "Passes over the data.", above=0)
+    max_steps: int = length_flag(-1, "Number of optimizer steps; overrides num_train_epochs.", at_least=-1)
+    max_epochs: int | None = length_flag(None, "Stop after this many passes, even short of max_steps.", at_least=1)
+    per_device_train_batch_size: int = batch_flag(
+        1, "A step takes this x gradient_accumulation_steps x ranks rows.", aliases=("batch_size",), at_least=1
     )
-    per_device_train_batch_size: int = flag(
-        1,
-        "A step takes this x gradient_accumulation_steps x ranks rows.",
-        affects="batch",
-        aliases=("batch_size",),
-        at_least=1,
+    gradient_accumulation_steps: int | None = batch_flag(None, "Unset: enough for 16 rows a step.", at_least=1)
+    per_device_eval_batch_size: int | None = neutral_flag(
+        None, "Most rows in one micro-batch of validation. Unset: as many as fit.", at_least=1
     )
-    gradient_accumulation_steps: int | None = flag(
-        None, "Unset: enough for 16 rows a step.", affects="batch", at_least=1
+    max_tokens_per_micro_batch: int | None = rounding_flag(
+        None, "Most tokens in one micro-batch; a longer row runs alone. Unset: automatic.", at_least=1
     )
-    per_device_eval_batch_size: int | None = flag(
-        None, "Most rows in one micro-batch of validation. Unset: as many as fit.", affects="nothing", at_least=1
+    gradient_checkpointing: bool | None = neutral_flag(
+        None, "Recompute activations in the backward pass, to save memory. Unset: for as many layers as memory demands."
     )
-    max_tokens_per_micro_batch: int | None = flag(
-        None,
-        "Most tokens in one micro-batch; a longer row runs alone. Unset: automatic.",
-        affects="rounding",
-        at_least=1,
+    vit_gradient_checkpointing: bool | None = neutral_flag(
+        None, "The same in the vision tower. Unset: if any layer has it."
     )
-    gradient_checkpointing: bool | None = flag(
-        None,
-        "Recompute activations in the backward pass, to save memory. Unset: for as many layers as memory demands.",
-        affects="nothing",
-    )
-    vit_gradient_checkpointing: bool | None = flag(
-        None, "The same in the vision tower. Unset: if any layer has it.", affects="nothing"
-    )
-    bf16: bool = flag(False, "The same as --torch_dtype bfloat16, where that is unset.", affects="nothing")
-    fp16: bool = flag(False, "The same as --torch_dtype float16, where that is unset.", affects="nothing")
-    deepspeed: str | None = flag(
+    bf16: bool = neutral_flag(False, "The same as --torch_dtype bfloat16, where that is unset.")
+    fp16: bool = neutral_flag(False, "The same as --torch_dtype float16, where that is unset.")
+    deepspeed: str | None = neutral_flag(
         None,
         "zero0, zero1, zero2, zero3, zero2_offload, zero3_offload, or a DeepSpeed JSON file.",
-        affects="nothing",
         spellings={"None": "", "default-zero2": "zero2", "default-zero3": "zero3"}
         | {f"zero{stage}-offload": f"zero{stage}_offload" for stage in (2, 3)},
     )
-    fsdp: str | None = flag(
-        None, "fsdp2, or a JSON file like ms-swift's: shard with torch's FSDP2, not DeepSpeed.", affects="nothing"
+    fsdp: str | None = neutral_flag(
+        None, "fsdp2, or a JSON file like ms-swift's: shard with torch's FSDP2, not DeepSpeed."
     )
-    torch_empty_cache_steps: int | None = flag(
-        None, "Steps between releases of cached GPU memory.", affects="nothing", at_least=1
+    torch_empty_cache_steps: int | None = neutral_flag(None, "Steps between releases of cached GPU memory.", at_least=1)
+    dry_run: bool = neutral_flag(
+        False, "Check the flags, the data and the placement, print the plan, and load no weights."
     )
-    dry_run: bool = flag(
-        False, "Check the flags, the data and the placement, print the plan, and load no weights.", affects="nothing"
-    )
-    seed: int = flag(42, "Seed of new weights and of dropout.", affects="weights", at_least=0, below=2**31)
+    seed: int = weights_flag(42, "Seed of new weights and of dropout.", at_least=0, below=2**31)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpeedFlags(Flags):
     """Speed, which needs none of these"""
 
-    torch_compile: bool | None = flag(
-        None, "Compile each layer. Unset: on GPUs, if the run is long enough to repay it.", affects="rounding"
+    torch_compile: bool | None = rounding_flag(
+        None, "Compile each layer. Unset: on GPUs, if the run is long enough to repay it."
     )
-    packing: bool = flag(False, "Group rows into packs, and count those in place of rows in a step.", affects="order")
-    packing_length: int | None = flag(None, "Tokens in a pack. Unset: max_length.", affects="order", at_least=1)
-    padding_free: bool | None = flag(
-        None, "Concatenate rows without padding. Unset: wherever the model allows it.", affects="rounding"
+    packing: bool = order_flag(False, "Group rows into packs, and count those in place of rows in a step.")
+    packing_length: int | None = order_flag(None, "Tokens in a pack. Unset: max_length.", at_least=1)
+    padding_free: bool | None = rounding_flag(
+        None, "Concatenate rows without padding. Unset: wherever the model allows it."
     )
-    use_logits_to_keep: bool | None = flag(
-        None, "Compute logits only at trained positions. Unset: as true.", affects="nothing"
-    )
-    use_liger_kernel: bool = flag(False, "Not needed: the head and the loss are fused already.", affects="nothing")
-    group_by_length: bool = flag(False, "Not needed: rows are balanced by FLOPs already.", affects="nothing")
+    use_logits_to_keep: bool | None = neutral_flag(None, "Compute logits only at trained positions. Unset: as true.")
+    use_liger_kernel: bool = neutral_flag(False, "Not needed: the head and the loss are fused already.")
+    group_by_length: bool = neutral_flag(False, "Not needed: rows are balanced by FLOPs already.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerFlags(Flags):
     """Optimizer and schedule"""
 
-    learning_rate: float | None = flag(
-        None, "Peak rate. Unset: 1e-4 for LoRA, 1e-5 for full.", affects="weights", at_least=0
-    )
-    lr_scheduler_type: Scheduler = flag("cosine", "Shape of the schedule.", affects="weights")
-    lr_scheduler_kwargs: Mapping[str, Any] | None = flag(
-        None, 'Its options as JSON, such as {"min_lr": 1e-6}.', affects="weights"
-    )
-    warmup_ratio: float = flag(0.0, "Share of the steps spent warming up.", affects="weights", at_least=0, below=1)
-    warmup_steps: int = flag(0, "Warm-up in steps; overrides warmup_ratio.", affects="weights", at_least=0)
-    optim: Optimizer = flag(
+    learning_rate: float | None = weights_flag(None, "Peak rate. Unset: 1e-4 for LoRA, 1e-5 for full.", at_least=0)
+    lr_scheduler_type: Scheduler = weights_flag("cosine", "Shape of the schedule.")
+    lr_scheduler_kwargs: Mapping[str, Any] | None = weights_flag(None, 'Its options as JSON, such as {"min_lr": 1e-6}.')
+    warmup_ratio: float = weights_flag(0.0, "Share of the steps spent warming up.", at_least=0, below=1)
+    warmup_steps: int = weights_flag(0, "Warm-up in steps; overrides warmup_ratio.", at_least=0)
+    optim: Optimizer = weights_flag(
         "adamw_torch_fused",
         "Optimizer; the 8-bit ones need bitsandbytes.",
-        affects="weights",
         spellings={"adamw": "adamw_torch", "adamw_hf": "adamw_torch", "adamw_bnb_8bit": "adamw_8bit"},
     )
-    weight_decay: float = flag(0.1, "Not applied to biases and norms.", affects="weights", at_least=0)
-    adam_beta1: float = flag(0.9, "Decay of Adam's mean.", affects="weights", at_least=0, below=1)
-    adam_beta2: float = flag(0.95, "Decay of Adam's variance.", affects="weights", at_least=0, below=1)
-    adam_epsilon: float = flag(1e-8, "Added to Adam's denominator.", affects="weights", above=0)
-    max_grad_norm: float = flag(
-        1.0, "Gradients are clipped to this norm; 0 turns clipping off.", affects="weights", at_least=0
-    )
+    weight_decay: float = weights_flag(0.1, "Not applied to biases and norms.", at_least=0)
+    adam_beta1: float = weights_flag(0.9, "Decay of Adam's mean.", at_least=0, below=1)
+    adam_beta2: float = weights_flag(0.95, "Decay of Adam's variance.", at_least=0, below=1)
+    adam_epsilon: float = weights_flag(1e-8, "Added to Adam's denominator.", above=0)
+    max_grad_norm: float = weights_flag(1.0, "Gradients are clipped to this norm; 0 turns clipping off.", at_least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class OutputFlags(Flags):
     """Logs, validation and checkpoints"""
 
-    output_dir: str | None = flag(None, "Parent of the run folder. Unset: output/<model name>.", affects="nothing")
-    add_version: bool = flag(True, "Write into a new vN-date-time folder under output_dir.", affects="nothing")
-    logging_steps: float = flag(
-        5.0, "Steps between log lines; below 1, a share of the run.", affects="nothing", above=0
+    output_dir: str | None = neutral_flag(None, "Parent of the run folder. Unset: output/<model name>.")
+    add_version: bool = neutral_flag(True, "Write into a new vN-date-time folder under output_dir.")
+    logging_steps: float = neutral_flag(5.0, "Steps between log lines; below 1, a share of the run.", above=0)
+    report_to: tuple[Literal["tensorboard", "wandb", "swanlab", "none"], ...] = neutral_flag(
+        ("tensorboard",), "Where else metrics go."
     )
-    report_to: tuple[Literal["tensorboard", "wandb", "swanlab", "none"], ...] = flag(
-        ("tensorboard",), "Where else metrics go.", affects="nothing"
+    run_name: str | None = neutral_flag(
+        None, "The run's name in wandb and SwanLab. Unset: its folder.", aliases=("swanlab_exp_name",)
     )
-    run_name: str | None = flag(
-        None,
-        "The run's name in wandb and SwanLab. Unset: its folder.",
-        affects="nothing",
-        aliases=("swanlab_exp_name",),
+    swanlab_project: str = neutral_flag("swift", "SwanLab's project. wandb's is WANDB_PROJECT.")
+    swanlab_workspace: str | None = neutral_flag(None, "SwanLab's workspace.")
+    swanlab_mode: Literal["cloud", "local", "offline"] | None = neutral_flag(None, "Where SwanLab keeps the run.")
+    swanlab_token: str | None = neutral_flag(
+        None, "Its key; SWANLAB_API_KEY is safer. It is never recorded.", secret=True
     )
-    swanlab_project: str = flag("swift", "SwanLab's project. wandb's is WANDB_PROJECT.", affects="nothing")
-    swanlab_workspace: str | None = flag(None, "SwanLab's workspace.", affects="nothing")
-    swanlab_mode: Literal["cloud", "local", "offline"] | None = flag(
-        None, "Where SwanLab keeps the run.", affects="nothing"
+    eval_strategy: Strategy | None = neutral_flag(
+        None, "When to validate. Unset: as save_strategy.", aliases=("evaluation_strategy",)
     )
-    swanlab_token: str | None = flag(
-        None, "Its key; SWANLAB_API_KEY is safer. It is never recorded.", affects="nothing", secret=True
-    )
-    eval_strategy: Strategy | None = flag(
-        None, "When to validate. Unset: as save_strategy.", affects="nothing", aliases=("evaluation_strategy",)
-    )
-    do_eval: bool | None = flag(
-        None, "As in transformers, eval_strategy decides, and this does not.", affects="nothing"
-    )
-    eval_steps: float | None = flag(None, "Steps between validations. Unset: save_steps.", affects="nothing", above=0)
-    metric_for_best_model: Literal["loss", "token_acc"] = flag(
+    do_eval: bool | None = neutral_flag(None, "As in transformers, eval_strategy decides, and this does not.")
+    eval_steps: float | None = neutral_flag(None, "Steps between validations. Unset: save_steps.", above=0)
+    metric_for_best_model: Literal["loss", "token_acc"] = neutral_flag(
         "loss",
         "The validation metric that picks the best checkpoint.",
-        affects="nothing",
         spellings={"eval_loss": "loss", **dict.fromkeys(("eval_token_acc", "acc", "eval_acc"), "token_acc")},
     )
-    greater_is_better: bool | None = flag(
-        None, "Its direction. Unset: false for a loss, and true otherwise.", affects="nothing"
+    greater_is_better: bool | None = neutral_flag(None, "Its direction. Unset: false for a loss, and true otherwise.")
+    early_stop_interval: int | None = length_flag(
+        None, "Stop after this many saves in a row with no new best.", at_least=0
     )
-    early_stop_interval: int | None = flag(
-        None, "Stop after this many saves in a row with no new best.", affects="length", at_least=0
+    create_checkpoint_symlink: bool = neutral_flag(False, "Keep the links best and last in the run folder.")
+    save_strategy: Strategy = neutral_flag("steps", "When to save. The last step is saved too, unless this is `no`.")
+    save_steps: float = neutral_flag(500.0, "Steps between checkpoints; below 1, a share of the run.", above=0)
+    save_minutes: float | None = neutral_flag(None, "Also save when this long has passed since the last save.", above=0)
+    save_total_limit: int | None = neutral_flag(
+        None, "Checkpoints to keep; the best and the newest are spared. 0 keeps all."
     )
-    create_checkpoint_symlink: bool = flag(False, "Keep the links best and last in the run folder.", affects="nothing")
-    save_strategy: Strategy = flag(
-        "steps", "When to save. The last step is saved too, unless this is `no`.", affects="nothing"
+    save_only_model: bool = neutral_flag(False, "Leave out the optimizer's state, which a resume needs.")
+    resume_from_checkpoint: str | None = neutral_flag(
+        None, "A checkpoint, a run folder, or `latest` for this job's newest checkpoint under output_dir."
     )
-    save_steps: float = flag(
-        500.0, "Steps between checkpoints; below 1, a share of the run.", affects="nothing", above=0
+    max_restarts: int = neutral_flag(
+        3, "Times to go on from the last checkpoint after a dead rank, a lost node or a stall.", at_least=0
     )
-    save_minutes: float | None = flag(
-        None, "Also save when this long has passed since the last save.", affects="nothing", above=0
-    )
-    save_total_limit: int | None = flag(
-        None, "Checkpoints to keep; the best and the newest are spared. 0 keeps all.", affects="nothing"
-    )
-    save_only_model: bool = flag(False, "Leave out the optimizer's state, which a resume needs.", affects="nothing")
-    resume_from_checkpoint: str | None = flag(
-        None,
-        "A checkpoint, a run folder, or `latest` for this job's newest checkpoint under output_dir.",
-        affects="nothing",
-    )
-    max_restarts: int = flag(
-        3,
-        "Times to go on from the last checkpoint after a dead rank, a lost node or a stall.",
-        affects="nothing",
-        at_least=0,
-    )
-    resume_only_model: bool = flag(
-        False, "Take its weights and step, but not its optimizer's state.", affects="nothing"
-    )
-    ignore_data_skip: bool = flag(
-        False, "Start at the first rows again; with resume_only_model, at the first step too.", affects="nothing"
+    resume_only_model: bool = neutral_flag(False, "Take its weights and step, but not its optimizer's state.")
+    ignore_data_skip: bool = neutral_flag(
+        False, "Start at the first rows again; with resume_only_model, at the first step too."
     )
 
 
@@ -271,66 +230,47 @@ class TrainArguments(
         ]
         if self.optim == "paged_adamw_32bit":
             in_effect.append("--optim paged_adamw_32bit runs as adamw_torch: the same steps, and nothing is paged.")
-        return (
-            in_effect
-            + super().idle_flags()
-            + self.without_effect(
-                (not validates, "without validation data", "eval_steps eval_strategy per_device_eval_batch_size"),
-                (not validates, "without validation data", of_the_best),
-                (validates and self.eval_strategy in ("no", "epoch"), "with this --eval_strategy", "eval_steps"),
-                (self.eval_strategy == "no", "with --eval_strategy no", f"val_dataset {of_the_best}"),
-                (validates and self.eval_strategy != "no" and not self.do_eval, _EVALUATES_ANYWAY, "do_eval"),
-                (self.do_eval and not validates, "without validation data", "do_eval"),
-                (self.do_eval and self.eval_strategy == "no", "with --eval_strategy no", "do_eval"),
-                (
-                    not self.resume_from_checkpoint,
-                    "without a checkpoint to resume",
-                    "resume_only_model ignore_data_skip",
-                ),
-                (not self.packing, "without --packing", "packing_length"),
-                (self.max_steps > 0, "beside --max_steps", "num_train_epochs"),
-                (self.max_steps < 0, "without --max_steps: all rows are read", "streaming"),
-                (self.warmup_steps > 0, "beside --warmup_steps", "warmup_ratio"),
-                (self.lr_scheduler_type == "constant", "with a constant schedule", "warmup_ratio warmup_steps"),
-                (self.optim == "sgd", "with --optim sgd", "adam_beta1 adam_beta2 adam_epsilon"),
-                (self.torch_dtype != "bfloat16", "beside --torch_dtype", "bf16"),
-                (self.torch_dtype != "float16", "beside --torch_dtype", "fp16"),
-                (self.save_strategy != "steps" and not validates, "with this --save_strategy", "save_steps"),
-                (
-                    not saves,
-                    "with --save_strategy no",
-                    f"save_total_limit save_only_model create_checkpoint_symlink {of_the_best}",
-                ),
-                (not self.max_restarts, "with --max_restarts 0", "min_ranks"),
-                (
-                    self.train_dataloader_shuffle,
-                    "on the order without --train_dataloader_shuffle false",
-                    "dataset_shuffle",
-                ),
-                (not self.use_chat_template, "on raw text", "chat_template"),
-                (not {"wandb", "swanlab"} & {*self.report_to}, "without --report_to wandb or swanlab", "run_name"),
-                (
-                    "swanlab" not in self.report_to,
-                    "without --report_to swanlab",
-                    "swanlab_project swanlab_workspace swanlab_mode swanlab_token",
-                ),
-            )
+        of_swanlab = "swanlab_project swanlab_workspace swanlab_mode swanlab_token"
+        of_saving = f"save_total_limit save_only_model create_checkpoint_symlink {of_the_best}"
+        idle = self.without_effect(
+            (not validates, "without validation data", "eval_steps eval_strategy per_device_eval_batch_size"),
+            (not validates, "without validation data", of_the_best),
+            (validates and self.eval_strategy in ("no", "epoch"), "with this --eval_strategy", "eval_steps"),
+            (self.eval_strategy == "no", "with --eval_strategy no", f"val_dataset {of_the_best}"),
+            (validates and self.eval_strategy != "no" and not self.do_eval, _EVALUATES_ANYWAY, "do_eval"),
+            (self.do_eval and not validates, "without validation data", "do_eval"),
+            (self.do_eval and self.eval_strategy == "no", "with --eval_strategy no", "do_eval"),
+            (not self.resume_from_checkpoint, "without a checkpoint to resume", "resume_only_model ignore_data_skip"),
+            (not self.packing, "without --packing", "packing_length"),
+            (self.max_steps > 0, "beside --max_steps", "num_train_epochs"),
+            (self.max_steps < 0, "without --max_steps: all rows are read", "streaming"),
+            (self.warmup_steps > 0, "beside --warmup_steps", "warmup_ratio"),
+            (self.lr_scheduler_type == "constant", "with a constant schedule", "warmup_ratio warmup_steps"),
+            (self.optim == "sgd", "with --optim sgd", "adam_beta1 adam_beta2 adam_epsilon"),
+            (self.torch_dtype != "bfloat16", "beside --torch_dtype", "bf16"),
+            (self.torch_dtype != "float16", "beside --torch_dtype", "fp16"),
+            (self.save_strategy != "steps" and not validates, "with this --save_strategy", "save_steps"),
+            (not saves, "with --save_strategy no", of_saving),
+            (not self.max_restarts, "with --max_restarts 0", "min_ranks"),
+            (self.train_dataloader_shuffle, "on the order without --train_dataloader_shuffle false", "dataset_shuffle"),
+            (not self.use_chat_template, "on raw text", "chat_template"),
+            (not {"wandb", "swanlab"} & {*self.report_to}, "without --report_to wandb or swanlab", "run_name"),
+            ("swanlab" not in self.report_to, "without --report_to swanlab", of_swanlab),
         )
+        return in_effect + super().idle_flags() + idle
 
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainArguments(TrainArguments):
     """`swift pt`: the same flags, with defaults for raw text."""
 
-    use_chat_template: bool = flag(False, "True renders the messages with the chat template.", affects="tokens")
-    loss_scale: str = flag(
-        "all", "What is trained: default, last_round or all. Add +ignore_empty_think.", affects="tokens"
-    )
+    use_chat_template: bool = tokens_flag(False, "True renders the messages with the chat template.")
+    loss_scale: str = tokens_flag("all", "What is trained: default, last_round or all. Add +ignore_empty_think.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PreviewArguments(TrainArguments):
     """Preview. Any command line of `swift sft` will do"""
 
-    json: bool = flag(False, "Print every usable row as a line of JSON: source, text and trained.", affects="nothing")
-    rows: int = flag(3, "Rows to show.", affects="nothing", at_least=0)
+    json: bool = neutral_flag(False, "Print every usable row as a line of JSON: source, text and trained.")
+    rows: int = neutral_flag(3, "Rows to show.", at_least=0)

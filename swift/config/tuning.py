@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from swift.config.choices import ModelPart, Tuner
 from swift.config.errors import UsageError
-from swift.config.flags import Flags, flag
+from swift.config.flags import Flags, weights_flag
 
 OF_AN_ADAPTER = (
     *("lora_rank", "lora_alpha", "lora_dropout", "target_modules", "target_regex", "modules_to_save"),
@@ -18,60 +18,40 @@ _INITS = re.compile(r"true|false|gaussian|orthogonal|olora|pissa(_niter_\d+)?")
 class TuningFlags(Flags):
     """What is trained"""
 
-    tuner_type: Tuner = flag(
+    tuner_type: Tuner = weights_flag(
         "lora",
         "What is trained; lora_llm adapts the language model, and trains the rest in full.",
-        affects="weights",
         aliases=("train_type", "sft_type"),
     )
-    lora_rank: int = flag(8, "Rank of the adapter.", affects="weights", at_least=1)
-    lora_alpha: float = flag(
-        32.0, "The adapter's output is scaled by lora_alpha / lora_rank.", affects="weights", above=0
-    )
-    lora_dropout: float = flag(0.05, "Dropout on the adapter's input.", affects="weights", at_least=0, below=1)
-    target_modules: tuple[str, ...] = flag(
+    lora_rank: int = weights_flag(8, "Rank of the adapter.", at_least=1)
+    lora_alpha: float = weights_flag(32.0, "The adapter's output is scaled by lora_alpha / lora_rank.", above=0)
+    lora_dropout: float = weights_flag(0.05, "Dropout on the adapter's input.", at_least=0, below=1)
+    target_modules: tuple[str, ...] = weights_flag(
         ("all-linear",),
         "Ends of the names of the modules to adapt; all-linear leaves out the output head.",
-        affects="weights",
         aliases=("lora_target_modules",),
         spellings={"ALL": "all-linear"},
     )
-    target_regex: str | None = flag(
-        None, "Adapt the modules whose whole name matches, in place of target_modules.", affects="weights"
+    target_regex: str | None = weights_flag(
+        None, "Adapt the modules whose whole name matches, in place of target_modules."
     )
-    modules_to_save: tuple[str, ...] = flag(
-        (), "Modules to train in full beside the adapter, such as lm_head.", affects="weights"
+    modules_to_save: tuple[str, ...] = weights_flag((), "Modules to train in full beside the adapter, such as lm_head.")
+    use_dora: bool = weights_flag(False, "Also learn the length of each adapted weight's rows (DoRA).")
+    use_rslora: bool = weights_flag(False, "Scale by lora_alpha / sqrt(lora_rank) (rsLoRA).")
+    init_weights: str = weights_flag(
+        "true", "The adapter's first values: true, false, gaussian, orthogonal, olora, pissa or pissa_niter_N."
     )
-    use_dora: bool = flag(False, "Also learn the length of each adapted weight's rows (DoRA).", affects="weights")
-    use_rslora: bool = flag(False, "Scale by lora_alpha / sqrt(lora_rank) (rsLoRA).", affects="weights")
-    init_weights: str = flag(
-        "true",
-        "The adapter's first values: true, false, gaussian, orthogonal, olora, pissa or pissa_niter_N.",
-        affects="weights",
+    adapters: tuple[str, ...] = weights_flag((), "A LoRA adapter's folder, to start from its weights.")
+    freeze_vit: bool | None = weights_flag(None, "Leave the vision tower untrained. Unset: true, except with lora_llm.")
+    freeze_aligner: bool | None = weights_flag(
+        None, "Leave the projector untrained. Unset: true, except with lora_llm."
     )
-    adapters: tuple[str, ...] = flag((), "A LoRA adapter's folder, to start from its weights.", affects="weights")
-    freeze_vit: bool | None = flag(
-        None, "Leave the vision tower untrained. Unset: true, except with lora_llm.", affects="weights"
-    )
-    freeze_aligner: bool | None = flag(
-        None, "Leave the projector untrained. Unset: true, except with lora_llm.", affects="weights"
-    )
-    freeze_llm: bool = flag(False, "Leave the language model untrained.", affects="weights")
-    vit_lr: float | None = flag(
-        None, "Peak rate of the vision tower. Unset: learning_rate.", affects="weights", at_least=0
-    )
-    aligner_lr: float | None = flag(
-        None, "Peak rate of the projector. Unset: learning_rate.", affects="weights", at_least=0
-    )
-    router_aux_loss_coef: float = flag(
-        0.0, "Weight of the loss that balances a mixture's experts.", affects="weights", at_least=0
-    )
-    neftune_noise_alpha: float | None = flag(
-        None, "Noise on the embeddings in training (NEFTune).", affects="weights", at_least=0
-    )
-    enable_dft_loss: bool = flag(
-        False, "In training, weigh each token's loss by its probability (DFT).", affects="weights"
-    )
+    freeze_llm: bool = weights_flag(False, "Leave the language model untrained.")
+    vit_lr: float | None = weights_flag(None, "Peak rate of the vision tower. Unset: learning_rate.", at_least=0)
+    aligner_lr: float | None = weights_flag(None, "Peak rate of the projector. Unset: learning_rate.", at_least=0)
+    router_aux_loss_coef: float = weights_flag(0.0, "Weight of the loss that balances a mixture's experts.", at_least=0)
+    neftune_noise_alpha: float | None = weights_flag(None, "Noise on the embeddings in training (NEFTune).", at_least=0)
+    enable_dft_loss: bool = weights_flag(False, "In training, weigh each token's loss by its probability (DFT).")
 
     def __post_init__(self) -> None:
         given: object = self.init_weights
