@@ -42,9 +42,8 @@ class Terminal(logging.Handler):
         if text not in self._said:
             self._said.add(text)
             # On a terminal, going through the progress bar's console keeps the bar whole.
-            (self.out if self.out.is_terminal and self.err.is_terminal else self.err).print(
-                f"note: {printable(text)}", style="yellow"
-            )
+            console = self.out if self.out.is_terminal and self.err.is_terminal else self.err
+            console.print(f"note: {printable(text)}", style="yellow")
 
     def line(self, label: str, text: str | Text) -> None:
         self.out.print(Text.assemble((f"{label:<11}", "bold"), printable(text) if isinstance(text, str) else text))

@@ -5,7 +5,7 @@ import hmac
 import json
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,7 +18,7 @@ from swift.llm.data.chat.conversation import ParseOptions, parse_conversation
 from swift.llm.infer.messages import Answer, Piece, Prompt, Request, RequestError
 from swift.llm.infer.prompts import Prompter
 from swift.llm.infer.supervision.pool import SET_ASIDE, EnginePool
-from swift.serve.deadlines import Handler, read_body
+from swift.serve.listening import Handler, read_body
 from swift.serve.metrics import ServerMetrics
 from swift.serve.protocol import ChatBody, CompletionBody, RequestBody
 from swift.serve.replies import ChatReplies, Json, Replies, error_body
@@ -34,30 +34,20 @@ class ServerSettings:
     max_request_mb: float
 
 
-def build_app(
-    pool: EnginePool, models: Mapping[str, Prompter], settings: ServerSettings, log: Callable[[str], None]
-) -> web.Application:
-    routes = _Routes(pool, models, settings, log)
-    app = web.Application(middlewares=[routes.handle_errors], client_max_size=int(settings.max_request_mb * 2**20))
-    app.add_routes(
-        [
-            web.get("/health", routes.health),
-            web.get("/metrics", routes.metrics.show),
-            web.get("/v1/models", routes.list_models),
-            web.get("/v1/models/{name:.+}", routes.show_model),
-            web.post("/v1/chat/completions", routes.chat),
-            web.post("/v1/completions", routes.complete),
-        ]
-    )
-    return app
-
-
-class _Routes:
+class OpenAIServer:
     def __init__(
         self, pool: EnginePool, models: Mapping[str, Prompter], settings: ServerSettings, log: Callable[[str], None]
     ) -> None:
         self._pool, self._models, self._settings, self._log = pool, models, settings, log
         self._started, self._in_flight, self.metrics = int(time.time()), 0, ServerMetrics(pool)
+        most_bytes = int(settings.max_request_mb * 2**20)
+        self.app = web.Application(middlewares=[self.handle_errors], client_max_size=most_bytes)
+        self.app.router.add_get("/health", self.health)
+        self.app.router.add_get("/metrics", self.metrics.show)
+        self.app.router.add_get("/v1/models", self.list_models)
+        self.app.router.add_get("/v1/models/{name:.+}", self.show_model)
+        self.app.router.add_post("/v1/chat/completions", self.chat)
+        self.app.router.add_post("/v1/completions", self.complete)
 
     @web.middleware
     async def handle_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -104,7 +94,7 @@ class _Routes:
         logprobs = body.top_logprobs if body.logprobs else None
         overrides = {"max_tokens": body.max_completion_tokens or body.max_tokens, "logprobs": logprobs}
         makers = [partial(prompter.of_conversation, conversation)]
-        return await self._reply(request, body, replies, prompter, makers, overrides)
+        return await self._reply(request, body, replies, makers, overrides)
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
         body = CompletionBody.read(await read_body(request))
@@ -114,16 +104,10 @@ class _Routes:
             for one in body.prompts
         ]
         overrides = {"max_tokens": body.max_tokens, "logprobs": body.logprobs}
-        return await self._reply(request, body, Replies(name, body.logprobs is not None), prompter, makers, overrides)
+        return await self._reply(request, body, Replies(name, body.logprobs is not None), makers, overrides)
 
     async def _reply(
-        self,
-        request: web.Request,
-        body: RequestBody,
-        replies: Replies,
-        prompter: Prompter,
-        makers: list[Any],
-        overrides: Json,
+        self, request: web.Request, body: RequestBody, replies: Replies, makers: list[Any], overrides: Json
     ) -> web.StreamResponse:
         count, most = body.n * len(makers), self._pool.capacity + self._settings.max_queue
         if (overrides["logprobs"] or 0) > self._settings.max_logprobs:
@@ -135,9 +119,9 @@ class _Routes:
         self._in_flight += count
         try:
             prompts = replies.prompts = [await asyncio.to_thread(make) for make in makers]
-            asked = _requests(body, prompter, prompts, overrides, replies.head["id"])
+            asked = _requests(body, self._models[replies.head["model"]], prompts, overrides, replies.head["id"])
             if body.stream:
-                return await self._stream(request, replies, asked, prompts, bool(body.stream_options.include_usage))
+                return await self._stream(request, replies, asked, bool(body.stream_options.include_usage))
             answers = await self._answers(asked)
             return web.json_response(replies.whole(answers, self._usage(prompts, answers)))
         finally:
@@ -157,7 +141,7 @@ class _Routes:
                 task.cancel()
 
     async def _stream(
-        self, request: web.Request, replies: Replies, asked: list[Request], prompts: list[Prompt], with_usage: bool
+        self, request: web.Request, replies: Replies, asked: list[Request], with_usage: bool
     ) -> web.StreamResponse:
         """The response begins only with the first token, so that an early failure still gets its own HTTP status."""
         pieces = asyncio.Queue[tuple[int, Piece] | None]()
@@ -177,7 +161,7 @@ class _Routes:
                 if (error := answering.exception()) and response.prepared:
                     await send(_as_error(error))
                     return response
-                usage = self._usage(prompts, answering.result())
+                usage = self._usage(replies.prompts, answering.result())
                 if with_usage:
                     await send(replies.chunk([], usage=usage))
                 await send(None)
@@ -185,7 +169,7 @@ class _Routes:
         finally:
             answering.cancel()
 
-    def _usage(self, prompts: list[Prompt], answers: list[Answer]) -> Json:
+    def _usage(self, prompts: Sequence[Prompt], answers: list[Answer]) -> Json:
         read, written = sum(prompt.length for prompt in prompts), sum(answer.generated for answer in answers)
         self.metrics.count_tokens(read, written)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
@@ -199,9 +183,8 @@ class _Routes:
 
     def _model(self, name: str | None) -> tuple[str, Prompter]:
         if (name := name or next(iter(self._models))) not in self._models:
-            raise RequestError(
-                f"There is no model {quote(name)}. There are: {', '.join(self._models)}.", 404, "model_not_found"
-            )
+            known = ", ".join(self._models)
+            raise RequestError(f"There is no model {quote(name)}. There are: {known}.", 404, "model_not_found")
         return name, self._models[name]
 
     def _card(self, name: str) -> Json:
@@ -211,9 +194,8 @@ class _Routes:
 def _requests(
     body: RequestBody, prompter: Prompter, prompts: list[Prompt], overrides: Json, label: str
 ) -> list[Request]:
-    overrides |= body.model_dump(
-        include={"temperature", "repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos"}
-    )
+    as_given = {"temperature", "repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos"}
+    overrides |= body.model_dump(include=as_given)
     stops = [body.stop] if isinstance(body.stop, str) else body.stop
     overrides["stop"] = (*prompter.sampling.stop, *filter(None, stops))
     overrides["top_k"] = body.top_k and min(max(0, body.top_k), len(prompter.preprocessor.tokenizer))

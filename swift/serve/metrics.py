@@ -11,26 +11,22 @@ from swift.llm.infer.supervision.pool import EnginePool
 class ServerMetrics:
     def __init__(self, pool: EnginePool) -> None:
         self._registry = registry = CollectorRegistry()
-        self._requests = Counter(
-            "swift_requests", "Requests, by status; 499 if the client left.", ["status"], registry=registry
-        )
-        self._tokens = Counter("swift_tokens", "Tokens of finished requests.", ["kind"], registry=registry)
+        counter, gauge = partial(Counter, registry=registry), partial(Gauge, registry=registry)
+        histogram = partial(Histogram, registry=registry)
+        self._requests = counter("swift_requests", "Requests, by status; 499 if the client left.", ["status"])
+        self._tokens = counter("swift_tokens", "Tokens of finished requests.", ["kind"])
         buckets = [0.1 * 2**power for power in range(14)]
-        self._seconds = Histogram(
-            "swift_request_seconds", "Time to the reply's end.", buckets=buckets, registry=registry
-        )
-        Gauge("swift_answers_waiting", "Answers that wait for an engine.", registry=registry).set_function(
-            lambda: pool.waiting
-        )
+        self._seconds = histogram("swift_request_seconds", "Time to the reply's end.", buckets=buckets)
+        gauge("swift_answers_waiting", "Answers that wait for an engine.").set_function(lambda: pool.waiting)
         readings = {
             "swift_answers_running": ("Answers in an engine.", lambda replica: len(replica.attempts)),
             "swift_engine_ready": ("1 while it answers.", lambda replica: replica.ready),
             "swift_engine_restarts": ("Times that it was started again.", lambda replica: replica.restarts),
         }
         for name, (about, read) in readings.items():
-            gauge = Gauge(name, about, ["replica"], registry=registry)
+            by_replica = gauge(name, about, ["replica"])
             for replica in pool.replicas:
-                gauge.labels(replica.number).set_function(partial(read, replica))
+                by_replica.labels(replica.number).set_function(partial(read, replica))
 
     def count_request(self, status: int, seconds: float) -> None:
         self._requests.labels(status).inc()

@@ -11,7 +11,7 @@ from aiohttp import web
 from answers import deployed
 from toy_models import chat
 
-from swift.serve import deadlines
+from swift.serve import listening
 from swift.serve.listening import listen
 
 TIMEOUT = 0.3
@@ -29,7 +29,7 @@ class EngineServer:
         self.app.add_routes([web.get("/stream", self.stream), web.route("*", "/{name:.*}", self.whole)])
 
     async def whole(self, request):
-        await deadlines.read_body(request)
+        await listening.read_body(request)
         await asyncio.sleep(2 * TIMEOUT * (request.path == "/slow"))
         return web.Response(body=b"x" * LARGE * (request.path == "/large") + b"done")
 
@@ -66,8 +66,8 @@ class EngineServer:
 
 @pytest.fixture
 def play(monkeypatch):
-    monkeypatch.setattr(deadlines, "STALL_TIMEOUT", TIMEOUT)
-    monkeypatch.setattr(deadlines, "BODY_TIMEOUT", TIMEOUT)
+    monkeypatch.setattr(listening, "STALL_TIMEOUT", TIMEOUT)
+    monkeypatch.setattr(listening, "BODY_TIMEOUT", TIMEOUT)
     return lambda scene: asyncio.run(EngineServer().run(scene))
 
 

@@ -104,8 +104,5 @@ def as_openai_logprobs(tokens: list[Token] | tuple[Token, ...]) -> dict[str, obj
     def entry(text: str, logprob: float) -> dict[str, object]:
         return {"token": text, "logprob": logprob, "bytes": list(text.encode(errors="replace"))}
 
-    return {
-        "content": [
-            entry(one.text, one.logprob) | {"top_logprobs": [entry(*other) for other in one.top]} for one in tokens
-        ]
-    }
+    content = [entry(one.text, one.logprob) | {"top_logprobs": [entry(*top) for top in one.top]} for one in tokens]
+    return {"content": content}

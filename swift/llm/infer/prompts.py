@@ -71,9 +71,8 @@ class Prompter:
         self.preprocessor = preprocessor = Preprocessor.of(source, settings.media_limits, settings.use_chat_template)
         self.system = read_system_prompt(settings.system)
         template = ChatTemplate(preprocessor.tokenizer, vision=preprocessor.vision)
-        self._renderer = Renderer(
-            template, not settings.use_chat_template, tool_format=chosen_tool_format(settings.agent_template, template)
-        )
+        tool_format = chosen_tool_format(settings.agent_template, template)
+        self._renderer = Renderer(template, not settings.use_chat_template, tool_format=tool_format)
         self._options = template_variables(recorded, template)
         if settings.enable_thinking is not None:
             self._options |= {"enable_thinking": settings.enable_thinking}

@@ -84,9 +84,8 @@ def _conclude(flags: InferArguments, results: ResultFile, terminal: Terminal) ->
     first = list(islice(errors, 3))
     failed = len(first) + sum(1 for _ in errors)
     if failed:
-        terminal.notice(
-            "\n  ".join([f'{failed:,} of {results.written:,} rows failed, and their lines have "error":', *first])
-        )
+        summary = f'{failed:,} of {results.written:,} rows failed, and their lines have "error":'
+        terminal.notice("\n  ".join([summary, *first]))
     scores = score(results.lines(), flags.metric) if flags.metric else {}
     if scores:
         terminal.line("metric", json.dumps({name: round(value, 6) for name, value in scores.items()}))

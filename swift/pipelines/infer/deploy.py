@@ -13,7 +13,7 @@ from swift.llm.infer.supervision.pool import EnginePool
 from swift.pipelines.infer.engine_plan import after_merging, make_plan
 from swift.pipelines.infer.engines import Prompters, joining, with_engines
 from swift.pipelines.terminal import Terminal
-from swift.serve.app import ServerSettings, build_app
+from swift.serve.app import OpenAIServer, ServerSettings
 from swift.serve.listening import listen
 
 
@@ -33,7 +33,7 @@ def deploy(args: DeployArguments) -> None:
         async def serve(pool: EnginePool, prompters: Prompters) -> None:
             models = {label or name: prompter for label, prompter in prompters.items()}
             log = partial(terminal.line, "request") if args.verbose else lambda _: None
-            app = build_app(pool, models, args.settings(ServerSettings), log)
+            app = OpenAIServer(pool, models, args.settings(ServerSettings), log).app
             await listen(app, listener, lambda url: terminal.line("ready", f"{url}/v1 serves {', '.join(models)}"))
 
         with joining(plan) as part:

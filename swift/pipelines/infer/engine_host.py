@@ -74,9 +74,8 @@ class EngineHost:
             variables = environment.without_launchers(os.environ) | {"PYTHONUNBUFFERED": "1", **own, **launch.variables}
             if group := os.environ.get(environment.GROUP_MARK):
                 variables[environment.GROUP_MARK] = group
-            bypass = ",".join(
-                filter(None, [variables.get("no_proxy") or variables.get("NO_PROXY"), "127.0.0.1,localhost"])
-            )
+            given = variables.get("no_proxy") or variables.get("NO_PROXY")
+            bypass = ",".join(filter(None, [given, "127.0.0.1,localhost"]))
             self._engine = SupervisedProcess(words, variables | {"no_proxy": bypass, "NO_PROXY": bypass}, launch.log)
 
     @RayHelper.function(group=ROLE)
@@ -147,18 +146,17 @@ class EngineHosts:
                 f"Replica {replica} would have {counts} devices on its nodes, and vLLM needs equal numbers."
             )
         address = environment.LOOPBACK if _is_here(head.ip) else head.ip
+        port, master = head.free_ports[0], (head.ip, head.free_ports[1])
         launches = {}
         for number, own in enumerate(nodes):
-            placement = EnginePlacement(
-                address, head.free_ports[0], number, len(nodes), (head.ip, head.free_ports[1]), 1 / self._layout.devices
-            )
+            placement = EnginePlacement(address, port, number, len(nodes), master, 1 / self._layout.devices)
             suffix = f"-node-{number}" if len(nodes) > 1 else ""
             log = self._logs / f"engine-{replica}{suffix}.log"
             variables = self._variables(own, alone=len(nodes) == 1)
             launches[own[0].rank] = EngineLaunch(self._backend, placement, variables, log)
         self._step("start", launches)
         self._seen = 0.0, []
-        return Endpoint(f"http://{address}:{head.free_ports[0]}", self._key)
+        return Endpoint(f"http://{address}:{port}", self._key)
 
     def _variables(self, devices: list[EngineDevice], alone: bool) -> dict[str, str]:
         variables = {KEY: self._key, "VLLM_HOST_IP": environment.LOOPBACK if alone else devices[0].ip}

@@ -95,9 +95,8 @@ def _layout(flags: ServingFlags) -> tuple[EngineLayout, bool]:
         devices = planned_ranks(flags).count
     else:
         devices = count * (nodes.nodes if nodes else 1) if count else layout.devices
-    if devices % layout.devices_per_replica or (
-        flags.on_vllm and flags.vllm_data_parallel_size and devices != layout.devices
-    ):
+    is_fixed = flags.on_vllm and flags.vllm_data_parallel_size
+    if devices % layout.devices_per_replica or (is_fixed and devices != layout.devices):
         raise UsageError(
             f"The job has {devices} devices, and {layout} takes {layout.devices}. NPROC_PER_NODE counts all of a "
             "node's devices, and each replica takes tensor parallel x pipeline parallel of them."

@@ -5,7 +5,7 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -84,9 +84,8 @@ def with_engines(
             prompters = _prompters(plan)
             backend = _backend(plan, prompters[None], on_gpu)
             warmups = [prompter.warmup() for prompter in prompters.values()]
-        hosts = stack.enter_context(
-            closing(EngineHosts(backend, plan.layout, plan.on_ray, on_gpu, logs.folder / "logs", counted))
-        )
+        hosts = EngineHosts(backend, plan.layout, plan.on_ray, on_gpu, logs.folder / "logs", counted)
+        stack.callback(hosts.close)
         terminal.line("starting", f"logs are in {logs.folder / 'logs'}")
 
         settings = plan.flags.settings(SupervisionSettings)

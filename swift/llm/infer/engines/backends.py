@@ -161,9 +161,8 @@ class Vllm:
             body["stream_interval"] = 16
         if not prompt.media:
             return "/v1/completions", body | {"prompt": prompt.ids}
-        images = [
-            {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{one.files[0]}"}} for one in prompt.media
-        ]
+        urls = (f"data:image/png;base64,{one.files[0]}" for one in prompt.media)
+        images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
         body |= {"messages": [{"role": "user", "content": [*images, {"type": "text", "text": prompt.text}]}]}
         body |= {"logprobs": sampling.logprobs is not None, "top_logprobs": sampling.logprobs}
         return "/v1/chat/completions", body
@@ -186,11 +185,8 @@ def vllm_options(source: ModelSource, scales_rope: bool, image_settings: Mapping
         stretched = {"rope_parameters": text.rope_parameters, "max_position_embeddings": text.max_position_embeddings}
         options["hf_overrides"] = stretched if text is config else {"text_config": stretched}
     if image_settings is not None:
-        options |= {
-            "chat_template": _VERBATIM,
-            "chat_template_content_format": "openai",
-            "mm_processor_kwargs": image_settings,
-        }
+        options |= {"chat_template": _VERBATIM, "chat_template_content_format": "openai"}
+        options["mm_processor_kwargs"] = image_settings
     return options
 
 

@@ -44,10 +44,8 @@ def check_split(config: Config, layout: EngineLayout, with_tower: bool = True) -
     if not (faults := [problem for problem in found if problem.certain]):
         return [f"vLLM may refuse this split: {problem.text}." for problem in found]
     devices = f"{layout.devices} GPU{'s' * (layout.devices > 1)}"
-    lines = [
-        f"vLLM cannot run this model with tensor parallel {layout.tensor} and pipeline parallel {layout.pipeline}:"
-    ]
-    lines += [f"  {fault.text}." for fault in faults]
+    split = f"tensor parallel {layout.tensor} and pipeline parallel {layout.pipeline}"
+    lines = [f"vLLM cannot run this model with {split}:", *(f"  {fault.text}." for fault in faults)]
     if others := working_layouts(config, layout.devices, with_tower):
         lines += [f"These layouts do work on {devices}:", *(f"  {_as_flags(other)}" for other in others)]
     else:
@@ -60,12 +58,8 @@ def working_layouts(config: Config, devices: int, with_tower: bool = True) -> li
     divisors = [number for number in range(devices, 0, -1) if devices % number == 0]
     layouts = (EngineLayout(tp, size // tp, devices // size) for size in divisors for tp in divisors if size % tp == 0)
     layers = _text(config).get("num_hidden_layers") or devices
-    return [
-        layout
-        for layout in layouts
-        if layout.pipeline <= layers
-        and not any(problem.certain for problem in split_problems(config, layout, with_tower))
-    ]
+    possible = (layout for layout in layouts if layout.pipeline <= layers)
+    return [one for one in possible if not any(problem.certain for problem in split_problems(config, one, with_tower))]
 
 
 def split_problems(config: Config, layout: EngineLayout, with_tower: bool = True) -> Iterator[SplitProblem]:
@@ -82,9 +76,8 @@ def split_problems(config: Config, layout: EngineLayout, with_tower: bool = True
         yield SplitProblem(f"its MLP width {width:,} cannot be shared by {parts}", dense)
     attention = heads * _first(text, "head_dim") or _first(text, "hidden_size")
     sizes = {"MLP width": (width, dense), "attention width": (attention, True)}
-    yield from _quantization_problems(
-        config.get("quantization_config") or text.get("quantization_config") or {}, sizes, parts
-    )
+    quantization = config.get("quantization_config") or text.get("quantization_config") or {}
+    yield from _quantization_problems(quantization, sizes, parts)
     if with_tower and tower_does_not_divide(config, parts) and config.get("model_type") in _TOWER_IS_ALWAYS_SHARDED:
         tower = config["vision_config"]
         if (count := _first(tower, "num_attention_heads")) % parts:

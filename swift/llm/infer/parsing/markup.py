@@ -85,9 +85,8 @@ class _Probes:
             turn = render_turn(Conversation(tuple(messages), tools), len(messages) - 1, self._template)
         except BadRowError:
             return None
-        stop = next(
-            (token for token in (*self._stops, self._template.stops.end_of_text) if turn.answer.endswith(token)), ""
-        )
+        stops = (*self._stops, self._template.stops.end_of_text)
+        stop = next(filter(turn.answer.endswith, stops), "")
         return replace(turn, answer=turn.answer.removesuffix(stop))
 
     def answer(self, text: str = "", calls: tuple[Call, ...] = ()) -> str:
@@ -108,9 +107,9 @@ def _learn_calls(probes: _Probes, markup: Markup) -> Syntax:
     if enclosing := _json_around(one, _NAME):
         start, value, end = enclosing
         call = value[0] if isinstance(value, list) else value
-        keys = [next(key for key in call if call[key] == wanted) for wanted in (_NAME, numbers)] if _holds(call) else []
-        if not keys:
+        if not _holds(call):
             raise ValueError("the call is nested in a way that is not known")
+        keys = [next(key for key in call if call[key] == wanted) for wanted in (_NAME, numbers)]
         first, second = _json_around(two, _NAME), _json_around(two, _SECOND_NAME)
         link = two[first[2] : second[0]] if first and second and first[2] <= second[0] else None
         return JsonObjects(one[:start], link, one[end:], *keys)

@@ -40,9 +40,8 @@ class Parsers:
         offered = {str(function.get("name")): function.get("parameters") for function in functions}
         markup, body = self.markup, BodyParser(self.markup, self._syntaxes, offered)
         is_open = self._decode(prompt[-_PROMPT_END:]).rstrip().endswith(markup.reasoning_open)
-        behind_reasoning = partial(
-            ReasoningParser, markup, is_open, separates or not markup.has_think_tags, body.triggers
-        )
+        separates = separates or not markup.has_think_tags
+        behind_reasoning = partial(ReasoningParser, markup, is_open, separates, body.triggers)
         if not self._schema or tools_in_text:
             return behind_reasoning(body)
 

@@ -40,10 +40,8 @@ class EngineError(SwiftError):
 
 def root_error(log: str) -> list[str]:
     """Returns the end of the first traceback, since later ones only report a lost worker, or else the last lines."""
-    lines = [
-        _PREFIX.sub("", line).rstrip() for line in _COLOURS.sub("", log).splitlines() if "WARNING" not in line[:60]
-    ]
-    lines = [line for line in lines if line.strip(" ^~")]
+    lines = [line for line in _COLOURS.sub("", log).splitlines() if "WARNING" not in line[:60]]
+    lines = [text for line in lines if (text := _PREFIX.sub("", line).rstrip()).strip(" ^~")]
     start = next((index for index, line in enumerate(lines) if line.startswith("Traceback (most")), None)
     if start is not None:
         for index in range(start, len(lines)):

@@ -135,9 +135,8 @@ async def running(
 
     # A kept-alive connection would now and then be closed by the server just as it is reused.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    async with aiohttp.ClientSession(
-        connector=connector, timeout=aiohttp.ClientTimeout(), read_bufsize=_LONGEST_LINE
-    ) as http:
+    http = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(), read_bufsize=_LONGEST_LINE)
+    async with http:
         replicas = [Replica(number, backend, hosts, http, settings) for number in range(count)]
         pool = EnginePool(replicas, backend.capacity, settings)
         try:

@@ -114,9 +114,8 @@ class DecodeBatch:
         width = max(batch.width for batch in batches)
         for layers in zip(*(batch._cache.layers for batch in batches), strict=True):
             halves = zip(*(layer.held for layer in layers), strict=True)
-            layers[0].hold(
-                *(torch.cat([F.pad(one, (0, 0, width - one.shape[2], 0)) for one in half]) for half in halves)
-            )
+            padded = ([F.pad(one, (0, 0, width - one.shape[2], 0)) for one in half] for half in halves)
+            layers[0].hold(*map(torch.cat, padded))
         self._cache = batches[0]._cache
         self._mask = torch.cat([F.pad(batch._mask, (width - batch.width, 0)) for batch in batches])
         self._next = torch.cat([batch._next for batch in batches])

@@ -73,7 +73,6 @@ class Generation:
             return ()
         logprobs = logits.log_softmax(-1).nan_to_num(_LEAST_LOGPROB, neginf=_LEAST_LOGPROB)
         values, ids = logprobs.topk(self.sampling.logprobs)
-        top = tuple(
-            (self.tokenizer.decode([one]), value) for one, value in zip(ids.tolist(), values.tolist(), strict=True)
-        )
+        texts = (self.tokenizer.decode([one]) for one in ids.tolist())
+        top = tuple(zip(texts, values.tolist(), strict=True))
         return (Token(self.tokenizer.decode([token]), logprobs[token].item(), top),)

@@ -33,9 +33,8 @@ def load(weights: EngineModel, share: float) -> tuple[Any, int]:
     """Returns the model, and the number of tokens that its KV cache may hold."""
     settings, source = weights.load, weights.source
     device, dtype = torch.device("cuda:0" if weights.on_gpu else "cpu"), getattr(torch, str(settings.torch_dtype))
-    options = loading_options(
-        settings, source.config(), device, spread=weights.on_gpu and torch.cuda.device_count() > 1
-    )
+    spread = weights.on_gpu and torch.cuda.device_count() > 1
+    options = loading_options(settings, source.config(), device, spread=spread)
     options |= {"device_map": {"": device}} if weights.on_gpu and "device_map" not in options else {}
     # An adapter is added to the experts' weights, so MXFP4 is dequantized for it as it is in training.
     options["to_train"] = any(adapter.config.get("target_parameters") for adapter in weights.adapters)

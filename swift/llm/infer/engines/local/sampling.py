@@ -32,16 +32,14 @@ def _penalized(logits: torch.Tensor, members: Sequence[Generation]) -> torch.Ten
     rows, ids, factors, penalties = list[int](), list[int](), list[float](), list[float]()
     for row, member in enumerate(members):
         sampling = member.sampling
-        if member.done or not (
-            sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-        ):
+        has_penalty = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+        if member.done or not has_penalty:
             continue
         generated = Counter(member.ids)
         prompt_only = member.prompt_tokens - generated.keys() if sampling.repetition_penalty != 1 else set()
         ids += [*generated, *prompt_only]
-        penalties += [
-            sampling.presence_penalty + sampling.frequency_penalty * count for count in generated.values()
-        ] + [0] * len(prompt_only)
+        penalties += [sampling.presence_penalty + sampling.frequency_penalty * count for count in generated.values()]
+        penalties += [0] * len(prompt_only)
         rows += [row] * (len(generated) + len(prompt_only))
         factors += [sampling.repetition_penalty] * (len(generated) + len(prompt_only))
     if not rows:

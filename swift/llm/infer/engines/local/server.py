@@ -61,9 +61,8 @@ class EngineServer:
         def send(piece: Piece) -> None:
             loop.call_soon_threadsafe(pieces.put_nowait, piece)
 
-        self.arrivals.put(
-            generation := Generation(prompt, Sampling(**body["sampling"]), body["adapter"], self._tokenizer, send)
-        )
+        generation = Generation(prompt, Sampling(**body["sampling"]), body["adapter"], self._tokenizer, send)
+        self.arrivals.put(generation)
         try:
             await (response := web.StreamResponse()).prepare(request)
             while True:
@@ -87,9 +86,8 @@ class EngineServer:
                     path.write_bytes(base64.b64decode(data))
                 media.append(Media(shown["kind"], tuple(map(str, paths)), shown["in_frames"]))
             # There are no labels to carry over, so no text need be found again.
-            return self._vision.expand(
-                Sequence(ids[:0], np.zeros(0, bool), Attachment(prompt["text"], tuple(media), (), 0))
-            )
+            attachment = Attachment(prompt["text"], tuple(media), (), 0)
+            return self._vision.expand(Sequence(ids[:0], np.zeros(0, bool), attachment))
 
 
 def main(path: Path) -> NoReturn:
