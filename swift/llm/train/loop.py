@@ -78,7 +78,7 @@ class Loop:
                 sums += self.engine.accumulate(batch, batch.weight / denominator, last=last) * batch.weight
             norm = self.engine.step(rate)
             # The vote travels with the metrics, so a step has one reduction of its own.
-            sums = self.parallel.sum_over_rows(torch.nn.functional.pad(sums, (0, 1), value=wants_pause())).cpu()
+            sums = self.parallel.sum_over_rows(torch.nn.functional.pad(sums, (0, 1), value=wants_pause()))
             loss, of_task = self._means(sums[:-1], denominator)
             # A float16 overflow is no fault of the rows, so they are tried again at the lower scale.
             scale = self.engine.loss_scale
@@ -97,7 +97,7 @@ class Loop:
             denominator += self.objective.task.denominator(batches.totals)
             for batch in batches.micro_batches:
                 sums += self.engine.forward(batch).double() * batch.weight
-        loss, of_task = self._means(self.parallel.sum_over_rows(sums).cpu(), denominator)
+        loss, of_task = self._means(self.parallel.sum_over_rows(sums), denominator)
         return EvalMetrics(self.step, loss, time.perf_counter() - started, of_task)
 
     def _means(self, sums: torch.Tensor, denominator: float) -> tuple[float, dict[str, float]]:
