@@ -13,7 +13,7 @@ from swift.config.errors import SwiftError
 from swift.llm.model.gpu import require_kernels
 from swift.llm.parallel.device_memory import use_expandable_segments
 
-# Timeouts belong to the guard, which can tell slow from stuck. Where there is a guard, torch's own lies far beyond.
+# Timeouts belong to the guard, which can tell slow from stuck. Where there is a guard, torch's own is far longer.
 _TORCH_TIMEOUT = timedelta(days=7)
 
 
@@ -31,7 +31,7 @@ class ParallelContext:
     def join(
         cls, size: int, on_gpu: bool, needs_group: bool, timeout: float | None = None, ranks_per_row: int = 1
     ) -> Self:
-        """Several ranks meet as the environment says. One rank gets a process group only if it `needs_group`."""
+        """Several ranks connect as the environment says. One rank gets a process group only if it `needs_group`."""
         rank, local_rank = (int(os.environ[name]) if size > 1 else 0 for name in ("RANK", "LOCAL_RANK"))
         device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")
         alone = cls(rank, size, device)
@@ -92,7 +92,7 @@ class ParallelContext:
         return -self.maximum([-number])[0]
 
     def first_failure(self, cause: str | None) -> str | None:
-        """The cause of the lowest rank that has one, on every rank."""
+        """Returns, on every rank, the cause of the lowest rank that has one."""
         if self.size == 1 or self.all_agree(cause is None):
             return cause
         causes: list[str | None] = [None] * self.size

@@ -29,18 +29,13 @@ def build_optimizer(
     ]
     if settings.optim == "sgd":
         return torch.optim.SGD(groups, lr=peak)
-    adam: dict[str, Any] = {
-        "lr": peak,
-        "betas": (settings.adam_beta1, settings.adam_beta2),
-        "eps": settings.adam_epsilon,
-    }
+    betas = settings.adam_beta1, settings.adam_beta2
+    adam: dict[str, Any] = {"lr": peak, "betas": betas, "eps": settings.adam_epsilon}
     if settings.optim.endswith("8bit"):
         from bitsandbytes import optim
 
-        optimizer: torch.optim.Optimizer = (optim.PagedAdamW8bit if "paged" in settings.optim else optim.AdamW8bit)(
-            groups, **adam
-        )
-        return optimizer
+        kind: type[torch.optim.Optimizer] = optim.PagedAdamW8bit if "paged" in settings.optim else optim.AdamW8bit
+        return kind(groups, **adam)
     return torch.optim.AdamW(groups, **adam, fused=settings.optim == "adamw_torch_fused")
 
 

@@ -1,4 +1,4 @@
-"""Whether all ranks hold the same model. Each describes its own, and the driver compares: no collective is needed."""
+"""Checks that all ranks hold the same model. Each describes its own and the driver compares, with no collective."""
 
 import hashlib
 from collections import defaultdict
@@ -71,7 +71,7 @@ def _name(ranks: list[int]) -> str:
 
 
 def _checksum(tensor: "torch.Tensor") -> int:
-    """A sum of the bit patterns, which unlike a sum of floats is exact on any device."""
+    """Sums the bit patterns, which unlike a sum of floats is exact on any device."""
     import torch
 
     integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]

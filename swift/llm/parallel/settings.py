@@ -9,7 +9,7 @@ class EngineSettings:
     fsdp: str | None = None
     deepspeed: str | None = None
     deepspeed_config: dict[str, Any] | None = None
-    """Has no "auto" left in it. None means that the job does not run on DeepSpeed."""
+    """It has no "auto" left in it. None means that the job does not run on DeepSpeed."""
 
     @property
     def zero_stage(self) -> int:

@@ -1,7 +1,7 @@
 """Every rank holds the whole model. With one rank this is plain torch."""
 
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,21 +12,17 @@ from swift.llm.model.objective import Objective
 from swift.llm.model.structure import has_device_map
 from swift.llm.parallel.context import ParallelContext
 from swift.llm.parallel.engines.base import Shard
-from swift.llm.parallel.engines.update import first_loss_scale, update
+from swift.llm.parallel.engines.update import TorchEngine
 from swift.llm.parallel.optimizer import build_optimizer
 from swift.llm.parallel.settings import OptimizerSettings
 
 
-class DdpEngine:
+class DdpEngine(TorchEngine):
     sharded = False
 
     def __init__(self, optimizer: OptimizerSettings, parallel: ParallelContext, dtype: torch.dtype) -> None:
-        self._settings, self._parallel = optimizer, parallel
+        super().__init__(optimizer, parallel, dtype)
         self.autocast = None if dtype == torch.float32 else dtype
-        self.loss_scale = first_loss_scale(dtype)
-
-    def writable(self, parameter: torch.Tensor) -> AbstractContextManager[Any]:
-        return nullcontext()
 
     def attach(self, objective: Objective) -> None:
         self._objective = objective if has_device_map(objective.model) else objective.to(self._parallel.device)
@@ -49,14 +45,10 @@ class DdpEngine:
 
     def accumulate(self, batch: MicroBatch, weight: float, *, last: bool) -> torch.Tensor:
         with self._ddp.no_sync() if self._ddp and not last else nullcontext():
-            totals: torch.Tensor = (self._ddp or self._objective)(batch.to(self._parallel.device))
-            scale = self.loss_scale.scale if self.loss_scale else 1.0
-            (totals[0] * weight * scale * self._parallel.data_size).backward()  # DDP takes the mean over ranks.
-        return totals.detach()
+            return self._backward((self._ddp or self._objective)(batch.to(self._parallel.device)), weight)
 
     def step(self, learning_rate: float) -> float:
-        norm, self.loss_scale = update(self.optimizer, learning_rate, self._settings.max_grad_norm, self.loss_scale)
-        return norm
+        return self._update(learning_rate, sum_over_shards=lambda total: total)
 
     def shards(self) -> list[Shard]:
         return [Shard(name, 0, parameter.numel(), parameter, 0) for name, parameter in self._trainable.items()]

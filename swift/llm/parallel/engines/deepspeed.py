@@ -29,7 +29,7 @@ def _import_deepspeed(device: torch.device) -> Any:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
     # This CPU op takes minutes to compile, and its all-reduce is hidden from the guard.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    if device.type == "cpu":  # DeepSpeed asks for native float16, but torch's emulation serves.
+    if device.type == "cpu":  # DeepSpeed asks for native float16, but torch's emulation is enough.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
     return deepspeed
 
@@ -42,10 +42,8 @@ class DeepSpeedEngine:
         self, optimizer: OptimizerSettings, parallel: ParallelContext, dtype: torch.dtype, engine: EngineSettings
     ) -> None:
         self._settings, self._parallel, self._dtype = optimizer, parallel, dtype
-        self._stage, self._config = (
-            engine.zero_stage,
-            (engine.deepspeed_config or {}) | {"train_batch_size": parallel.size},
-        )
+        self._stage = engine.zero_stage
+        self._config = (engine.deepspeed_config or {}) | {"train_batch_size": parallel.size}
         self._deepspeed = _import_deepspeed(parallel.device)
         self._deepspeed.init_distributed(dist_backend=parallel.backend, auto_mpi_discovery=False)
         try:
@@ -114,9 +112,8 @@ class DeepSpeedEngine:
         group, start, part = self._zero.grad_position[self._zero.get_param_id(parameter)]
         offset = self._parallel.rank * part
         length = min(part, parameter.ds_numel - offset)
-        return (
-            Shard(name, offset, length, self._zero.fp32_partitioned_groups_flat[group], start) if length > 0 else None
-        )
+        owner = self._zero.fp32_partitioned_groups_flat[group]
+        return Shard(name, offset, length, owner, start) if length > 0 else None
 
     def _flat_shard(self, name: str, parameter: Any) -> Shard | None:
         """A group's parameters are concatenated, and that flat tensor is cut into equal parts."""

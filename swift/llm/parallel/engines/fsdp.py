@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,23 +12,14 @@ from swift.llm.data.batching.micro_batch import MicroBatch
 from swift.llm.model.experts import expert_blocks, tie_gradients
 from swift.llm.model.objective import Objective
 from swift.llm.model.structure import layers_of
-from swift.llm.parallel.context import ParallelContext
 from swift.llm.parallel.engines.base import Shard
-from swift.llm.parallel.engines.update import first_loss_scale, update
+from swift.llm.parallel.engines.update import TorchEngine
 from swift.llm.parallel.optimizer import build_optimizer
-from swift.llm.parallel.settings import OptimizerSettings
 
 
-class FsdpEngine:
+class FsdpEngine(TorchEngine):
     sharded = True
     autocast: torch.dtype | None = None  # Weights are cast as they are gathered.
-
-    def __init__(self, optimizer: OptimizerSettings, parallel: ParallelContext, dtype: torch.dtype) -> None:
-        self._settings, self._parallel, self._dtype = optimizer, parallel, dtype
-        self.loss_scale = first_loss_scale(dtype)
-
-    def writable(self, parameter: torch.Tensor) -> AbstractContextManager[Any]:
-        return nullcontext()
 
     def attach(self, objective: Objective) -> None:
         self._objective: Any = objective
@@ -38,7 +28,7 @@ class FsdpEngine:
         mesh = init_device_mesh(self._parallel.device.type, (self._parallel.size,))
         precision = MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False)
         for unit in (*layers_of(objective.base), objective):
-            for parameter in unit.parameters():  # Going unit by unit, no whole float32 copy ever exists.
+            for parameter in unit.parameters():  # Casting unit by unit avoids a whole float32 copy.
                 if parameter.requires_grad and parameter.dtype != torch.float32:
                     parameter.data = parameter.data.float()
             fully_shard(unit, mesh=mesh, mp_policy=precision)
@@ -53,24 +43,14 @@ class FsdpEngine:
         return output
 
     def accumulate(self, batch: MicroBatch, weight: float, *, last: bool) -> torch.Tensor:
-        totals: torch.Tensor = self._objective(batch.to(self._parallel.device))
-        scale = self.loss_scale.scale if self.loss_scale else 1.0
-        (totals[0] * weight * scale * self._parallel.data_size).backward()  # FSDP takes the mean.
-        return totals.detach()
+        return self._backward(self._objective(batch.to(self._parallel.device)), weight)
 
     def step(self, learning_rate: float) -> float:
         for name, local in self._current_shards().items():
             gradient = self._trainable[name].grad
             local.grad = None if gradient is None else gradient.to_local()
         self._objective.zero_grad()
-        norm, self.loss_scale = update(
-            self.optimizer,
-            learning_rate,
-            self._settings.max_grad_norm,
-            self.loss_scale,
-            lambda total: self._parallel.sum(total.to(self._parallel.device)),
-        )
-        return norm
+        return self._update(learning_rate, lambda total: self._parallel.sum(total.to(self._parallel.device)))
 
     def shards(self) -> list[Shard]:
         def offset(shape: torch.Size) -> int:
