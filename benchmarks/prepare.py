@@ -17,6 +17,7 @@ import workload
 from swift import TrainArguments
 from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.cache import prepare_cached
+from swift.llm.data.store.prepare import DataRequest
 from swift.llm.model.loading.source import find_model
 from swift.llm.tasks.sft import Sft
 
@@ -28,12 +29,14 @@ def measure(data: Path) -> None:
     for name in ("first", "second"):
         began = time.monotonic()
         rows = prepare_cached(
-            TrainArguments(model="m", dataset=data).settings(DataSettings),
-            Sft(),
-            tokenizer,
-            4096,
-            data.parent / name,
-            datetime.now(),
+            DataRequest(
+                TrainArguments(model="m", dataset=data).settings(DataSettings),
+                Sft(),
+                tokenizer,
+                4096,
+                data.parent / name,
+                datetime.now(),
+            )
         )
         seconds.append(time.monotonic() - began)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

@@ -18,7 +18,7 @@ from swift.llm.data.chat.labels import marked_pieces
 from swift.llm.data.rows import Row
 from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.inputs import check_files
-from swift.llm.data.store.prepare import Preparation, StreamLimit
+from swift.llm.data.store.prepare import DataRequest, Preparation, StreamLimit
 from swift.llm.model.loading.preprocessor import Preprocessor
 from swift.llm.model.loading.source import find_model
 from swift.llm.model.settings import SourceSettings
@@ -43,18 +43,18 @@ def preview(args: PreviewArguments, task: Task[Any]) -> None:
         with terminal.divert(Path(os.devnull)):
             preprocessor = Preprocessor.of(source, args.media_limits, args.use_chat_template)
             max_length = preprocessor.max_length(args.max_length or args.max_model_len)
-            preparation = Preparation(
-                data, task, preprocessor.tokenizer, max_length, Path(scratch), vision=preprocessor.vision
-            )
             if limit := StreamLimit(_STREAMED_ROWS) if args.streaming and not args.json else None:
                 terminal.notice(f"With --streaming, at most the first {_STREAMED_ROWS:,} rows are looked at.")
+            tokenizer, vision = preprocessor.tokenizer, preprocessor.vision
+            request = DataRequest(data, task, tokenizer, max_length, Path(scratch), vision=vision, limit=limit)
+            preparation = Preparation(request)
             lengths, trained = array("q"), 0
-            with closing(preparation.rows(limit=limit)) as rows:
+            with closing(preparation.rows()) as rows:
                 for _, row in rows:
                     if args.json:
-                        terminal.out.file.write(json_line(_as_json(row, preprocessor.tokenizer)))
+                        terminal.out.file.write(json_line(_as_json(row, tokenizer)))
                     elif len(lengths) < args.rows:
-                        terminal.out.print(_shown(row, preprocessor.tokenizer))
+                        terminal.out.print(_shown(row, tokenizer))
                     lengths.append(sum(map(len, row.sequences)))
                     trained += sum(int(sequence.trained.sum()) for sequence in row.sequences)
         terminal.out.file.flush()
@@ -83,7 +83,7 @@ def _as_json(row: Row, tokenizer: Any) -> dict[str, Any]:
 def _shown(row: Row, tokenizer: Any) -> Text:
     shown = Text()
     for number, sequence in enumerate(row.sequences, start=1):
-        part = f", sequence {number} of {len(row.sequences)}" * (len(row.sequences) > 1)
+        part = f", sequence {number} of {len(row.sequences)}" if len(row.sequences) > 1 else ""
         counts = f"{len(sequence):,} tokens, {sequence.trained.sum():,} trained in [[ ]]"
         shown.append(f"{printable(row.source)}{part}: {counts}\n", style="bold")
         for text, trained in marked_pieces(Row((sequence,), row.source), tokenizer):

@@ -1,4 +1,5 @@
 import json
+from datetime import datetime
 from itertools import count
 
 import pytest
@@ -19,13 +20,14 @@ def write(tmp_path):
 def prepare(tmp_path_factory):
     from rows import TOKENIZER, arguments
 
-    from swift.llm.data.store.prepare import prepare_data
+    from swift.llm.data.store.prepare import DataRequest, prepare_data
     from swift.llm.tasks.sft import Sft
 
     scratch, numbers = tmp_path_factory.mktemp("prepared"), count()
 
     def prepare(*dataset, max_length=512, tokenizer=TOKENIZER, now=None, limit=None, **flags):
-        folder = scratch / str(next(numbers))
-        return prepare_data(arguments(*dataset, **flags), Sft(), tokenizer, max_length, folder, now, limit=limit)
+        settings, folder = arguments(*dataset, **flags), scratch / str(next(numbers))
+        request = DataRequest(settings, Sft(), tokenizer, max_length, folder, now or datetime.now(), limit=limit)
+        return prepare_data(request)
 
     return prepare

@@ -42,7 +42,7 @@ class BackgroundWriter:
         self._thread.start()
 
     def wait(self, seconds: float | None = None) -> None:
-        """Raises what the writing did."""
+        """Raises any error that the writing thread met."""
         if self._thread is not None:
             self._thread.join(seconds)
         if self._error is not None:

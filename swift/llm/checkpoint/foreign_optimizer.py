@@ -55,7 +55,7 @@ def _by_name(model: Any, saved: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def _groupings(model: Any, names: list[str]) -> Iterator[list[list[str]]]:
-    """The ways in which those programs sort parameters into groups."""
+    """Yields the ways in which those programs sort parameters into groups."""
     decayed = set(get_parameter_names(model, [torch.nn.LayerNorm], _NO_DECAY))
     parts = parts_of(model)
     part_of = {name: parts[weight] for name, weight in model.named_parameters()}
@@ -70,5 +70,5 @@ def _groupings(model: Any, names: list[str]) -> Iterator[list[list[str]]]:
 
 
 def _unused(shape: tuple[int, ...], step: Any) -> dict[str, Any]:
-    """The state of a parameter that never had a gradient."""
+    """Returns the state of a parameter that never had a gradient."""
     return {"step": step, "exp_avg": torch.zeros(shape), "exp_avg_sq": torch.zeros(shape)}

@@ -30,7 +30,7 @@ _MASTER, _STEP = "master", "step"
 def copy_state(
     optimizer: torch.optim.Optimizer, shards: list[Shard], masters: bool, rank: int
 ) -> Callable[[Path], None]:
-    """Returns what writes the copy. `masters` keeps the float32 weights too, where the checkpoint's are rounded."""
+    """Returns a writer for the copy. `masters` keeps the float32 weights too, where the checkpoint's are rounded."""
     tensors = {}
     for shard in shards:
         slots = {} if _is_8bit(optimizer) else dict(optimizer.state.get(shard.owner, {}))

@@ -1,4 +1,4 @@
-"""Whether compiling the layers pays."""
+"""Decides whether compiling the layers saves time, and sets up the compiler."""
 
 import logging
 import os
@@ -41,7 +41,7 @@ def set_up_compiler() -> None:
         (torch._dynamo.config, "recompile_limit", 32),
         (torch._dynamo.config, "optimize_ddp", False),  # It would split graphs that are small already.
         (torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True),  # Checkpointed layers need this.
-        (inductor.triton, "mix_order_reduction_non_strict_mode", True),  # 4,096 tokens would recompile.
+        (inductor.triton, "mix_order_reduction_non_strict_mode", True),  # This avoids a recompile at 4,096 tokens.
     ]
     for config, name, value in settings:
         if hasattr(config, name):  # Older releases lack some.

@@ -36,9 +36,8 @@ def leave_failed_paths(objective: Objective, parallel: ParallelContext, must_com
 
 def with_working_optimizer(settings: OptimizerSettings, parallel: ParallelContext) -> OptimizerSettings:
     """Tries fused AdamW on one number, since torch would find out only in the first step."""
-    if settings.optim != "adamw_torch_fused" or not (
-        cause := parallel.first_failure(_failure_of_fused_adamw(parallel.device))
-    ):
+    is_fused = settings.optim == "adamw_torch_fused"
+    if not is_fused or not (cause := parallel.first_failure(_failure_of_fused_adamw(parallel.device))):
         return settings
     if settings.optim_was_given:
         raise UsageError(f"--optim adamw_torch_fused does not run here: {cause}. Use --optim adamw_torch.")

@@ -1,4 +1,4 @@
-"""Whether a node can take part in a job. One rank on each looks, before anything is loaded."""
+"""Checks that each node can take part in a job. One rank per node does this, before anything is loaded."""
 
 import uuid
 from collections.abc import Iterable, Sequence
@@ -44,26 +44,26 @@ def judge_nodes(reports: Sequence[NodeReport], needs: NodeRequirements) -> None:
     """Raises with one line for each node that fails."""
     lines, drivers = [], _packages()
     for report in reports:
-        differing = _differences(report, drivers, reports)
-        problem = report.problem or (None if (needs.scratch / report.mark).exists() else _not_shared(needs))
-        if faults := [*filter(None, [problem]), *(f"{text}. Install the same versions" for text in differing[:1])]:
-            lines += [f"{report.name[0].upper()}{report.name[1:]} {fault}." for fault in faults]
+        name = report.name[0].upper() + report.name[1:]
+        if problem := report.problem or (None if (needs.scratch / report.mark).exists() else _not_shared(needs)):
+            lines.append(f"{name} {problem}.")
+        if difference := _first_difference(report, drivers, reports):
+            lines.append(f"{name} {difference}. Install the same versions.")
     if lines:
-        raise UsageError("\n".join(lines[:8]) + f"\n... and {len(lines) - 8} more." * (len(lines) > 8))
+        more = [f"... and {len(lines) - 8} more."] if len(lines) > 8 else []
+        raise UsageError("\n".join(lines[:8] + more))
 
 
-def _differences(report: NodeReport, drivers: dict[str, str], reports: Sequence[NodeReport]) -> list[str]:
+def _first_difference(report: NodeReport, drivers: dict[str, str], reports: Sequence[NodeReport]) -> str | None:
     """A driver may well have the CPU build of the nodes' torch. Builds are compared among the nodes that match it."""
-    found = []
     for package, version in report.packages.items():
         release = drivers[package].partition("+")[0]
         if version.partition("+")[0] != release:
-            found.append(f"has {package} {version}, and the driver has {drivers[package]}")
-            continue
+            return f"has {package} {version}, and the driver has {drivers[package]}"
         first = next(other for other in reports if other.packages[package].partition("+")[0] == release)
         if version != first.packages[package]:
-            found.append(f"has {package} {version}, and {first.name} has {first.packages[package]}")
-    return found
+            return f"has {package} {version}, and {first.name} has {first.packages[package]}"
+    return None
 
 
 def _packages() -> dict[str, str]:

@@ -41,24 +41,23 @@ class Schedule:
 
 
 def learning_rates(settings: RateSettings, steps: int) -> Callable[[int], float]:
-    """The rate of each step, counted from 1. Having no state, it needs no place in a checkpoint."""
+    """Returns the rate as a function of the step, counted from 1. It has no state, so checkpoints need not hold it."""
     import torch
     from transformers import get_scheduler
 
     peak, options = settings.peak_learning_rate, dict(settings.lr_scheduler_kwargs or {})
-    if options and settings.lr_scheduler_type in ("constant", "constant_with_warmup"):
-        raise UsageError(f"--lr_scheduler_type {settings.lr_scheduler_type} takes no --lr_scheduler_kwargs.")
+    kind = settings.lr_scheduler_type
+    if options and kind in ("constant", "constant_with_warmup"):
+        raise UsageError(f"--lr_scheduler_type {kind} takes no --lr_scheduler_kwargs.")
     try:
         scheduler = get_scheduler(
-            settings.lr_scheduler_type,
+            kind,
             torch.optim.SGD([torch.zeros(())], lr=peak),
             num_warmup_steps=settings.warmup_steps or math.ceil(settings.warmup_ratio * steps),
             num_training_steps=steps,
             scheduler_specific_kwargs={name: number_from_text(value) for name, value in options.items()},
         )
     except (TypeError, ValueError, ZeroDivisionError) as error:
-        raise UsageError(
-            f"--lr_scheduler_type {settings.lr_scheduler_type} does not work with --lr_scheduler_kwargs {options}: "
-            f"{error}"
-        ) from None
+        message = f"--lr_scheduler_type {kind} does not work with --lr_scheduler_kwargs {options}: {error}"
+        raise UsageError(message) from None
     return lambda step: peak * float(scheduler.lr_lambdas[0](step - 1))

@@ -26,7 +26,7 @@ class Attempt:
     display: TrainDisplay
     terminal: Terminal
     timeout: float | None
-    """Bounds each collective where no guard watches the ranks. It is None under the guard."""
+    """It bounds each collective where no guard watches the ranks. It is None under the guard."""
 
     def run(self, new_worker: Callable[[], TrainWorker]) -> dict[str, Any]:
         record, display, job = self.record, self.display, self.record.job
@@ -45,11 +45,8 @@ class Attempt:
                 worker.finish_saving()
             except SwiftError as error:
                 if interrupted():  # The signal will be raised in this error's place.
-                    last = (
-                        f"The last checkpoint is {record.last_checkpoint}"
-                        if record.last_checkpoint
-                        else "There is no checkpoint"
-                    )
+                    saved = record.last_checkpoint
+                    last = f"The last checkpoint is {saved}" if saved else "There is no checkpoint"
                     self.terminal.notice(f"Nothing more was saved: {first_line(error)} {last}.")
                 elif isinstance(error, DivergedError):
                     raise DivergedError(" ".join([str(error), *self._report_divergence()])) from None
@@ -66,9 +63,8 @@ class Attempt:
             display.line("done", f"{record.last_checkpoint} is already at the run's last step")
         elif record.has_stopped_improving:
             saves, metric = job.saving.early_stop_interval, job.saving.metric_for_best_model
-            display.line(
-                "stopped", f"early: the validation {metric} has not improved in {saves} save{'s' * (saves != 1)}"
-            )
+            period = f"{saves} save{'s' * (saves != 1)}"
+            display.line("stopped", f"early: the validation {metric} has not improved in {period}")
         if record.best_checkpoint:
             display.line("best", str(record.best_checkpoint))
         return record.finish(model_info)
@@ -102,7 +98,7 @@ class Attempt:
 
     def _save(self, worker: TrainWorker, step: int) -> int:
         """Training goes on as soon as the ranks have a copy. `_receive` commits the checkpoint."""
-        if self.record.has_learned_nothing:  # A checkpoint would pass for a trained model.
+        if self.record.has_learned_nothing:  # A checkpoint would be mistaken for a trained model.
             return step
         self._check_replicas(worker, f"after step {step}")
         worker.finish_saving()  # Copies would otherwise pile up in host memory.

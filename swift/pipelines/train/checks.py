@@ -65,10 +65,9 @@ def dry_run(args: TrainArguments, task: Task[Any]) -> dict[str, Any]:
         display.plan(preprocessor.tokenizer, output, lists_dropped=False)
         display.line("parameters", need.parameters)
         parts = f"weights {size(need.weights)}, training state {size(need.training_state)}"
+        parts += f", the longest row {size(need.activations)}"
         here = f"; this machine has {size(room)} per rank" if room else ""
-        display.line(
-            "memory", f"about {size(need.total)} per rank ({parts}, the longest row {size(need.activations)}){here}"
-        )
+        display.line("memory", f"about {size(need.total)} per rank ({parts}){here}")
         if room and need.total > room:
             terminal.notice(
                 "The job is unlikely to fit. Try more ranks with --deepspeed zero3, LoRA, or --quant_bits 4."

@@ -16,7 +16,6 @@ from swift.pipelines.terminal import Terminal
 
 _PIECE_WIDTH = 240
 _PIECES = 6
-_ACCURACIES = {"token_acc": "token accuracy"}
 
 
 class TrainDisplay:
@@ -97,17 +96,14 @@ class TrainDisplay:
             self.line("step", f"{metrics.step}/{steps}  {status}  {logged['memory(GiB)']:.1f} GiB{share}")
 
     def evaluation(self, logged: dict[str, Any]) -> None:
-        loss = f"loss {_loss(logged['eval_loss'])}"
-        self.line("validation", "  ".join([logged["global_step/max_steps"], loss, *_accuracies(logged, "eval_")]))
+        status = f"{logged['global_step/max_steps']}  loss {_loss(logged['eval_loss'])}"
+        if (accuracy := logged.get("eval_token_acc")) is not None:
+            status += f"  token accuracy {accuracy:.1%}"
+        self.line("validation", status)
 
 
 def size(count: float) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
-
-
-def _accuracies(logged: dict[str, Any], prefix: str) -> list[str]:
-    values = ((label, logged.get(prefix + name)) for name, label in _ACCURACIES.items())
-    return [f"{label} {value:.1%}" for label, value in values if value is not None]
 
 
 def _status(loss: float | None, tokens_per_second: float, left: str) -> str:

@@ -1,11 +1,10 @@
-"""The steps of training. All ranks run every one of them, so none can wait for another in vain."""
+"""The steps of training. All ranks run every one of them, so none waits for a rank that never arrives."""
 
 import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -81,8 +80,12 @@ class TrainWorker:
         """Returns the step reached, which is an earlier one when the time is up or the job is asked to stop."""
         self._note_step(self.trainer.loop.step + 1)
         due = time.monotonic() + seconds
-        with self._finishing_the_save_on_error():
+        try:
             step = self.trainer.train(until, self._report, lambda: swift.ray.interrupted() or time.monotonic() >= due)
+        except Exception:
+            with suppress(Exception):
+                self._writer.wait(_SECONDS_FOR_A_SAVE)
+            raise
         self._doing = ""
         return step
 
@@ -102,15 +105,6 @@ class TrainWorker:
     def unload(self) -> None:
         self.trainer.engine.close()
         del self.trainer
-
-    @contextmanager
-    def _finishing_the_save_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
-            with suppress(Exception):
-                self._writer.wait(_SECONDS_FOR_A_SAVE)
-            raise
 
     def _report(self, metrics: StepMetrics) -> None:
         self._writer.wait(0)  # A full disk ends the job now, and not at the next save.

@@ -1,7 +1,5 @@
 """Keeps prepared rows between runs, under a key made of everything that could change their tokens."""
 
-from __future__ import annotations
-
 import hashlib
 import inspect
 import json
@@ -14,22 +12,17 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime
 from importlib.metadata import version
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from swift.llm.data.chat.template import freeze_time
 from swift.llm.data.store.examples import RowFormat
 from swift.llm.data.store.inputs import Inputs, read_system_prompt
-from swift.llm.data.store.prepare import PreparedData, StreamLimit, prepare_data
+from swift.llm.data.store.prepare import DataRequest, PreparedData, prepare_data
 from swift.llm.data.store.row_store import RowStore
 from swift.system.cache_folder import cache_folder
-
-if TYPE_CHECKING:
-    from swift.llm.data.media.processor import MediaProcessor
-    from swift.llm.data.settings import DataSettings
 
 logger = logging.getLogger(__name__)
 
@@ -40,33 +33,23 @@ _SUMMARY = "summary.json"
 _HASHED_WHOLE = 256 * 2**20
 
 
-def prepare_cached(
-    settings: DataSettings,
-    row_format: RowFormat,
-    tokenizer: Any,
-    max_length: int,
-    folder: Path,
-    now: datetime,
-    vision: MediaProcessor | None = None,
-    shared: bool = False,
-    limit: StreamLimit | None = None,
-) -> PreparedData:
+def prepare_cached(request: DataRequest, shared: bool = False) -> PreparedData:
     """Rows with images are not cached, since their files have to be checked anew, and nor are streams."""
-    if limit or not settings.load_from_cache_file:
-        return prepare_data(settings, row_format, tokenizer, max_length, folder, now, vision, limit)
-    inputs = Inputs.of(settings, row_format)
+    if request.limit or not request.settings.load_from_cache_file:
+        return prepare_data(request)
+    inputs, folder = Inputs.of(request.settings, request.row_format), request.folder
     files = _identities(inputs)
-    entry = cache_folder("rows") / _key(settings, [files, _described(row_format)], tokenizer, max_length, now, vision)
+    entry = cache_folder("rows") / _key(request, files)
     # Ranks on other machines could not follow a link into this one's cache.
     if cached := _fetch(entry, folder, shutil.copyfile if shared else os.symlink):
         return cached
     notices = BufferingHandler(capacity=2**30)
     logging.getLogger("swift.llm.data").addHandler(notices)
     try:
-        data = prepare_data(settings, row_format, tokenizer, max_length, folder, now, vision)
+        data = prepare_data(request)
     finally:
         logging.getLogger("swift.llm.data").removeHandler(notices)
-    may_have_media = data.dummies or (vision and data.dropped)
+    may_have_media = data.dummies or (request.vision and data.dropped)
     if not may_have_media and files == _identities(inputs):  # No file changed meanwhile.
         try:
             summary = {"dropped": data.dropped, "template_variables": data.template_variables}
@@ -76,22 +59,13 @@ def prepare_cached(
     return data
 
 
-def _key(
-    settings: DataSettings,
-    files: list[object],
-    tokenizer: Any,
-    max_length: int,
-    now: datetime,
-    vision: MediaProcessor | None,
-) -> str:
-    templates = tokenizer.chat_template
-    templates = [
-        freeze_time(text or "", now) for text in (templates.values() if isinstance(templates, dict) else [templates])
-    ]
+def _key(request: DataRequest, files: list[object]) -> str:
+    settings, tokenizer, vision = request.settings, request.tokenizer, request.vision
+    own = tokenizer.chat_template
+    templates = [freeze_time(text or "", request.now) for text in (own.values() if isinstance(own, dict) else [own])]
     facts = [
-        settings.cache_key,
-        files,
-        [max_length, read_system_prompt(settings.system), vision and vision.placeholders],
+        [settings.cache_key, files, _described(request.row_format)],
+        [request.max_length, read_system_prompt(settings.system), vision and vision.placeholders],
         [templates, time.time() if "strftime_now" in "".join(templates) else None],
         [type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens],
         tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else pickle.dumps(tokenizer),
@@ -104,21 +78,18 @@ def _key(
 def _described(row_format: RowFormat) -> object:
     """A task's code may lie outside this package, and may be edited between runs."""
     try:
-        return repr(row_format), [
-            inspect.getsource(sys.modules[cls.__module__]) for cls in type(row_format).__mro__[:-1]
-        ]
+        modules = [sys.modules[cls.__module__] for cls in type(row_format).__mro__[:-1]]
+        return repr(row_format), [inspect.getsource(module) for module in modules]
     except (OSError, TypeError):  # A notebook's code has no file, so its rows are never found again.
         return time.time()
 
 
 def _identities(inputs: Inputs) -> list[object]:
-    return [
-        [(str(path), file_identity(path)) for path in source.paths()] for source in (*inputs.train, *inputs.validation)
-    ]
+    return [[(str(path), file_identity(path)) for path in source.paths()] for source in inputs.sources]
 
 
 def file_identity(path: Path) -> object:
-    """A large file goes by its times, of which `ctime` cannot be set back."""
+    """A large file is identified by its size and times, of which `ctime` cannot be set back."""
     status = path.stat()
     if status.st_size > _HASHED_WHOLE:
         return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns

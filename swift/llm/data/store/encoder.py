@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import compress, islice
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from swift.llm.data.bad_rows import BAD_MEDIA, REFUSED_BY_TEMPLATE, BadRowError, counted_as
@@ -74,12 +75,8 @@ class Encoder:
         labeled_texts = [labeled for draft in drafts if isinstance(draft, _Rendered) for labeled in draft.labeled_texts]
         sequences = iter(tokenize(labeled_texts, self.tokenizer))
         for selection, draft in zip(selections, drafts, strict=True):
-            if isinstance(draft, _Rendered):
-                encoded.outcomes.append(
-                    self._finish(selection.record, draft, list(islice(sequences, len(draft.labeled_texts))))
-                )
-            else:
-                encoded.outcomes.append(draft)
+            outcome = self._finish(selection.record, draft, sequences) if isinstance(draft, _Rendered) else draft
+            encoded.outcomes.append(outcome)
         return encoded
 
     def _draft(self, record: Record, encoded: Encoded) -> _Rendered | Dropped:
@@ -112,12 +109,12 @@ class Encoder:
         roles = [role for role, own in enumerate(by_role) for _ in own]
         return _Rendered(labeled_texts, roles, example.targets, control_token)
 
-    def _finish(self, record: Record, draft: _Rendered, sequences: list[Sequence]) -> Kept | Dropped:
+    def _finish(self, record: Record, draft: _Rendered, tokenized: Iterator[Sequence]) -> Kept | Dropped:
+        """Takes one sequence from `tokenized` for each of the draft's texts."""
+        pairs = [(next(tokenized), labeled) for labeled in draft.labeled_texts]
         try:
             with counted_as(BAD_MEDIA):
-                sequences = [
-                    self._attach(*pair, record.source) for pair in zip(sequences, draft.labeled_texts, strict=True)
-                ]
+                sequences = [self._attach(sequence, labeled, record.source) for sequence, labeled in pairs]
             rows = self._fit(Row(tuple(sequences), record.source, tuple(draft.roles), draft.targets))
             if isinstance(rows, Dropped):
                 return rows
@@ -125,9 +122,8 @@ class Encoder:
                 self.read.row_format.check(row)
         except BadRowError as error:
             return Dropped.unreadable(record, error)
-        return Kept(
-            rows, draft.control_token, tuple(one for labeled in draft.labeled_texts for one in labeled.variables)
-        )
+        variables = tuple(one for labeled in draft.labeled_texts for one in labeled.variables)
+        return Kept(rows, draft.control_token, variables)
 
     def dummy(self, kind: MediaKind) -> Sequence:
         """A short chat about a dummy image or video."""

@@ -43,19 +43,20 @@ class Inputs:
         read = ExampleReader(row_format, parsing, read_system_prompt(settings.system))
         return cls(train, validation, read, ratio, settings.data_seed)
 
+    @property
+    def sources(self) -> tuple[DataSource, ...]:
+        return self.train + self.validation
+
     def training_selections(self, streaming: bool = False) -> Iterator[Selection]:
-        """Streams take turns, since a run may end before the first of them does."""
+        """Streams are interleaved, since a run may end before the first of them does."""
         if streaming:
             turns = zip_longest(*(source.stream(self.held_out_ratio) for source in self.train))
             return (selection for turn in turns for selection in turn if selection)
         return (selection for source in self.train for selection in source.selections(self.held_out_ratio, self.seed))
 
     def validation_selections(self) -> Iterator[Selection]:
-        return (
-            replace(selection, held_out=True)
-            for source in self.validation
-            for selection in source.selections(0.0, self.seed)
-        )
+        for source in self.validation:
+            yield from (replace(selection, held_out=True) for selection in source.selections(0.0, self.seed))
 
 
 def check_files(settings: DataSettings, row_format: RowFormat) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import shutil
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -67,66 +68,61 @@ class StreamLimit:
     tokens: int = 0
 
 
-class Preparation:
-    """`now` is the time shown to templates that print the date. A resumed run passes the original's."""
+@dataclass(frozen=True)
+class DataRequest:
+    """Which rows to prepare, for which model, and in which folder."""
 
-    def __init__(
-        self,
-        settings: DataSettings,
-        row_format: RowFormat,
-        tokenizer: PreTrainedTokenizerBase,
-        max_length: int,
-        folder: Path,
-        now: datetime | None = None,
-        vision: MediaProcessor | None = None,
-    ) -> None:
-        self.inputs, self._settings = Inputs.of(settings, row_format), settings
-        self.dropped: dict[str, int] = {}
+    settings: DataSettings
+    row_format: RowFormat
+    tokenizer: PreTrainedTokenizerBase
+    max_length: int
+    folder: Path
+    now: datetime = field(default_factory=datetime.now)
+    """The time shown to templates that print the date. A resumed run passes the original's."""
+    vision: MediaProcessor | None = None
+    limit: StreamLimit | None = None
+
+
+class Preparation:
+    def __init__(self, request: DataRequest) -> None:
+        settings, tokenizer, vision = request.settings, request.tokenizer, request.vision
+        self.inputs, self._settings, self._limit = Inputs.of(settings, request.row_format), settings, request.limit
+        self.dropped: Counter[str] = Counter()
         self.variables = VariableCounts()
+        image_root = os.environ.get("ROOT_IMAGE_DIR")
         self.encoder = Encoder(
             tokenizer,
-            Renderer.of(settings, ChatTemplate(tokenizer, now, vision)),
+            Renderer.of(settings, ChatTemplate(tokenizer, request.now, vision)),
             self.inputs.read,
             SelfCognition(settings.model_name, settings.model_author),
-            max_length,
+            request.max_length,
             settings.truncation_strategy,
             vision,
-            MediaFiles(folder / "media", os.environ.get("ROOT_IMAGE_DIR"), vision.limits.url_timeout)
-            if vision
-            else None,
+            MediaFiles(request.folder / "media", image_root, vision.limits.url_timeout) if vision else None,
         )
         self._said: set[str] = set()
         self._placeholders: set[str] = set()
 
-    def rows(
-        self, listing: TextIO | None = None, limit: StreamLimit | None = None
-    ) -> Generator[tuple[Selection, Row], None, None]:
-        """The usable rows, in file order. The others are reported at the end of the training and validation files."""
-        yield from self._usable(
-            self.inputs.training_selections(bool(limit)), self._settings.train_specs, "", listing, limit
-        )
+    def rows(self, listing: TextIO | None = None) -> Generator[tuple[Selection, Row], None, None]:
+        """Yields the usable rows in file order, and reports the others after the training and the validation files."""
+        yield from self._usable(self.inputs.training_selections(bool(self._limit)), listing, for_validation=False)
         if self.inputs.validation:
-            yield from self._usable(
-                self.inputs.validation_selections(), self._settings.validation_specs, "Validation: ", listing
-            )
+            yield from self._usable(self.inputs.validation_selections(), listing, for_validation=True)
         if notice := self.variables.notice():
             logger.warning("%s", notice)
         for flag in ("model_name", "model_author"):
-            if getattr(self._settings, flag) and flag not in self._placeholders:
-                logger.warning("--%s has no effect: no row has the placeholder {{%s}}.", flag, flag[6:].upper())
-            elif flag in self._placeholders and not getattr(self._settings, flag):
+            is_given, placeholder = getattr(self._settings, flag), flag.removeprefix("model_").upper()
+            if is_given and flag not in self._placeholders:
+                logger.warning("--%s has no effect: no row has the placeholder {{%s}}.", flag, placeholder)
+            elif not is_given and flag in self._placeholders:
                 logger.warning(
-                    "Rows have the placeholder {{%s}}, which stays as it is without --%s.", flag[6:].upper(), flag
+                    "Rows have the placeholder {{%s}}, which stays as it is without --%s.", placeholder, flag
                 )
 
     def _usable(
-        self,
-        selections: Iterable[Selection],
-        specs: tuple[str, ...],
-        label: str,
-        listing: TextIO | None,
-        limit: StreamLimit | None = None,
+        self, selections: Iterable[Selection], listing: TextIO | None, for_validation: bool
     ) -> Iterator[tuple[Selection, Row]]:
+        limit = None if for_validation else self._limit
         drops, rows, tokens = DropLog(self.encoder.max_length, self._settings.strict, listing), 0, 0
         with closing(self._encode(selections, self._processes(limit))) as outcomes:
             for selection, outcome in outcomes:
@@ -135,26 +131,26 @@ class Preparation:
                     drops.add(outcome, selection.copies)
                     continue
                 drops.keep(selection.record.source, outcome.control_token)
-                if not label and not selection.held_out:
+                if not selection.held_out:
                     self.variables.add(outcome.variables, selection.copies)
                 for row in outcome.rows:
-                    if label or not selection.held_out:
+                    if for_validation or not selection.held_out:
                         rows, tokens = rows + 1, tokens + sum(map(len, row.sequences))
                     yield selection, row
                 if limit and rows >= limit.rows and tokens >= limit.tokens:
                     break
         drops.require_readable()
         if not rows:
+            specs = self._settings.validation_specs if for_validation else self._settings.train_specs
             raise UsageError("\n".join([f"No usable row in {', '.join(specs)}.", *drops.explain()]))
         for line in drops.explain():
-            logger.warning("%s%s", label, line)
-        for reason, count in drops.counts.items():
-            self.dropped[reason] = self.dropped.get(reason, 0) + count
+            logger.warning("%s%s", "Validation: " if for_validation else "", line)
+        self.dropped.update(drops.counts)
 
     def _encode(
         self, selections: Iterable[Selection], processes: int
     ) -> Generator[tuple[Selection, Kept | Dropped], None, None]:
-        """Each selection with what became of it, in order. Each notice is logged once."""
+        """Yields each selection with its outcome, in order. Each notice is logged once."""
         with closing(parallel_map(self.encoder, _batches(selections), processes)) as results:
             for batch, encoded in results:
                 for notice in sorted(encoded.notices - self._said):
@@ -169,34 +165,22 @@ class Preparation:
         if limit:
             size = max(1000 * limit.rows, 4 * limit.tokens)
         else:
-            size = sum(
-                path.stat().st_size for one in (*self.inputs.train, *self.inputs.validation) for path in one.paths()
-            )
+            size = sum(path.stat().st_size for source in self.inputs.sources for path in source.paths())
         return max(1, min(size // BYTES_PER_WORKER, usable_cores(), free_memory() // 2 // BYTES_OF_A_WORKER))
 
 
-def prepare_data(
-    settings: DataSettings,
-    row_format: RowFormat,
-    tokenizer: PreTrainedTokenizerBase,
-    max_length: int,
-    folder: Path,
-    now: datetime | None = None,
-    vision: MediaProcessor | None = None,
-    limit: StreamLimit | None = None,
-) -> PreparedData:
+def prepare_data(request: DataRequest) -> PreparedData:
     """Fills `folder` with the stores `train` and `validation`, the rows that were split off, and a list of bad ones."""
-    preparation = Preparation(settings, row_format, tokenizer, max_length, folder, now, vision)
+    preparation, folder = Preparation(request), request.folder
     splits, last = preparation.inputs.held_out_ratio, None
     with ExitStack() as stack:
-        train_writer, validation_writer = (
-            stack.enter_context(RowWriter(folder / name)) for name in ("train", "validation")
-        )
+        train_writer = stack.enter_context(RowWriter(folder / "train"))
+        validation_writer = stack.enter_context(RowWriter(folder / "validation"))
         split, listing = (
             stack.enter_context((folder / name).open("w", encoding="utf-8", errors="backslashreplace"))
             for name in (HELD_OUT, LISTING)
         )
-        for selection, row in stack.enter_context(closing(preparation.rows(listing, limit))):
+        for selection, row in stack.enter_context(closing(preparation.rows(listing))):
             for _ in range(selection.copies):
                 (validation_writer if selection.held_out else train_writer).append(row)
             if splits and selection.held_out and selection is not last:
@@ -211,9 +195,8 @@ def prepare_data(
         shutil.rmtree(validation.path)
         if splits:
             logger.warning("--split_dataset_ratio left no usable row for validation, so there will be none.")
-    return PreparedData(
-        train, validation or None, preparation.dropped, dummies, False, preparation.variables.defaults()
-    )
+    dropped, variables = dict(preparation.dropped), preparation.variables.defaults()
+    return PreparedData(train, validation or None, dropped, dummies, template_variables=variables)
 
 
 def _batches(selections: Iterable[Selection]) -> Iterator[list[Selection]]:

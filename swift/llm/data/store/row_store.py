@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
@@ -37,7 +36,7 @@ class RowStore:
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path).absolute()
-        header = json.loads((self.path / _HEADER).read_text(encoding="utf-8"))
+        header = json.loads((self.path / _HEADER).read_bytes())
         self._files: list[str] = header["files"]
         self._ids = self._map("ids")
         self._trained = self._map("trained")
@@ -52,7 +51,7 @@ class RowStore:
         self.tokens: NDArray[np.int64] = self._rows["tokens"]
         """The number of tokens in each row."""
         self.trained: NDArray[np.int64] = self._rows["trained"]
-        """The number of targets in each row."""
+        """The number of trained tokens in each row."""
         self._targets = self._map("targets").reshape(len(self), header["targets"])
         self._trained_by_role = self._map("trained_by_role").reshape(len(self), header["roles"])
 
@@ -109,22 +108,17 @@ class RowWriter:
         self._files: dict[str, int] = {}
         self._hash = hashlib.sha256()
         self._kinds: set[MediaKind] = set()
-        self._tokens = 0
-        self._sequences = 0
+        self._tokens = self._sequences = 0
         self._shape: dict[str, int] = {}
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         self._open_files.close()
         if error is None:
             header = {"files": list(self._files), "fingerprint": self._hash.hexdigest(), "kinds": sorted(self._kinds)}
-            (self._path / _HEADER).write_text(
-                json.dumps({"roles": 1, "targets": 0} | self._shape | header), encoding="utf-8"
-            )
+            (self._path / _HEADER).write_text(json.dumps({"roles": 1, "targets": 0} | self._shape | header))
 
     def append(self, row: Row) -> None:
         shape = {"roles": max(row.roles) + 1, "targets": len(row.targets)}

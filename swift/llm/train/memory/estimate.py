@@ -19,7 +19,7 @@ class Estimate:
     weights: float
     training_state: float
     activations: float
-    """Those of the longest row, with gradient checkpointing on every layer unless the flags forbid it."""
+    """The activations of the longest row, with gradient checkpointing on every layer unless the flags forbid it."""
 
     @property
     def total(self) -> float:
@@ -34,11 +34,8 @@ def estimate(job: Job) -> Estimate:
         adapter.config.init_lora_weights = True
     with torch.device("meta"):  # The other ways to begin an adapter read the weights.
         model = tune(model, replace(job.tuning, init_weights="true"), adapter, bool(job.engine.fsdp)).model
-    counts, config, width = (
-        count_parameters(model),
-        job.source.config(),
-        getattr(torch, str(job.loading.torch_dtype)).itemsize,
-    )
+    counts, config = count_parameters(model), job.source.config()
+    width = getattr(torch, str(job.loading.torch_dtype)).itemsize
     layers = language_layers(base_of(model))
     linear = [part for layer in layers for part in layer.modules() if isinstance(part, torch.nn.Linear)]
     frozen = [part for part in linear if not part.weight.requires_grad]
@@ -52,16 +49,16 @@ def estimate(job: Job) -> Estimate:
         is_offloaded = job.placement.on_gpu and zero.get(offload, {}).get("device") == "cpu"
         return 0.0 if is_offloaded else 1 / job.placement.ranks if stage >= from_stage else 1.0
 
-    masters = 4 * (width < 4 or bool(zero))
+    masters = 4 if width < 4 or zero else 0
     whole_gradient = width if stage == 1 else 0  # ZeRO-1 keeps it on the device until the step ends.
     state = (masters + job.optimizer.state_bytes + 4) * share(1, "offload_optimizer") + whole_gradient
     hidden = base_of(model).get_input_embeddings().weight.shape[1]
     # A layer keeps about the input and the output of each of its matrix products.
-    of_a_layer = sum(part.in_features + part.out_features for part in linear) / max(1, len(layers))
+    per_layer = sum(part.in_features + part.out_features for part in linear) / max(1, len(layers))
     at_once = len(layers) if job.memory.gradient_checkpointing is False else 2
     return Estimate(
         str(counts),
         (counts.total * width - saved) * share(3, "offload_param"),
         counts.trainable * state,
-        math.ceil(job.longest_row * width * (at_once * of_a_layer + len(layers) * hidden)),
+        math.ceil(job.longest_row * width * (at_once * per_layer + len(layers) * hidden)),
     )

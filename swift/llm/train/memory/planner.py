@@ -54,21 +54,16 @@ class MemoryPlanner:
         if footprint is None:
             footprint = Footprint(len(self.objective.layers), 0, 0, 0, 0)
             limits = replace(limits, most=limits.longest, given_checkpointing=limits.given_checkpointing is not False)
-        room = _USABLE * free
+        room, longest, on_gpu = _USABLE * free, limits.longest, self.job.placement.on_gpu
         sizing = self._apply(choose_sizing(footprint, room, limits))
-        # Where the host runs out, the process is killed without a word. So there the estimate may refuse a row.
-        if (
-            not self.job.placement.on_gpu
-            and footprint.tokens_in(free, limits.longest, sizing.checkpointed) < limits.longest
-        ):
+        # A process that runs out of host memory is killed with no error, so on CPUs the estimate may refuse a row.
+        if not on_gpu and footprint.tokens_in(free, longest, sizing.checkpointed) < longest:
             raise self._refusal(sizing, footprint, free)
-        # A compiler tunes its kernels for the first size that it sees. This one is likely, and well within the room.
-        once_sized(self._probe(max(3, min(limits.longest, sizing.tokens) // 2 | 1)))
-        # On CPUs the trial takes as long as a step, which is wasted where there is twice the room.
-        is_roomy = footprint.tokens_in(room / 2, limits.longest, sizing.checkpointed) >= max(
-            limits.longest, sizing.tokens
-        )
-        while (self.job.placement.on_gpu or not is_roomy) and not self._worst_batch_fits(sizing):
+        # A compiler tunes its kernels for the first size that it sees. This one is typical, and fits easily.
+        once_sized(self._probe(max(3, min(longest, sizing.tokens) // 2 | 1)))
+        # On CPUs the trial takes as long as a step, which is wasted where twice the needed memory is free.
+        fits_twice = footprint.tokens_in(room / 2, longest, sizing.checkpointed) >= max(longest, sizing.tokens)
+        while (on_gpu or not fits_twice) and not self._worst_batch_fits(sizing):
             # A sharded engine that was stopped in the middle of a pass cannot be used again.
             if self.engine.sharded or sizing == choose_sizing(footprint, 0, limits):
                 raise self._refusal(sizing, footprint, free)
@@ -76,7 +71,7 @@ class MemoryPlanner:
             while sizing == failed:
                 room *= _AFTER_FAILURE
                 sizing = self._apply(choose_sizing(footprint, room, limits))
-        if self.job.placement.on_gpu:
+        if on_gpu:
             torch.cuda.reset_peak_memory_stats()
         return sizing
 
@@ -97,9 +92,8 @@ class MemoryPlanner:
         return Footprint(own.layers, *self.parallel.maximum(list(astuple(own)[1:])))
 
     def _apply(self, sizing: Sizing) -> Sizing:
-        enable_gradient_checkpointing(
-            self.objective.base, self.objective.layers, sizing.checkpointed, self.job.memory.vit_gradient_checkpointing
-        )
+        in_vit = self.job.memory.vit_gradient_checkpointing
+        enable_gradient_checkpointing(self.objective.base, self.objective.layers, sizing.checkpointed, in_vit)
         return sizing
 
     def _limits(self) -> SizingLimits:
@@ -115,7 +109,7 @@ class MemoryPlanner:
         )
 
     def _state_bytes(self, with_gradients: bool) -> int:
-        """What the first step will add on this device."""
+        """Returns the memory that the first step will add on this device."""
         elements = sum(shard.length for shard in self.engine.shards() if shard.owner.device == self.parallel.device)
         gradients = 4 * elements + self._whole_gradient_bytes() if with_gradients else 0
         return elements * self.job.optimizer.state_bytes + gradients
@@ -130,9 +124,7 @@ class MemoryPlanner:
         batch = replace(self.loader, capacity=replace(self.loader.capacity, tokens=sizing.tokens)).worst()
         fits = True
         try:
-            self._trial_pass_beside(
-                torch.empty(self._state_bytes(False), dtype=torch.uint8, device=self.parallel.device), batch
-            )
+            self._trial_pass_with_state(batch)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -143,8 +135,9 @@ class MemoryPlanner:
         torch.cuda.empty_cache()
         return self.parallel.all_agree(fits)
 
-    def _trial_pass_beside(self, ballast: torch.Tensor, batch: MicroBatch) -> None:
-        """The ballast stands for the optimizer's state, which does not exist yet."""
+    def _trial_pass_with_state(self, batch: MicroBatch) -> None:
+        """A placeholder takes the memory of the optimizer's state, which does not exist yet."""
+        _placeholder = torch.empty(self._state_bytes(False), dtype=torch.uint8, device=self.parallel.device)
         self.trial_pass(batch)
 
     def _refusal(self, sizing: Sizing, footprint: Footprint, free: float) -> UsageError:
@@ -152,15 +145,13 @@ class MemoryPlanner:
         store = max(stores, key=lambda store: store.tokens.max())
         row = int(store.tokens.argmax())
         length = int(store.tokens[row])
-        tokens = max(length, sizing.tokens)
-        need = footprint.per_micro_batch(sizing.checkpointed) + tokens * footprint.per_token(
-            length, sizing.checkpointed
-        )
+        tokens, checkpointed = max(length, sizing.tokens), sizing.checkpointed
+        need = footprint.per_micro_batch(checkpointed) + tokens * footprint.per_token(length, checkpointed)
         what = f"{store.source(row)} has {length:,} tokens, and"
         what = what if tokens == length else f"A micro-batch of {tokens:,} tokens, with {store.source(row)},"
         remedies = [
             (tokens > length, "lower --max_tokens_per_micro_batch"),
-            (sizing.checkpointed < footprint.layers, "set --gradient_checkpointing true"),
+            (checkpointed < footprint.layers, "set --gradient_checkpointing true"),
             (True, "drop long rows with --max_length"),
             (bool(store.kinds), "lower --max_pixels"),
             (self.job.tuning.tuner_type == "full", "use --tuner_type lora"),

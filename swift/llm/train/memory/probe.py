@@ -42,7 +42,7 @@ class _SavedTensors:
     def pack(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         try:
             if self._count(tensor):
-                # Kept for all layers, the copies might not fit. The pass has a weight of zero, so any values serve.
+                # Kept for all layers, the copies might not fit. The pass has a weight of zero, so any values will do.
                 return partial(_ones, tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
         except Exception as error:  # Raised here, it would leave the other ranks inside a collective.
             self.failure = first_line(error)

@@ -1,4 +1,4 @@
-"""Pure arithmetic: how many tokens a micro-batch holds, and how many layers need gradient checkpointing."""
+"""Works out how many tokens a micro-batch holds, and how many layers need gradient checkpointing."""
 
 from dataclasses import dataclass
 
@@ -53,7 +53,7 @@ class Sizing:
 
 
 def choose_sizing(footprint: Footprint, room: float, limits: SizingLimits) -> Sizing:
-    """Checkpoints as few layers as memory demands, and then takes as many tokens as fit. What was given wins."""
+    """Checkpoints as few layers as memory demands, and then takes as many tokens as fit. Given flags are kept."""
     layers, longest = footprint.layers, limits.longest
     options = {None: range(layers + 1), True: [layers], False: [0]}[limits.given_checkpointing]
     goal = max(longest, limits.given_tokens or limits.efficient)

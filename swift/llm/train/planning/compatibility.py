@@ -23,21 +23,18 @@ def check_task(args: TrainArguments, task: Task[Any]) -> None:
 def check_engine(args: TrainArguments, config: Any, shards_weights: bool) -> None:
     if args.bits and has_experts(config):
         logger.warning("bitsandbytes quantizes only linear layers, so fused experts keep their full size.")
-    if args.bits or quantized_by(config):
-        if args.tuner_type == "full" or args.init_changes_the_base:
-            raise UsageError(
-                "Quantized weights cannot change, as --tuner_type full, PiSSA and OLoRA need. Use plain LoRA."
-            )
-        if shards_weights:
-            raise UsageError(
-                "Quantized weights cannot be sharded by ZeRO-3 or FSDP2. Use --deepspeed zero2, or neither."
-            )
+    is_quantized = args.bits or quantized_by(config)
+    if is_quantized and (args.tuner_type == "full" or args.init_changes_the_base):
+        raise UsageError("Quantized weights cannot change, as --tuner_type full, PiSSA and OLoRA need. Use plain LoRA.")
+    if is_quantized and shards_weights:
+        raise UsageError("Quantized weights cannot be sharded by ZeRO-3 or FSDP2. Use --deepspeed zero2, or neither.")
 
 
 def check_flags(args: TrainArguments, preprocessor: Preprocessor, data: PreparedData, on_gpu: bool) -> None:
     """Checks the flags whose effect depends on the model, the data or the device."""
     if args.use_dora and args.bits == 8 and not on_gpu:  # There PEFT loses the weights' scales after one pass.
         raise UsageError("--use_dora on 8-bit weights needs a GPU. Use --quant_bits 4.")
+    vision, limits = preprocessor.vision, preprocessor.limits
     idle = dict.fromkeys(() if on_gpu else args.changed("torch_empty_cache_steps"), "on CPUs")
     idle |= dict.fromkeys(() if has_experts(preprocessor.config) else args.changed("experts_impl"), "without experts")
     if quantized_by(preprocessor.config):
@@ -50,11 +47,7 @@ def check_flags(args: TrainArguments, preprocessor: Preprocessor, data: Prepared
         if args.freeze_llm:
             raise UsageError("--freeze_llm leaves nothing to train, since no row has an image or a video.")
         idle |= dict.fromkeys(args.changed("vit_lr", "aligner_lr", "max_pixels"), "without images")
-    elif (
-        preprocessor.vision
-        and not preprocessor.vision.counts_tokens_by_area
-        and (preprocessor.limits.image_tokens or preprocessor.limits.frame_tokens)
-    ):
+    elif vision and not vision.counts_tokens_by_area and (limits.image_tokens or limits.frame_tokens):
         logger.warning("IMAGE_MAX_TOKEN_NUM and VIDEO_MAX_TOKEN_NUM have no effect: this processor cuts fixed tiles.")
     for name, reason in idle.items():
         logger.warning("--%s has no effect %s.", name, reason)

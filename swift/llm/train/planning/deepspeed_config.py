@@ -90,9 +90,8 @@ def adopt_settings(args: TrainArguments, ranks: int) -> TrainArguments:
     elif enabled["bfloat16"] is False:
         settings["torch_dtype"] = "float32"
     kept = {*args.given, *args.changed(*settings)}
-    args = args.filled_in(
-        **{name: value for name, value in settings.items() if value not in (None, "auto") and name not in kept}
-    )
+    adopted = {name: value for name, value in settings.items() if value not in (None, "auto") and name not in kept}
+    args = args.filled_in(**adopted)
     if isinstance(rows := _get(config, "train_batch_size"), int) and not args.gradient_accumulation_steps:
         return args.filled_in(gradient_accumulation_steps=max(1, rows // (args.per_device_train_batch_size * ranks)))
     return args
@@ -116,7 +115,7 @@ def _comparisons(args: TrainArguments) -> Iterator[tuple[str, str, Callable[[Any
         yield name, f"optimizer.params.betas.{index}", partial(eq, getattr(args, name))
     for name, dtype in ("bf16", "bfloat16"), ("fp16", "float16"):
         agrees = partial(eq, args.torch_dtype == dtype)
-        for source in ("torch_dtype", name, *args.changed("bf16", "fp16")):  # Those two set the first.
+        for source in ("torch_dtype", name, *args.changed("bf16", "fp16")):  # --bf16 and --fp16 set the dtype.
             yield source, f"{name}.enabled", agrees
     yield "optim", "optimizer.type", lambda _: args.optim != "sgd"
     yield "lr_scheduler_type", "scheduler.type", lambda kind: _SCHEDULERS.get(str(kind)) == args.lr_scheduler_type
@@ -178,7 +177,7 @@ def resolve_config(args: TrainArguments, model_config: Any, on_gpu: bool, rows_p
         # The loop marks the end of each step itself, since the number of micro-batches varies.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
-        # torch's fused AdamW serves for offloading too, and needs no compiler.
+        # torch's fused AdamW works for offloading too, and needs no compiler.
         "zero_force_ds_cpu_optimizer": False,
         "zero_allow_untested_optimizer": True,
     }

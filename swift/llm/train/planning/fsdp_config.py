@@ -10,7 +10,6 @@ from swift.config.train import TrainArguments
 
 logger = logging.getLogger(__name__)
 
-
 _PRECISIONS = {"bf16": "bfloat16", "fp16": "float16", "no": "float32"}
 _FLAGS = {
     "activation_checkpointing": "gradient_checkpointing",
@@ -20,7 +19,7 @@ _FLAGS = {
 }
 
 
-def check_fsdp(name: str, args: TrainArguments | None = None) -> None:
+def check_fsdp(name: str, args: TrainArguments) -> None:
     if name.lower() == "fsdp2":
         return
     try:
@@ -32,8 +31,7 @@ def check_fsdp(name: str, args: TrainArguments | None = None) -> None:
     for word in ("offload", "hybrid", "no_shard"):
         if any(word in text.lower() for text in asked):
             raise UsageError(f"--fsdp {name}: {word} is not supported. Remove it, or use --deepspeed.")
-    if args is not None:
-        _refuse_contradictions(args, config | settings)
+    _refuse_contradictions(args, config | settings)
     logger.warning(
         "The settings in %s are not needed: FSDP2 shards a layer at a time, and the flags do the rest.", name
     )
@@ -44,7 +42,7 @@ def _refuse_contradictions(args: TrainArguments, settings: dict[str, Any]) -> No
         if (name := _FLAGS.get(key.removeprefix("fsdp_"))) is None or theirs in (None, "auto"):
             continue
         if name == "gradient_checkpointing" and theirs is True:
-            continue  # Other trainers take the file's in place of the flag's, and so want the flag to be false.
+            continue  # Other trainers use the file's setting in place of the flag, and so want the flag to be false.
         value = _PRECISIONS.get(str(theirs), theirs)
         implied = {name: value}
         if name == "torch_dtype" and not args.torch_dtype:

@@ -54,18 +54,17 @@ def identity_of(args: TrainArguments, task: str, source: ModelSource, adapter: P
 def plain_flags(args: TrainArguments) -> Identity:
     """Reads no file. Values that train alike are given one form."""
     values = {name: getattr(args, name) for name in args.affecting("tokens", "order", "batch", "weights")}
+    scheduler_options = args.lr_scheduler_kwargs or {}
     values |= {
         "learning_rate": args.peak_learning_rate,
         "optim": args.optim.removesuffix("_fused"),
-        "lr_scheduler_kwargs": {
-            name: number_from_text(value) for name, value in (args.lr_scheduler_kwargs or {}).items()
-        },
+        "lr_scheduler_kwargs": {name: number_from_text(value) for name, value in scheduler_options.items()},
         "target_modules": sorted({*args.target_modules}),
         "modules_to_save": sorted({*args.modules_to_save}),
         "quant_method": args.bits and "bnb",
         "quant_bits": args.bits,
         "rope_scaling": args.rope_scaling or None,
-        "loss_scale": args.loss_scope + "+ignore_empty_think" * args.skips_empty_think,
+        "loss_scale": args.loss_scope + ("+ignore_empty_think" if args.skips_empty_think else ""),
         "split_dataset_ratio": 0.0 if args.validation_specs else args.split_dataset_ratio,
         "streaming": args.streaming and args.max_steps > 0,
         "packing_length": (args.packing_length or args.max_length) if args.packing else None,

@@ -19,17 +19,10 @@ from swift.llm.model.loading.source import ModelSource
 from swift.llm.model.settings import SourceSettings
 from swift.llm.tasks.base import Task
 from swift.llm.train.job import Placement
+from swift.llm.train.planning import resume
 from swift.llm.train.planning.deepspeed_config import adopt_settings
 from swift.llm.train.planning.identity import Identity, identity_of
 from swift.llm.train.planning.ownership import Ownership, began_from
-from swift.llm.train.planning.resume import (
-    BASE_MODEL_FLAGS,
-    find_start,
-    inherit_base,
-    keep_settings,
-    resumes_latest,
-    start_from,
-)
 from swift.system.locks import is_locked
 
 logger = logging.getLogger(__name__)
@@ -46,7 +39,7 @@ class Origin:
     folder: Path | None
     """The folder to write into, or None for a new run folder under `--output_dir`."""
     checkpoints: frozenset[Path]
-    """Those that were in `folder` when it was chosen."""
+    """The checkpoints that were in `folder` when it was chosen."""
 
     def check_unchanged(self) -> None:
         """Call this once the folder is locked, since another job may have ended in it after it was chosen."""
@@ -60,15 +53,15 @@ def find_origin(
     find_model: Callable[[SourceSettings], ModelSource],
     placement: Callable[[], Placement],
 ) -> Origin:
-    by_latest, output = resumes_latest(args), output_folder(args.output_dir, args.model)
-    # With `latest`, the identity must owe nothing to the checkpoints that it is compared with.
-    start = _first_start(args) if by_latest else find_start(args)
-    source = find_model(inherit_base(args, start).settings(SourceSettings))
+    by_latest, output = resume.resumes_latest(args), output_folder(args.output_dir, args.model)
+    # With `latest`, the identity must not depend on the checkpoints that it is compared with.
+    start = _first_start(args) if by_latest else resume.find_start(args)
+    source = find_model(resume.inherit_base(args, start).settings(SourceSettings))
     owner = _ownership(args, task, source, start, placement)
     if by_latest and (found := _newest_own(output, owner)):
-        start = start_from(found, args)
+        start = resume.start_from(found, args)
     elif by_latest and args.adapters:
-        start = find_start(args.filled_in(resume_from_checkpoint=None))
+        start = resume.find_start(args.filled_in(resume_from_checkpoint=None))
 
     resumes_own = start.resume is not None and owner.differences(start.resume.folder) == []
     inherited = owner.recorded_identity(start.resume) if start.resume and start.resume.args else {}
@@ -80,7 +73,7 @@ def find_origin(
     is_named = bool(args.resume_from_checkpoint) and not by_latest
     folder = None if args.add_version else _own_folder(output, owner, start, is_named)
     checkpoints = frozenset(latest.of_one_run(folder) if folder else ())
-    args = inherit_base(args, start)
+    args = resume.inherit_base(args, start)
     source = replace(source, overrides=ModelOverrides.of(args.settings(SourceSettings)))
     if start.weights and args.tuner_type != "full":
         source = source.with_vocabulary_of(start.weights)
@@ -91,8 +84,8 @@ def _first_start(args: TrainArguments) -> Start:
     """A job that has checkpoints of its own no longer needs the adapter that it began from."""
     if not args.adapters or not Path(args.adapters[0]).expanduser().exists():
         return Start()
-    start = find_start(args.filled_in(resume_from_checkpoint=None))
-    # A run folder that was given as the adapter has come to stand for this job's own newest checkpoint.
+    start = resume.find_start(args.filled_in(resume_from_checkpoint=None))
+    # A run folder that was given as the adapter now resolves to this job's own newest checkpoint.
     with suppress(UsageError):
         if start.weights and began_from(read_records(start.weights), args.adapters[0]):
             return Start()
@@ -102,21 +95,21 @@ def _first_start(args: TrainArguments) -> Start:
 def _ownership(
     args: TrainArguments, task: Task[Any], source: ModelSource, start: Start, placement: Callable[[], Placement]
 ) -> Ownership:
-    settled = keep_settings(inherit_base(args, start), start)
+    settled = resume.keep_settings(resume.inherit_base(args, start), start)
     adopted = adopt_settings(settled, ranks=1)
     try:
         identity = identity_of(adopted, task.name, source, None if start.resume else start.weights)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    # What a checkpoint or a lost adapter has settled cannot tell two jobs apart.
+    # Flags that a checkpoint or a missing adapter decides cannot tell two jobs apart.
     flags = identity.keys() - {"task"}
     settled_elsewhere = {name for name in flags if start.resume and getattr(settled, name) != getattr(args, name)}
-    if start.resume or (args.adapters and not start.weights):
-        settled_elsewhere |= {"adapters", *OF_AN_ADAPTER} - ({"lora_dropout"} & args.given)
-    if args.adapters and not start.weights:
-        settled_elsewhere |= {"chat_template", *BASE_MODEL_FLAGS} - args.given
-    identity = {name: value for name, value in identity.items() if name not in settled_elsewhere}
     lost_adapter = args.adapters[0] if args.adapters and not start.weights else None
+    if start.resume or lost_adapter is not None:
+        settled_elsewhere |= {"adapters", *OF_AN_ADAPTER} - ({"lora_dropout"} & args.given)
+    if lost_adapter is not None:
+        settled_elsewhere |= {"chat_template", *resume.BASE_MODEL_FLAGS} - args.given
+    identity = {name: value for name, value in identity.items() if name not in settled_elsewhere}
     return Ownership(settled, task, source, identity, placement, lost_adapter)
 
 
@@ -169,7 +162,7 @@ def _own_folder(output: Path, owner: Ownership, start: Start, is_named: bool) ->
 
 
 def _why_taken(folder: Path, owner: Ownership, start: Start, is_named: bool) -> str | None:
-    """None where every checkpoint in the folder is this job's."""
+    """Returns None where every checkpoint in the folder is this job's."""
     runs = set()
     for path in latest.of_one_run(folder):
         if differences := owner.differences(path):

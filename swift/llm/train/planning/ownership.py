@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from swift.config.train import TrainArguments
 from swift.llm.checkpoint.format import JOB, Checkpoint, DamagedError, is_foreign, read_records
 from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.cache import prepare_cached
-from swift.llm.data.store.prepare import StreamLimit
+from swift.llm.data.store.prepare import DataRequest, StreamLimit
 from swift.llm.model.config import default_dtype
 from swift.llm.model.loading.preprocessor import Preprocessor
 from swift.llm.model.loading.source import ModelSource
@@ -36,7 +37,7 @@ class Ownership:
     lost_adapter: str | None = None
     """The path of an adapter that is no longer there, and so can be compared only by name."""
     _fingerprints: dict[tuple[str, StreamLimit | None], str] = field(default_factory=dict)
-    _digests: dict[Path, str] = field(default_factory=dict)
+    _digest_of: Callable[[Path], str] = field(default_factory=lambda: cache(weights_digest))
 
     def differences(self, folder: Path) -> list[str] | None:
         """The list is empty for this job's own checkpoint, and None for one whose records are too damaged to tell."""
@@ -57,15 +58,14 @@ class Ownership:
         return named or ["--dataset had other contents"]
 
     def is_past_the_end(self, checkpoint: Checkpoint) -> bool:
-        """Whether it has more steps than this job asks for."""
+        """Says whether the checkpoint has more steps than this job asks for."""
         state = checkpoint.state
         steps_per_epoch = round(state.global_step / state.epoch) if state.epoch else state.global_step
         return state.global_step > plan_schedule(self.args, max(1, steps_per_epoch), validates=False).steps
 
     def has_same_length(self, checkpoint: Checkpoint) -> bool:
-        return not differing(
-            {name: getattr(self.args, name) for name in self.args.affecting("length")}, checkpoint.args
-        )
+        ours = {name: getattr(self.args, name) for name in self.args.affecting("length")}
+        return not differing(ours, checkpoint.args)
 
     def recorded_identity(self, checkpoint: Checkpoint) -> Identity:
         """A checkpoint that names no task is from a release that had only one."""
@@ -77,10 +77,8 @@ class Ownership:
             ours = self.identity[name] or default_dtype(self.source.config(), self.placement().on_gpu)
             return bool(ours == checkpoint.args.get(name))
         if name in self.args.affecting("batch"):
-            rows = checkpoint.state.rows_per_step
-            return rows == self._rows_per_step(checkpoint.state.ranks or 1) or (
-                rows == self._rows_per_step(self.placement().ranks)
-            )
+            rows, ranks = checkpoint.state.rows_per_step, checkpoint.state.ranks or 1
+            return rows == self._rows_per_step(ranks) or rows == self._rows_per_step(self.placement().ranks)
         return False
 
     def _rows_per_step(self, ranks: int) -> int:
@@ -107,7 +105,7 @@ class Ownership:
         return identity | self._files_named_by(then)
 
     def _files_named_by(self, then: TrainArguments) -> Identity:
-        """Their contents were not recorded, so they are read where they were. Those that have gone go by name."""
+        """The files' contents were not recorded, so they are read again. Missing ones are compared by name."""
         identity: Identity = {}
         model = Path(then.model)
         if model.is_absolute() and model.is_dir():
@@ -126,11 +124,6 @@ class Ownership:
             identity["external_plugins"] = plugins_digest(plugins)
         return identity
 
-    def _digest_of(self, folder: Path) -> str:
-        if folder not in self._digests:
-            self._digests[folder] = weights_digest(folder)
-        return self._digests[folder]
-
     def _has_same_rows(self, checkpoint: Checkpoint) -> bool:
         """Tokenizes this job's data as the checkpoint's run would have. Training then finds the rows in the cache."""
         args, state = self.args, checkpoint.state
@@ -141,18 +134,10 @@ class Ownership:
             preprocessor = Preprocessor.of(self.source, args.media_limits, args.use_chat_template)
             length = preprocessor.max_length(args.max_length or args.max_model_len)
             now = datetime.fromisoformat(state.first_started) if state.first_started else datetime.now()
+            settings, tokenizer, vision = args.settings(DataSettings), preprocessor.tokenizer, preprocessor.vision
             with tempfile.TemporaryDirectory() as scratch:
-                data = prepare_cached(
-                    args.settings(DataSettings),
-                    self.task,
-                    preprocessor.tokenizer,
-                    length,
-                    Path(scratch),
-                    now,
-                    preprocessor.vision,
-                    limit=limit,
-                )
-                self._fingerprints[key] = data.train.fingerprint
+                request = DataRequest(settings, self.task, tokenizer, length, Path(scratch), now, vision, limit)
+                self._fingerprints[key] = prepare_cached(request).train.fingerprint
         return self._fingerprints[key] == state.data_fingerprint
 
 

@@ -17,7 +17,7 @@ from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.cache import prepare_cached
 from swift.llm.data.store.inputs import read_system_prompt
-from swift.llm.data.store.prepare import StreamLimit
+from swift.llm.data.store.prepare import DataRequest, StreamLimit
 from swift.llm.model.config import default_dtype, usable_attention
 from swift.llm.model.loading.preprocessor import NO_LENGTH_LIMIT, Preprocessor
 from swift.llm.model.loading.source import ModelSource, check_trainable
@@ -56,8 +56,9 @@ def plan_job(
     per_step = rows_per_step(args, data_ranks, earlier.rows_per_step)
     taken = args.max_steps * per_step
     limit = StreamLimit(taken, taken * (args.packing_length or 0)) if args.streaming and taken > 0 else None
-    tokenizer, vision, is_shared = preprocessor.tokenizer, preprocessor.vision, not placement.on_one_machine
-    data = prepare_cached(data_settings, task, tokenizer, max_length, scratch, first_started, vision, is_shared, limit)
+    tokenizer, vision = preprocessor.tokenizer, preprocessor.vision
+    request = DataRequest(data_settings, task, tokenizer, max_length, scratch, first_started, vision, limit)
+    data = prepare_cached(request, shared=not placement.on_one_machine)
     check_flags(args, preprocessor, data, placement.on_gpu)
     order = plan_order(args, data.train, per_step, data_ranks, earlier)
     schedule = plan_schedule(args, order.steps_per_epoch, validates=data.validation is not None)
@@ -106,9 +107,8 @@ def _with_automatic_values(
     packing_length = (args.packing_length or max_length) if args.packing else None
     if packing_length == NO_LENGTH_LIMIT:
         raise UsageError("--packing needs --max_length or --packing_length, since the model states no limit.")
-    if (
-        earlier.ranks == placement.ranks
-    ):  # Dropout's masks depend on these two, so a resume on as many ranks keeps them.
+    # Dropout's masks depend on these two, so a resume on as many ranks keeps them.
+    if earlier.ranks == placement.ranks:
         args = args.filled_in(
             max_tokens_per_micro_batch=args.max_tokens_per_micro_batch or earlier.max_tokens_per_micro_batch,
             torch_compile=earlier.compiled if args.torch_compile is None else args.torch_compile,

@@ -10,13 +10,7 @@ from swift.config.errors import UsageError
 from swift.config.train import TrainArguments
 from swift.config.tuning import OF_AN_ADAPTER
 from swift.llm.checkpoint import latest
-from swift.llm.checkpoint.format import (
-    MANIFEST,
-    Checkpoint,
-    is_foreign,
-    read_checkpoint,
-    read_foreign,
-)
+from swift.llm.checkpoint.format import MANIFEST, Checkpoint, is_foreign, read_checkpoint, read_foreign
 from swift.llm.checkpoint.resume import Start, has_optimizer
 from swift.llm.model.loading.source import missing_file
 from swift.llm.train.job import Job
@@ -106,9 +100,8 @@ def inherit_base(args: TrainArguments, start: Start) -> TrainArguments:
         args = args.filled_in(chat_template=args.chat_template or str(own))
     if (bits := recorded.get("quant_bits") or (recorded.get("quant_method") and 4)) and not args.bits:
         logger.warning("%s was trained on %s-bit weights, and goes on without --quant_bits.", start.weights, bits)
-    return args.filled_in(
-        **{name: recorded[name] for name in BASE_MODEL_FLAGS if recorded.get(name) and not args.changed(name)}
-    )
+    inherited = {name: recorded[name] for name in BASE_MODEL_FLAGS if recorded.get(name) and not args.changed(name)}
+    return args.filled_in(**inherited)
 
 
 def keep_settings(args: TrainArguments, start: Start) -> TrainArguments:

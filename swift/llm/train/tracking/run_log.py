@@ -21,7 +21,7 @@ class RunLog:
         self, folder: Path, schedule: Schedule, state: TrainerState, trackers: Trackers, continues_here: bool
     ) -> None:
         self._folder, self._schedule, self._started = folder, schedule, time.monotonic()
-        # These many lines are in the earlier run's file.
+        # This many lines are in the earlier run's file.
         self._elsewhere = 0 if continues_here else len(state.log_history)
         self._trackers = trackers
         self._file: TextIO | None = None

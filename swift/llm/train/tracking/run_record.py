@@ -7,23 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from swift.llm.checkpoint import format as checkpoint
 from swift.llm.checkpoint import latest
 from swift.llm.checkpoint.background_writer import SavedFiles
-from swift.llm.checkpoint.format import (
-    JobRecord,
-    TrainerState,
-    cannot_save,
-    commit,
-    committed,
-    hand_in,
-    has_numbered_name,
-    link,
-    prune,
-    read_checkpoint,
-    stage,
-    step_of,
-    write_records,
-)
+from swift.llm.checkpoint.format import JobRecord, TrainerState, has_numbered_name, step_of
 from swift.llm.checkpoint.resume import Start, has_optimizer
 from swift.llm.checkpoint.run_folder import set_aside, version_of
 from swift.llm.model.loading import stop_tokens
@@ -64,7 +51,7 @@ class RunRecord:
         self.last_checkpoint = job.resume.folder if job.resume else None
         continues_here = self.last_checkpoint is not None and self.last_checkpoint.parent == folder
         # Only this run's own checkpoints are ever pruned.
-        earlier = committed(folder) if continues_here else []
+        earlier = checkpoint.committed(folder) if continues_here else []
         earlier = [path for path in earlier if latest.began(path) == self._state.first_started]
         self._checkpoints = [path for path in earlier if step_of(path) <= self._state.global_step]
         self._inherited = set(self._checkpoints)
@@ -96,11 +83,11 @@ class RunRecord:
 
     @property
     def first_non_finite_step(self) -> int | None:
-        """None unless the latest step was not finite."""
+        """This is None unless the latest step was not finite."""
         return self._non_finite.steps[0] if self.log.step in self._non_finite.steps else None
 
     def checkpoints_before_divergence(self) -> list[Path]:
-        """They may lie in the folder of an earlier run that this one continues."""
+        """These checkpoints may lie in the folder of an earlier run that this one continues."""
         earlier = []
         if resume := self._planned.resume:
             run = resume.folder.parent
@@ -136,12 +123,12 @@ class RunRecord:
     def begin_checkpoint(self, step: int) -> Path:
         """Returns the folder for the ranks to write into."""
         target = self.folder / f"checkpoint-{step}"
-        self._pending = _Pending(target, stage(target), self._state_at(step, target), self._non_finite)
+        self._pending = _Pending(target, checkpoint.stage(target), self._state_at(step, target), self._non_finite)
         self._saved_at = time.monotonic()
         return self._pending.staging
 
     def add_saved_files(self, report: SavedFiles) -> Path | None:
-        """With the last rank's report, commits the checkpoint and returns it. Only then do older ones go."""
+        """With the last rank's report, commits the checkpoint and returns it. Only then are older ones pruned."""
         pending = self._pending
         if pending is None or pending.staging.name != report.staging:
             return None
@@ -153,22 +140,22 @@ class RunRecord:
         try:
             self._processor.save_pretrained(own := pending.staging / ".committer")
             write_json(own / stop_tokens.FILE, self.job.generation_config)
-            write_records(own, state, self._args(), JobRecord(self._identity, [*pending.non_finite.steps]))
-            commit(pending.staging, target, files | hand_in(own, pending.staging))
+            checkpoint.write_records(own, state, self._args(), JobRecord(self._identity, [*pending.non_finite.steps]))
+            checkpoint.commit(pending.staging, target, files | checkpoint.hand_in(own, pending.staging))
         except Exception as error:  # The tokenizer's own code raises a bare Exception on a full disk.
-            raise cannot_save(pending.staging, error) from None
+            raise checkpoint.cannot_save(pending.staging, error) from None
         self._state, self.last_checkpoint, self._pending = state, target, None
-        link("last-checkpoint", target)
+        checkpoint.link("last-checkpoint", target)
         best = self.best_checkpoint
         if self.job.saving.create_checkpoint_symlink:
-            link("last", target)
+            checkpoint.link("last", target)
             if best == target:
-                link("best", target)
+                checkpoint.link("best", target)
         kept = [path for path in self._checkpoints if path != target]
         ends_finite = state.global_step == state.max_steps and state.global_step not in pending.non_finite.steps
         spared = [] if ends_finite else pending.non_finite.checkpoints_before(kept)
         best = best and self.folder / best.name  # The folder may have moved since that path was recorded.
-        self._checkpoints = prune([*kept, target], self.job.saving.save_total_limit, best, spared)
+        self._checkpoints = checkpoint.prune([*kept, target], self.job.saving.save_total_limit, best, spared)
         return target
 
     def rewind(self, ranks: int) -> None:
@@ -176,7 +163,7 @@ class RunRecord:
         self._discard_pending()
         job = self._planned
         if found := latest.newest_whole(path for path in self._checkpoints[::-1] if path not in self._inherited):
-            job = replace(job, start=Start(found, read_checkpoint(found), has_optimizer(found)))
+            job = replace(job, start=Start(found, checkpoint.read_checkpoint(found), has_optimizer(found)))
         if ranks == self.job.placement.ranks and self._settled:  # Dropout's masks depend on these two.
             memory = replace(job.memory, max_tokens_per_micro_batch=self._settled["max_tokens_per_micro_batch"])
             job = replace(job, memory=memory, speed=replace(job.speed, torch_compile=self._settled["torch_compile"]))

@@ -21,6 +21,7 @@ _START_TIMEOUT = 30.0
 class _Tracker(Protocol):
     def rewind(self, step: int) -> None:
         """The steps after this one will be logged, perhaps for a second time."""
+        return
 
     def log(self, values: dict[str, float], step: int) -> None: ...
 
@@ -47,7 +48,7 @@ class _TensorBoard:
             self._writer.close()
 
 
-class _Wandb:
+class _Wandb(_Tracker):
     def __init__(self, settings: TrackerSettings, folder: Path, flags: dict[str, Any]) -> None:
         import wandb
 
@@ -57,9 +58,6 @@ class _Wandb:
         self._run = wandb.init(project=project, name=name or folder.name, dir=folder, config=flags, settings=options)
         self._run.define_metric("*", step_metric="train/global_step")  # Its own step could not go back.
 
-    def rewind(self, step: int) -> None:
-        pass
-
     def log(self, values: dict[str, float], step: int) -> None:
         self._run.log(values | {"train/global_step": step})
 
@@ -67,7 +65,7 @@ class _Wandb:
         self._run.finish()
 
 
-class _SwanLab:
+class _SwanLab(_Tracker):
     def __init__(self, settings: TrackerSettings, folder: Path, flags: dict[str, Any]) -> None:
         import swanlab
 
@@ -82,9 +80,6 @@ class _SwanLab:
             mode=settings.swanlab_mode,
         )
 
-    def rewind(self, step: int) -> None:
-        pass
-
     def log(self, values: dict[str, float], step: int) -> None:
         self._run.log(values, step=step)
 
@@ -92,11 +87,7 @@ class _SwanLab:
         self._run.finish()
 
 
-_KINDS: dict[str, Callable[[TrackerSettings, Path, dict[str, Any]], _Tracker]] = {
-    "tensorboard": _TensorBoard,
-    "wandb": _Wandb,
-    "swanlab": _SwanLab,
-}
+_KINDS: dict[str, Callable[..., _Tracker]] = {"tensorboard": _TensorBoard, "wandb": _Wandb, "swanlab": _SwanLab}
 
 
 def check_installed(names: tuple[str, ...]) -> None:
@@ -114,9 +105,8 @@ class Trackers:
                     self._all[name] = _KINDS[name](settings, folder, flags)
             except Exception as error:  # Each library has errors of its own.
                 self.close()
-                cause = (
-                    f"it asks for a login. Run `{name} login`." if isinstance(error, EOFError) else first_line(error)
-                )
+                login = f"it asks for a login. Run `{name} login`."
+                cause = login if isinstance(error, EOFError) else first_line(error)
                 raise UsageError(f"--report_to {name} cannot start: {cause}") from None
 
     def rewind(self, step: int) -> None:

@@ -11,7 +11,7 @@ from toy_models import TEMPLATES, chat, toy_tokenizer
 from swift.config.train import TrainArguments
 from swift.llm.data.chat import spans
 from swift.llm.data.chat.template import ChatTemplate
-from swift.llm.data.store.prepare import Preparation
+from swift.llm.data.store.prepare import DataRequest, Preparation
 from swift.llm.tasks.sft import Sft
 
 NUMBERED = "{% for m in messages %}{{ loop.index }}. {{ m.role }}:{{ m.content }}<|eot|>{% endfor %}"
@@ -41,7 +41,7 @@ def varied(rounds, seed, with_tools):
 def rows_of(tmp_path, row, tokenizer, max_length, **flags):
     (path := tmp_path / "rows.jsonl").write_text(f"{json.dumps(row)}\n{json.dumps(chat('a', 'b'))}\n")
     args = TrainArguments(model="unused", dataset=(str(path),), dataset_num_proc=1, **flags)
-    return [row.sequences for _, row in Preparation(args, Sft(), tokenizer, max_length, tmp_path).rows()]
+    return [row.sequences for _, row in Preparation(DataRequest(args, Sft(), tokenizer, max_length, tmp_path)).rows()]
 
 
 @pytest.mark.parametrize(

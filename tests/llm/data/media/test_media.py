@@ -21,7 +21,7 @@ from swift.config.media import MediaLimits
 from swift.llm.data.media import files, pixels
 from swift.llm.data.media.processor import MediaProcessor
 from swift.llm.data.settings import DataSettings
-from swift.llm.data.store.prepare import prepare_data
+from swift.llm.data.store.prepare import DataRequest, prepare_data
 from swift.llm.tasks.sft import Sft
 
 
@@ -36,12 +36,14 @@ def prepare(tmp_path, tmp_path_factory):
         args = TrainArguments(model="m", dataset=write_rows(tmp_path / "rows.jsonl", rows), **flags)
         vision = MediaProcessor(processor, MediaLimits.read(variables or {}, args.max_pixels))
         store = prepare_data(
-            args.settings(DataSettings),
-            Sft(),
-            processor.tokenizer,
-            max_length,
-            tmp_path_factory.mktemp("s"),
-            vision=vision,
+            DataRequest(
+                args.settings(DataSettings),
+                Sft(),
+                processor.tokenizer,
+                max_length,
+                tmp_path_factory.mktemp("s"),
+                vision=vision,
+            )
         ).train
         expanded = [vision.expand(row.sequences[0]) for row in store]
         assert store.tokens.tolist() == [len(sequence.ids) for sequence in expanded]
@@ -161,7 +163,13 @@ def test_a_text_model_refuses_images_and_keeps_tags_as_text(tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [chat("<image>", "a"), chat("<image>", "a", images=["a.png"])])
     with pytest.raises(UsageError, match=r"rows\.jsonl:2: the row has an image, and --model takes none"):
         prepare_data(
-            TrainArguments(model="m", dataset=rows).settings(DataSettings), Sft(), toy_tokenizer("chatml"), 99, tmp_path
+            DataRequest(
+                TrainArguments(model="m", dataset=rows).settings(DataSettings),
+                Sft(),
+                toy_tokenizer("chatml"),
+                99,
+                tmp_path,
+            )
         )
 
 
