@@ -67,9 +67,10 @@ class GroupManager:
     def release(self, key: int) -> None:
         if group := self._instances.get(key):
             with group.turn:
-                if self._instances.pop(key, None) and not group.closed:
+                if not group.closed:
                     self.status.end([role for role in group.roles if self._latest.get(role) is group], None)
                 group.close()
+                self._instances.pop(key, None)  # This comes last, so that a build waits for a release under way.
 
     def interrupt(self) -> None:
         for group in list(self._instances.values()):

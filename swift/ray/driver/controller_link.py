@@ -97,7 +97,7 @@ class ControllerLink:
 
     def notify(self, action: Literal["release", "signal", "interrupt"], number: int = 0) -> None:
         """Signal handlers and the garbage collector call this, so it takes no lock. One small write is atomic."""
-        if os.getpid() == self._owner:
+        if not self.closed and os.getpid() == self._owner:
             with suppress(OSError):  # The next request says why the controller is gone.
                 self._controller.connection.send((action, number))
 
