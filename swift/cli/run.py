@@ -53,9 +53,8 @@ def _take_flag(word: str, words: deque[str]) -> list[str]:
     if name in ("help", "standalone"):  # One machine is the default.
         return ["--help"] if name == "help" else []
     if name in ("no_python", "run_path"):
-        raise UsageError(
-            f"{spelling} is not supported: the guard runs inside Python. Name a script, or a module with -m."
-        )
+        advice = "Name a script, or a module with -m."
+        raise UsageError(f"{spelling} is not supported: the guard runs inside Python. {advice}")
     known = [*flag_names(RunArguments), "config", "rdzv_endpoint", *_NEEDLESS]
     if name not in known:
         raise UsageError(f"{unknown_flag(name, known)} The script's own flags go after its name.")

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -45,17 +46,10 @@ def find(given: str | None) -> dict[str, Any]:
     if given and (status := _status_of(root)):
         return status
     places = ("", "*/", "*/*/", "output/*/*/")
-    folders = {
-        file.parent
-        for place in places
-        for name in (status_file.FILE, "logging.jsonl")
-        for file in root.glob(place + name)
-    }
-    folders |= set() if given else _running_folders()
-    found = sorted(
-        filter(None, map(_status_of, folders)),
-        key=lambda run: (run["state"] == "running", Path(run["folder"]).is_relative_to(root), run["updated"]),
-    )
+    files = (root.glob(place + name) for place in places for name in (status_file.FILE, "logging.jsonl"))
+    folders = {file.parent for file in chain.from_iterable(files)} | (set() if given else _running_folders())
+    found = list(filter(None, map(_status_of, folders)))
+    found.sort(key=lambda run: (run["state"] == "running", Path(run["folder"]).is_relative_to(root), run["updated"]))
     if not found:
         nothing = "There is no run" if given else "No job is running, and there is no run"
         raise UsageError(f"{nothing} in {root}. Name a job's --output_dir.")
@@ -68,9 +62,8 @@ def render(status: dict[str, Any]) -> str:
     lines += filter(None, [status.get("summary")])
     if len(roles := status.get("roles", {})) > 1 and status["state"] != "finished":
         for name, role in roles.items():
-            headline = _HEADLINES[
-                role["state"] if role["state"] == "failed" or status["state"] == "running" else "ended"
-            ]
+            is_current = role["state"] == "failed" or status["state"] == "running"
+            headline = _HEADLINES[role["state"] if is_current else "ended"]
             lines += ["", f"Role {name} {headline}.", *filter(None, [role.get("summary")]), *_table(role["ranks"])]
     elif status["ranks"] and status["state"] != "finished":
         lines += ["", *_table(status["ranks"])]
@@ -85,18 +78,13 @@ def _table(ranks: list[dict[str, Any]]) -> list[str]:
     rows = [("rank", "pid", "step", "collectives", "moved", "state", "place")]
     for alike in sorted(rank_sets.values(), key=len)[:_MOST_ROWS]:
         first = alike[0]
-        moved = [rank["seconds_since_move"] for rank in alike if "seconds_since_move" in rank]
-        rows.append(
-            (
-                name_ranks(rank["rank"] for rank in alike).partition(" ")[2],
-                str(first["pid"]) if len(alike) == 1 else "",
-                ", ".join(filter(None, [first["step"], first["note"]])),
-                str(first["collectives"]),
-                f"{max(moved):.0f} s ago" if moved else "",
-                first["state"],
-                next(iter(first["stack"]), ""),
-            )
-        )
+        names = name_ranks(rank["rank"] for rank in alike).partition(" ")[2]
+        pid = str(first["pid"]) if len(alike) == 1 else ""
+        step = ", ".join(filter(None, [first["step"], first["note"]]))
+        ages = [rank["seconds_since_move"] for rank in alike if "seconds_since_move" in rank]
+        moved = f"{max(ages):.0f} s ago" if ages else ""
+        place = next(iter(first["stack"]), "")
+        rows.append((names, pid, step, str(first["collectives"]), moved, first["state"], place))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if len(rank_sets) > _MOST_ROWS:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from swift.config.devices import DEFAULT_ROLE, parse_device_groups
 from swift.config.errors import UsageError
@@ -14,9 +14,6 @@ from swift.config.nodes import NodePlan, given_ranks, ranks_per_node, under_torc
 from swift.pipelines.launch_role import PER_NODE_FLAGS, LaunchRole, node_resources
 from swift.ray import RayHelper
 from swift.ray.driver import discovery
-
-if TYPE_CHECKING:
-    from swift.ray.launch.head import Head
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +71,7 @@ def cluster(
     roles = (ROLE, *roles)
     try:
         RayHelper.initialize(
-            **_placement(flags, part.head, for_scripts, roles),
+            **_placement(flags, part, for_scripts, roles),
             roles=roles,
             use_cpu=flags.use_cpu,
             placement_timeout=flags.placement_timeout,
@@ -108,9 +105,9 @@ def planned_ranks(flags: LaunchFlags) -> Ranks:
     return Ranks(group.size, group.device == "GPU", on_ray=True)
 
 
-def _placement(flags: LaunchFlags, head: "Head | None", for_scripts: bool, roles: tuple[str, ...]) -> dict[str, Any]:
-    if head is not None:
-        address, all_ranks = head.form(roles)
+def _placement(flags: LaunchFlags, part: LaunchRole, for_scripts: bool, roles: tuple[str, ...]) -> dict[str, Any]:
+    if part.head is not None:
+        address, all_ranks = part.head.form(roles)
         return {"device_groups": flags.device_groups or all_ranks, "address": address}
     count, plan = ranks_per_node(flags), NodePlan.read(flags, os.environ)
     if plan is None:

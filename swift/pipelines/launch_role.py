@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 PER_NODE_FLAGS = ("node_rank", "master_addr", "nproc_per_node", "nnodes", "master_port")
+Divert = Callable[[Path], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,7 @@ class LaunchRole:
 
 
 @contextmanager
-def taking_part(
-    flags: LaunchFlags, shared_folder: Path, divert: Callable[[Path], AbstractContextManager[object]] = nullcontext
-) -> Iterator[LaunchRole]:
+def taking_part(flags: LaunchFlags, shared_folder: Path, divert: Divert = nullcontext) -> Iterator[LaunchRole]:
     """Yields at once in the process that drives. In the others it yields when the job has succeeded."""
     part = _take_part(flags, shared_folder, divert)
     try:
@@ -47,9 +46,7 @@ def taking_part(
             host.announce_exit(*outcome(sys.exception()))
 
 
-def _take_part(
-    flags: LaunchFlags, shared_folder: Path, divert: Callable[[Path], AbstractContextManager[object]]
-) -> LaunchRole:
+def _take_part(flags: LaunchFlags, shared_folder: Path, divert: Divert) -> LaunchRole:
     if under_torchrun(os.environ):
         from swift.ray.launch.torchrun import Follower, Leader
 

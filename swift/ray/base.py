@@ -35,12 +35,7 @@ class RayHelper:
         roles = (group,) if isinstance(group, str) else tuple(group) if isinstance(group, list | tuple) else ()
         if not roles or not all(isinstance(role, str) for role in roles):
             raise TypeError(f"group must be a role or a list of roles, as in worker(group='default'), not {group!r}")
-
-        def decorate(cls: Class) -> Class:
-            binding.mark_worker(cls, roles)
-            return cls
-
-        return decorate
+        return lambda cls: binding.mark_worker(cls, roles)
 
     @staticmethod
     def function(

@@ -52,7 +52,7 @@ class _Constructing:
     roles: tuple[str, ...]
 
 
-def mark_worker(cls: type[Any], roles: tuple[str, ...]) -> None:
+def mark_worker(cls: type[Any], roles: tuple[str, ...]) -> Any:
     """Record a class's roles, and see that its instances, and those of its subclasses, go through `_construct`."""
     own_new = cls.__new__ if "__new__" in vars(cls) else None
 
@@ -65,6 +65,7 @@ def mark_worker(cls: type[Any], roles: tuple[str, ...]) -> None:
 
     setattr(cls, _ROLES, roles)
     cls.__new__ = staticmethod(new)
+    return cls
 
 
 def mark_step(function: Callable[..., Any], policy: Policy) -> Callable[..., Any]:

@@ -1,10 +1,9 @@
 """What code inside a step can tell the driver and the guard. All of it also works in a lone process."""
 
 import os
-import pickle
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -72,12 +71,6 @@ def send(message: object) -> None:
         current.on_message(0, message)
 
 
-def deliver(rank: int, payload: bytes) -> None:
-    """Hands what a rank has sent to the driver's `on_message`."""
-    if current.on_message is not None:
-        current.on_message(rank, pickle.loads(payload))
-
-
 def progress() -> None:
     """Tell the guard that this rank is getting somewhere, which renews its deadlines."""
     if current.probe is not None:
@@ -100,11 +93,6 @@ def note(text: str) -> None:
         current.probe.note(text)
 
 
-@contextmanager
-def named_call(name: str) -> Iterator[None]:
+def named_call(name: str) -> AbstractContextManager[object]:
     """Show `name` in reports while the block runs."""
-    if current.probe is None:
-        yield
-    else:
-        with current.probe.calling(name):
-            yield
+    return nullcontext() if current.probe is None else current.probe.calling(name)

@@ -36,18 +36,11 @@ class Policy:
         args, kwargs = arguments
         if self.execute == "first":
             return [arguments]
-        if callable(self.dispatch):
-            per_rank = (self.dispatch(size, rank, *args, **kwargs) for rank in range(size))
-            return [(tuple(rank_args), dict(rank_kwargs)) for rank_args, rank_kwargs in per_rank]
         if self.dispatch == "all":
             return [arguments] * size
-        return [
-            (
-                tuple(_part(value, size, rank) for value in args),
-                {name: _part(value, size, rank) for name, value in kwargs.items()},
-            )
-            for rank in range(size)
-        ]
+        dispatch = self.dispatch if callable(self.dispatch) else _slice
+        per_rank = (dispatch(size, rank, *args, **kwargs) for rank in range(size))
+        return [(tuple(rank_args), dict(rank_kwargs)) for rank_args, rank_kwargs in per_rank]
 
     @property
     def first_result_only(self) -> bool:
@@ -63,9 +56,12 @@ class Policy:
         return results
 
 
-def _part(value: Any, size: int, rank: int) -> Any:
-    if not isinstance(value, list | tuple):
-        return value
-    each, extra = divmod(len(value), size)
-    start, end = (index * each + min(index, extra) for index in (rank, rank + 1))
-    return value[start:end]
+def _slice(size: int, rank: int, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def part(value: Any) -> Any:
+        if not isinstance(value, list | tuple):
+            return value
+        each, extra = divmod(len(value), size)
+        start, end = (index * each + min(index, extra) for index in (rank, rank + 1))
+        return value[start:end]
+
+    return tuple(map(part, args)), {name: part(value) for name, value in kwargs.items()}

@@ -1,6 +1,6 @@
 """What the driver and its controller say to each other.
 
-Each request has a connection to itself, on which the driver reads events until a `RequestResult` or an exception.
+Each request has a connection to itself, on which the driver reads events until the result or an exception.
 The user's objects stay pickled on the way, so the controller never imports the user's code.
 """
 
@@ -137,11 +137,6 @@ class Regroup(ControllerRequest):
     """Finds devices for a role that has failed. The result is its device group as that now is."""
 
     at_least: int | None
-
-
-@dataclass(frozen=True)
-class RequestResult:
-    value: Any
 
 
 @dataclass(frozen=True)

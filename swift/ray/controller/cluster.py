@@ -15,6 +15,8 @@ from swift.config.errors import SwiftError, UsageError
 from swift.ray import topology
 from swift.ray.protocol import JobSpec
 
+_QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.WARNING}
+
 
 def connect(job: JobSpec, folder: Path) -> DeviceGroups:
     """Start or join the job's cluster, and return its device groups."""
@@ -22,17 +24,11 @@ def connect(job: JobSpec, folder: Path) -> DeviceGroups:
         assert job.groups is not None
         _start(job.groups, folder)
         return job.groups
+    address, namespace, runtime_env = job.cluster.address, job.cluster.namespace, job.cluster.runtime_env or None
     try:
-        ray.init(
-            address=job.cluster.address,
-            namespace=job.cluster.namespace,
-            runtime_env=job.cluster.runtime_env or None,
-            log_to_driver=False,
-            logging_level=logging.WARNING,
-            _node_ip_address=job.cluster.node_ip,
-        )
+        ray.init(address, namespace=namespace, runtime_env=runtime_env, _node_ip_address=job.cluster.node_ip, **_QUIET)
     except Exception as error:
-        raise UsageError(f"Cannot join the Ray cluster at {job.cluster.address}: {_why(error)}") from None
+        raise UsageError(f"Cannot join the Ray cluster at {address}: {_why(error)}") from None
     options, gpus = job.options, int(sum(capacity("GPU")))
     return job.groups or topology.default_groups(options.count, gpus, options.use_cpu, options.nodes, options.roles)
 
@@ -66,16 +62,10 @@ def _why(error: Exception) -> str:
 
 
 def _start(groups: DeviceGroups, folder: Path) -> None:
+    # Ray starts a worker for each CPU ahead of need, so this is one for each rank and each monitor.
+    cpus = sum(group.size + 1 for group in groups.groups)
+    gpus = sum(group.size for group in groups.groups if group.device == "GPU")
     try:
-        ray.init(
-            address="local",
-            # Ray starts a worker for each CPU ahead of need, so this is one for each rank and each monitor.
-            num_cpus=sum(group.size + 1 for group in groups.groups),
-            num_gpus=sum(group.size for group in groups.groups if group.device == "GPU"),
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.WARNING,
-            _temp_dir=str(folder),
-        )
+        ray.init("local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False, _temp_dir=str(folder), **_QUIET)
     except Exception as error:
         raise SwiftError(f"Ray could not start on this machine: {error}") from None

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, NoReturn
 from swift.config.errors import SwiftError
 from swift.ray import signals, timeouts
 from swift.ray.lockstep.report.status_file import StatusWriter
-from swift.ray.protocol import REQUEST_SOCKET, JobSpec, RequestResult
+from swift.ray.protocol import REQUEST_SOCKET, JobSpec
 from swift.system import processes
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Controller:
             while True:
                 request = connection.recv()
                 try:
-                    connection.send(RequestResult(manager.handle(request, partial(_send, connection))))
+                    connection.send(manager.handle(request, partial(_send, connection)))
                 except Exception as error:
                     connection.send(_as_swift_error(error))
                     if not isinstance(error, SwiftError):  # After a bug of ours, no group's state can be trusted.

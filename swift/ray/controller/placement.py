@@ -32,9 +32,8 @@ class Bundle:
     def node_name(self) -> str:
         held = ray.util.placement_group_table(self.placement)["bundles_to_node_id"].get(self.index)
         nodes = (node for node in ray.nodes() if node["NodeID"] == held)
-        return next(
-            (f"node {node['NodeManagerHostname']} ({node['NodeManagerAddress']})" for node in nodes), "its node"
-        )
+        names = (f"node {node['NodeManagerHostname']} ({node['NodeManagerAddress']})" for node in nodes)
+        return next(names, "its node")
 
 
 class Reservations:
@@ -73,7 +72,7 @@ class Reservations:
             if held and is_healthy and (size == wanted.size or in_use or is_replaced):
                 return replace(wanted, ranks=wanted.ranks[:size])
             self._silent_nodes |= {node: cluster.ping(node) for node in silent}
-            return self._reserve(wanted, emit, least, renewing=True)
+            return self._reserve(wanted, emit, least, renews=True)
 
     def close(self) -> None:
         for name in list(self._held):
@@ -83,14 +82,10 @@ class Reservations:
         for placement in self._held.pop(name, []):
             remove_placement_group(placement)
 
-    def _reserve(
-        self, wanted: DeviceGroup, emit: Emit, at_least: int | None = None, renewing: bool = False
-    ) -> DeviceGroup:
-        shared = self._job.cluster.shared
-        if not shared and not at_least and not topology.fits(self._blocks(wanted), cluster.capacity(wanted.device)):
-            raise PlacementError(
-                f"Device group {wanted.name!r} does not fit: {self._shortage(wanted)}.\nAsk for fewer ranks."
-            )
+    def _reserve(self, wanted: DeviceGroup, emit: Emit, least: int | None = None, renews: bool = False) -> DeviceGroup:
+        shared, subject = self._job.cluster.shared, f"Device group {wanted.name!r}"
+        if not shared and not least and not topology.fits(self._blocks(wanted), cluster.capacity(wanted.device)):
+            raise PlacementError(f"{subject} does not fit: {self._shortage(wanted)}.\nAsk for fewer ranks.")
         limit = max(self._job.options.deadlines.placement, _FIRST_NOTICE) if shared else timeouts.RESERVE
         if self._job.cluster.private:
             limit = timeouts.START  # It was started to fit, so it can only be slow.
@@ -101,9 +96,9 @@ class Reservations:
             waited = time.monotonic() - start
             if self._a_node_came_back():
                 group = self._request(wanted)
-            elif at_least and waited >= next_cut:
+            elif least and waited >= next_cut:
                 next_cut += timeouts.REGROUP
-                if (smaller := self._most_that_fits(wanted, at_least)) != group:
+                if (smaller := self._most_that_fits(wanted, least)) != group:
                     group = self._request(smaller)
             if shared and waited >= next_notice:
                 clock = f"{waited:.0f} of {limit:g} s"
@@ -111,12 +106,10 @@ class Reservations:
                 next_notice += timeouts.PLACEMENT_NOTICE
             if waited >= limit:
                 self._remove(group.name)
-                fewer = "Allow fewer ranks with --min_ranks" if renewing else "Ask for fewer ranks"
+                fewer = "Allow fewer ranks with --min_ranks" if renews else "Ask for fewer ranks"
                 advice = "add nodes, or wait longer with --placement_timeout" if shared else "or free some devices"
-                raise PlacementError(
-                    f"Device group {wanted.name!r} found no room in {limit:g} s: {self._shortage(wanted)}.\n"
-                    f"{fewer}, {advice}."
-                )
+                shortage = self._shortage(wanted)
+                raise PlacementError(f"{subject} found no room in {limit:g} s: {shortage}.\n{fewer}, {advice}.")
             time.sleep(timeouts.POLL_INTERVAL / 4)
         return group
 

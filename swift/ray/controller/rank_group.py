@@ -23,7 +23,7 @@ from swift.ray.lockstep.observe.monitor import Monitor, RankReading
 from swift.ray.lockstep.observe.rank_mailbox import RankMailbox
 from swift.ray.lockstep.snapshot import Diagnosis, GroupView
 from swift.ray.protocol import DriverEnvironment, JobSpec, RankMessage, RankOutput, WarningText
-from swift.ray.rank.actor import Construct, Invoke, RankActor, RankOutcome
+from swift.ray.rank.actor import RankActor, RankOutcome, RankWork
 
 # The bundle holds the whole GPU. An actor asks for a fraction, only to be told which one it is.
 _GPU_FRACTION = 0.001
@@ -87,9 +87,7 @@ class RankGroup:
             for position, location in zip(topology.positions(self._locations), self._locations, strict=True)
         ]
 
-    def step(
-        self, name: str, work: Sequence[Construct | Invoke], folder: Path | None, alone: bool = False
-    ) -> list[bytes]:
+    def step(self, name: str, work: Sequence[RankWork], folder: Path | None, alone: bool = False) -> list[bytes]:
         """Runs the work on the first ranks. Returns their results, or raises the guard's verdict."""
         guard, self._judged = self.guard, time.monotonic()
         self._asked = dict.fromkeys(self._asked, self._judged)
@@ -168,9 +166,8 @@ class RankGroup:
         host = environment.LOOPBACK if len(self._nodes) == 1 else self._locations[0].ip
         (bound,) = self._all([self._actors[0].listen.remote(host, port)])
         if isinstance(bound, OSError):
-            raise UsageError(
-                f"Cannot listen at {host}:{port}: {bound.strerror}. Leave out --master_port for a free one."
-            )
+            advice = "Leave out --master_port for a free one."
+            raise UsageError(f"Cannot listen at {host}:{port}: {bound.strerror}. {advice}")
         self._master = {"MASTER_ADDR": host, "MASTER_PORT": str(bound)}
         if len(self._nodes) == 1:
             return
@@ -215,12 +212,8 @@ class RankGroup:
 
     def _join(self) -> None:
         driver_env = self._job.driver_env
-        self._all(
-            [
-                self._actors[rank].join.remote(self._mailboxes[rank], driver_env, variables)
-                for rank, variables in enumerate(self.variables(driver_env))
-            ]
-        )
+        ranks = enumerate(zip(self._actors, self.variables(driver_env), strict=True))
+        self._all([actor.join.remote(self._mailboxes[rank], driver_env, own) for rank, (actor, own) in ranks])
 
     def _options(self, label: str, strategy: object) -> dict[str, Any]:
         name = f"{self._job.options.exp_name}-{self.devices.name}-{self._id[:12]}-{label}"
@@ -249,9 +242,8 @@ class RankGroup:
         """Ask every monitor that is not still being asked. One that does not answer holds up no other."""
         for node in self._monitors.keys() - self._asked.keys():
             self._polls[self._monitors[node].read.remote()], self._asked[node] = node, time.monotonic()
-        for reference in ray.wait(
-            list(self._polls), num_returns=len(self._polls), timeout=timeout or self._interval / 2
-        )[0]:
+        done, _ = ray.wait(list(self._polls), num_returns=len(self._polls), timeout=timeout or self._interval / 2)
+        for reference in done:
             node = self._polls.pop(reference)
             del self._asked[node]
             try:
@@ -288,18 +280,16 @@ class RankGroup:
             self.emit(WarningText(warning))
         diagnosis = self.guard.verdict(now)
         if not self._job.cluster.private:
-            diagnosis = blame_nodes(diagnosis, view, self._node_silences(now), self._deadlines)
+            diagnosis = blame_nodes(
+                diagnosis, view, [self._silence(node, now) for node in self._nodes], self._deadlines
+            )
         if diagnosis:
             self._drain(timeouts.SETTLE)
             raise error_for(diagnosis)
 
-    def _node_silences(self, now: float) -> list[NodeSilence]:
-        return [
-            NodeSilence(
-                self._locations[ranks[0]].name, tuple(ranks), now - self._asked.get(node, now), node in self._lost
-            )
-            for node, ranks in self._nodes.items()
-        ]
+    def _silence(self, node: str, now: float) -> NodeSilence:
+        ranks, seconds = tuple(self._nodes[node]), now - self._asked.get(node, now)
+        return NodeSilence(self._locations[ranks[0]].name, ranks, seconds, node in self._lost)
 
     def _pass_on_interrupt(self) -> None:
         if self.interrupted and not self._told_to_stop:

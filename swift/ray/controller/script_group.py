@@ -30,26 +30,17 @@ class ScriptGroup(RankGroup):
         """The actors need not become ranks, since their child processes run the script."""
 
     def _launch(self, request: RunScript) -> None:
-        driver_env = request.driver_env
-        pids = self._all(
-            [
-                actor.launch.remote(
-                    request.script,
-                    self._mailboxes[rank],
-                    driver_env.cwd,
-                    request.environment if self._is_drivers(location, request) else None,
-                    variables | environment.as_torchrun(variables, request.script),
-                )
-                for rank, (actor, location, variables) in enumerate(
-                    zip(self._actors, self._locations, self.variables(driver_env), strict=True)
-                )
-            ]
-        )
+        script, cwd, launches = request.script, request.driver_env.cwd, []
+        for rank, variables in enumerate(self.variables(request.driver_env)):
+            base = request.environment if self._is_drivers(self._locations[rank], request) else None
+            variables |= environment.as_torchrun(variables, script)
+            launches.append(self._actors[rank].launch.remote(script, self._mailboxes[rank], cwd, base, variables))
+        pids = self._all(launches)
         self._actors[0].serve.remote()  # As under torchrun, the store outlives rank 0's script.
         self._on_each_node(lambda node: self._monitors[node].follow.remote(self._on_node(node, pids)))
         self._watch(pids)
         self._judged = self._last_still = time.monotonic()
-        self.guard.begin(request.script.name, len(pids), False, self._judged)
+        self.guard.begin(script.name, len(pids), False, self._judged)
 
     def _is_drivers(self, location: topology.ActorLocation, request: RunScript) -> bool:
         """A node that ran the command itself has an environment of its own."""

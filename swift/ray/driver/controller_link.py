@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import shutil
 import sys
 import threading
@@ -60,8 +61,7 @@ class ControllerLink:
         """Waits until the controller is on the cluster."""
         try:
             with self._joining:
-                if self._groups is None:
-                    self._groups = self._wait_for_cluster()
+                self._groups = self._groups or self._wait_for_cluster()
                 return self._groups
         except BaseException:
             self.close()
@@ -93,7 +93,7 @@ class ControllerLink:
                 log.warning("Could not write failure.json: %s", error)
         if isinstance(answer, SwiftError):
             raise answer
-        return answer.value
+        return answer
 
     def notify(self, action: Literal["release", "signal", "interrupt"], number: int = 0) -> None:
         """Signal handlers and the garbage collector call this, so it takes no lock. One small write is atomic."""
@@ -130,7 +130,7 @@ class ControllerLink:
             raise answer
         return answer
 
-    def _exchange(self, request: protocol.ControllerRequest) -> protocol.RequestResult | SwiftError:
+    def _exchange(self, request: protocol.ControllerRequest) -> Any:
         try:
             connection = self._idle.pop()
         except IndexError:
@@ -139,12 +139,13 @@ class ControllerLink:
         while True:
             match event := self._io(connection.recv):
                 case protocol.RankMessage(rank, payload):
-                    context.deliver(rank, payload)
+                    if context.current.on_message is not None:
+                        context.current.on_message(rank, pickle.loads(payload))
                 case protocol.RankOutput():
                     _show(event, request)
                 case protocol.WarningText(text):
                     log.warning("%s", text)
-                case protocol.RequestResult() | SwiftError():
+                case _:  # This is the result, or an error.
                     self._idle.append(connection)
                     return event
 

@@ -29,14 +29,12 @@ class Session:
         cluster = options.address
         if not isinstance(cluster, protocol.Cluster):
             cluster = discovery.choose_cluster(cluster, options.private)
-        groups, self._gpus = options.groups, None
+        groups, gpus = options.groups, None
         if cluster.private:
             # This machine is the whole cluster, so the answer need not wait for Ray.
-            groups, self._gpus = discovery.local_groups(
-                groups, options.count, options.use_cpu, options.nodes, options.roles
-            )
+            groups, gpus = discovery.local_groups(groups, options.count, options.use_cpu, options.nodes, options.roles)
         self._job = protocol.JobSpec(options, cluster, groups, environment.capture(options.forward_env))
-        self.link = ControllerLink(self._job, self._gpus)
+        self.link, self._gpus = ControllerLink(self._job, gpus), gpus
         self.groups: DeviceGroups = groups if groups and cluster.private else self.link.joined()
         if options.groups is None and not options.use_cpu and self.groups.groups[0].device == "CPU":
             size = self.groups.groups[0].size

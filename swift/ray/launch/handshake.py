@@ -37,9 +37,8 @@ class NodeConnection:
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection, self._reader = connection, connection.makefile("rb")
-        self.own_ip, self.peer_ip = (
-            str(address[0]).removeprefix("::ffff:") for address in (connection.getsockname(), connection.getpeername())
-        )
+        self.own_ip = str(connection.getsockname()[0]).removeprefix("::ffff:")
+        self.peer_ip = str(connection.getpeername()[0]).removeprefix("::ffff:")
 
     def send(self, **message: object) -> None:
         self._connection.sendall(json.dumps(message).encode() + b"\n")

@@ -194,7 +194,5 @@ def _listen(port: int) -> socket.socket:
             return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
         return socket.create_server(("", port), backlog=4096)
     except OSError as error:
-        raise UsageError(
-            f"Cannot listen at MASTER_PORT {port}: {os.strerror(error.errno or 0)}. "
-            "Choose another, and check that only one node has NODE_RANK 0."
-        ) from None
+        advice = "Choose another, and check that only one node has NODE_RANK 0."
+        raise UsageError(f"Cannot listen at MASTER_PORT {port}: {os.strerror(error.errno or 0)}. {advice}") from None

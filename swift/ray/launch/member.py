@@ -60,15 +60,10 @@ def _authenticate(
 ) -> str:
     name = greeting.get("token_file")
     token = (_shared_token(folder, str(name)) if name else handshake.token_from_environment()) or secrets.token_hex()
-    challenge = secrets.token_hex(16)
-    line.send(
-        rank=plan.rank,
-        proof=handshake.proof(token, "member", greeting.get("challenge")),
-        challenge=challenge,
-        ranks=resources.ranks,
-        facts={"NNODES": plan.nodes, "device": resources.device} | handshake.versions(),
-        flags=resources.flags,
-    )
+    challenge, proof = secrets.token_hex(16), handshake.proof(token, "member", greeting.get("challenge"))
+    facts = {"NNODES": plan.nodes, "device": resources.device} | handshake.versions()
+    offer = {"ranks": resources.ranks, "facts": facts, "flags": resources.flags}
+    line.send(rank=plan.rank, proof=proof, challenge=challenge, **offer)
     answer = line.receive(timeouts.NODE_LOST)
     if refusal := answer.get("refused"):
         raise UsageError("".join(filter(str.isprintable, str(refusal)[:400])))

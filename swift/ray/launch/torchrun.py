@@ -8,7 +8,7 @@ import os
 import pickle
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
@@ -149,7 +149,12 @@ class Follower(_Rank):
         context.current.post = self._post
         with signals.deferring_signals(forward) as stop, ExitStack() as stack:
             try:
-                for turn, order in self._orders():
+                for turn in itertools.count():
+                    order = self._take(f"order/{turn}", 0)
+                    if isinstance(order, _Exit):
+                        if order.code:
+                            raise EndedElsewhereError(order.code, "rank 0 ended the job.")
+                        return
                     if order.address is None and order.folder is not None:
                         stack.enter_context(divert(order.folder / "logs" / f"rank-{self.rank}.log"))
                     self._run_order(turn, order)
@@ -158,15 +163,6 @@ class Follower(_Rank):
                 context.current.post = None
                 with suppress(RuntimeError):
                     self._put(f"left/{self.rank}", None)
-
-    def _orders(self) -> Iterator[tuple[int, _StepOrder]]:
-        for turn in itertools.count():
-            order = self._take(f"order/{turn}", 0)
-            if isinstance(order, _Exit):
-                if order.code:
-                    raise EndedElsewhereError(order.code, "rank 0 ended the job.")
-                return
-            yield turn, order
 
     def _run_order(self, turn: int, order: _StepOrder) -> None:
         key = f"result/{turn}/{self.rank}"

@@ -3,7 +3,9 @@
 import faulthandler
 import os
 import socket
+import subprocess
 import sys
+import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +20,18 @@ from swift.ray.lockstep.observe.probe import RankProbe
 from swift.ray.lockstep.observe.rank_mailbox import RankMailbox
 from swift.ray.lockstep.snapshot import Snapshot
 from swift.ray.protocol import DriverEnvironment, Script
-from swift.ray.rank import rendezvous, script_process
+from swift.ray.rank import rendezvous
 from swift.ray.topology import ActorLocation
 from swift.system.resources import usable_cores
+
+# A script's process starts with one expression, so it has no name of ours in `__main__`, nor our folder on its path.
+_BOOTSTRAP = """(lambda sys: (
+    sys.flags.safe_path or sys.path.pop(0),
+    sys.path.append({root!r}),
+    main := __import__("swift.ray.rank.script_main").ray.rank.script_main.main,
+    sys.path.pop(),
+    main(),
+))(__import__("sys"))"""
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,9 @@ class Invoke:
     payload: bytes
     address: Address
     keep_result: bool
+
+
+RankWork = Construct | Invoke
 
 
 @dataclass(frozen=True)
@@ -62,13 +76,10 @@ class RankActor:
     def location(self) -> ActorLocation:
         runtime = ray.get_runtime_context()
         gpus = runtime.get_accelerator_ids().get("GPU", [])
-        cores = usable_cores()
-        ip, host = ray.util.get_node_ip_address(), socket.gethostname()
+        node, ip, host = runtime.get_node_id(), ray.util.get_node_ip_address(), socket.gethostname()
         gpu, own = str(gpus[0]) if gpus else None, environment.of_node()
         interface = os.environ.get("GLOO_SOCKET_IFNAME") or network.interface_of(ip)
-        return ActorLocation(
-            runtime.get_node_id(), ip, host, os.getpid(), gpu, cores, interface, own.rank, own.forwarded
-        )
+        return ActorLocation(node, ip, host, os.getpid(), gpu, usable_cores(), interface, own.rank, own.forwarded)
 
     def reach(self, host: str, port: int) -> str | None:
         """Returns why the rendezvous cannot be reached from here, or None if it can."""
@@ -86,15 +97,26 @@ class RankActor:
             self._store = rendezvous.serve(self._listener)
 
     def launch(
-        self,
-        script: Script,
-        mailbox: RankMailbox,
-        cwd: str | None,
-        base: dict[str, str] | None,
-        variables: dict[str, str],
+        self, script: Script, mailbox: RankMailbox, cwd: str | None, base: dict[str, str] | None, own: dict[str, str]
     ) -> int:
-        """Starts the script as a child. Without the driver's environment as a `base`, it gets this node's."""
-        return script_process.start(script, mailbox, cwd, (base or environment.of_node().variables) | variables)
+        """Starts the script as a child, so as to learn how it really ends, and returns its pid.
+
+        Its output and exit status go to the mailbox. Without the driver's environment as a `base`, it gets this node's.
+        """
+        bootstrap = " ".join(_BOOTSTRAP.format(root=str(Path(__file__).parents[3])).splitlines())
+        words = [str(mailbox.folder), "module" if script.module else "path", script.target, *script.arguments]
+        mailbox.note_log(mailbox.errors, 0)
+        with open(mailbox.output, "ab") as output, open(mailbox.errors, "ab") as errors:
+            child = subprocess.Popen(
+                [sys.executable, "-u", "-c", bootstrap, *words],
+                cwd=cwd if cwd and os.path.isdir(cwd) else None,
+                env=(base or environment.of_node().variables) | own,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=errors,
+            )
+        threading.Thread(target=lambda: mailbox.note_exit(child.wait()), daemon=True).start()
+        return child.pid
 
     def join(self, mailbox: RankMailbox, driver_env: DriverEnvironment, variables: dict[str, str]) -> None:
         """Become a rank. The variables come first, because torch reads some of them as it is imported."""
@@ -107,7 +129,7 @@ class RankActor:
         self.serve()
         self._probe.start()
 
-    def run(self, turn: int, name: str, work: Construct | Invoke, log: Path | None) -> RankOutcome:
+    def run(self, turn: int, name: str, work: RankWork, log: Path | None) -> RankOutcome:
         """Runs this rank's part of a step. Without a `log`, its output goes to the driver's terminal."""
         result = b""
         self._probe.begin_step(turn, name)
@@ -124,7 +146,7 @@ class RankActor:
         """Returns a snapshot with the recorder's entries, for when the counts at a step's end are in doubt."""
         return self._probe.publish(with_entries=True)
 
-    def _perform(self, work: Construct | Invoke) -> Any:
+    def _perform(self, work: RankWork) -> Any:
         if isinstance(work, Invoke):
             result = binding.call_in_rank(self._instance, work.address, work.payload)
             return result if work.keep_result else None
