@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from swift.ray import timeouts
-from swift.ray.lockstep.observe.process_meter import OutsideMeter
+from swift.ray.lockstep.observe.usage import OutsideMeter
 from swift.ray.lockstep.stacks import from_outside
 from swift.system import processes
 from swift.system.child_process import ChildProcess

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from swift.ray.lockstep.observe import async_waits, exception_escape
+from swift.ray.lockstep.observe import bytecode, exception_escape
 
 INNER = {
     "finally": "try: fail()\nfinally:\n    pause()",
@@ -76,7 +76,7 @@ def test_only_a_wait_or_a_bare_polling_loop_counts_as_waiting_on_a_handle():
 
     class Work:
         def look(self, *_):
-            seen.append(async_waits.on_handle(sys._getframe(1)))
+            seen.append(bytecode.on_handle(sys._getframe(1)))
             return len(seen) % 2
 
         wait = is_completed = compute = look

@@ -18,7 +18,7 @@ from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 from swift.ray.lockstep import stacks
-from swift.ray.lockstep.observe import async_waits, bytecode, references
+from swift.ray.lockstep.observe import bytecode, references
 from swift.system import processes
 
 _HANDLE_DEPTH = 3  # A DataLoader's iterator has a list, of processes, each with a `Popen`.
@@ -115,7 +115,7 @@ class _Reach:
 def _read_wait(innermost: FrameType, woke: bool) -> _Wait:
     """Reads the standard library's frames and the first one outside it, and more of them for a thread that polls."""
     wait, code = _Wait(), innermost.f_code
-    sleeps, polls = async_waits.sleeps(innermost), False
+    sleeps, polls = bytecode.sleeps(innermost), False
     for frame, _ in traceback.walk_stack(innermost):
         loop = _polling_loop(frame) if woke and not polls else ()
         polls = polls or bool(loop)

@@ -1,5 +1,6 @@
 """Reads what another thread's frame is in the middle of: its statement, its loop, and the objects that they name.
 
+That shows waits which are calls into C++, and so leave no frame of their own, as one for an asynchronous operation.
 None of the user's code is run, and no source is needed.
 """
 
@@ -8,8 +9,10 @@ import dis
 import inspect
 import operator
 import sys
+import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
+from itertools import islice
 from types import CodeType, FrameType, FunctionType, MethodType
 
 Instructions = Sequence[dis.Instruction]
@@ -18,6 +21,10 @@ ATTRIBUTES = ("LOAD_METHOD", "LOAD_ATTR")
 _VARIABLES = ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _OUR_REFERENCES = 3  # The frame, our own name and `getrefcount`'s argument refer to a frame's variables.
 _MISSING = object()
+_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
+_ASKS_A_HANDLE = {"is_completed", "done", "query"}
+_CLOCKS = {"time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "process_time", "thread_time", "now"}
+_FRAMES = 3  # A loop's condition may be a helper that calls another.
 
 
 @lru_cache(maxsize=512)
@@ -94,3 +101,61 @@ def local_variables(frame: FrameType) -> dict[str, object]:
 def _names_of(instruction: dis.Instruction) -> tuple[str, ...]:
     """Since Python 3.13 one instruction may load two variables."""
     return instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+
+
+def on_handle(frame: FrameType) -> bool:
+    """Returns whether the innermost frame is in `work.wait()`, or in a loop that only polls `is_completed`."""
+    code = frame.f_code
+    return ("wait" in code.co_names or "is_completed" in code.co_names) and _on_handle(code, frame.f_lasti)
+
+
+def spins(frame: FrameType) -> bool:
+    """Returns whether a thread is in a `while` loop that asks a handle, or that does nothing but test its condition.
+
+    That is weaker evidence than `on_handle`, and holds only for a rank with an unfinished collective.
+    """
+    frames = islice(traceback.walk_stack(frame), _FRAMES)
+    return any(_spins(outer.f_code, outer.f_lasti) for outer, _ in frames)
+
+
+def sleeps(frame: FrameType) -> bool:
+    return "sleep" in names(statement(frame.f_code, frame.f_lasti))
+
+
+@lru_cache(maxsize=256)
+def _on_handle(code: CodeType, offset: int) -> bool:
+    so_far = [one for one in instructions(code) if one.offset <= offset]
+    return _calls_wait(so_far) or _polls(loop(code, offset))
+
+
+def _calls_wait(so_far: list[dis.Instruction]) -> bool:
+    if not so_far or so_far[-1].opname not in (*_CALLS, "PRECALL"):
+        return False
+    # A call starts in the source where its callee does, and its arguments start later.
+    callee = [one for one in so_far if one.opname.startswith("LOAD") and _start(one) == _start(so_far[-1])]
+    is_method = bool(callee) and callee[-1].opname in ATTRIBUTES
+    return is_method and callee[-1].argval == "wait" and callee[0].argval != "os"
+
+
+def _polls(around: Instructions) -> bool:
+    attributes = [one.argval for one in around if one.opname in ATTRIBUTES]
+    asked = [name for name in attributes if name in ("is_completed", "sleep")]
+    return "is_completed" in asked and len(asked) == sum(one.opname in _CALLS for one in around)
+
+
+@lru_cache(maxsize=256)
+def _spins(code: CodeType, offset: int) -> bool:
+    around = loop(code, offset)
+    if not around or any(one.opname == "FOR_ITER" for one in around):
+        return False
+    if any(one.opname in ATTRIBUTES and one.argval in _ASKS_A_HANDLE for one in around):
+        return True
+    # Python tests a `while` loop's condition at its end, under the first line's number.
+    header = line_of(around[-1])
+    condition = names(one for one in around if line_of(one) == header)
+    body = names(one for one in around if line_of(one) != header)
+    return bool(condition) and not condition & _CLOCKS and "sleep" not in condition and body <= {"time", "sleep"}
+
+
+def _start(instruction: dis.Instruction) -> object:
+    return instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)

@@ -7,21 +7,30 @@ guard is left with stacks and its deadlines.
 import bisect
 import os
 import pickle
+import re
 import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
-from swift.ray.lockstep.observe import recorder_entries
+from swift.ray.lockstep import stacks
 from swift.ray.lockstep.snapshot import Collective, Entries, GroupId
+
+Entry = Mapping[str, Any]
 
 _DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 _KEPT = 16  # Each group keeps this many of its oldest unfinished operations and of its newest.
+# NCCL ends a coalesced block with such an entry, as in "nccl:coalesced" or "nccl:ALLGATHER_coalesced".
+_END_OF_BLOCK = re.compile(r"nccl:([A-Z_]+_)?coalesced")
+_PEER = re.compile(r"(?:->|<-)(\d+)$")
+# An uneven all-gather or reduce-scatter is recorded as the operations that it is made of.
+_UNEVEN = {"_broadcast_oop": "uneven all_gather", "_reduce_oop": "uneven reduce_scatter"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,44 @@ class Counters:
     issued: dict[GroupId, int]
     moves: int
     unfinished: frozenset[str]  # This is a hint. The entries settle it, since operations can finish out of order.
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """A collective, a send or a receive, with the raw entry that stands for it."""
+
+    group: GroupId
+    entry: Entry
+    done: bool
+
+    @property
+    def is_transfer(self) -> bool:
+        return bool(self.entry["is_p2p"])
+
+    @property
+    def issued_ns(self) -> int:
+        return int(self.entry["time_created_ns"])
+
+    def describe(self, ranks: Sequence[int], with_stack: bool, now_ns: int | None) -> Collective:
+        """`ranks` are the group's, in its own order. Without `now_ns` the operation is never overdue."""
+        entry = self.entry
+        name = entry["profiling_name"].partition(":")[2]
+        peer = None
+        if self.is_transfer and (found := _PEER.search(name)):
+            peer = ranks[int(found[1])] if int(found[1]) < len(ranks) else int(found[1])
+        places = ((frame["filename"], frame["line"], frame["name"]) for frame in entry.get("frames", ()))
+        timeout_ns = entry.get("timeout_ms", 0) * 10**6
+        return Collective(
+            group=self.group,
+            seq=entry["p2p_seq_id" if self.is_transfer else "collective_seq_id"],
+            op=_UNEVEN.get(name) or name.partition(" ")[0],
+            sizes=tuple(map(tuple, entry["input_sizes"])),
+            dtypes=tuple(entry["input_dtypes"]),
+            done=self.done,
+            peer=peer,
+            stack=stacks.from_places(places) if with_stack else (),
+            overdue=now_ns is not None and not self.done and 0 < timeout_ns < now_ns - self.issued_ns,
+        )
 
 
 class Recorder:
@@ -70,7 +117,7 @@ class Recorder:
         """This takes tens of milliseconds once the ring is full."""
         # The numbers are read first, so that a collective issued in between cannot look unrecorded.
         numbers = self._sequence_numbers()
-        by_group: defaultdict[GroupId, list[recorder_entries.Entry]] = defaultdict(list)
+        by_group: defaultdict[GroupId, list[Entry]] = defaultdict(list)
         covered_since = dict.fromkeys(_DUMPS, 0)
         for backend in _DUMPS:
             entries = _entries(backend)
@@ -81,10 +128,10 @@ class Recorder:
                 by_group[GroupId(generation, entry["process_group"][0], backend)].append(entry)
 
         counts, unfinished = {}, set()
-        kept: list[recorder_entries.Operation] = []
-        firsts: list[recorder_entries.Operation] = []
+        kept: list[Operation] = []
+        firsts: list[Operation] = []
         for group, entries in by_group.items():
-            operations = recorder_entries.operations(group, entries, complete=not covered_since[group.backend])
+            operations = _operations(group, entries, complete=not covered_since[group.backend])
             if not all(operation.done for operation in operations):
                 unfinished.add(group.backend)
             # Groups built by hand, and all under TORCH_DISTRIBUTED_DEBUG=DETAIL, have no name to be matched by.
@@ -116,7 +163,7 @@ class Recorder:
             unfinished=frozenset(unfinished),
         )
 
-    def _describe(self, operations: list[recorder_entries.Operation]) -> tuple[Collective, ...]:
+    def _describe(self, operations: list[Operation]) -> tuple[Collective, ...]:
         """Returns the operations in order of issue. Only those that a report may show keep their stacks."""
         operations = sorted(operations, key=attrgetter("issued_ns"))
         oldest = {(op.group, op.is_transfer): op for op in reversed(operations) if not op.done}
@@ -159,21 +206,21 @@ def _is_recording() -> bool:
     return os.environ.get("TORCH_FR_BUFFER_SIZE", os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")) != "0"
 
 
-def _entries(backend: str) -> list[recorder_entries.Entry]:
+def _entries(backend: str) -> list[Entry]:
     # Naming C++ frames takes seconds.
     if not any(os.environ.get(name, "0") != "0" for name in ("TORCH_FR_CPP_STACK", "TORCH_NCCL_TRACE_CPP_STACK")):
         with _without_importing_inductor():
-            if dump := _dump(backend, entries=True, stacks=True):
+            if dump := _dump(backend, entries=True, with_stacks=True):
                 return list(dump.get("entries", []))
     return list(_dump(backend, entries=True).get("entries", []))
 
 
-def _dump(backend: str, entries: bool = False, stacks: bool = False) -> dict[str, Any]:
+def _dump(backend: str, entries: bool = False, with_stacks: bool = False) -> dict[str, Any]:
     dump = getattr(sys.modules.get("torch._C._distributed_c10d"), _DUMPS[backend], None)
     if dump is None:
         return {}
     try:
-        return dict(pickle.loads(dump(entries, stacks, False)))
+        return dict(pickle.loads(dump(entries, with_stacks, False)))
     except (RuntimeError, TypeError, AttributeError):
         return {}
 
@@ -198,7 +245,44 @@ def _without_importing_inductor() -> Iterator[None]:
         namespace["__getattr__"] = lazy_import
 
 
-def _sample(collectives: list[recorder_entries.Operation], whole_ring: bool) -> list[recorder_entries.Operation]:
+def _operations(group: GroupId, entries: Sequence[Entry], complete: bool) -> list[Operation]:
+    """Returns one group's operations in order of issue. `complete` says that no entry has fallen out of the ring.
+
+    NCCL records each part of a coalesced block, and retires only the entry that ends it. The first part stands for
+    a block of collectives, since it is the one that every rank has as soon as it has any.
+    """
+    blocks = [list(block) for _, block in groupby(entries, _numbers)]
+    if blocks and not complete and len(blocks[0]) > 1:
+        del blocks[0]  # Its first part may have fallen out.
+    ended = [_numbers(block[-1]) for block in blocks if _ends_block(block[-1]) and _retired(block[-1])]
+    last_collective = max((collective for collective, _ in ended), default=0)
+    ended_transfers = {transfer for _, transfer in ended}
+
+    found = []
+    for block in blocks:
+        parts = [entry for entry in block if not _ends_block(entry)]
+        collective, transfer = _numbers(block[0])
+        # A block that mixes both kinds changes its numbers halfway, so an end is matched by one number alone.
+        if parts and parts[0]["is_p2p"]:
+            found += [Operation(group, part, _retired(block[-1]) or transfer in ended_transfers) for part in parts]
+        elif parts:
+            found.append(Operation(group, parts[0], _retired(block[-1]) or collective <= last_collective))
+    return found
+
+
+def _numbers(entry: Entry) -> tuple[int, int]:
+    return entry["collective_seq_id"], entry.get("p2p_seq_id", 0)
+
+
+def _ends_block(entry: Entry) -> bool:
+    return not entry["input_sizes"] and bool(_END_OF_BLOCK.fullmatch(entry["profiling_name"]))
+
+
+def _retired(entry: Entry) -> bool:
+    return bool(entry["retired"]) or entry["state"] == "completed"
+
+
+def _sample(collectives: list[Operation], whole_ring: bool) -> list[Operation]:
     if whole_ring:
         return collectives
     return [operation for operation in collectives[:-_KEPT] if not operation.done][:_KEPT] + collectives[-_KEPT:]

@@ -1,32 +1,50 @@
 """Follows a rank's main thread from one look to the next: whether it stays in one place, and what it waits for."""
 
+import os
+import socket
+import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import wraps
 from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from swift.ray import timeouts
+from swift.ray.lockstep.observe import references
 from swift.ray.lockstep.observe.awaited import Search
-from swift.ray.lockstep.observe.forks import Forks
-from swift.ray.lockstep.observe.sockets import Traffic
 from swift.ray.lockstep.snapshot import Awaited, Frame
 
 _BUSY = 0.5  # A thread that uses this share of a core is waiting for nobody.
-_SEARCH_SHARE = 0.01  # The share of a rank's time that searches may take.
+_SEARCH_SHARE = 0.01  # Searches may take this share of a rank's time.
+_BYTE_COUNTS = slice(120, 136)  # These count the bytes acknowledged and received in Linux's `struct tcp_info`.
 
 
 class MainThread:
     def __init__(self, thread: threading.Thread) -> None:
         self.awaited = Awaited()
         self.transfers = 0  # This grows while a connection that it waits for carries bytes.
-        self._thread, self._traffic, self._forks = thread, Traffic(), Forks()
+        self._thread = thread
+        self._connections: WeakKeyDictionary[socket.socket, tuple[threading.Thread, bytes]] = WeakKeyDictionary()
+        self._given_pipes: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()  # The keys are forks' `Popen`s.
         self._stack: tuple[Frame, ...] = ()
         self._arrived = self._searched = self._next_search = 0.0
         self._cpu: dict[threading.Thread, float | None] = {}
 
     def start(self) -> None:
-        self._traffic.watch()
-        self._forks.watch()
+        """Only connections that Python opens are watched, as Ray, the store and NCCL use theirs even in a stuck job."""
+        connect = socket.socket.connect
+
+        @wraps(connect)
+        def wrapper(connection: socket.socket, address: Any) -> None:
+            self._connections[connection] = threading.current_thread(), b""
+            connect(connection, address)
+
+        if hasattr(socket, "TCP_INFO"):
+            socket.socket.connect = wrapper  # type: ignore[method-assign, assignment]
+        os.register_at_fork(before=self._note_fork)
 
     def seconds_at(self, stack: tuple[Frame, ...], now: float) -> float:
         """Returns how long it has been seen at this stack and at no other."""
@@ -46,27 +64,47 @@ class MainThread:
         if (self._cpu.get(self._thread) or 0.0) - (before.get(self._thread) or 0.0) > _BUSY * seconds:
             self.forget()
         else:
-            self._search({thread: frame for thread in threads if (frame := frames.get(thread.ident or 0))}, before)
+            woke = {thread for thread, cpu in self._cpu.items() if cpu is None or cpu != before.get(thread)}
+            self._search({thread: frame for thread in threads if (frame := frames.get(thread.ident or 0))}, woke)
         self._next_search = now + max(timeouts.SEARCH_INTERVAL, (time.thread_time() - began) / _SEARCH_SHARE)
 
-    def _search(
-        self, frames: Mapping[threading.Thread, FrameType], cpu_before: Mapping[threading.Thread, float | None]
-    ) -> None:
-        search = Search(frames, lambda thread: self._cpu[thread] is None or self._cpu[thread] != cpu_before.get(thread))
+    def _search(self, frames: Mapping[threading.Thread, FrameType], woke: set[threading.Thread]) -> None:
+        search = Search(frames, lambda thread: thread in woke)
         try:
             found = search.awaited_by(self._thread)
             unawaited = frames.keys() - found.threads
             threads = frozenset(thread.native_id or 0 for thread in found.threads)
-            unrelated = self._forks.unrelated_to(found.pipes)
+            forks = [(popen.pid, given) for popen, given in list(self._given_pipes.items()) if hasattr(popen, "pid")]
+            unrelated = frozenset(pid for pid, given in forks if found.pipes and found.pipes.isdisjoint(given))
             self.awaited = Awaited(threads, frozenset(found.processes), frozenset(found.pipes), found.anyone, unrelated)
             if any(
                 connection in found.sockets
                 or (opener in found.threads and not any(search.can_reach(other, connection) for other in unawaited))
-                for connection, opener in self._traffic.flowing()
+                for connection, opener in self._flowing()
             ):
                 self.transfers += 1
         except Exception:  # Reading the user's objects, which change meanwhile, must never end the probe.
             self.awaited = Awaited(anyone=True)
+
+    def _flowing(self) -> list[tuple[socket.socket, threading.Thread]]:
+        """Returns the connections that have carried bytes since the last call, with the threads that opened them."""
+        found = []  # The kernel leaves sockets out of a process's I/O counters, so each one is asked.
+        for connection in filter(None, (reference() for reference in self._connections.keyrefs())):
+            with suppress(OSError):  # It is closed, or is not TCP.
+                counts = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTE_COUNTS.stop)[_BYTE_COUNTS]
+                opener, before = self._connections[connection]
+                self._connections[connection] = opener, counts
+                if before not in (b"", counts):
+                    found.append((connection, opener))
+        return found
+
+    def _note_fork(self) -> None:
+        """Remembers which pipes a forked process was given. It inherits all the others too, but cannot use them."""
+        with suppress(Exception):  # Reading the user's objects must never spoil a fork.
+            if (frame := sys._getframe(1)).f_code.co_name == "_launch":
+                popen, process = frame.f_locals["self"], frame.f_locals["process_obj"]
+                reached, _ = references.walk([process], 2 * references.DEPTH, process)
+                self._given_pipes[popen] = references.pipes_among(reached.values())
 
 
 def _cpu_time(thread: threading.Thread) -> float | None:

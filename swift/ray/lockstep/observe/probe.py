@@ -14,7 +14,7 @@ from typing import Any
 
 from swift.ray import timeouts
 from swift.ray.lockstep import stacks
-from swift.ray.lockstep.observe import async_waits, bytecode, exception_escape
+from swift.ray.lockstep.observe import bytecode, exception_escape
 from swift.ray.lockstep.observe.flight_recorder import Counters, Recorder
 from swift.ray.lockstep.observe.main_thread import MainThread
 from swift.ray.lockstep.observe.rank_mailbox import HEARTBEAT, RankMailbox
@@ -175,7 +175,7 @@ class RankProbe:
             self._tracker.search(others, frames, now)
         else:
             self._tracker.forget()
-        is_elsewhere = frame is None or not on_same_line or stacks.idling(stack) or async_waits.sleeps(frame)
+        is_elsewhere = frame is None or not on_same_line or stacks.idling(stack) or bytecode.sleeps(frame)
         return Snapshot(
             serial=self._last.serial,
             turn=self._turn,
@@ -230,7 +230,7 @@ class RankProbe:
         if frame is None:
             return None
         may_be_on_handle = counters.issued and not stacks.idling(stack)
-        on_handle = may_be_on_handle and (async_waits.on_handle(frame) or (unfinished and async_waits.spins(frame)))
+        on_handle = may_be_on_handle and (bytecode.on_handle(frame) or (unfinished and bytecode.spins(frame)))
         return stacks.waiting_in(stack) or ("handle" if on_handle else None)
 
     def _is_side_thread(self, thread: threading.Thread) -> bool:
