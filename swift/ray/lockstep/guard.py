@@ -17,7 +17,7 @@ class Guard:
         self._ranks = [RankState(rank, host, pid) for rank, (host, pid) in enumerate(processes)]
         self._deadlines = deadlines
         self._gone: set[int] = set()
-        self._transfers: dict[int, int] = {}  # This holds each rank's count at its last activity.
+        self._transfers: dict[int, int] = {}  # This holds each rank's `transfers` at its last activity.
         self.turn = -1
         self.begin("", 0, False, 0.0)
 
@@ -37,9 +37,8 @@ class Guard:
             snapshot = replace(state.snapshot, issued=dict.fromkeys(state.snapshot.issued, 0))
             if rank < called:
                 snapshot = replace(snapshot, turn=self.turn, step=step, note="", entries=None)
-            self._ranks[rank] = replace(
-                state, snapshot=snapshot, finished=rank >= called, working=False, frozen=None, moved=now
-            )
+            idle = rank >= called
+            self._ranks[rank] = replace(state, snapshot=snapshot, finished=idle, working=False, frozen=None, moved=now)
 
     @property
     def ranks(self) -> tuple[RankState, ...]:
@@ -60,9 +59,7 @@ class Guard:
         if snapshot.serial < state.snapshot.serial:
             # The probe has written a newer one meanwhile, but only this one counts from the step's start.
             snapshot = replace(state.snapshot, issued=snapshot.issued)
-        self._ranks[rank] = replace(
-            state, snapshot=snapshot, finished=snapshot.raised is None, working=False, moved=now
-        )
+        self._ranks[rank] = replace(state, snapshot=snapshot, finished=not snapshot.raised, working=False, moved=now)
         self._move(now)
         if snapshot.raised:
             self._note_failure(now)
@@ -108,7 +105,7 @@ class Guard:
             moves_bytes, computes = _work_of(activity, snapshot, reading, reading.rank in self._depended_on)
             if working := moves_bytes or computes:
                 self._worked = self._worked_at[reading.rank] = now
-            # That is all that can be seen of a job with no collectives. A loop that sleeps and prints is not enough.
+            # A job with no collectives shows progress only by its I/O. A loop that sleeps and prints is not enough.
             moved |= moves_bytes and (computes or activity.streaming) and not self._somebody_waits
         if moved:
             self._move(now)
@@ -124,7 +121,7 @@ class Guard:
         )
 
     def discount_pause(self, seconds: float, now: float) -> None:
-        """Takes a time without polling, as when the controller was suspended, off the clocks."""
+        """Subtracts from the clocks a time in which nothing was polled, as when the controller was suspended."""
         self._moved, self._worked = min(now, self._moved + seconds), min(now, self._worked + seconds)
 
     def counts_in_doubt(self) -> bool:
@@ -132,7 +129,7 @@ class Guard:
         issued: dict[GroupId, int] = {}
         seen: dict[GroupId, int] = {}
         for state in self._ranks:
-            if "gloo" in state.snapshot.unfinished:  # NCCL's counters are exact, and it completes late.
+            if "gloo" in state.snapshot.unfinished:  # NCCL needs no such check, as its counters are exact.
                 return True
             for group, count in state.snapshot.issued.items():
                 seen[group] = seen.get(group, 0) + 1
@@ -167,15 +164,12 @@ class Guard:
         return failure_report.warning(replace(view, ranks=ranks), self._deadlines)
 
     def view(self, now: float) -> GroupView:
+        ranks = self.ranks
         since_failure = 0.0 if self._failed_at is None else now - self._failed_at
         # Python takes long to shut down on a crowded machine. That counts as work only once nobody waits for it.
-        if all(state.finished for state in self._ranks) and any(
-            state.working and state.snapshot.ended for state in self._ranks
-        ):
+        if all(state.finished for state in ranks) and any(state.working and state.snapshot.ended for state in ranks):
             self._worked = now
-        return GroupView(
-            self._step, tuple(self._ranks), self._alone, now - self._moved, now - self._worked, since_failure
-        )
+        return GroupView(self._step, ranks, self._alone, now - self._moved, now - self._worked, since_failure)
 
     def _slow_rank_warning(self, view: GroupView, now: float) -> str | None:
         """Returns a warning for ranks that report progress, which resets the other clocks, while others wait."""

@@ -25,7 +25,7 @@ class Frame(NamedTuple):
 
 
 class Helper(NamedTuple):
-    """A rank's side thread or child process, where that tells more than the main thread."""
+    """A rank's side thread or child process. Reports show it when its stack says more than the main thread's."""
 
     name: str
     note: str
@@ -42,7 +42,7 @@ class Collective:
     sizes: tuple[tuple[int, ...], ...] = ()
     dtypes: tuple[str, ...] = ()
     done: bool = False
-    peer: int | None = None  # A send or a receive has this other rank.
+    peer: int | None = None  # This is the other rank of a send or a receive.
     stack: tuple[Frame, ...] = ()  # It was issued here. Only operations that a report may show have a stack.
     overdue: bool = False  # Torch's timeout for it has run out.
 
@@ -183,7 +183,7 @@ class GroupView:
     ranks: tuple[RankState, ...]
     alone: bool = False  # The step has execute='first'.
     since_move: float = 0.0  # A collective, moved bytes or reported progress resets this.
-    since_work: float = 0.0  # Those reset this too, and so does computing.
+    since_work: float = 0.0  # Computing resets this, as does all that resets `since_move`.
     since_failure: float = 0.0  # This starts at the first error or death.
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Where a rank is: stacks from frames, from a crash's log, and from outside the process."""
+"""Finds where a rank is, from its frames, from a crash's log, or from outside the process."""
 
 import gc
 import json

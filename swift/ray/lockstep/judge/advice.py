@@ -1,4 +1,4 @@
-"""What to try, for each verdict."""
+"""Says what to try after each kind of verdict."""
 
 from swift.ray.lockstep.snapshot import GroupView, Kind
 

@@ -1,4 +1,4 @@
-"""Comparing ranks: who issued what, who agrees, and who is waited for."""
+"""Compares the ranks, to find who issued what, who agrees, and who is waited for."""
 
 import math
 from collections import defaultdict
@@ -10,12 +10,8 @@ from swift.ray.lockstep.wording import place
 # In all other operations, such as all_to_all, scatter and NCCL's all_gather, sizes may differ by rank.
 _SAME_SIZE = {"all_reduce", "allreduce_coalesced", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base"}
 _UNRECORDED = ("send", "recv", "rendezvous")
-_WIDTHS = {
-    **dict.fromkeys(("Half", "BFloat16", "Short"), 2),
-    **dict.fromkeys(("Float", "Int"), 4),
-    **dict.fromkeys(("Double", "Long", "ComplexFloat"), 8),
-    "ComplexDouble": 16,
-}
+_WIDTHS = {"Half": 2, "BFloat16": 2, "Short": 2, "Float": 4, "Int": 4, "Double": 8, "Long": 8}
+_WIDTHS |= {"ComplexFloat": 8, "ComplexDouble": 16}
 
 
 def holding_up(view: GroupView) -> list[int]:
@@ -29,7 +25,7 @@ def holding_up(view: GroupView) -> list[int]:
     if elsewhere and len(elsewhere) < len(view.ranks):
         return [state.rank for state in elsewhere]
     sides = take_sides({state.rank: (state.snapshot.blocked, _position(state)) for state in running})
-    return minority(sides) or (sorted(rank for side in sides for rank in side) if len(sides) > 1 else [])
+    return list(blamed(sides)) if len(sides) > 1 else []
 
 
 def awaited(view: GroupView) -> list[int]:
@@ -37,9 +33,8 @@ def awaited(view: GroupView) -> list[int]:
     stuck: dict[GroupId, int] = {}
     for op in (op for state in view.ranks if (op := state.collective)):
         stuck[op.group] = max(op.seq, stuck.get(op.group, 0))
-    late = {
-        peer for state in view.ranks for op in state.transfers if (peer := missing_peer(view, state, op)) is not None
-    }
+    peers = (missing_peer(view, state, op) for state in view.ranks for op in state.transfers)
+    late = {peer for peer in peers if peer is not None}
     for group, seq in stuck.items():
         for rank in members_of(view, group):
             inside = view.ranks[rank].snapshot
@@ -59,13 +54,10 @@ def missing_peer(view: GroupView, state: RankState, transfer: Collective) -> int
 
 def depended_on(view: GroupView) -> Container[int]:
     """Returns the ranks that some rank waits for. That may be any, if one waits with no recorder entry."""
-    if any(state.snapshot.waiting in _UNRECORDED or _on_unknown_handle(state) for state in view.ranks):
+    waiting = (state.snapshot for state in view.ranks if state.snapshot.waiting)
+    if any(snapshot.waiting in _UNRECORDED or not snapshot.unfinished for snapshot in waiting):
         return range(len(view.ranks))
     return set(awaited(view))
-
-
-def _on_unknown_handle(state: RankState) -> bool:
-    return state.snapshot.waiting is not None and not state.snapshot.unfinished
 
 
 def disagreements(view: GroupView) -> dict[tuple[GroupId, int], dict[int, Collective]]:
@@ -135,9 +127,8 @@ def take_sides(values: Mapping[int, Hashable]) -> list[list[int]]:
     return sorted(sides.values(), key=len, reverse=True)
 
 
-def minority(sides: list[list[int]]) -> list[int]:
-    """Returns all ranks but the largest side, or none when no side is the largest."""
+def blamed(sides: list[list[int]]) -> tuple[int, ...]:
+    """Returns all ranks but those of the largest side, or all ranks unless one side outnumbers each other one."""
     ordered = sorted(sides, key=len, reverse=True)
-    if len(ordered) < 2 or len(ordered[0]) == len(ordered[1]):
-        return []
-    return sorted(rank for side in ordered[1:] for rank in side)
+    has_majority = len(ordered) > 1 and len(ordered[0]) > len(ordered[1])
+    return tuple(sorted(rank for side in (ordered[1:] if has_majority else ordered) for rank in side))

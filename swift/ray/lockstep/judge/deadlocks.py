@@ -33,22 +33,18 @@ def find(view: GroupView) -> Diagnosis | None:
         f"-> waiting for {name_ranks(waiters[awaits[key]])}"
         for key in cycle
     ]
-    sides = [waiters[key] for key in cycle]
-    suspects = compare.minority(sides) or sorted(rank for side in sides for rank in side)
+    suspects = compare.blamed([waiters[key] for key in cycle])
     has_transfer = any(rank is not None for _, _, rank in cycle)
     where = "with a send or a receive" if has_transfer else "in different process groups"
     summary = f"The ranks wait for each other {where}, in {view.step}."
     advice = "Let one rank of each pair send first, or use batch_isend_irecv." if has_transfer else ""
-    return Diagnosis("deadlock", summary, tuple(suspects), view.ranks, tuple(evidence), advice=advice)
+    return Diagnosis("deadlock", summary, suspects, view.ranks, tuple(evidence), advice=advice)
 
 
 def _blocked_in(view: GroupView) -> dict[int, Collective]:
-    blocked = {
-        state.rank: state.recent[-1]
-        for state in view.ranks
-        if state.snapshot.waiting == "collective" and state.recent and not state.recent[-1].done
-    }
-    # Which operation a handle, DDP's backward pass or a GPU waits for is unknown. That is moot once no rank is free.
+    in_call = [state for state in view.ranks if state.snapshot.waiting == "collective" and state.recent]
+    blocked = {state.rank: state.recent[-1] for state in in_call if not state.recent[-1].done}
+    # A handle, DDP's backward pass or a GPU may wait for any operation, so they count only once all ranks are blocked.
     if all(state.finished or state.snapshot.blocked or _in_backward(state) for state in view.ranks):
         for state in view.ranks:
             op = None if state.finished else state.operation
@@ -70,12 +66,9 @@ def _held_up_by(view: GroupView, waiter: int, blocked: Mapping[int, Collective])
             continue
         if entries.lacks(op.group, op.seq):
             return rank
-        is_behind_another = (
-            op.group.backend == blocked[rank].group.backend == "nccl" and blocked[rank].group != op.group
-        )
-        if is_behind_another and any(
-            (own.group, own.seq, own.done) == (op.group, op.seq, False) for own in entries.recent
-        ):
+        current = blocked[rank].group
+        is_behind_another = op.group.backend == current.backend == "nccl" and current != op.group
+        if is_behind_another and (op.group, op.seq) in {(own.group, own.seq) for own in entries.recent if not own.done}:
             return rank
     return None
 

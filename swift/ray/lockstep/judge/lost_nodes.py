@@ -1,4 +1,4 @@
-"""Verdicts on whole nodes. A node that is down or cut off shows only in its monitor's silence."""
+"""Gives verdicts on whole nodes. A node that is down or cut off shows only in its monitor's silence."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,13 +31,9 @@ def blame_nodes(
             return _verdict("stall", silent, what, view)
         return found
     is_secondary = found.cause is not None and found.cause.secondary
-    gone = [
-        node
-        for node in nodes
-        if node.lost or node.silent_for >= 0.8 * timeouts.FIND_CAUSE
-        if is_secondary or (found.kind == "rank_died" and {*node.ranks} & {*found.suspects})
-    ]
-    if gone:
+    dead = set(found.suspects if found.kind == "rank_died" else ())
+    silent = [node for node in nodes if node.lost or node.silent_for >= 0.8 * timeouts.FIND_CAUSE]
+    if gone := [node for node in silent if is_secondary or dead & {*node.ranks}]:
         return _verdict("rank_died", gone, f"went away in {view.step}.", view)
     # Ray may lose a rank before it loses the rest of that node.
     unconfirmed = {rank for rank in found.suspects if (death := view.ranks[rank].death) and death.unconfirmed}

@@ -1,4 +1,4 @@
-"""Verdicts for a cause that left no trace of its own, and shows only in the ranks that waited for it."""
+"""Gives verdicts for a cause that left no trace of its own, and shows only in the ranks that waited for it."""
 
 from swift.ray import timeouts
 from swift.ray.lockstep.judge import compare

@@ -21,14 +21,8 @@ def judge(view: GroupView, deadlines: GuardTimeouts) -> Diagnosis | None:
         return _failure(view)
     if failing := _unwinding(view, [state.rank for state in view.ranks if _is_stuck_in_cleanup(state)]):
         return failing
-    found = (
-        _out_of_step(view)
-        or _unmatched_wait(view)
-        or secondary_failures.waiting_for_exited(view)
-        or deadlocks.find(view)
-        or secondary_failures.timed_out(view)
-        or _stall(view, deadlines)
-    )
+    found = _out_of_step(view) or _unmatched_wait(view) or secondary_failures.waiting_for_exited(view)
+    found = found or deadlocks.find(view) or secondary_failures.timed_out(view) or _stall(view, deadlines)
     return found and (_unwinding(view, found.suspects) or found)
 
 
@@ -37,7 +31,7 @@ def _out_of_step(view: GroupView) -> Diagnosis | None:
 
 
 def _is_stuck_in_cleanup(state: RankState) -> bool:
-    """Clean-up that is at work, such as a last checkpoint, is left to finish."""
+    """A clean-up that still does work, such as saving a last checkpoint, is left to finish."""
     return state.snapshot.handling is not None and state.snapshot.handling.fatal and not state.working
 
 
@@ -92,10 +86,8 @@ def _collective_alone(view: GroupView) -> Diagnosis | None:
     entries = view.ranks[0].snapshot.entries
     if not view.alone or entries is None or entries.in_step is None:
         return None
-    summary = (
-        f"Rank 0 issued a collective, {describe(entries.in_step)}, in {view.step}, "
-        "which has execute='first' and so runs on no other rank."
-    )
+    summary = f"Rank 0 issued a collective, {describe(entries.in_step)}, in {view.step}, "
+    summary += "which has execute='first' and so runs on no other rank."
     return Diagnosis("absent_rank", summary, (0,), view.ranks)
 
 
@@ -105,11 +97,8 @@ def _mismatch(view: GroupView) -> Diagnosis | None:
         sides = compare.take_sides({rank: compare.signature(op) for rank, op in by_rank.items()})
         # Who is in the minority is known only when all have arrived, so stragglers get a moment.
         arrived = len(by_rank) >= len(compare.members_of(view, group))
-        if (
-            arrived
-            or all(state.finished for state in view.ranks)
-            or max(view.since_move, view.since_failure) >= timeouts.FIND_CAUSE
-        ):
+        is_overdue = max(view.since_move, view.since_failure) >= timeouts.FIND_CAUSE
+        if arrived or is_overdue or all(state.finished for state in view.ranks):
             evidence = [f"{name_ranks(side)}: {describe(by_rank[side[0]])}" for side in sides]
             return _mismatch_of(view, f"collective {seq} of {group_name(group)}", sides, evidence)
     return None
@@ -135,9 +124,8 @@ def _aborted(view: GroupView) -> Diagnosis:
 
 
 def _mismatch_of(view: GroupView, where: str, sides: list[list[int]], evidence: list[str]) -> Diagnosis:
-    suspects = compare.minority(sides) or sorted(rank for side in sides for rank in side)
     summary = f"The ranks disagree on the operation, size or dtype of {where}, in {view.step}."
-    return Diagnosis("mismatch", summary, tuple(suspects), view.ranks, tuple(evidence))
+    return Diagnosis("mismatch", summary, compare.blamed(sides), view.ranks, tuple(evidence))
 
 
 def _absent(view: GroupView) -> Diagnosis | None:
@@ -166,13 +154,9 @@ def _absent(view: GroupView) -> Diagnosis | None:
         fewest = max(known.get(rank, 0) for rank in absent)
         ahead = [rank for rank, count in known.items() if count > fewest]
         extra = next((op for op in view.ranks[ahead[0]].recent if op.group == group and op.seq > fewest), None)
-        summary = (
-            f"{name_ranks(absent).capitalize()} finished {view.step} without joining "
-            f"{describe(extra) if extra else 'a collective'}, which {name_ranks(ahead)} issued."
-        )
-        evidence = (
-            f"Collectives in {group_name(group)}: {most} on {name_ranks(ahead)}, {fewest} on {name_ranks(absent)}."
-        )
+        absentees, issuers, what = name_ranks(absent), name_ranks(ahead), describe(extra) if extra else "a collective"
+        summary = f"{absentees.capitalize()} finished {view.step} without joining {what}, which {issuers} issued."
+        evidence = f"Collectives in {group_name(group)}: {most} on {issuers}, {fewest} on {absentees}."
         suspects = ahead if len(ahead) < len(absent) else absent
         return Diagnosis("absent_rank", summary, tuple(suspects), view.ranks, (evidence,))
     return None
@@ -222,8 +206,7 @@ def _stall(view: GroupView, deadlines: GuardTimeouts) -> Diagnosis | None:
         summary = f"There was work in {view.step}, but no progress, for {view.since_move:.0f} s (--ddp_timeout)."
     else:
         return None
-    suspects = compare.holding_up(view)
-    if suspects:
+    if suspects := compare.holding_up(view):
         summary += f" It is held up by {name_ranks(suspects)}."
     else:
         summary += " All ranks agree on where they are, so none is to blame."

@@ -14,6 +14,7 @@ import traceback
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from types import FrameType, FunctionType, MethodType
 from typing import Any
 
@@ -44,9 +45,9 @@ class Search:
 
     def __init__(self, frames: Mapping[threading.Thread, FrameType], woke: Callable[[threading.Thread], bool]) -> None:
         """`woke` tells whether a thread has run since the last search, as one that polls has."""
-        self._frames, self._woke = frames, woke
-        self._reaches: dict[threading.Thread, _Reach] = {}
-        self._waits: dict[threading.Thread, _Wait] = {}
+        self._frames = frames
+        self._wait = cache(lambda thread: _read_wait(frames[thread], woke(thread)))
+        self._reach = cache(lambda thread: _read_reach(thread, frames[thread]))
 
     def awaited_by(self, main: threading.Thread) -> Findings:
         total, waiters = Findings(threads={main}), [main]
@@ -83,27 +84,17 @@ class Search:
             found.anyone = wait.on_anyone or unsure
         return found
 
-    def _wait(self, thread: threading.Thread) -> "_Wait":
-        if thread not in self._waits:
-            self._waits[thread] = _read_wait(self._frames[thread], self._woke(thread))
-        return self._waits[thread]
-
-    def _reach(self, thread: threading.Thread) -> "_Reach":
-        if thread not in self._reaches:
-            self._reaches[thread] = _read_reach(thread, self._frames[thread])
-        return self._reaches[thread]
-
 
 @dataclass
 class _Wait:
     subjects: list[object] = field(default_factory=list)
     owners: list[object] = field(default_factory=list)  # These may hold a handle, as a pool holds its workers.
-    blocked_on: set[int] = field(default_factory=set)  # It is inside the objects with these ids.
+    blocked_on: set[int] = field(default_factory=set)  # The thread is inside methods of the objects with these ids.
     for_child: bool = False
     joins: bool = False
     at_exit: bool = False
-    on_threads: bool = False  # Only another thread can end it.
-    on_anyone: bool = False  # Any thread or process may end it, with no object in common.
+    on_threads: bool = False  # Only another thread can end the wait.
+    on_anyone: bool = False  # Any thread or process may end the wait, with no object in common.
 
 
 @dataclass(frozen=True)
@@ -169,22 +160,18 @@ def _add_library_call(wait: _Wait, frame: FrameType, owner: object) -> None:
 def _read_reach(thread: threading.Thread, innermost: FrameType) -> _Reach:
     """Returns what a thread's code names, and what can be reached from there."""
     frames = [frame for frame, _ in traceback.walk_stack(innermost) if frame.f_code.co_filename != threading.__file__]
-    roots = [
-        path[-1]
-        for frame in frames
-        for path in bytecode.paths(
-            bytecode.instructions(frame.f_code), ChainMap(bytecode.local_variables(frame), frame.f_globals)
-        )
-    ]
+    roots: list[object] = []
+    for frame in frames:
+        scope = ChainMap(bytecode.local_variables(frame), frame.f_globals)
+        roots += (path[-1] for path in bytecode.paths(bytecode.instructions(frame.f_code), scope))
     objects, is_whole = references.walk(roots, references.DEPTH, through=thread)
     # A library's functions are not followed, so its thread may reach more.
     return _Reach(objects, is_whole and bool(frames) and not stacks.is_library(frames[-1].f_code.co_filename))
 
 
 def _handles_in(subjects: list[object]) -> Findings:
-    found = Findings()
     held: Iterable[Any] = references.walk(subjects, _HANDLE_DEPTH)[0].values()
-    found.pipes = references.pipes_among(held)
+    found = Findings(pipes=references.pipes_among(held))
     for one in held:
         if issubclass(type(one), threading.Thread):
             found.threads.add(one)
@@ -193,7 +180,7 @@ def _handles_in(subjects: list[object]) -> Findings:
         elif _is_process(one) and type(pid := getattr(one, "pid", None)) is int:
             found.processes.add(pid)
     if found.processes:
-        found.pipes.clear()  # Every forked child has a copy of a pipe, so a handle says more.
+        found.pipes.clear()  # Every forked child has a copy of a pipe, so a process handle is better evidence.
     return found
 
 

@@ -1,6 +1,6 @@
 """Reads what another thread's frame is in the middle of: its statement, its loop, and the objects that they name.
 
-That shows waits which are calls into C++, and so leave no frame of their own, as one for an asynchronous operation.
+This reveals waits that leave no frame of their own, such as the call into C++ that waits for an asynchronous operation.
 None of the user's code is run, and no source is needed.
 """
 

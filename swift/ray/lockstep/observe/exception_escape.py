@@ -1,4 +1,4 @@
-"""Whether an exception that a thread is handling is bound to end it.
+"""Tells whether an exception that a thread is handling is bound to end it.
 
 A rank that sleeps in `finally` and one that sleeps before a retry look alike from outside. The source tells them
 apart: follow the exception outwards through every frame, and answer yes only if nothing on the way can stop it.
@@ -17,10 +17,10 @@ from swift.ray.lockstep.stacks import is_internal
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _EXITS = {"sys.exit", "exit", "quit", "os._exit", "os.abort"}
+_PARTS = ("body", "handlers", "orelse", "finalbody", "cases")
 _UNKNOWN = object()
 
-Block = tuple[ast.AST, str]
-"""A statement and the part of it, such as a `try` and its "finalbody"."""
+ErrorClass = type[BaseException]
 
 
 def escapes(error: BaseException, innermost: FrameType) -> bool:
@@ -31,7 +31,7 @@ def escapes(error: BaseException, innermost: FrameType) -> bool:
     in_exit = handler > 0 and frames[handler - 1].f_code.co_name == "__exit__"
     if in_exit and _may_return_true(frames[handler - 1].f_code):
         return False
-    kind: type[BaseException] | None = type(error)
+    kind = type(error)
     for frame in frames[handler:]:
         code = frame.f_code
         if is_internal(code.co_filename) or code.co_filename.startswith((contextlib.__file__, "<frozen importlib")):
@@ -40,17 +40,14 @@ def escapes(error: BaseException, innermost: FrameType) -> bool:
         if blocks is None or code.co_name == "__del__" or code.co_flags & inspect.CO_COROUTINE:
             return False
         for node, part in blocks:
-            if (kind := _leaves_as(kind, node, part, frame, frame is frames[handler])) is None:
+            if (leaving := _leaves_as(kind, node, part, frame, frame is frames[handler])) is None:
                 return False
+            kind = leaving
     return True
 
 
-def _leaves_as(
-    kind: type[BaseException] | None, node: ast.AST, part: str, frame: FrameType, handling: bool
-) -> type[BaseException] | None:
+def _leaves_as(kind: ErrorClass, node: ast.AST, part: str, frame: FrameType, handling: bool) -> ErrorClass | None:
     """Returns the class of the exception that leaves a block, or None if it may stop there."""
-    if kind is None:
-        return None
     if isinstance(node, ast.ExceptHandler):
         return _raised_by(node, kind, frame) if handling else kind
     if isinstance(node, ast.With) and part == "body":
@@ -70,7 +67,7 @@ def _leaves_as(
     return kind
 
 
-def _raised_by(clause: ast.ExceptHandler, kind: type[BaseException], frame: FrameType) -> type[BaseException] | None:
+def _raised_by(clause: ast.ExceptHandler, kind: ErrorClass, frame: FrameType) -> ErrorClass | None:
     """Returns what an `except` clause is sure to end in."""
     match clause.body[-1]:
         case _ if _jumps(clause.body):
@@ -102,13 +99,10 @@ def _may_swallow(manager: ast.expr, frame: FrameType) -> bool:
 
 
 def _may_return_true(code: CodeType) -> bool:
-    definition = _definition(code)
-    return definition is None or any(
-        isinstance(node, ast.Return)
-        and node.value
-        and not (isinstance(node.value, ast.Constant) and not node.value.value)
-        for node in _walk(definition.body)
-    )
+    if (definition := _definition(code)) is None:
+        return True
+    returned = [node.value for node in _walk(definition.body) if isinstance(node, ast.Return) and node.value]
+    return any(not isinstance(value, ast.Constant) or value.value for value in returned)
 
 
 def _value(expression: ast.expr, frame: FrameType) -> object:
@@ -139,23 +133,16 @@ def _walk(statements: Sequence[ast.AST]) -> Iterator[ast.AST]:
     return (node for statement in statements for node in ast.walk(statement))
 
 
-def _blocks_around(file: str, line: int) -> list[Block] | None:
-    """Returns the blocks of one function that hold a line, innermost first, or None without the source."""
+def _blocks_around(file: str, line: int) -> list[tuple[ast.AST, str]] | None:
+    """Returns a function's blocks around a line, innermost first, as (`try`, "finalbody"), or None without source."""
     node: ast.AST | None = _parse(file)
     if node is None:
         return None
-    blocks: list[Block] = []
-    while found := next(
-        (
-            (part, child)
-            for part in ("body", "handlers", "orelse", "finalbody", "cases")
-            for child in getattr(node, part, ())
-            if _holds(child, line)
-        ),
-        None,
-    ):
-        blocks = [] if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else [(node, found[0]), *blocks]
-        node = found[1]
+    blocks: list[tuple[ast.AST, str]] = []
+    while found := [(part, child) for part in _PARTS for child in getattr(node, part, ()) if _holds(child, line)]:
+        part, child = found[0]
+        blocks = [] if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else [(node, part), *blocks]
+        node = child
     return blocks
 
 
@@ -166,12 +153,9 @@ def _holds(node: ast.stmt | ast.ExceptHandler | ast.match_case, line: int) -> bo
 
 
 def _definition(code: CodeType) -> ast.FunctionDef | None:
-    tree = _parse(code.co_filename)
+    tree, line = _parse(code.co_filename), code.co_firstlineno
     for node in ast.walk(tree) if tree else ():
-        if isinstance(node, ast.FunctionDef) and code.co_firstlineno in (
-            node.lineno,
-            *(d.lineno for d in node.decorator_list),
-        ):
+        if isinstance(node, ast.FunctionDef) and line in (node.lineno, *(one.lineno for one in node.decorator_list)):
             return node
     return None
 

@@ -35,7 +35,7 @@ _UNEVEN = {"_broadcast_oop": "uneven all_gather", "_reduce_oop": "uneven reduce_
 
 @dataclass(frozen=True)
 class Counters:
-    """These are cheap to read, at about 0.2 ms."""
+    """The recorder's counters are cheap to read, at about 0.2 ms."""
 
     issued: dict[GroupId, int]
     moves: int
@@ -59,14 +59,14 @@ class Operation:
         return int(self.entry["time_created_ns"])
 
     def describe(self, ranks: Sequence[int], with_stack: bool, now_ns: int | None) -> Collective:
-        """`ranks` are the group's, in its own order. Without `now_ns` the operation is never overdue."""
+        """`ranks` are the group's, in its own order. Only NCCL's operations get overdue, and only with `now_ns`."""
         entry = self.entry
         name = entry["profiling_name"].partition(":")[2]
         peer = None
         if self.is_transfer and (found := _PEER.search(name)):
             peer = ranks[int(found[1])] if int(found[1]) < len(ranks) else int(found[1])
         places = ((frame["filename"], frame["line"], frame["name"]) for frame in entry.get("frames", ()))
-        timeout_ns = entry.get("timeout_ms", 0) * 10**6
+        timeout_ns = entry.get("timeout_ms", 0) * 10**6 if self.group.backend == "nccl" else 0
         return Collective(
             group=self.group,
             seq=entry["p2p_seq_id" if self.is_transfer else "collective_seq_id"],
@@ -114,7 +114,7 @@ class Recorder:
         return Counters(issued, moves, frozenset(unfinished))
 
     def entries(self, step_began_ns: int, whole_ring: bool = False) -> Entries:
-        """This takes tens of milliseconds once the ring is full."""
+        """Returns a digest of the entries, which takes tens of milliseconds once the ring is full."""
         # The numbers are read first, so that a collective issued in between cannot look unrecorded.
         numbers = self._sequence_numbers()
         by_group: defaultdict[GroupId, list[Entry]] = defaultdict(list)
@@ -137,7 +137,8 @@ class Recorder:
             # Groups built by hand, and all under TORCH_DISTRIBUTED_DEBUG=DETAIL, have no name to be matched by.
             if group.name:
                 collectives = [operation for operation in operations if not operation.is_transfer]
-                kept += _sample(collectives, whole_ring)
+                oldest = [operation for operation in collectives[:-_KEPT] if not operation.done][:_KEPT]
+                kept += collectives if whole_ring else oldest + collectives[-_KEPT:]
                 kept += [operation for operation in operations if operation.is_transfer and not operation.done][:_KEPT]
                 firsts += [operation for operation in collectives if operation.issued_ns >= step_began_ns][:1]
                 if count := entries[-1]["collective_seq_id"]:
@@ -170,13 +171,8 @@ class Recorder:
         shown = {*map(id, oldest.values()), *map(id, operations[-1:])}
         # gloo raises at its timeout. NCCL's watchdog sleeps for a minute before it ends the process.
         watched = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0"
-        now = time.time_ns()
-        return tuple(
-            op.describe(
-                self._ranks.get(op.group, ()), id(op) in shown, now if watched and op.group.backend == "nccl" else None
-            )
-            for op in operations
-        )
+        now = time.time_ns() if watched else None
+        return tuple(op.describe(self._ranks.get(op.group, ()), id(op) in shown, now) for op in operations)
 
     def _sequence_numbers(self) -> dict[GroupId, int]:
         world, numbers, now = _world(), {}, time.time_ns()
@@ -216,10 +212,8 @@ def _entries(backend: str) -> list[Entry]:
 
 
 def _dump(backend: str, entries: bool = False, with_stacks: bool = False) -> dict[str, Any]:
-    dump = getattr(sys.modules.get("torch._C._distributed_c10d"), _DUMPS[backend], None)
-    if dump is None:
-        return {}
     try:
+        dump = getattr(sys.modules.get("torch._C._distributed_c10d"), _DUMPS[backend])
         return dict(pickle.loads(dump(entries, with_stacks, False)))
     except (RuntimeError, TypeError, AttributeError):
         return {}
@@ -280,12 +274,6 @@ def _ends_block(entry: Entry) -> bool:
 
 def _retired(entry: Entry) -> bool:
     return bool(entry["retired"]) or entry["state"] == "completed"
-
-
-def _sample(collectives: list[Operation], whole_ring: bool) -> list[Operation]:
-    if whole_ring:
-        return collectives
-    return [operation for operation in collectives[:-_KEPT] if not operation.done][:_KEPT] + collectives[-_KEPT:]
 
 
 def _compact(ranks: list[int]) -> tuple[int, ...] | range:

@@ -63,11 +63,11 @@ class Monitor:
         return self._mailboxes
 
     def follow(self, pids: dict[int, int]) -> None:
-        """Watch the actors' children in their place."""
+        """Watches the scripts that the actors have started, instead of the actors."""
         self._watches = [_Watch(rank, pid, self._mailboxes[rank], script=True) for rank, pid in pids.items()]
 
     def read(self) -> list[RankReading]:
-        """Ranks that have not changed are left out."""
+        """Returns a reading for each rank that has changed."""
         return [reading for watch in self._watches if (reading := watch.read()) != RankReading(watch.rank)]
 
     def interrupt(self) -> None:
@@ -130,9 +130,8 @@ class _Watch:
             return RankReading(self.rank, activity=activity, children=self._children)
         if time.monotonic() - self._dumped_at > timeouts.SILENT:
             self._frozen_stack, self._dumped_at = stacks.from_outside(self._pid), time.monotonic()
-        return RankReading(
-            self.rank, activity=activity, stale=True, frozen=self._frozen(), frozen_stack=self._frozen_stack
-        )
+        frozen = self._frozen()
+        return RankReading(self.rank, activity=activity, stale=True, frozen=frozen, frozen_stack=self._frozen_stack)
 
     def _frozen(self) -> Frozen | None:
         with suppress(psutil.Error):

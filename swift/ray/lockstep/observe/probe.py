@@ -36,10 +36,8 @@ class RankProbe:
         self.mailbox = mailbox
         self._pid, self._main, self._main_thread = os.getpid(), threading.get_ident(), threading.current_thread()
         self._tracker = MainThread(self._main_thread)
-        self._threads = [
-            threading.Thread(target=target, name="swift-probe", daemon=True)
-            for target in (self._watch, self._send_heartbeats)
-        ]
+        loops = self._watch, self._send_heartbeats
+        self._threads = [threading.Thread(target=loop, name="swift-probe", daemon=True) for loop in loops]
         self._publishing, self._sending = threading.RLock(), threading.Lock()
         self._last = Snapshot()
         self._counters: Counters | None = None
@@ -53,15 +51,16 @@ class RankProbe:
         self._began_ns = 0
         self._issued_before: dict[GroupId, int] = {}
         self._raised: Raised | None = None
-        self._raised_in: tuple[int, str] | None = None  # It holds an exception's id and the calls that it first left.
-        self._handled: tuple[tuple[int, str], float, int] | None = None  # It also holds the first time and count.
+        self._raised_in: tuple[int, str] | None = None  # It holds an exception's id and the calls it was raised in.
+        # This holds the exception that is being handled, when it was first seen, and the count of collectives then.
+        self._handled: tuple[tuple[int, str], float, int] | None = None
 
     def start(self) -> None:
         self._tracker.start()
         self.publish()
         for thread in self._threads:
             thread.start()
-        # These end a process with no chance to say where it was.
+        # These calls end a process at once, so a last snapshot is written before them.
         os._exit = self._publishing_first(os._exit, lambda *_: True)
         os.kill = self._publishing_first(os.kill, lambda pid=0, number=0: bool(pid == self._pid and number))
 
@@ -149,7 +148,7 @@ class RankProbe:
                     self.publish()
 
     def _send_heartbeats(self) -> None:
-        """A snapshot needs the GIL many times over, and a heartbeat once, which tells a busy GIL from a held one."""
+        """A heartbeat needs the GIL only once, so it goes on while the GIL is busy, and stops while it is held."""
         with open(self.mailbox.heartbeat, "r+b") as file, mmap.mmap(file.fileno(), HEARTBEAT.size) as memory:
             while True:
                 memory[:] = HEARTBEAT.pack(time.monotonic())
@@ -168,13 +167,15 @@ class RankProbe:
         if with_entries or self._entries_due(counters, now, leaving, on_same_line):
             self._read_entries(now)
         unfinished = self._entries.unfinished if self._entries else counters.unfinished
-        waiting = None if leaving else self._waiting(frame, stack, counters, bool(unfinished))
+        waiting = None if leaving or frame is None else _waiting(frame, stack, counters, bool(unfinished))
 
         others = [thread for thread in threading.enumerate() if thread not in self._threads]
         if frame and not waiting and now - self._counters_since >= timeouts.SEARCH_INTERVAL:
             self._tracker.search(others, frames, now)
         else:
             self._tracker.forget()
+        # A native thread that runs Python code, as autograd's does, gets a dummy in `threading`.
+        python_threads = [thread for thread in others if type(thread).__name__ != "_DummyThread"]
         is_elsewhere = frame is None or not on_same_line or stacks.idling(stack) or bytecode.sleeps(frame)
         return Snapshot(
             serial=self._last.serial,
@@ -189,8 +190,8 @@ class RankProbe:
             members=dict(self.recorder.members),
             rendezvous_counts=self.recorder.rendezvous_counts(),
             entries=self._entries,
-            threads=tuple(thread.native_id or 0 for thread in others if self._is_side_thread(thread)),
-            helpers=self._helpers(others, frames, awaited=stacks.idling(stack)),
+            threads=tuple(thread.native_id or 0 for thread in python_threads if thread is not self._main_thread),
+            helpers=self._helpers(others, frames, idle=stacks.idling(stack)),
             collectives=sum(self._collectives.values()),
             left=waiting != "rendezvous" and (leaving or self.recorder.left()),
             ended=self._ended,
@@ -224,30 +225,15 @@ class RankProbe:
         inside = frame and stacks.destroying(frame)
         return inside is not None and self.recorder.is_default(bytecode.local_variables(inside).get("group"))
 
-    def _waiting(
-        self, frame: FrameType | None, stack: tuple[Frame, ...], counters: Counters, unfinished: bool
-    ) -> Wait | None:
-        if frame is None:
-            return None
-        may_be_on_handle = counters.issued and not stacks.idling(stack)
-        on_handle = may_be_on_handle and (bytecode.on_handle(frame) or (unfinished and bytecode.spins(frame)))
-        return stacks.waiting_in(stack) or ("handle" if on_handle else None)
-
-    def _is_side_thread(self, thread: threading.Thread) -> bool:
-        """A native thread that runs Python code, as autograd's does, gets a dummy in `threading`."""
-        return thread is not self._main_thread and type(thread).__name__ != "_DummyThread"
-
-    def _helpers(
-        self, threads: list[threading.Thread], frames: dict[int, FrameType], awaited: bool
-    ) -> tuple[Helper, ...]:
-        """Returns the side threads that have a note, and those that the main thread may be waiting for."""
+    def _helpers(self, threads: list[threading.Thread], frames: dict[int, FrameType], idle: bool) -> tuple[Helper, ...]:
+        """Returns the side threads that have a note, and those that an `idle` main thread may be waiting for."""
         for thread in [thread for thread in list(self._notes) if not thread.is_alive()]:
             del self._notes[thread]
         helpers, ids = [], self._tracker.awaited.threads
         anyone = self._tracker.awaited.anyone and len(ids) == 1  # Only the main thread itself was found.
         for thread in threads:
             note = str(self._notes.get(thread, ""))
-            is_awaited = awaited and (anyone or thread.native_id in ids)
+            is_awaited = idle and (anyone or thread.native_id in ids)
             if thread is not self._main_thread and (note or is_awaited):
                 stack = stacks.from_frame(frames.get(thread.ident or 0))
                 if note or (not stacks.idling(stack) and any(not frame.library for frame in stack)):
@@ -272,3 +258,9 @@ class RankProbe:
             fatal = now - since >= timeouts.CLEAN_UP and exception_escape.escapes(error, frame)
             return replace(stacks.describe_error(error), at=0.0, fatal=fatal)
         return None
+
+
+def _waiting(frame: FrameType, stack: tuple[Frame, ...], counters: Counters, unfinished: bool) -> Wait | None:
+    may_be_on_handle = counters.issued and not stacks.idling(stack)
+    on_handle = may_be_on_handle and (bytecode.on_handle(frame) or (unfinished and bytecode.spins(frame)))
+    return stacks.waiting_in(stack) or ("handle" if on_handle else None)

@@ -30,9 +30,8 @@ class RankMailbox:
 
     def create(self) -> None:
         self.folder.mkdir()
-        self.output.touch()
-        self.errors.touch()
-        self.messages.touch()
+        for file in (self.output, self.errors, self.messages):
+            file.touch()
         self.heartbeat.write_bytes(HEARTBEAT.pack(0.0))
 
     def size(self) -> int:
@@ -60,7 +59,7 @@ class RankMailbox:
 
 
 class Tail:
-    """The new text in a file. Half a line is held back for a while, in case the rest follows."""
+    """Reads the new text in a file. Half a line is held back for a while, in case the rest follows."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._offset = path, 0

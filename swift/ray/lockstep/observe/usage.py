@@ -51,7 +51,7 @@ class _Sample:
 
 class Meter:
     def __init__(self, process: psutil.Process) -> None:
-        self.children: set[psutil.Process] = set()  # They must be known to be ended after the rank has died.
+        self.children: set[psutil.Process] = set()  # They are kept so that they can be ended after the rank dies.
         self.process = process
         self._last: _Sample | None = None
 
@@ -88,7 +88,7 @@ class Meter:
         for_a_child = awaited.anyone or awaited.processes or awaited.pipes
         other_cpu, other_bytes = rate(side_threads if awaited.anyone else (), new.children if for_a_child else ())
         streaming = native_bytes > _BULK_BYTES
-        # One that runs child after child is at work, though each may end too soon to be measured.
+        # A rank that runs child after child is working, though each may end too soon to be measured.
         started_another = bool(old.awaited.processes and awaited.processes - old.awaited.processes)
         return Activity(
             computing=own_cpu > _THREAD_BUSY or other_cpu > _HEAVY,
@@ -100,12 +100,9 @@ class Meter:
 
     def _sample(self, awaited: Awaited) -> _Sample:
         pid, times = self.process.pid, self.process.cpu_times()
-        threads = {
-            thread.id: _Counters(
-                thread.user_time + thread.system_time, _bytes_moved(f"/proc/{pid}/task/{thread.id}/io")
-            )
-            for thread in self.process.threads()
-        }
+        threads = {}
+        for thread, user_time, system_time in self.process.threads():
+            threads[thread] = _Counters(user_time + system_time, _bytes_moved(f"/proc/{pid}/task/{thread}/io"))
         self.children = set(filter(processes.alive, self.children)) | set(processes.descendants(self.process))
         children, parents = {_REAPED: _Counters(times.children_user + times.children_system)}, {}
         for child in self.children:

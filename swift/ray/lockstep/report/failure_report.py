@@ -1,4 +1,4 @@
-"""The failure report: the verdict, the ranks grouped by where they are, and what to try, on one screen."""
+"""Writes the failure report: the verdict, the ranks grouped by where they are, and what to try, on one screen."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -35,15 +35,11 @@ def render(diagnosis: Diagnosis) -> str:
 
 def warning(view: GroupView, deadlines: GuardTimeouts) -> str:
     if working := [state.rank for state in view.ranks if state.working and not state.finished]:
-        headline = (
-            f"{view.step} has waited {view.since_move:.0f} s for {name_ranks(working)}, slow but working. "
-            f"The limit without progress is {deadlines.busy:g} s (--ddp_timeout)."
-        )
+        headline = f"{view.step} has waited {view.since_move:.0f} s for {name_ranks(working)}, slow but working. "
+        headline += f"The limit without progress is {deadlines.busy:g} s (--ddp_timeout)."
     else:
-        headline = (
-            f"Nothing has moved in {view.step} for {view.since_move:.0f} s. "
-            f"The limit is {deadlines.stall:g} s (--stall_timeout)."
-        )
+        headline = f"Nothing has moved in {view.step} for {view.since_move:.0f} s. "
+        headline += f"The limit is {deadlines.stall:g} s (--stall_timeout)."
     return "\n".join([headline, *_rank_lines(view.ranks, working or holding_up(view), depth=2)])
 
 
@@ -67,7 +63,7 @@ def rank_as_json(state: RankState) -> dict[str, Any]:
         "host": state.host,
         "pid": state.pid,
         "step": state.snapshot.step,
-        "note": _notes(state),
+        "note": ", ".join(filter(None, [state.snapshot.note, *(helper.note for helper in state.helpers)])),
         "collectives": state.snapshot.collectives,
         "state": _condition(state),
         "collective": op
@@ -135,13 +131,8 @@ def _issued_at(state: RankState) -> str:
     return "" if issuing and issuing == current else ", from ".join(map(frame_name, issuing[:3] or op.stack[:1]))
 
 
-def _notes(state: RankState) -> str:
-    return ", ".join(filter(None, [state.snapshot.note, *(helper.note for helper in state.helpers)]))
-
-
 def _condition(state: RankState) -> str:
-    if state.snapshot.raised:
-        error = state.snapshot.raised
+    if error := state.snapshot.raised:
         what = "timed out" if error.timed_out else "lost a peer" if error.secondary else "raised"
         return f"{what} in {describe(op)}" if error.secondary and (op := state.collective) else what
     if state.death:

@@ -1,4 +1,4 @@
-"""status.json: what the guard knows of a job, kept in its run folder for `swift status`."""
+"""Keeps what the guard knows of a job in its run folder, as status.json, for `swift status`."""
 
 import socket
 import threading
