@@ -20,9 +20,8 @@ from swift.llm.model.adapters.tuning import TunedModel, prepare_for, tune
 from swift.llm.model.fast_path import PathCheck
 from swift.llm.model.flops import flops_of, peak_flops
 from swift.llm.model.kernels.attention import Kernel, best_kernel
-from swift.llm.model.loading.load import load_model, loading_options
-from swift.llm.model.loading.save import model_writer
-from swift.llm.model.loading.vocabulary import grow_vocabulary
+from swift.llm.model.loading.load import grow_vocabulary, load_model, loading_options
+from swift.llm.model.loading.weight_files import model_writer
 from swift.llm.model.objective import Objective
 from swift.llm.parallel.context import ParallelContext
 from swift.llm.parallel.engines.base import Engine, LossScale

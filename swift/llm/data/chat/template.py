@@ -6,18 +6,23 @@ import inspect
 import json
 import logging
 import re
-from collections.abc import Sequence
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
 from functools import lru_cache
 from itertools import product
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Literal
+
+from jinja2.exceptions import SecurityError, TemplateSyntaxError
 
 from swift.config.errors import UsageError
 from swift.llm.data.bad_rows import BadRowError, quote
 from swift.llm.data.chat.conversation import Conversation, Json, Message
 from swift.llm.data.chat.probes import ANSWER, CALL, CALLING, QUESTION, REASONING, SYSTEM, TOOLS, shared_length
-from swift.llm.data.chat.sandbox import sandboxed
 from swift.llm.data.chat.stops import StopTokens
 from swift.llm.data.media_references import KIND_OF_MARK, MARKS, MediaKind
 
@@ -46,6 +51,7 @@ _MARKER = re.compile(r"<\|[^\s<>|]+\|>")
 _CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 _MARK = re.compile(f"([{''.join(KIND_OF_MARK)}])")
 _THINK_BLOCK = re.compile(r"\s*<think>\n*(.*?)\n*</think>\n*(.*)", re.DOTALL)
+TEMPLATE_SECONDS = 10.0  # A template is untrusted code.
 
 
 def ensure_chat_template(tokenizer: PreTrainedTokenizerBase) -> None:
@@ -184,7 +190,7 @@ class ChatTemplate:
         batch: Any = [messages]
         try:
             source = freeze_time(self._tokenizer.get_chat_template(tools=arguments["tools"]), self._now)
-            with sandboxed():
+            with _sandboxed():
                 texts: Any = self._tokenizer.apply_chat_template(
                     batch, chat_template=source, tokenize=False, add_generation_prompt=prompt, **arguments
                 )
@@ -316,3 +322,27 @@ def _parts(text: str, has_media: bool) -> list[Json]:
 def freeze_time(source: str, now: datetime) -> str:
     """Writes the time into the template, since transformers lets no function be passed to one."""
     return _CLOCK_CALL.sub(lambda call: json.dumps(now.strftime(call[2])), source)
+
+
+@contextmanager
+def _sandboxed() -> Iterator[None]:
+    """Limits a template's run time, which Jinja's sandbox does not. An error in the template itself stops the job."""
+    timed = threading.current_thread() is threading.main_thread()
+    if timed:
+        # The timer counts CPU time, so that neither a busy machine nor another user of SIGALRM interferes.
+        earlier = signal.signal(signal.SIGVTALRM, _too_slow)
+        signal.setitimer(signal.ITIMER_VIRTUAL, TEMPLATE_SECONDS)
+    try:
+        yield
+    except SecurityError as error:
+        raise UsageError(f"The chat template is refused: it reaches outside its sandbox ({error})") from None
+    except TemplateSyntaxError as error:
+        raise UsageError(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
+    finally:
+        if timed:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            signal.signal(signal.SIGVTALRM, earlier)
+
+
+def _too_slow(number: int, frame: FrameType | None) -> None:
+    raise UsageError(f"The chat template has run for {TEMPLATE_SECONDS:g} s on one row. Give another --chat_template.")

@@ -3,19 +3,20 @@
 import csv
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
 from swift.config.errors import UsageError
 from swift.llm.data.columns import Renames
-from swift.llm.data.readers.joined_tables import GIVE_SEPARATELY, JoinedTables, TableRow
-from swift.llm.data.readers.quotes import encloses_rows
-from swift.llm.data.readers.tables import MAX_HEADER_CHARACTERS, MAX_HEADER_ROW, TableHeader, find_header
+from swift.llm.data.readers import tables
+from swift.llm.data.readers.tables import MAX_HEADER_CHARACTERS, MAX_HEADER_ROW, TableHeader, TableRow, find_header
 from swift.llm.data.readers.text import BOM, CODE_FENCE, TextFile, TextLine
 from swift.llm.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Record
 
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
+_BRACKETS = ("()", "[]", "{}")
+_THOUSANDS = re.compile(r"(?<![^\s$€£¥\"])\d{1,3}(,\d{3})+\b")
 
 
 @dataclass(frozen=True)
@@ -46,20 +47,20 @@ def find_dialect(head: str, suffix: str, renames: Renames) -> Dialect | None:
 
 
 def read(text: TextFile, dialect: Dialect, renames: Renames) -> Iterator[Record]:
-    tables = JoinedTables(dialect.header, renames)
+    joined = tables.JoinedTables(dialect.header, renames)
 
     def rows() -> Iterator[TableRow]:
-        found = _rows(text.lines(), dialect.separator, dialect.spaced, lambda: tables.header)
+        found = _rows(text.lines(), dialect.separator, dialect.spaced, lambda: joined.header)
         yield from (row for _, row in islice(found, dialect.header.index + 1))
         for lines, row in found:
             if len(lines) > 1:
-                yield from _without_stray_quotes(lines, row, dialect, tables.header)
+                yield from _without_stray_quotes(lines, row, dialect, joined.header)
             elif not _SEPARATOR_LINE.match(lines[0].text) and not CODE_FENCE.fullmatch(lines[0].text):
                 if len(row.cells) == 1:
                     _refuse_other_separator(lines[0], renames)
                 yield row
 
-    return tables.records(rows())
+    return joined.records(rows())
 
 
 def _without_stray_quotes(
@@ -68,7 +69,7 @@ def _without_stray_quotes(
     """Each line between two stray quotes is a bad row, so that the count shows how much is lost."""
     texts, widths = [line.text for line in lines], {header.width, len(header.names)}
     span = f"opens on line {lines[0].number} and closes on line {lines[-1].number}"
-    if any(encloses_rows(texts, row.cells, dialect.separator, width, dialect.spaced) for width in widths):
+    if any(_encloses_rows(texts, row.cells, dialect.separator, width, dialect.spaced) for width in widths):
         fault = (
             f"a quote {span}, and these lines look like separate rows. "
             'Write a stray quote as "" inside a quoted cell. If they are one row, put each of its cells in quotes.'
@@ -85,7 +86,7 @@ def _refuse_other_separator(line: TextLine, renames: Renames) -> None:
         words = [word.strip(' "\n') for word in re.split(r"[,;\t|]", line.text)]
         header = find_header([words], renames) if len(words) > 1 else None
         if header and header.is_usable and header.known > 1 and all(w.isidentifier() or not w for w in words):
-            raise UsageError(f"{line.source}: a header with another separator begins here. {GIVE_SEPARATELY}")
+            raise UsageError(f"{line.source}: a header with another separator begins here. {tables.GIVE_SEPARATELY}")
 
 
 def _is_spaced(lines: list[TextLine], separator: str, header: TableHeader) -> bool:
@@ -160,3 +161,37 @@ def _split_joined_line(line: TextLine, separator: str, header: TableHeader) -> t
         if re.fullmatch(f'(?:"?(?!\\d)\\w*"?{between})+', end):  # It is a header with more columns.
             return None
     return line._replace(text=f"{end}\n"), TextLine(line.source, start, line.fault, after_bom=True)
+
+
+def _encloses_rows(lines: Sequence[str], cells: Sequence[str], separator: str, width: int, spaced: bool) -> bool:
+    """Tells rows of `width` cells between two stray quotes from a cell of several lines, which has the same syntax."""
+    if width < 2 or separator not in lines[0] or separator not in lines[-1]:
+        return False
+    lines = [line.rstrip("\n") for line in lines if line.strip(f"{separator} \n")]
+    # Prose has a space after its commas and a version range has a comparison, but a row has neither.
+    between = re.compile(re.escape(separator) + ("" if spaced else r"(?! |[<>!=]=?\d)"))
+    ends_fit = all(width in (len(between.split(line)), line.count(separator) + 1) for line in lines[:1] + lines[-1:])
+    if len(lines) < 2 or not ends_fit or _is_deliberate(lines, cells, separator):
+        return False
+    rows = sum(_is_row(between.split(_THOUSANDS.sub("0", line) if width == 2 else line), width) for line in lines)
+    return 3 * rows >= 2 * len(lines)
+
+
+def _is_deliberate(lines: Sequence[str], cells: Sequence[str], separator: str) -> bool:
+    """Quotes are deliberate if every cell has them, if one is doubled, or if the cell is a whole bracket."""
+    mark = re.escape(separator)
+    if lines[0].startswith('"') and lines[-1].endswith('"') and re.search(f'"{mark} ?"', "\n".join(lines)):
+        return True
+    return all(
+        cell[0] + cell[-1] in (*_BRACKETS, "<>") or re.search(f'"[^{mark}\n]|[^{mark}\n]"', cell)
+        for cell in cells
+        if "\n" in cell
+    )
+
+
+def _is_row(cells: Sequence[str], width: int) -> bool:
+    """Code has separators too, but inside brackets, at a line's ends, or on indented lines."""
+    if len(cells) != width or cells[0].startswith("  "):
+        return False
+    is_balanced = all(cell.count(pair[0]) <= cell.count(pair[1]) for cell in cells for pair in _BRACKETS)
+    return is_balanced and sum(bool(cell.strip('" ')) for cell in cells) > 1

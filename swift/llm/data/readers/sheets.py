@@ -16,8 +16,7 @@ from openpyxl.utils.escape import unescape
 
 from swift.config.errors import UsageError
 from swift.llm.data.columns import Renames
-from swift.llm.data.readers.joined_tables import JoinedTables, TableRow
-from swift.llm.data.readers.tables import MAX_HEADER_ROW, find_header
+from swift.llm.data.readers.tables import MAX_HEADER_ROW, JoinedTables, TableRow, find_header
 from swift.llm.data.records import JOINED_FILES, Record
 
 logger = logging.getLogger(__name__)

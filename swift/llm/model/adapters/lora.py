@@ -10,9 +10,8 @@ from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 
 from swift.config.choices import ModelPart
 from swift.config.errors import UsageError, first_line
-from swift.llm.model.adapters.expert_targets import GATE_UP, fused_weights, parameters_of
+from swift.llm.model.adapters import targets
 from swift.llm.model.adapters.lora_linear import LoraLinear
-from swift.llm.model.adapters.targets import find_regex_targets, find_targets, find_whole_modules
 from swift.llm.model.settings import TuningSettings
 
 logger = logging.getLogger(__name__)
@@ -21,18 +20,18 @@ logger = logging.getLogger(__name__)
 def new_config(model: Any, settings: TuningSettings, frozen: Set[ModelPart]) -> Any:
     alpha: Any = int(settings.lora_alpha) if settings.lora_alpha.is_integer() else settings.lora_alpha
     init: Any = {"true": True, "false": False}.get(settings.init_weights, settings.init_weights)
-    whole = find_whole_modules(model, settings.modules_to_save, has_new_tokens=bool(settings.new_special_tokens))
+    whole = targets.find_whole_modules(model, settings.modules_to_save, bool(settings.new_special_tokens))
     if settings.target_regex:
-        targets = find_regex_targets(model, settings.target_regex, frozen)
+        found = targets.find_regex_targets(model, settings.target_regex, frozen)
     else:
-        targets = find_targets(model, settings.target_modules, frozen)
-    doubled = [rf".*\.{GATE_UP}"] if targets.doubles_rank else []
+        found = targets.find_targets(model, settings.target_modules, frozen)
+    doubled = [rf".*\.{targets.GATE_UP}"] if found.doubles_rank else []
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
         lora_alpha=alpha,
-        target_modules=targets.modules,
-        target_parameters=targets.parameters or None,
+        target_modules=found.modules,
+        target_parameters=found.parameters or None,
         rank_pattern=dict.fromkeys(doubled, 2 * settings.lora_rank),
         alpha_pattern=dict.fromkeys(doubled, 2 * alpha),
         modules_to_save=whole or None,
@@ -41,7 +40,7 @@ def new_config(model: Any, settings: TuningSettings, frozen: Set[ModelPart]) -> 
         init_lora_weights=init,
     )
     needs_a_module = settings.use_dora or init not in (True, False, "gaussian")
-    if needs_a_module and parameters_of(config, model):
+    if needs_a_module and targets.parameters_of(config, model):
         flag = "--use_dora" if settings.use_dora else f"--init_weights {init}"
         raise UsageError(
             f"{flag} does not work on fused experts. Leave it out, or give --target_modules that name no expert's "
@@ -55,7 +54,7 @@ def adapt(model: Any, config: Any, dropout: float) -> Any:
     if not getattr(model, "is_quantized", False):  # bitsandbytes' layers are linear too, and PEFT has its own for them.
         config._register_custom_module({torch.nn.Linear: LoraLinear})
     has_paths = not isinstance(config.target_modules, str) and any("." in name for name in config.target_modules or ())
-    keeps_paths = has_paths and fused_weights(dict(model.named_modules()))
+    keeps_paths = has_paths and targets.fused_weights(dict(model.named_modules()))
     try:
         adapted: Any = peft.get_peft_model(model, config)
     except (ValueError, TypeError) as error:

@@ -16,9 +16,8 @@ from swift.config.errors import UsageError, first_line
 from swift.llm.model.adapters.files import mismatch, read_weights
 from swift.llm.model.adapters.tuning import prepare_for
 from swift.llm.model.config import is_mxfp4
-from swift.llm.model.loading.load import empty_model
+from swift.llm.model.loading.load import empty_model, resize_vocabulary, vocabulary_rows
 from swift.llm.model.loading.source import ModelSource
-from swift.llm.model.loading.vocabulary import resize_vocabulary, vocabulary_rows
 from swift.llm.model.loading.weight_files import read_files
 from swift.system.files import write_json
 

@@ -15,9 +15,8 @@ from swift.llm.model.adapters.lora import adapt, new_config
 from swift.llm.model.adapters.targets import NOTHING_TO_TRAIN
 from swift.llm.model.adapters.vocabulary import vocabulary_size
 from swift.llm.model.config import is_multimodal
-from swift.llm.model.loading.load import empty_model
+from swift.llm.model.loading.load import Writable, empty_model, resize_vocabulary, vocabulary_rows
 from swift.llm.model.loading.source import ModelSource
-from swift.llm.model.loading.vocabulary import Writable, resize_vocabulary, vocabulary_rows
 from swift.llm.model.parameters import is_sharded
 from swift.llm.model.settings import TuningSettings
 from swift.llm.model.structure import parts_of

@@ -7,8 +7,8 @@ from typing import Any
 from swift.config.errors import UsageError
 from swift.llm.model.adapters.files import SavedAdapter, mismatch
 from swift.llm.model.adapters.module_paths import PREFIX
+from swift.llm.model.loading.load import vocabulary_rows
 from swift.llm.model.loading.source import ModelSource
-from swift.llm.model.loading.vocabulary import vocabulary_rows
 
 logger = logging.getLogger(__name__)
 

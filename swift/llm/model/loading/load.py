@@ -1,9 +1,9 @@
-"""Loads a transformers model from its files."""
+"""Loads a transformers model from its files, with the size of vocabulary that it needs."""
 
 import copy
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -18,7 +18,6 @@ from swift.config.errors import UsageError, first_line
 from swift.llm.model.config import has_experts, is_multimodal, is_mxfp4, quantized_by
 from swift.llm.model.gpu import require_kernels, warn_of_emulation
 from swift.llm.model.loading.source import ModelSource
-from swift.llm.model.loading.vocabulary import grow_vocabulary
 from swift.llm.model.loading.weight_files import read_files
 from swift.llm.model.parameters import full_shape
 from swift.llm.model.settings import LoadSettings
@@ -26,6 +25,8 @@ from swift.llm.model.structure import language_layers
 from swift.system.malloc_tuning import returning_freed_tensors
 
 logger = logging.getLogger(__name__)
+
+Writable = Callable[[torch.Tensor], AbstractContextManager[Any]]
 
 
 @contextmanager
@@ -140,3 +141,24 @@ def empty_model(source: ModelSource) -> Any:
 
 def _auto_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if is_multimodal(config) else transformers.AutoModelForCausalLM
+
+
+def grow_vocabulary(model: Any, source: ModelSource, writable: Writable = nullcontext) -> None:
+    """Adds rows for the tokens of `--new_special_tokens`."""
+    if source.overrides.new_tokens:
+        resize_vocabulary(model, max(len(source.tokenizer()), vocabulary_rows(model)), writable)
+
+
+def vocabulary_rows(model: Any) -> int:
+    return full_shape(model.get_input_embeddings().weight)[0]
+
+
+def resize_vocabulary(model: Any, size: int, writable: Writable = nullcontext) -> None:
+    """A new token's row starts as the mean of the others, which is the same under every engine."""
+    if size == (before := vocabulary_rows(model)):
+        return
+    model.resize_token_embeddings(size, mean_resizing=False)
+    weights = [model.get_input_embeddings().weight, model.get_output_embeddings().weight] if size > before else []
+    for weight in dict.fromkeys(weights):
+        with writable(weight):
+            weight.data[before:] = weight.data[:before].mean(0, dtype=torch.float32)

@@ -1,7 +1,9 @@
-"""Reads a model's weight files one tensor at a time, and dequantizes those that are stored in MXFP4."""
+"""Reads a model's weight files one tensor at a time, dequantizing MXFP4, and writes them in transformers' format."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -52,3 +54,21 @@ def _mapped(path: Path) -> NamedTensors:
                 yield key, file.get_tensor(key)
     except SafetensorError as error:
         raise UsageError(f"{path} is damaged: {error}.") from None
+
+
+def model_writer(model: Any, parameters: dict[str, torch.Tensor], dtype: torch.dtype) -> Callable[[Path], None]:
+    """Writes the model with these whole parameters in place of its own, which may be shards or float32 copies."""
+    first_names = {id(parameter): name for name, parameter in model.named_parameters()}
+    state = {
+        name: parameters[first_names[id(tensor)]] if id(tensor) in first_names else tensor.to("cpu", copy=True)
+        for name, tensor in model.state_dict(keep_vars=True).items()
+    }
+    snapshot = copy.copy(model)  # Saving changes the config, and the model trains on meanwhile.
+    snapshot.config = copy.deepcopy(model.config)
+
+    def write(folder: Path) -> None:
+        snapshot.save_pretrained(folder, state_dict=state, max_shard_size="5GB")
+        snapshot.config.dtype = dtype  # save_pretrained took the dtype from the live parameters.
+        snapshot.config.save_pretrained(folder)
+
+    return write

@@ -11,8 +11,7 @@ from swift.config.train import TrainArguments
 from swift.config.tuning import OF_AN_ADAPTER
 from swift.config.values import number_from_text
 from swift.llm.checkpoint.integrity import sampled_checksum
-from swift.llm.data.readers.locations import HubFile
-from swift.llm.data.readers.sources import DataSource
+from swift.llm.data.readers.sources import DataSource, HubFile
 from swift.llm.data.settings import ReaderSettings
 from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.model.loading.source import ModelSource, missing_file

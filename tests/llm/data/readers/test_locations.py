@@ -13,7 +13,7 @@ import pytest
 from rows import GOOD, arguments
 
 from swift.config.errors import UsageError
-from swift.llm.data.readers.locations import locate
+from swift.llm.data.readers.sources import locate
 from swift.llm.model.loading.source import find_model
 from swift.llm.model.settings import SourceSettings
 

@@ -6,7 +6,6 @@ from rows import GOOD, arguments, lines, numbered
 from toy_models import chat, toy_tokenizer
 
 from swift.config.errors import UsageError
-from swift.llm.data.chat import sandbox
 from swift.llm.data.records import MAX_ROW_CHARACTERS
 from swift.llm.data.store.inputs import check_files
 from swift.llm.tasks.sft import Sft
@@ -119,7 +118,7 @@ def test_a_row_with_a_control_token_is_kept_and_flagged(write, prepare, caplog):
     ],
 )
 def test_a_template_cannot_escape_or_run_for_ever(write, prepare, monkeypatch, program, cause):
-    monkeypatch.setattr(sandbox, "TEMPLATE_SECONDS", 0.3)
+    monkeypatch.setattr("swift.llm.data.chat.template.TEMPLATE_SECONDS", 0.3)
     tokenizer = toy_tokenizer("chatml")
     tokenizer.chat_template = program
     with pytest.raises(UsageError, match=cause):

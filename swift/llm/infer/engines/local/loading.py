@@ -11,8 +11,7 @@ from swift.llm.infer.engines.backends import EngineModel
 from swift.llm.model.adapters.files import read_weights
 from swift.llm.model.adapters.tuning import prepare_for
 from swift.llm.model.config import kv_cache_bytes_per_token, usable_attention
-from swift.llm.model.loading.load import load_model, loading_options
-from swift.llm.model.loading.vocabulary import grow_vocabulary, vocabulary_rows
+from swift.llm.model.loading.load import grow_vocabulary, load_model, loading_options, vocabulary_rows
 from swift.llm.parallel.device_memory import free_bytes
 
 _KV_CACHE_SHARE = 0.3  # Merging and shrinking batches copies parts of the KV cache, and prefill needs memory too.
