@@ -45,12 +45,8 @@ def rename(row: Mapping[str, object], renames: Renames) -> dict[str, object]:
     # Alpaca's instruction and input complement each other, so neither displaces the other.
     rivals = (CHAT, CHAT), (SYSTEM, SYSTEM), (RESPONSE, RESPONSE + CHAT), ({*QUERY} - {"instruction", "input"}, QUERY)
     displaced.update(name for names, others in rivals if renamed.keys() & names for name in others)
-    kept = {
-        plain(name) if is_known(name) else name: value
-        for name, value in row.items()
-        if plain(name) not in targets and plain(name) not in displaced
-    }
-    return kept | renamed
+    kept = [name for name in row if plain(name) not in targets and plain(name) not in displaced]
+    return {plain(name) if is_known(name) else name: row[name] for name in kept} | renamed
 
 
 def found_and_expected(names: list[str]) -> str:

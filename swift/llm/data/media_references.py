@@ -27,6 +27,9 @@ class Media:
     in_frames: bool = False
 
 
+_TextWithMedia = tuple[str, tuple[Media, ...]]
+
+
 def from_part(part: Mapping[str, Any], where: str) -> Media | None:
     """Returns None for a text part. A part without a source stands for the column's next item."""
     kind = _PART_TYPES.get(str(part.get("type")))
@@ -57,9 +60,7 @@ def _cell_value(cell: object, what: str) -> object:
     return None if is_missing(cell) else cell
 
 
-def place(
-    texts: Sequence[tuple[str, tuple[Media, ...]]], columns: Mapping[MediaKind, list[Media]]
-) -> list[tuple[str, tuple[Media, ...]]]:
+def place(texts: Sequence[_TextWithMedia], columns: Mapping[MediaKind, list[Media]]) -> list[_TextWithMedia]:
     """Replaces the tags in each text with marks, and returns it with the media that its marks stand for."""
     for kind, items in columns.items():
         places = sum(text.count(f"<{kind}>") + own.count(Media(kind)) for text, own in texts)
@@ -72,9 +73,7 @@ def place(
     return [_place_in(text, iter(own), waiting) for text, own in texts]
 
 
-def _place_in(
-    text: str, own: Iterator[Media], waiting: Mapping[MediaKind, Iterator[Media]]
-) -> tuple[str, tuple[Media, ...]]:
+def _place_in(text: str, own: Iterator[Media], waiting: Mapping[MediaKind, Iterator[Media]]) -> _TextWithMedia:
     placed = []
     for match in _PLACE.finditer(text):
         kind: Any = match[1]

@@ -30,9 +30,8 @@ def as_text(value: object, what: str) -> str:
     try:
         value.encode()
     except UnicodeEncodeError as error:
-        raise BadRowError(
-            f"{what} has the lone surrogate \\u{ord(value[error.start]):04x}, which is half of a character. Remove it."
-        ) from None
+        code = f"\\u{ord(value[error.start]):04x}"
+        raise BadRowError(f"{what} has the lone surrogate {code}, which is half of a character. Remove it.") from None
     return value
 
 

@@ -3,16 +3,14 @@
 import logging
 from typing import Any
 
-import torch
+from torch.nn import Module
 
 from swift.llm.model.structure import layers_of
 
 logger = logging.getLogger(__name__)
 
 
-def enable_gradient_checkpointing(
-    model: Any, layers: list[torch.nn.Module], count: int, towers: bool | None = None
-) -> None:
+def enable_gradient_checkpointing(model: Any, layers: list[Module], count: int, towers: bool | None = None) -> None:
     """Checkpoints the first `count` layers, and the vision towers unless `towers` is False."""
     if not count and not towers:
         return

@@ -23,16 +23,11 @@ class ParameterCounts:
     trainable: int
 
     def __str__(self) -> str:
-        return (
-            f"{self.model_class}: {self.total / 1e6:.4f}M Params "
-            f"({self.trainable / 1e6:.4f}M Trainable [{self.trainable / self.total:.4%}])"
-        )
+        trainable = f"{self.trainable / 1e6:.4f}M Trainable [{self.trainable / self.total:.4%}]"
+        return f"{self.model_class}: {self.total / 1e6:.4f}M Params ({trainable})"
 
 
 def count_parameters(model: torch.nn.Module) -> ParameterCounts:
     sizes = [(math.prod(full_shape(parameter)), parameter.requires_grad) for parameter in model.parameters()]
-    return ParameterCounts(
-        model_class=type(model).__name__,
-        total=sum(size for size, _ in sizes),
-        trainable=sum(size for size, trainable in sizes if trainable),
-    )
+    trainable = sum(size for size, requires_grad in sizes if requires_grad)
+    return ParameterCounts(type(model).__name__, sum(size for size, _ in sizes), trainable)

@@ -148,9 +148,8 @@ def _message(item: Json, where: str, trains: bool) -> Message:
         raise BadRowError(f"{where} is an answer with a part of type {media[0].kind!r}. Answers can hold only text.")
     tool_calls = tuple(_tool_call(call, where) for call in calls)
     message = Message(role, content, trained, reasoning, tool_calls, as_object(extras, where), media)
-    return (
-        _with_loss_mask(message, [trained, *(_trained(call, where, trained) for call in calls)]) if calls else message
-    )
+    mask = [trained, *(_trained(call, where, trained) for call in calls)]
+    return _with_loss_mask(message, mask) if calls else message
 
 
 def _joined(answer: Message, calls: Message) -> Message:

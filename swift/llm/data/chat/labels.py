@@ -7,10 +7,9 @@ from collections.abc import Set
 from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from swift.llm.data.chat.probes import shared_length
 from swift.llm.data.chat.spans import LabeledText
@@ -30,13 +29,8 @@ def tokenize(labeled_texts: list[LabeledText], tokenizer: PreTrainedTokenizerBas
     if not labeled_texts:
         return []
     texts = [labeled.text[: labeled.cut] for labeled in labeled_texts]
-    batch = tokenizer(
-        texts,
-        add_special_tokens=False,
-        return_attention_mask=False,
-        return_offsets_mapping=tokenizer.is_fast,
-        verbose=False,
-    )
+    outputs: dict[str, Any] = {"return_attention_mask": False, "return_offsets_mapping": tokenizer.is_fast}
+    batch = tokenizer(texts, add_special_tokens=False, verbose=False, **outputs)
     greedy = {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.rstrip}
     sequences = []
     for index, (labeled, ids) in enumerate(zip(labeled_texts, batch["input_ids"], strict=True)):
@@ -49,8 +43,8 @@ def tokenize(labeled_texts: list[LabeledText], tokenizer: PreTrainedTokenizerBas
             else:
                 trained[_by_prefixes(span, ids, labeled.text, tokenizer)] = True
         if labeled.cut is not None:
-            answer_ids, answer_trained = _after_cut(labeled, labeled.cut, tokenizer)
-            ids, trained = ids + answer_ids, np.concatenate([trained, answer_trained])
+            answer = _after_cut(labeled, labeled.cut, tokenizer)
+            ids, trained = ids + answer.ids.tolist(), np.concatenate([trained, answer.trained])
         trained[:1] = False
         sequences.append(Sequence(np.array(ids, np.int32), trained))
     return sequences
@@ -98,15 +92,13 @@ def marked_pieces(row: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[st
     return pieces
 
 
-def _after_cut(
-    labeled: LabeledText, cut: int, tokenizer: PreTrainedTokenizerBase
-) -> tuple[list[int], NDArray[np.bool_]]:
+def _after_cut(labeled: LabeledText, cut: int, tokenizer: PreTrainedTokenizerBase) -> Sequence:
     """SentencePiece puts a space before a text, so the answer is tokenized behind a character that merges with none."""
     shift = len(_SEPARATOR) - cut
     spans = tuple((max(start, cut) + shift, stop + shift) for start, stop in labeled.spans if stop > cut)
     (answer,) = tokenize([LabeledText(_SEPARATOR + labeled.text[cut:], spans)], tokenizer)
     start = shared_length(tokenizer.encode(_SEPARATOR, add_special_tokens=False), answer.ids.tolist())
-    return answer.ids[start:].tolist(), answer.trained[start:]
+    return Sequence(answer.ids[start:], answer.trained[start:])
 
 
 def _by_offsets(span: tuple[int, int], ids: list[int], offsets: list[tuple[int, int]], greedy: Set[int]) -> slice:

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
 
-from swift.llm.data.chat.conversation import Json, Message
+from swift.llm.data.chat.conversation import Message
 
 SYSTEM = Message("system", "ProbeSystem")
 QUESTION = Message("user", "ProbeQuestion")
@@ -15,11 +14,6 @@ TOOLS = ({"type": "function", "function": _FUNCTION},)
 CALL = {"type": "function", "id": "probe1234", "function": {"name": "probe_call", "arguments": {}}}
 CALLING = replace(ANSWER, content="", tool_calls=(CALL,))
 RESULT = Message("tool", "ProbeResult", extras={"name": "probe_call", "tool_call_id": CALL["id"]})
-
-
-class ProbeRenderer(Protocol):
-    def __call__(self, *messages: Message, prompt: bool = False, tools: Sequence[Json] = (), **options: object) -> str:
-        """Renders the messages, or returns an empty string if the template refuses them."""
 
 
 def shared_length(a: Sequence[object], b: Sequence[object]) -> int:

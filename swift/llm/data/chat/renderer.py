@@ -1,16 +1,15 @@
 """Renders a conversation as the flags ask: through the chat template or as raw text, with its trained spans."""
 
-from __future__ import annotations
-
 import logging
 import re
 from dataclasses import dataclass, replace
+from typing import Self
 
 from swift.llm.data.chat import tool_formats
 from swift.llm.data.chat.conversation import Conversation
 from swift.llm.data.chat.spans import LabeledText, Truncation, label_conversation
 from swift.llm.data.chat.template import ChatTemplate
-from swift.llm.data.chat.turns import render_prompt
+from swift.llm.data.chat.turns import check_prompt
 from swift.llm.data.settings import DataSettings
 
 logger = logging.getLogger(__name__)
@@ -27,7 +26,7 @@ class Renderer:
     tool_format: tool_formats.ToolFormat | None = None
 
     @classmethod
-    def of(cls, settings: DataSettings, template: ChatTemplate) -> Renderer:
+    def of(cls, settings: DataSettings, template: ChatTemplate) -> Self:
         trains_prompts, tools = settings.loss_scope == "all", chosen_tool_format(settings.agent_template, template)
         return cls(template, not settings.use_chat_template, trains_prompts, settings.skips_empty_think, tools)
 
@@ -46,14 +45,15 @@ class Renderer:
             conversation = form.apply(conversation)
         if self.raw:
             return self._as_raw_text(conversation)[0]
-        media = tuple(item for message in conversation.messages for item in message.media)
-        return LabeledText(render_prompt(conversation, self.template), (), media)
+        prompt = self.template.render(conversation, prompt=True)
+        check_prompt(conversation, prompt, self.template, start=0)
+        return LabeledText(prompt, (), tuple(item for one in conversation.messages for item in one.media))
 
     def tool_format_for(self, conversation: Conversation) -> tool_formats.ToolFormat | None:
-        if not tool_formats.uses_tools(conversation):
-            return None
         # The prompt for a first call has no call in it yet, and must be the same as in training.
         calls = conversation.tools or any(message.tool_calls for message in conversation.messages)
+        if not calls and not any(message.role == "tool" for message in conversation.messages):
+            return None
         lacks = (conversation.tools and not self.template.prints_tools) or (calls and not self.template.prints_calls)
         return self.tool_format or (tool_formats.HERMES if lacks or self.raw else None)
 

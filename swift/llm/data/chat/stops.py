@@ -2,30 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.chat.conversation import Message
-from swift.llm.data.chat.probes import (
-    ANSWER,
-    CALL,
-    CALLING,
-    QUESTION,
-    RESULT,
-    SYSTEM,
-    TOOLS,
-    ProbeRenderer,
-    shared_length,
-)
+from swift.llm.data.chat.probes import ANSWER, CALL, CALLING, QUESTION, RESULT, SYSTEM, TOOLS, shared_length
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
 class StopTokens:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, probe: ProbeRenderer) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, probe: Callable[..., str]) -> None:
+        """`probe` renders messages, and returns an empty string if the template refuses them."""
         self._probe, self.end_of_text = probe, str(tokenizer.eos_token or "")
         added = [token for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
         self.added_tokens = tuple(token.content for token in added)

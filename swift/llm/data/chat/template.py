@@ -90,7 +90,8 @@ class ChatTemplate:
         self._takes_think_blocks = False
         self._merges: dict[tuple[str, str], bool] = {}
         self._left_out: dict[tuple[bool, bool, int], str | None] = {}
-        self.takes_parts = vision is not None and self._prints_parts()
+        of_parts = self._probe_parts(QUESTION.content) if vision else ""
+        self.takes_parts = QUESTION.content in of_parts and "'type'" not in of_parts
         self._placed_kinds = {kind for kind in MARKS if self.takes_parts and self._places(kind)}
         self.stops = StopTokens(tokenizer, self._probe)
         self.system_place = self._find_system_place()
@@ -242,9 +243,6 @@ class ChatTemplate:
             text = text.replace(MARKS[kind], self._vision.spelling(kind))
         return _parts(text, has_media) if self.takes_parts else text
 
-    def _prints_parts(self) -> bool:
-        return QUESTION.content in (text := self._probe_parts(QUESTION.content)) and "'type'" not in text
-
     def _places(self, kind: MediaKind) -> bool:
         token = self._vision.placeholders.get(kind) if self._vision else None
         return token is not None and self._probe_parts(MARKS[kind] + QUESTION.content).count(token) == 1
@@ -277,10 +275,8 @@ class ChatTemplate:
 
     def _find_reasoning_block(self) -> tuple[str, str] | None:
         """Finds the markers around reasoning, if the template prints it only before tool calls."""
-        plain, called, reasoned = (
-            self._probe(QUESTION, answer, enable_thinking=True)
-            for answer in (replace(ANSWER, reasoning=REASONING), CALLING, replace(CALLING, reasoning=REASONING))
-        )
+        answers = replace(ANSWER, reasoning=REASONING), CALLING, replace(CALLING, reasoning=REASONING)
+        plain, called, reasoned = (self._probe(QUESTION, answer, enable_thinking=True) for answer in answers)
         if not self.reasoning_key or REASONING in plain:
             return None
         start = shared_length(self._probe(QUESTION, prompt=True, enable_thinking=True), called)
@@ -299,10 +295,8 @@ class ChatTemplate:
         """Tells whether the template has other markers for reasoning, or would add a second <think> block."""
         answer = replace(ANSWER, content=f"<think>\n{REASONING}\n</think>\n\n{ANSWER.content}")
         turn = self._probe(QUESTION, answer).partition(QUESTION.content)[2]
-        reasoned = (
-            self._probe(QUESTION, replace(one, reasoning=REASONING), enable_thinking=True) for one in (ANSWER, CALLING)
-        )
-        has_other_markers = all(THINK_CLOSE not in text for text in reasoned)
+        reasoned = (replace(one, reasoning=REASONING) for one in (ANSWER, CALLING))
+        has_other_markers = all(THINK_CLOSE not in self._probe(QUESTION, one, enable_thinking=True) for one in reasoned)
         return self.reasoning_key is not None and (has_other_markers or turn.count(THINK_CLOSE) > 1)
 
 

@@ -59,9 +59,5 @@ REACT = ToolFormat(
 )
 
 
-def uses_tools(conversation: Conversation) -> bool:
-    return bool(conversation.tools) or any(one.tool_calls or one.role == "tool" for one in conversation.messages)
-
-
 def _dump(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)

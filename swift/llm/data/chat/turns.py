@@ -48,11 +48,6 @@ def render_turn(conversation: Conversation, index: int, template: ChatTemplate) 
     )
 
 
-def render_prompt(history: Conversation, template: ChatTemplate) -> str:
-    check_prompt(history, prompt := template.render(history, prompt=True), template, start=0)
-    return prompt
-
-
 def trained_parts(conversation: Conversation, index: int, answer: str, template: ChatTemplate) -> list[tuple[int, int]]:
     """A tool call begins where the answer without it would end. The stop token goes with the last one."""
     message = conversation.messages[index]
@@ -87,11 +82,8 @@ def check_answer(message: Message, answer: str, template: ChatTemplate) -> None:
     parts = [("reasoning", message.reasoning)]
     parts += [("text", text) for text in re.split("</?think>", message.content)]
     parts += [("tool call", call["function"]["name"]) for call in message.tool_calls]
-    missing = [
-        (kind, text)
-        for kind, text in parts
-        if text.strip() not in answer and "".join(text.split()) not in "".join(answer.split())
-    ]
+    inexact = [(kind, text) for kind, text in parts if text.strip() not in answer]
+    missing = [(kind, text) for kind, text in inexact if "".join(text.split()) not in "".join(answer.split())]
     # A part that is left out may also occur in another part, as the name of a tool that is called twice does.
     if not missing and message.tool_calls and (kind := template.leaves_out(message)):
         missing = [[part for part in parts if part[0] == kind and part[1].strip()][-1]]

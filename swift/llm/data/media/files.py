@@ -6,7 +6,6 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from http.client import HTTPException
 from pathlib import Path
@@ -67,23 +66,18 @@ class MediaFiles:
 
     def _download(self, url: str, limit: int) -> Iterator[bytes]:
         deadline, size = time.monotonic() + self.timeout, 0
-        with _fetching(url), urlopen(escape(url, safe="%/:=&?~#+!$,;'@()*[]"), timeout=self.timeout) as response:
-            while chunk := response.read1(2**20):
-                size += len(chunk)
-                if size + (response.length or 0) > limit:
-                    raise OSError(f"it is larger than {limit // 2**20} MiB")
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"it takes over {self.timeout:g} s (SWIFT_TIMEOUT)")
-                yield chunk
-
-
-@contextmanager
-def _fetching(url: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, HTTPException, ValueError) as error:
-        shown = re.sub(r"//[^/]*@", "//", url.partition("?")[0])[:300]  # Either part may hold a secret.
-        raise BadRowError(f"cannot fetch {shown!r}: {error}. Fix the URL, or download the file.") from None
+        try:
+            with urlopen(escape(url, safe="%/:=&?~#+!$,;'@()*[]"), timeout=self.timeout) as response:
+                while chunk := response.read1(2**20):
+                    size += len(chunk)
+                    if size + (response.length or 0) > limit:
+                        raise OSError(f"it is larger than {limit // 2**20} MiB")
+                    if time.monotonic() > deadline:
+                        raise TimeoutError(f"it takes over {self.timeout:g} s (SWIFT_TIMEOUT)")
+                    yield chunk
+        except (OSError, HTTPException, ValueError) as error:
+            shown = re.sub(r"//[^/]*@", "//", url.partition("?")[0])[:300]  # Either part may hold a secret.
+            raise BadRowError(f"cannot fetch {shown!r}: {error}. Fix the URL, or download the file.") from None
 
 
 def _decode(text: str, kind: MediaKind) -> list[bytes]:

@@ -85,7 +85,9 @@ def video_header(path: str) -> MediaInfo:
         frames = stream.frames or sum(packet.size > 0 for packet in container.demux(stream))
         container.seek(0)
         first = next(container.decode(stream))
-        return MediaInfo(_shown_size(first), frames, float(stream.average_rate or stream.guessed_rate or 25))
+        size: Size = first.width, first.height
+        shown = Image.new("1", size).rotate(first.rotation, expand=True).size if first.rotation else size
+        return MediaInfo(shown, frames, float(stream.average_rate or stream.guessed_rate or 25))
 
 
 def read_frames(path: str, indices: Sequence[int], max_pixels: int | None) -> list[Image.Image]:
@@ -160,11 +162,6 @@ def _reading(kind: str, path: str) -> Iterator[None]:
         if isinstance(error, Image.DecompressionBombError):
             cause = f"it is over the limit of {MAX_IMAGE_PIXELS:,} pixels"
         raise BadRowError(f"the {kind} {path!r} cannot be read: {cause or 'it is empty'}. Replace it.") from None
-
-
-def _shown_size(frame: Any) -> Size:
-    size: Size = frame.width, frame.height
-    return Image.new("1", size).rotate(frame.rotation, expand=True).size if frame.rotation else size
 
 
 def _frame_as_image(frame: Any, max_pixels: int | None) -> Image.Image:

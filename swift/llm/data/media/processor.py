@@ -41,7 +41,18 @@ class MediaProcessor:
     _extra_tokens: dict[Hashable, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._limit_processor()
+        """Stops the processor from enlarging a shrunk image again. Checkpoints save it, so inference agrees."""
+        own = self.processor.image_processor
+        smallest, largest = self.limits.min_pixels, self._cap(self.limits.max_pixels, self.limits.image_tokens)
+        if self.counts_tokens_by_area and (smallest or largest):
+            largest = largest or max(own.size["longest_edge"], smallest or 0)
+            smallest = min(smallest or own.size["shortest_edge"], largest)
+            own.size = type(own.size)(shortest_edge=smallest, longest_edge=largest)
+        elif largest and (tile := getattr(own, "max_image_size", None)):
+            side = max(1, math.isqrt(largest) // tile["longest_edge"]) * tile["longest_edge"]
+            own.size = type(own.size)(longest_edge=min(side, own.size["longest_edge"]))
+        elif largest and getattr(own, "max_patches", None) and own.size.get("height"):
+            own.max_patches = min(own.max_patches, max(1, largest // (own.size["height"] * own.size["width"])))
 
     @cached_property
     def placeholders(self) -> dict[MediaKind, str]:
@@ -106,13 +117,9 @@ class MediaProcessor:
         ids = outputs.pop("input_ids")[0].numpy().astype(np.int32)
         ids = np.concatenate([ids, sequence.ids[len(sequence.ids) - attached.tail :]])
         kept = slice(attached.cut[0], len(ids) - attached.cut[1])
-        per_token = [name for name, value in outputs.items() if name.endswith("type_ids")]
-        return Expanded(
-            ids[kept],
-            align(sequence, ids)[kept],
-            per_token={name: np.pad(outputs.pop(name)[0].numpy(), (0, attached.tail))[kept] for name in per_token},
-            per_media=outputs,
-        )
+        names = [name for name in outputs if name.endswith("type_ids")]
+        per_token = {name: np.pad(outputs.pop(name)[0].numpy(), (0, attached.tail))[kept] for name in names}
+        return Expanded(ids[kept], align(sequence, ids)[kept], per_token=per_token, per_media=outputs)
 
     def _process(self, text: str, images: list[Image.Image], clips: list[_Clip]) -> dict[str, Any]:
         import torch
@@ -153,21 +160,6 @@ class MediaProcessor:
     @property
     def counts_tokens_by_area(self) -> bool:
         return self._pixels_per_token is not None
-
-    def _limit_processor(self) -> None:
-        """Stops the processor from enlarging a shrunk image again. Checkpoints save it, so inference agrees."""
-        own = self.processor.image_processor
-        smallest, largest = self.limits.min_pixels, self._cap(self.limits.max_pixels, self.limits.image_tokens)
-        if self.counts_tokens_by_area and (smallest or largest):
-            largest = largest or max(own.size["longest_edge"], smallest or 0)
-            own.size = type(own.size)(
-                shortest_edge=min(smallest or own.size["shortest_edge"], largest), longest_edge=largest
-            )
-        elif largest and (tile := getattr(own, "max_image_size", None)):
-            side = max(1, math.isqrt(largest) // tile["longest_edge"]) * tile["longest_edge"]
-            own.size = type(own.size)(longest_edge=min(side, own.size["longest_edge"]))
-        elif largest and getattr(own, "max_patches", None) and own.size.get("height"):
-            own.max_patches = min(own.max_patches, max(1, largest // (own.size["height"] * own.size["width"])))
 
     def _cap(self, area: int | None, tokens: int | None) -> int | None:
         return min(filter(None, [area, (tokens or 0) * (self._pixels_per_token or 0)]), default=None)

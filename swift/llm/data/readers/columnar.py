@@ -21,12 +21,9 @@ _STREAM_START = b"\xff\xff\xff\xff"
 
 def read(file: BinaryIO, path: Path, start: bytes) -> Iterator[Record]:
     try:
-        rows = (
-            row
-            for batch in _batches(file, path, start)
-            for first in range(0, len(batch), _ROWS_AT_ONCE)
-            for row in batch.slice(first, _ROWS_AT_ONCE).to_pylist(maps_as_pydicts="strict")
-        )
+        batches = _batches(file, path, start)
+        slices = (batch.slice(at, _ROWS_AT_ONCE) for batch in batches for at in range(0, len(batch), _ROWS_AT_ONCE))
+        rows = (row for piece in slices for row in piece.to_pylist(maps_as_pydicts="strict"))
         for number, row in enumerate(rows, start=1):
             yield Record.of(f"{path}:{number}", {name: _plain(_as_text(value, name)) for name, value in row.items()})
     except (pyarrow.ArrowException, KeyError, UnicodeError) as error:

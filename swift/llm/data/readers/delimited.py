@@ -54,7 +54,7 @@ def read(text: TextFile, dialect: Dialect, renames: Renames) -> Iterator[Record]
         yield from (row for _, row in islice(found, dialect.header.index + 1))
         for lines, row in found:
             if len(lines) > 1:
-                yield from _without_stray_quotes(lines, row, dialect, joined.header)
+                yield from _checked_quotes(lines, row, dialect, joined.header)
             elif not _SEPARATOR_LINE.match(lines[0].text) and not CODE_FENCE.fullmatch(lines[0].text):
                 if len(row.cells) == 1:
                     _refuse_other_separator(lines[0], renames)
@@ -63,9 +63,7 @@ def read(text: TextFile, dialect: Dialect, renames: Renames) -> Iterator[Record]
     return joined.records(rows())
 
 
-def _without_stray_quotes(
-    lines: list[TextLine], row: TableRow, dialect: Dialect, header: TableHeader
-) -> list[TableRow]:
+def _checked_quotes(lines: list[TextLine], row: TableRow, dialect: Dialect, header: TableHeader) -> list[TableRow]:
     """Each line between two stray quotes is a bad row, so that the count shows how much is lost."""
     texts, widths = [line.text for line in lines], {header.width, len(header.names)}
     span = f"opens on line {lines[0].number} and closes on line {lines[-1].number}"

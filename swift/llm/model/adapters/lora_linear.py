@@ -6,12 +6,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from peft.tuners import lora
+from torch import Tensor
 
 from swift.llm.model.parameters import is_sharded
 
 
 class LoraLinear(lora.Linear):
-    def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs or self.lora_variant or self.disable_adapters or self.merged:
             return super().forward(x, *args, **kwargs)
         own: Any = self
@@ -20,19 +21,18 @@ class LoraLinear(lora.Linear):
         if _can_fuse(x, base, down, up):
             rate = getattr(dropout, "p", 0.0) if self.training else 0.0
             return torch.as_tensor(_Fused.apply(x, base.weight, base.bias, down.weight, up.weight, scale, rate))
-        output: torch.Tensor = base(x)
-        change: torch.Tensor = up(down(dropout(x)) * scale)  # Scaling is cheapest at the low rank.
+        output: Tensor = base(x)
+        change: Tensor = up(down(dropout(x)) * scale)  # Scaling is cheapest at the low rank.
         return output + change.to(output.dtype)
 
 
-def _can_fuse(x: torch.Tensor, base: Any, down: Any, up: Any) -> bool:
+def _can_fuse(x: Tensor, base: Any, down: Any, up: Any) -> bool:
     """On GPUs torch.compile fuses it. ZeRO-3 gathers a module's weights only when that module is called."""
     if not x.is_cpu or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or is_sharded(down.weight):
         return False
     frozen = not any(parameter.requires_grad for parameter in base.parameters())
-    return (
-        frozen and type(base) is torch.nn.Linear and up.bias is None and x.dtype == base.weight.dtype == up.weight.dtype
-    )
+    is_plain = type(base) is torch.nn.Linear and up.bias is None
+    return frozen and is_plain and x.dtype == base.weight.dtype == up.weight.dtype
 
 
 class _Fused(torch.autograd.Function):
@@ -40,15 +40,8 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        down: torch.Tensor,
-        up: torch.Tensor,
-        scale: float,
-        rate: float,
-    ) -> torch.Tensor:
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float, rate: float
+    ) -> Tensor:
         dropped = dropped_places(x.numel(), rate)
         narrow = _without(x, dropped) @ down.T
         output = F.linear(x, weight, bias).contiguous()
@@ -58,7 +51,7 @@ class _Fused(torch.autograd.Function):
         return output.detach()  # Otherwise it would be a view, which callers may not change in place.
 
     @staticmethod
-    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, down, up, narrow, dropped = ctx.saved_tensors
         grad_output = grad_output.reshape(-1, len(weight))
         grad_narrow = (grad_output @ up).mul_(ctx.scale)
@@ -71,7 +64,7 @@ class _Fused(torch.autograd.Function):
         return grad_x, None, None, grad_down, grad_up, None, None
 
 
-def dropped_places(size: int, rate: float) -> torch.Tensor:
+def dropped_places(size: int, rate: float) -> Tensor:
     """Draws each of `size` indices with probability `rate`, by their gaps, which needs few random numbers."""
     if not rate:
         return torch.empty(0, dtype=torch.long)
@@ -81,6 +74,6 @@ def dropped_places(size: int, rate: float) -> torch.Tensor:
     return places[: int(torch.searchsorted(places, size))]
 
 
-def _without(x: torch.Tensor, dropped: torch.Tensor) -> torch.Tensor:
+def _without(x: Tensor, dropped: Tensor) -> Tensor:
     flat = x.reshape(-1)
     return (flat.index_fill(0, dropped, 0) if len(dropped) else flat).view(-1, x.shape[-1])

@@ -67,11 +67,8 @@ def moved_config(config: Any, keys: Iterable[str], moves: dict[str, str], paths:
         if ends_in(f"{old}.{own}", *(config.target_parameters or ()))
     }
     holders = {name.rpartition(".")[0] for name in parameters}
-    modules = {
-        old: new
-        for old, new in adapted.items()
-        if old not in holders and (old in moves or check_target_module_exists(config, old))
-    }
+    others = {old: new for old, new in adapted.items() if old not in holders}
+    modules = {old: new for old, new in others.items() if old in moves or check_target_module_exists(config, old)}
     moved = copy.deepcopy(config)
     moved.target_modules, moved.target_parameters = set(modules.values()), sorted(parameters.values()) or None
     moved.exclude_modules = moved.layers_to_transform = moved.layers_pattern = moved.auto_mapping = None
@@ -82,9 +79,7 @@ def moved_config(config: Any, keys: Iterable[str], moves: dict[str, str], paths:
     whole = [new for name in config.modules_to_save or () for new in _moved_names(name, moves, paths)]
     moved.modules_to_save = whole or None
     if isinstance(tokens := config.trainable_token_indices, dict):
-        moved.trainable_token_indices = {
-            new: indices for name, indices in tokens.items() for new in _moved_names(name, moves, paths)
-        }
+        moved.trainable_token_indices = {new: tokens[old] for old in tokens for new in _moved_names(old, moves, paths)}
     return moved
 
 

@@ -54,9 +54,8 @@ def find_targets(model: Any, wanted: tuple[str, ...], frozen: Set[ModelPart] = f
         if target != ALL_LINEAR and not any(ends_in(name, target) for name in known):
             which = "module that is trained" if frozen else "module"
             experts = f" The experts' weights end in: {_endings(fused)}." if fused else ""
-            raise UsageError(
-                f"--target_modules {target} matches no {which}. The linear layers end in: {_endings(linear)}.{experts}"
-            )
+            hint = f"The linear layers end in: {_endings(linear)}.{experts}"
+            raise UsageError(f"--target_modules {target} matches no {which}. {hint}")
     adaptable = {name for name in linear if not _is_bypassed(name, everything)}
     is_renamed = bool(fused) and _peft_renames_experts(model)
     is_shorthand = wanted == (ALL_LINEAR,) and adaptable == linear and not frozen

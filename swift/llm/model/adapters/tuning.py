@@ -47,9 +47,8 @@ def tune(model: Any, settings: TuningSettings, adapter: SavedAdapter | None, fsd
         # With lora_llm even a frozen language model gets an adapter, so that the checkpoint is still one.
         config = adapter.config if adapter else new_config(model, settings, in_full or frozen)
         if config.trainable_token_indices and (fsdp or is_sharded(model.get_input_embeddings().weight)):
-            raise UsageError(
-                "The adapter has trainable tokens, which need a whole embedding. Train it with DDP, ZeRO-1 or ZeRO-2."
-            )
+            remedy = "Train it with DDP, ZeRO-1 or ZeRO-2."
+            raise UsageError(f"The adapter has trainable tokens, which need a whole embedding. {remedy}")
         model = adapt(model, config, settings.lora_dropout)
         to_load = read_weights(model, adapter) if adapter else {}
 
@@ -82,7 +81,5 @@ def check_adapter(source: ModelSource, folder: Path, for_vllm: bool = False) -> 
     read_weights(adapted, adapter)
     if for_vllm and (resized or adapter.of_another_class):
         why = "has a vocabulary of another size" if resized else "names its modules as another class of the model does"
-        raise UsageError(
-            f"vLLM cannot load the adapter in {folder}: it {why}. "
-            "Add --merge_lora true, or use --infer_backend transformers."
-        )
+        remedy = "Add --merge_lora true, or use --infer_backend transformers."
+        raise UsageError(f"vLLM cannot load the adapter in {folder}: it {why}. {remedy}")

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
-import torch
+from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 # A longer row may add a few calls without any loop, for example to build a sliding window's mask.
 _CALLS_OF_A_LOOP = 8
+_Run = Callable[[], object]
 
 
 class _CallCounter(TorchFunctionMode):
@@ -17,35 +18,32 @@ class _CallCounter(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.running: list[torch.nn.Module] = []
-        self.calls: Counter[torch.nn.Module] = Counter()
+        self.running: list[Module] = []
+        self.calls: Counter[Module] = Counter()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.calls.update(self.running[-1:])
         return func(*args, **(kwargs or {}))
 
-    def enter(self, module: torch.nn.Module, *_: Any) -> None:
+    def enter(self, module: Module, *_: Any) -> None:
         self.running.append(module)
 
     def leave(self, *_: Any) -> None:
         self.running.pop()
 
 
-def looping_modules(
-    layers: Iterable[torch.nn.Module], short_pass: Callable[[], object], long_pass: Callable[[], object]
-) -> list[torch.nn.Module]:
+def looping_modules(layers: Iterable[Module], short_pass: _Run, long_pass: _Run) -> list[Module]:
     """The modules of the layers that call torch more often in the long pass than in the short one."""
     modules = list(dict.fromkeys(module for layer in layers for module in layer.modules()))
     short, long = (_count(modules, run) for run in (short_pass, long_pass))
     return [module for module in modules if short[module] and long[module] - short[module] >= _CALLS_OF_A_LOOP]
 
 
-def _count(modules: list[torch.nn.Module], run: Callable[[], object]) -> Counter[torch.nn.Module]:
-    with ExitStack() as stack, _CallCounter() as counter:
+def _count(modules: list[Module], run: _Run) -> Counter[Module]:
+    with ExitStack() as stack, (counter := _CallCounter()):
         for module in modules:
             # These hooks lie inside the engines' own, whose calls are not the module's.
             stack.enter_context(module.register_forward_pre_hook(counter.enter))
             stack.enter_context(module.register_forward_hook(counter.leave, prepend=True))
         run()
-    calls: Counter[torch.nn.Module] = counter.calls
-    return calls
+    return counter.calls

@@ -63,15 +63,8 @@ def load_model(
             del config.quantization_config
             model_class = model_class._model_mapping[type(config)]  # An auto class would look for files.
             folder, options = None, options | _dequantized(source, dtype)
-        model, report = model_class.from_pretrained(
-            folder,
-            config=config,
-            dtype=dtype,
-            attn_implementation=attention,
-            trust_remote_code=source.trust_remote_code,
-            output_loading_info=True,
-            **options,
-        )
+        options |= {"dtype": dtype, "attn_implementation": attention, "trust_remote_code": source.trust_remote_code}
+        model, report = model_class.from_pretrained(folder, config=config, output_loading_info=True, **options)
     except (OSError, SafetensorError, ValueError, ImportError) as error:
         raise UsageError(f"Cannot load {source.name}: {first_line(error)}") from error
     for module in model.modules():
@@ -86,9 +79,8 @@ def load_model(
 def _dequantized(source: ModelSource, dtype: torch.dtype) -> dict[str, Any]:
     """With transformers' own `Mxfp4Config(dequantize=True)`, every ZeRO-3 rank would load the whole model."""
     shapes_only = is_deepspeed_zero3_enabled() and torch.distributed.get_rank() > 0
-    options: dict[str, Any] = {
-        "state_dict": {key: tensor for file in read_files(source.folder, dtype, shapes_only) for key, tensor in file}
-    }
+    files = read_files(source.folder, dtype, shapes_only)
+    options: dict[str, Any] = {"state_dict": {key: tensor for file in files for key, tensor in file}}
     if (source.folder / "generation_config.json").is_file():
         options["generation_config"] = transformers.GenerationConfig.from_pretrained(source.folder)
     return options
@@ -123,9 +115,8 @@ def _outside_the_language_layers(config: Any) -> list[str] | None:
     with torch.device("meta"):
         model = _auto_class(config).from_config(copy.deepcopy(config))
     inside = {module for layer in language_layers(model) for module in layer.modules()}
-    return [
-        name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear) and module not in inside
-    ]
+    outside = {name: module for name, module in model.named_modules() if module not in inside}
+    return [name for name, module in outside.items() if isinstance(module, torch.nn.Linear)]
 
 
 def empty_model(source: ModelSource) -> Any:

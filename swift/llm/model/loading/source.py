@@ -169,9 +169,6 @@ def check_trainable(source: ModelSource, config: Any) -> None:
     if is_mxfp4(config):
         logger.warning("%s is stored in MXFP4. It is dequantized as it loads, and takes more memory.", source.name)
     is_vision_language = is_multimodal(config) and not config.is_encoder_decoder
-    if (
-        not is_vision_language
-        and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        and not hasattr(config, "auto_map")
-    ):
+    has_own_code = hasattr(config, "auto_map")
+    if not (is_vision_language or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or has_own_code):
         raise UsageError(f"{source.name} ({config.model_type}) is not a causal language model.")
