@@ -21,8 +21,7 @@ from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.infer.standalone import PromptDefaults
 from swift.llm.infer.trained import Adapter, template_variables, weights_identity
 from swift.llm.model.config import quantized_by
-from swift.llm.model.loading import stop_tokens
-from swift.llm.model.loading.preprocessor import Preprocessor
+from swift.llm.model.loading.preprocessor import GENERATION_CONFIG, Preprocessor
 from swift.llm.model.loading.source import ModelSource
 from swift.pipelines.recorded_flags import find_adapters, source_for, with_recorded
 from swift.pipelines.terminal import Terminal
@@ -124,8 +123,8 @@ def _write_prompting(args: ExportArguments, source: ModelSource, recorded: dict[
     elif system := read_system_prompt(reading.system):
         notices.append(f"Begin each text with the training's system prompt: {system!r}")
     preprocessor.files.save_pretrained(folder)
-    settings, _ = stop_tokens.generation_config(source.folder, preprocessor.config, preprocessor.tokenizer, stops)
-    write_json(folder / stop_tokens.FILE, settings)
+    settings, _ = preprocessor.generation_config(source.folder, stops)
+    write_json(folder / GENERATION_CONFIG, settings)
     return notices
 
 

@@ -32,7 +32,6 @@ from swift.llm.infer.trained import Adapter, template_variables
 from swift.llm.model.config import context_length
 from swift.llm.model.loading.preprocessor import NO_LENGTH_LIMIT, Preprocessor
 from swift.llm.model.loading.source import ModelSource
-from swift.llm.model.loading.stop_tokens import generation_config
 
 _FALLBACK_CONTEXT = 4096
 
@@ -172,7 +171,7 @@ class Prompter:
 def _default_sampling(
     settings: PromptSettings, source: ModelSource, preprocessor: Preprocessor, template: ChatTemplate, context: int
 ) -> Sampling:
-    own, _ = generation_config(source.folder, preprocessor.config, preprocessor.tokenizer, template.stops.tokens)
+    own, _ = preprocessor.generation_config(source.folder, template.stops.tokens)
     ends = ends if isinstance(ends := own.get("eos_token_id", []), list) else [ends]
 
     def setting(name: str, usual: float) -> Any:

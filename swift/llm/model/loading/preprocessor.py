@@ -1,7 +1,9 @@
 """Bundles the parts of a model that turn rows into tokens: its config, tokenizer and processor."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from swift.config.media import MediaLimits
@@ -9,10 +11,12 @@ from swift.llm.data.chat.template import ensure_chat_template
 from swift.llm.data.media.processor import MediaProcessor
 from swift.llm.model.config import context_length, is_multimodal
 from swift.llm.model.loading.source import ModelSource
+from swift.system.files import read_json
 
 logger = logging.getLogger(__name__)
 
 NO_LENGTH_LIMIT = 2**31 - 1
+GENERATION_CONFIG = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,21 @@ class Preprocessor:
     def files(self) -> Any:
         """Returns the processor or tokenizer whose files are saved beside the weights."""
         return self.vision.processor if self.vision else self.tokenizer
+
+    def generation_config(self, folder: Path, stop_tokens: Iterable[str]) -> tuple[dict[str, Any], list[int]]:
+        """Returns the folder's generation settings with the stop tokens added, and the stop ids that it came with."""
+        text, path = self.config.get_text_config(decoder=True), folder / GENERATION_CONFIG
+        saved = read_json(path) if path.is_file() else {}
+        given = saved.get("eos_token_id", getattr(text, "eos_token_id", None))
+        given = given if isinstance(given, list) else [given]
+        own = [end for end in (*given, self.tokenizer.eos_token_id) if end is not None]
+        names = [name for name in ("bos_token_id", "pad_token_id") if getattr(text, name, None) is not None]
+        settings = saved or {name: getattr(text, name) for name in names}
+        # With this mark transformers may build the settings anew from config.json.
+        settings.pop("_from_model_config", None)
+        if ends := list(dict.fromkeys([*own, *self.tokenizer.convert_tokens_to_ids(list(stop_tokens))])):
+            settings["eos_token_id"] = ends if len(ends) > 1 else ends[0]
+        return settings, own
 
     def max_length(self, wanted: int | None) -> int:
         limit = context_length(self.config) or NO_LENGTH_LIMIT

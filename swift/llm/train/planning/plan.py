@@ -21,7 +21,6 @@ from swift.llm.data.store.prepare import DataRequest, StreamLimit
 from swift.llm.model.config import default_dtype, usable_attention
 from swift.llm.model.loading.preprocessor import NO_LENGTH_LIMIT, Preprocessor
 from swift.llm.model.loading.source import ModelSource, check_trainable
-from swift.llm.model.loading.stop_tokens import generation_config
 from swift.llm.model.settings import LoadSettings, LossSettings, TuningSettings
 from swift.llm.parallel.settings import EngineSettings, OptimizerSettings
 from swift.llm.tasks.base import Task
@@ -139,9 +138,9 @@ def _stop_tokens(
     args: TrainArguments, source: ModelSource, preprocessor: Preprocessor
 ) -> tuple[dict[str, Any], str | None]:
     """Returns the job's `generation_config` and `new_stop_token`."""
-    folder, config, tokenizer = source.folder, preprocessor.config, preprocessor.tokenizer
+    tokenizer = preprocessor.tokenizer
     stops = ChatTemplate(tokenizer, vision=preprocessor.vision).stops if args.use_chat_template else None
-    settings, own_ids = generation_config(folder, config, tokenizer, stops.tokens if stops else ())
+    settings, own_ids = preprocessor.generation_config(source.folder, stops.tokens if stops else ())
     names = (*args.modules_to_save, *args.target_modules, args.target_regex or "")
     trains_head = args.tuner_type == "full" or args.new_special_tokens or any(map(_HEAD_NAMES.search, names))
     token = stops.token if stops and not trains_head else None

@@ -13,7 +13,7 @@ from swift.llm.checkpoint.background_writer import SavedFiles
 from swift.llm.checkpoint.format import JobRecord, TrainerState, has_numbered_name, step_of
 from swift.llm.checkpoint.resume import Start, has_optimizer
 from swift.llm.checkpoint.run_folder import set_aside, version_of
-from swift.llm.model.loading import stop_tokens
+from swift.llm.model.loading.preprocessor import GENERATION_CONFIG
 from swift.llm.train.divergence import NonFiniteSteps
 from swift.llm.train.job import Job
 from swift.llm.train.metrics import Choices, EvalMetrics, StepMetrics
@@ -139,7 +139,7 @@ class RunRecord:
         files = {name: facts for written in pending.reports.values() for name, facts in written.files.items()}
         try:
             self._processor.save_pretrained(own := pending.staging / ".committer")
-            write_json(own / stop_tokens.FILE, self.job.generation_config)
+            write_json(own / GENERATION_CONFIG, self.job.generation_config)
             checkpoint.write_records(own, state, self._args(), JobRecord(self._identity, [*pending.non_finite.steps]))
             checkpoint.commit(pending.staging, target, files | checkpoint.hand_in(own, pending.staging))
         except Exception as error:  # The tokenizer's own code raises a bare Exception on a full disk.
