@@ -126,6 +126,20 @@ def test_a_slow_message_handler_delays_no_other_role(job):
 
 
 @slow
+def test_a_message_handler_cannot_submit_a_step(job):
+    refused = []
+
+    def on_message(_, message):
+        with pytest.raises(SwiftError, match="as from on_message"):
+            RayHelper.submit(job["trainer"].run, pid).result(10)
+        refused.append(message)
+
+    RayHelper.attach(job["folder"], on_message)
+    job["trainer"].run(lambda _: swift.ray.send("sent"))
+    assert set(refused) == {"sent"}
+
+
+@slow
 def test_roles_have_their_own_logs_and_status(job):
     folder = job["folder"]
     pids = {"default": job["trainer"].run(pid), "rollout": job["rollout"].run(pid)}

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
+from swift.config.errors import SwiftError
 from swift.llm.train.job import Job
 from swift.pipelines.train.worker import TrainWorker
 from swift.ray import GroupError, Restarts
@@ -50,7 +51,9 @@ class Roles:
             try:
                 if has_failed:
                     role.start(job)
-                return role.supply(step, trainer)
+                if (last := role.supply(step, trainer)) < step:
+                    raise SwiftError(f"The role {role.name!r} was asked for step {step}, but supplied only {last}.")
+                return last
             except GroupError as error:
                 if error.role != role.name:
                     raise

@@ -70,6 +70,9 @@ class ControllerLink:
     def check_usable(self) -> None:
         if self.closed or os.getpid() != self._owner:
             raise SwiftError(ENDED)
+        self.check_not_nested()
+
+    def check_not_nested(self) -> None:
         if getattr(self._thread, "is_asking", False):
             raise SwiftError("A thread cannot start a step while it waits for another, as from on_message.")
 

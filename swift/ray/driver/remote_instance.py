@@ -22,6 +22,7 @@ class StepFuture(Future[Any]):
     """
 
     def __init__(self, link: ControllerLink, call: Callable[[], Any], previous: threading.Event | None = None) -> None:
+        link.check_not_nested()  # The new thread could not tell that its caller is inside a step.
         super().__init__()
         self.over, self._link = threading.Event(), link
         self.thread = threading.Thread(target=self._run, args=(call, previous), name="swift-step", daemon=True)

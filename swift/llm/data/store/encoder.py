@@ -162,6 +162,8 @@ class Encoder:
         if strategy == "delete":
             return Dropped(row.source, dropped_rows.TOO_LONG, longest)
         if strategy == "split":
+            if len({*row.roles}) > 1:
+                raise BadRowError("--truncation_strategy split cannot cut a row of several texts. Use left or right.")
             pieces: list[Any] = split(row.sequences[0], self.max_length) or [None]
             cuts: list[Any] = [(piece,) for piece in pieces]
         else:
