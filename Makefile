@@ -35,7 +35,7 @@ test-gpu: setup
 	$(ISOLATED) $(BIN)/python scripts/gpu_report.py
 
 docs: setup
-	$(BIN)/python -m swift.cli.reference > docs/flags.md
+	$(BIN)/python scripts/flag_reference.py > docs/flags.md
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Writes the flag reference from the dataclasses: `python -m swift.cli.reference > docs/flags.md`."""
+"""Writes the flag reference from the dataclasses: `python scripts/flag_reference.py > docs/flags.md`."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from swift.config.infer import DeployArguments, ExportArguments, InferArguments
 from swift.config.launch import RunArguments
 from swift.config.train import PretrainArguments, PreviewArguments, TrainArguments
 
-_COMMANDS: dict[str, type[Flags]] = {
+ARGUMENTS: dict[str, type[Flags]] = {
     "sft": TrainArguments,
     "pt": PretrainArguments,
     "preview": PreviewArguments,
@@ -32,7 +32,7 @@ def reference() -> str:
 def _lines() -> Iterator[str]:
     """A section that commands share is printed once."""
     printed: dict[str, tuple[str, list[str]]] = {}
-    for command, cls in _COMMANDS.items():
+    for command, cls in ARGUMENTS.items():
         yield f"## swift {command}\n"
         shared, own = [], {}
         for title, fields in sections(cls).items():

@@ -4,22 +4,13 @@ import re
 
 import pytest
 from commands import ROOT
+from flag_reference import ARGUMENTS
 from manual import FENCE, PAGES, swift_commands
 
 from swift.cli.main import COMMANDS
 from swift.cli.parser import parse
 from swift.cli.run import parse_run
-from swift.config.infer import DeployArguments, ExportArguments, InferArguments
-from swift.config.train import PretrainArguments, PreviewArguments, TrainArguments
 
-ARGUMENTS = {
-    "sft": TrainArguments,
-    "pt": PretrainArguments,
-    "preview": PreviewArguments,
-    "infer": InferArguments,
-    "deploy": DeployArguments,
-    "export": ExportArguments,
-}
 REPOSITORY_PATH = re.compile(r"(?<![\w/.-])(?:benchmarks|docs|examples|scripts|swift|tests)/[\w./*-]*[\w/*]")
 HUB_IDS = {"swift/self-cognition"}
 

@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from flag_reference import reference
 
 from swift import TrainArguments
 from swift.cli.main import main
 from swift.cli.parser import parse
-from swift.cli.reference import reference
 from swift.config.errors import UsageError
 
 REQUIRED = ["--model", "m", "--dataset", "d.jsonl"]
