@@ -47,34 +47,24 @@ class DataFlags(ReadingFlags):
     val_dataset: tuple[str, ...] = validation_flag((), "The same, for validation.")
     cached_dataset: tuple[str, ...] = tokens_flag((), "Folders that ms-swift has exported, read as more of dataset.")
     cached_val_dataset: tuple[str, ...] = validation_flag((), "The same, for validation.")
-    split_dataset_ratio: float = tokens_flag(
-        0.0, "Share of rows held out where there is no val_dataset.", at_least=0, below=1
-    )
+    split_dataset_ratio: float = tokens_flag(0.0, "Share held out if val_dataset is unset.", at_least=0, below=1)
     streaming: bool = order_flag(False, "Read, and download, only the first rows: as many as max_steps takes.")
     max_length: int | None = tokens_flag(None, "Token limit of a row. Unset: the model's limit.", at_least=2)
     truncation_strategy: Literal["delete", "left", "right", "split"] = tokens_flag(
         "delete", "What happens to a row over max_length: it is dropped, cut on that side, or if raw text, split."
     )
     loss_scale: str = tokens_flag("default", "What is trained: default, last_round or all. Add +ignore_empty_think.")
-    model_name: tuple[str, ...] = tokens_flag(
-        (), "Fills {{NAME}} in the rows: one form, or a Chinese and an English one."
-    )
+    model_name: tuple[str, ...] = tokens_flag((), "Fills {{NAME}} in rows: one form, or a Chinese and an English one.")
     model_author: tuple[str, ...] = tokens_flag((), "The same for {{AUTHOR}}.")
     dataset_shuffle: bool = order_flag(True, "Shuffle the rows once, before training.")
     train_dataloader_shuffle: bool = order_flag(True, "Shuffle the rows anew for each epoch.")
-    dataloader_drop_last: bool = order_flag(
-        False, "Leave out an epoch's last rows, if they do not fill a batch on each rank."
-    )
+    dataloader_drop_last: bool = order_flag(False, "Drop an epoch's last rows unless they fill each rank's batch.")
     dataset_num_proc: int | None = neutral_flag(None, "Processes that tokenize. Unset: automatic.", at_least=1)
     load_from_cache_file: bool = neutral_flag(
         True, "Keep the tokenized rows in SWIFT_CACHE, and reuse them.", aliases=("enable_cache",)
     )
-    dataloader_num_workers: int = neutral_flag(
-        1, "Threads per rank that build batches ahead of their step.", at_least=0
-    )
-    lazy_tokenize: bool | None = needless(
-        "text is tokenized first, to find bad rows, and images just before their step"
-    )
+    dataloader_num_workers: int = neutral_flag(1, "Threads per rank that build batches in advance.", at_least=0)
+    lazy_tokenize: bool | None = needless("text is tokenized first, to find bad rows, and images at their step")
     add_non_thinking_prefix: bool | None = needless("the model's chat template decides on an empty <think> block")
     padding_side: Literal["left", "right"] | None = needless("the loss is the same wherever the padding is")
 

@@ -30,9 +30,7 @@ class TrainedFlags(ModelFlags):
     """Trained weights"""
 
     adapters: tuple[str, ...] = answers_flag(
-        (),
-        "A LoRA adapter's folder; deploy also takes several NAME=FOLDER.",
-        aliases=("lora_modules", "adapter_name_or_path"),
+        (), "A LoRA folder; deploy also takes several NAME=FOLDER.", aliases=("lora_modules", "adapter_name_or_path")
     )
     ckpt_dir: str | None = answers_flag(None, "A checkpoint of either kind: an adapter, or a whole model.")
     load_args: bool = answers_flag(True, "Take the base model, its precision and the prompt's settings from args.json.")
@@ -55,28 +53,16 @@ class TrainedFlags(ModelFlags):
 class SamplingFlags(Flags):
     """Answers"""
 
-    max_new_tokens: int | None = answers_flag(
-        None, "Token limit of an answer. Unset: the end of the context.", at_least=1
-    )
+    max_new_tokens: int | None = answers_flag(None, "Token limit of an answer. Unset: the context's.", at_least=1)
     temperature: float | None = answers_flag(None, "0 is greedy. Unset: as in generation_config.json.", at_least=0)
-    top_k: int | None = answers_flag(
-        None, "Top-k sampling; 0 for all tokens. Unset: as in generation_config.json.", at_least=-1
-    )
+    top_k: int | None = answers_flag(None, "0 keeps all tokens. Unset: as in generation_config.json.", at_least=-1)
     top_p: float | None = answers_flag(None, "Nucleus sampling. Unset: as in generation_config.json.", above=0)
-    repetition_penalty: float | None = answers_flag(
-        None, "1 is no penalty. Unset: as in generation_config.json.", above=0
-    )
+    repetition_penalty: float | None = answers_flag(None, "1 is off. Unset: as in generation_config.json.", above=0)
     stop_words: tuple[str, ...] = answers_flag((), "More strings that end an answer. `infer` keeps them in the answer.")
-    enable_thinking: bool | None = answers_flag(
-        None, "Passed to the chat template. Unset: as in training, or its own default."
-    )
-    separate_reasoning: bool = answers_flag(
-        False, "Take reasoning in <think> tags out of the answer, into reasoning_content."
-    )
+    enable_thinking: bool | None = answers_flag(None, "For the chat template. Unset: as trained, or its default.")
+    separate_reasoning: bool = answers_flag(False, "Move <think> text from the answer into reasoning_content.")
     reasoning_parser: str | None = answers_flag(
-        None,
-        "Any name turns on separate_reasoning; the markers come from the model.",
-        aliases=("vllm_reasoning_parser",),
+        None, "Any name turns on separate_reasoning, with the model's markers.", aliases=("vllm_reasoning_parser",)
     )
     max_length: int | None = answers_flag(None, "Token limit of a prompt. Unset: the model's limit.", at_least=1)
     truncation_strategy: Literal["delete", "left", "right"] = answers_flag(
@@ -102,33 +88,22 @@ class EngineFlags(Flags):
     infer_backend: Literal["transformers", "vllm"] = rounding_flag(
         "transformers", "The engine that generates.", spellings={"pt": "transformers", "huggingface": "transformers"}
     )
-    max_batch_size: int = rounding_flag(
-        128, "Most rows at once in a transformers engine, as memory allows.", at_least=1
-    )
-    vllm_executable: str | None = neutral_flag(
-        None, "The vllm command, which may be another environment's; also SWIFT_VLLM."
-    )
+    max_batch_size: int = rounding_flag(128, "Most rows at once with transformers, as memory allows.", at_least=1)
+    vllm_executable: str | None = neutral_flag(None, "The vllm command, from any environment; also SWIFT_VLLM.")
     vllm_tensor_parallel_size: int = rounding_flag(
         1, "Tensor parallel GPUs per replica.", aliases=("tensor_parallel_size",), at_least=1
     )
     vllm_pipeline_parallel_size: int = neutral_flag(
         1, "Pipeline parallel stages.", aliases=("pipeline_parallel_size",), at_least=1
     )
-    vllm_data_parallel_size: int | None = neutral_flag(
-        None, "Replicas. Unset: as many as the devices hold.", at_least=1
-    )
+    vllm_data_parallel_size: int | None = neutral_flag(None, "Replicas. Unset: as many as fit.", at_least=1)
     vllm_gpu_memory_utilization: float | None = neutral_flag(
-        None,
-        "Share of each GPU's memory. Unset: vLLM's default.",
-        aliases=("gpu_memory_utilization", "vllm_gpu_util"),
-        above=0,
+        None, "Share of each GPU. Unset: vLLM's default.", aliases=("gpu_memory_utilization", "vllm_gpu_util"), above=0
     )
     vllm_max_model_len: int | None = answers_flag(
         None, "Context length. Unset: max_model_len, or the model's.", aliases=("vllm_maxlen",), at_least=2
     )
-    vllm_max_num_seqs: int = rounding_flag(
-        256, "Most rows at once in a vLLM engine.", aliases=("max_num_seqs",), at_least=1
-    )
+    vllm_max_num_seqs: int = rounding_flag(256, "Most rows at once in vLLM.", aliases=("max_num_seqs",), at_least=1)
     vllm_enforce_eager: bool = rounding_flag(False, "Neither compile nor use CUDA graphs.", aliases=("enforce_eager",))
     vllm_limit_mm_per_prompt: Mapping[str, Any] | None = validation_flag(
         None, 'Most media in a prompt, as in {"image": 2}.', aliases=("limit_mm_per_prompt",)
@@ -139,16 +114,10 @@ class EngineFlags(Flags):
     vllm_disable_custom_all_reduce: bool = rounding_flag(
         False, "Use only NCCL for all-reduce.", aliases=("disable_custom_all_reduce",)
     )
-    vllm_engine_kwargs: Mapping[str, Any] | None = rounding_flag(
-        None, 'More flags for `vllm serve`, as in {"block_size": 32}.'
-    )
+    vllm_engine_kwargs: Mapping[str, Any] | None = rounding_flag(None, '`vllm serve` flags: {"block_size": 32}.')
     max_restarts: int = neutral_flag(3, "Restarts of an engine that dies or stalls.", at_least=0)
-    output_dir: str | None = neutral_flag(
-        None, "Folder for the engines' logs. Unset: a temporary one, kept after a fault."
-    )
-    dry_run: bool = neutral_flag(
-        False, "Check the flags and the layout, and print the plan. It needs only config.json."
-    )
+    output_dir: str | None = neutral_flag(None, "Folder for engine logs. Unset: a temporary one, kept after a fault.")
+    dry_run: bool = neutral_flag(False, "Check flags and layout, and print the plan. It needs only config.json.")
     vllm_max_lora_rank: int | None = needless("the limit is set from the adapter")
     device_map: str | None = needless("each replica has its own GPUs, and a single one spreads the layers over all")
     sglang_tp_size: int | None = unsupported(_BACKENDS)
@@ -161,9 +130,7 @@ class ServingFlags(LaunchFlags, EngineFlags, SamplingFlags, ReadingFlags, Traine
     """What `infer` and `deploy` share."""
 
     stall_timeout: float = neutral_flag(180.0, "Seconds without progress before an engine is ended.", above=0)
-    ddp_timeout: float = neutral_flag(
-        1800.0, "Seconds that an engine may take to start, even if it is working.", above=0
-    )
+    ddp_timeout: float = neutral_flag(1800.0, "Seconds that an engine may take to start, even if working.", above=0)
     use_chat_template: bool | None = tokens_flag(  # type: ignore[assignment]
         None, "False joins the messages as raw text. Unset: as in training, or else true."
     )
@@ -205,7 +172,7 @@ class InferArguments(ServingFlags):
         False, "Answer the validation rows of the checkpoint's run.", aliases=("load_dataset_config",)
     )
     result_path: str | None = neutral_flag(
-        None, "A JSONL file. Unset: infer_result/<time>.jsonl, in the checkpoint or result/."
+        None, "JSONL. Unset: infer_result/<time>.jsonl in the checkpoint or result/."
     )
     metric: Literal["acc", "rouge"] | None = neutral_flag(None, "Score the answers against the rows' labels.")
     logprobs: bool = answers_flag(False, "Record each token's log-probability.")
@@ -230,9 +197,7 @@ class DeployArguments(ServingFlags):
     host: str = neutral_flag("127.0.0.1", "The address to listen at; 0.0.0.0 for all.")
     port: int | None = neutral_flag(None, "The port; also API_PORT. Unset: 8000.", at_least=0, below=65536)
     served_model_name: str | None = neutral_flag(None, "The model's id in requests. Unset: the last part of its name.")
-    api_key: str | None = neutral_flag(
-        None, "The bearer key of every route but /health; API_KEY is safer.", secret=True
-    )
+    api_key: str | None = neutral_flag(None, "Bearer key of all routes but /health; API_KEY is safer.", secret=True)
     max_logprobs: int = neutral_flag(20, "Largest top_logprobs of a request.", at_least=0, below=21)
     max_queue: int = neutral_flag(1024, "Answers that may queue. More get 429.", at_least=0)
     max_request_mb: float = neutral_flag(32.0, "Largest request in MiB. More gets 413.", above=0)
@@ -243,9 +208,8 @@ class DeployArguments(ServingFlags):
     serves_clients = True
 
     def idle_flags(self) -> list[str]:
-        return super().idle_flags() + self.without_effect(
-            (True, "on a server", "columns encoding strict data_seed seed")
-        )
+        of_rows = "columns encoding strict data_seed seed"
+        return super().idle_flags() + self.without_effect((True, "on a server", of_rows))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,9 +34,7 @@ class MediaLimits:
     def read(cls, variables: Mapping[str, str], max_pixels: int | None, given: Mapping[str, Any] | None = None) -> Self:
         """`given` is `--model_kwargs`. Where `--max_pixels` and MAX_PIXELS are both set, the smaller holds."""
         if unknown := [name for name in given or () if name.upper() not in _VARIABLES]:
-            raise UsageError(
-                f"--model_kwargs {unknown[0]} is not supported. These are: {', '.join(_VARIABLES).lower()}."
-            )
+            raise UsageError(f"--model_kwargs {unknown[0]} is not supported. Use {', '.join(_VARIABLES).lower()}.")
         variables = {**variables, **{name.upper(): str(value) for name, value in (given or {}).items()}}
         values: dict[str, Any] = {}
         for variable, name in _VARIABLES.items():

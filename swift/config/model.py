@@ -10,6 +10,8 @@ from swift.config.errors import UsageError
 from swift.config.flags import Flags, needless, neutral_flag, rounding_flag, tokens_flag, unsupported, weights_flag
 from swift.config.media import MediaLimits
 
+ExpertsKernel = Literal["grouped_mm", "batched_mm", "eager"]
+PackedDtype = Literal["uint8", "bfloat16", "float16", "float32"]
 DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "auto": "none"}
 OF_4_BITS = "bnb_4bit_compute_dtype bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_quant_storage"
 
@@ -19,9 +21,7 @@ class HubFlags(Flags):
     """Hubs"""
 
     use_hf: bool | None = neutral_flag(None, "False takes ids from ModelScope; also USE_HF. Unset: Hugging Face.")
-    hub_token: str | None = neutral_flag(
-        None, "The hub's access token; HF_TOKEN is safer. It is never recorded.", secret=True
-    )
+    hub_token: str | None = neutral_flag(None, "The hub's token, never recorded; HF_TOKEN is safer.", secret=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +29,7 @@ class ModelFlags(HubFlags):
     """Model"""
 
     model: str = weights_flag(
-        "",
-        "A local folder, or a hub id, which may begin hf:: or ms::.",
-        aliases=("model_id_or_path", "model_name_or_path"),
+        "", "A folder, or a hub id, which may begin hf:: or ms::.", aliases=("model_id_or_path", "model_name_or_path")
     )
     model_revision: str | None = weights_flag(None, "The hub model's branch, tag or commit.")
     torch_dtype: Dtype | None = weights_flag(
@@ -41,13 +39,9 @@ class ModelFlags(HubFlags):
         spellings=DTYPE_SPELLINGS,
     )
     attn_impl: Attention | None = rounding_flag(
-        None,
-        "Attention kernel; flash_attn means flash_attention_2. Unset: torch's own.",
-        spellings={"flash_attn": "flash_attention_2"},
+        None, "Kernel; flash_attn is flash_attention_2. Unset: torch's.", spellings={"flash_attn": "flash_attention_2"}
     )
-    experts_impl: Literal["grouped_mm", "batched_mm", "eager"] | None = rounding_flag(
-        None, "Kernel for a mixture's experts. Unset: transformers' choice."
-    )
+    experts_impl: ExpertsKernel | None = rounding_flag(None, "Kernel for MoE experts. Unset: transformers' choice.")
     trust_remote_code: bool = neutral_flag(False, "Allow a model to run the Python code that it ships with.")
     external_plugins: tuple[str, ...] = weights_flag(
         (), "Python files to import before the model is read, on every rank.", aliases=("custom_register_path",)
@@ -59,19 +53,13 @@ class ModelFlags(HubFlags):
     )
     max_model_len: int | None = weights_flag(None, "The context length, which rope_scaling stretches to.", at_least=2)
     max_pixels: int | None = tokens_flag(None, "Larger images are shrunk to this area; also MAX_PIXELS.", at_least=1)
-    model_kwargs: Mapping[str, Any] | None = tokens_flag(
-        None, 'Variables for images and video, as in {"fps_max_frames": 8}.'
-    )
-    quant_method: Literal["bnb"] | None = weights_flag(
-        None, "Quantize the weights as they load, with bitsandbytes (QLoRA)."
-    )
+    model_kwargs: Mapping[str, Any] | None = tokens_flag(None, 'Media variables, as in {"fps_max_frames": 8}.')
+    quant_method: Literal["bnb"] | None = weights_flag(None, "Quantize weights on loading, with bitsandbytes (QLoRA).")
     quant_bits: int | None = weights_flag(None, "4 or 8. Unset: 4 with quant_method.", aliases=("quantization_bit",))
     bnb_4bit_compute_dtype: Dtype | None = weights_flag(None, "Unset: torch_dtype.", spellings=DTYPE_SPELLINGS)
     bnb_4bit_quant_type: Literal["nf4", "fp4"] = weights_flag("nf4", "The 4-bit number format.")
     bnb_4bit_use_double_quant: bool = weights_flag(True, "Quantize the scales too.")
-    bnb_4bit_quant_storage: Literal["uint8", "bfloat16", "float16", "float32"] = neutral_flag(
-        "uint8", "The type that holds the packed weights."
-    )
+    bnb_4bit_quant_storage: PackedDtype = neutral_flag("uint8", "The type that holds the packed weights.")
     template: str | None = needless("the model's own chat template is used; --chat_template FILE gives another")
     model_type: str | None = needless("a model is handled by its structure, and not by a name")
     check_model: bool | None = needless("a local model is never compared with a hub")

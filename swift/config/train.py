@@ -21,6 +21,7 @@ from swift.config.launch import LaunchFlags
 from swift.config.model import ModelFlags
 from swift.config.tuning import TuningFlags
 
+Tracker = Literal["tensorboard", "wandb", "swanlab", "none"]
 Strategy = Literal["no", "steps", "epoch"]
 Optimizer = Literal["adamw_torch_fused", "adamw_torch", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit", "sgd"]
 Scheduler = Literal[
@@ -36,6 +37,10 @@ Scheduler = Literal[
     "warmup_stable_decay",
 ]
 
+_METRIC_SPELLINGS = {"eval_loss": "loss", **dict.fromkeys(("eval_token_acc", "acc", "eval_acc"), "token_acc")}
+_OPTIM_SPELLINGS = {"adamw": "adamw_torch", "adamw_hf": "adamw_torch", "adamw_bnb_8bit": "adamw_8bit"}
+_ZERO_SPELLINGS = {"None": "", "default-zero2": "zero2", "default-zero3": "zero3"}
+_ZERO_SPELLINGS |= {f"zero{stage}-offload": f"zero{stage}_offload" for stage in (2, 3)}
 _ALWAYS_ON = {
     "padding_free": "batches are padding-free wherever the model allows it",
     "use_logits_to_keep": "logits are computed only at trained positions",
@@ -57,7 +62,7 @@ class StepFlags(Flags):
     )
     gradient_accumulation_steps: int | None = batch_flag(None, "Unset: enough for 16 rows a step.", at_least=1)
     per_device_eval_batch_size: int | None = neutral_flag(
-        None, "Most rows in one micro-batch of validation. Unset: as many as fit.", at_least=1
+        None, "Most rows in a validation micro-batch. Unset: as many as fit.", at_least=1
     )
     max_tokens_per_micro_batch: int | None = rounding_flag(
         None, "Most tokens in one micro-batch; a longer row runs alone. Unset: automatic.", at_least=1
@@ -65,24 +70,17 @@ class StepFlags(Flags):
     gradient_checkpointing: bool | None = neutral_flag(
         None, "Recompute activations in the backward pass, to save memory. Unset: for as many layers as memory demands."
     )
-    vit_gradient_checkpointing: bool | None = neutral_flag(
-        None, "The same in the vision tower. Unset: if any layer has it."
-    )
+    vit_gradient_checkpointing: bool | None = neutral_flag(None, "The same for the ViT. Unset: if any layer has it.")
     bf16: bool = neutral_flag(False, "The same as --torch_dtype bfloat16, where that is unset.")
     fp16: bool = neutral_flag(False, "The same as --torch_dtype float16, where that is unset.")
     deepspeed: str | None = neutral_flag(
         None,
         "zero0, zero1, zero2, zero3, zero2_offload, zero3_offload, or a DeepSpeed JSON file.",
-        spellings={"None": "", "default-zero2": "zero2", "default-zero3": "zero3"}
-        | {f"zero{stage}-offload": f"zero{stage}_offload" for stage in (2, 3)},
+        spellings=_ZERO_SPELLINGS,
     )
-    fsdp: str | None = neutral_flag(
-        None, "fsdp2, or a JSON file like ms-swift's: shard with torch's FSDP2, not DeepSpeed."
-    )
+    fsdp: str | None = neutral_flag(None, "fsdp2, or a JSON file like ms-swift's: shard with FSDP2, not DeepSpeed.")
     torch_empty_cache_steps: int | None = neutral_flag(None, "Steps between releases of cached GPU memory.", at_least=1)
-    dry_run: bool = neutral_flag(
-        False, "Check the flags, the data and the placement, print the plan, and load no weights."
-    )
+    dry_run: bool = neutral_flag(False, "Check flags, data and placement, print the plan, and load no weights.")
     seed: int = weights_flag(42, "Seed of new weights and of dropout.", at_least=0, below=2**31)
 
 
@@ -90,14 +88,10 @@ class StepFlags(Flags):
 class SpeedFlags(Flags):
     """Speed, which needs none of these"""
 
-    torch_compile: bool | None = rounding_flag(
-        None, "Compile each layer. Unset: on GPUs, if the run is long enough to repay it."
-    )
+    torch_compile: bool | None = rounding_flag(None, "Compile each layer. Unset: on GPUs, if the run repays the time.")
     packing: bool = order_flag(False, "Group rows into packs, and count those in place of rows in a step.")
     packing_length: int | None = order_flag(None, "Tokens in a pack. Unset: max_length.", at_least=1)
-    padding_free: bool | None = rounding_flag(
-        None, "Concatenate rows without padding. Unset: wherever the model allows it."
-    )
+    padding_free: bool | None = rounding_flag(None, "Join rows without padding. Unset: wherever the model allows it.")
     use_logits_to_keep: bool | None = neutral_flag(None, "Compute logits only at trained positions. Unset: as true.")
     use_liger_kernel: bool = neutral_flag(False, "Not needed: the head and the loss are fused already.")
     group_by_length: bool = neutral_flag(False, "Not needed: rows are balanced by FLOPs already.")
@@ -113,9 +107,7 @@ class OptimizerFlags(Flags):
     warmup_ratio: float = weights_flag(0.0, "Share of the steps spent warming up.", at_least=0, below=1)
     warmup_steps: int = weights_flag(0, "Warm-up in steps; overrides warmup_ratio.", at_least=0)
     optim: Optimizer = weights_flag(
-        "adamw_torch_fused",
-        "Optimizer; the 8-bit ones need bitsandbytes.",
-        spellings={"adamw": "adamw_torch", "adamw_hf": "adamw_torch", "adamw_bnb_8bit": "adamw_8bit"},
+        "adamw_torch_fused", "Optimizer; the 8-bit ones need bitsandbytes.", spellings=_OPTIM_SPELLINGS
     )
     weight_decay: float = weights_flag(0.1, "Not applied to biases and norms.", at_least=0)
     adam_beta1: float = weights_flag(0.9, "Decay of Adam's mean.", at_least=0, below=1)
@@ -131,39 +123,29 @@ class OutputFlags(Flags):
     output_dir: str | None = neutral_flag(None, "Parent of the run folder. Unset: output/<model name>.")
     add_version: bool = neutral_flag(True, "Write into a new vN-date-time folder under output_dir.")
     logging_steps: float = neutral_flag(5.0, "Steps between log lines; below 1, a share of the run.", above=0)
-    report_to: tuple[Literal["tensorboard", "wandb", "swanlab", "none"], ...] = neutral_flag(
-        ("tensorboard",), "Where else metrics go."
-    )
+    report_to: tuple[Tracker, ...] = neutral_flag(("tensorboard",), "Where else metrics go.")
     run_name: str | None = neutral_flag(
         None, "The run's name in wandb and SwanLab. Unset: its folder.", aliases=("swanlab_exp_name",)
     )
     swanlab_project: str = neutral_flag("swift", "SwanLab's project. wandb's is WANDB_PROJECT.")
     swanlab_workspace: str | None = neutral_flag(None, "SwanLab's workspace.")
     swanlab_mode: Literal["cloud", "local", "offline"] | None = neutral_flag(None, "Where SwanLab keeps the run.")
-    swanlab_token: str | None = neutral_flag(
-        None, "Its key; SWANLAB_API_KEY is safer. It is never recorded.", secret=True
-    )
+    swanlab_token: str | None = neutral_flag(None, "Its key, never recorded; SWANLAB_API_KEY is safer.", secret=True)
     eval_strategy: Strategy | None = neutral_flag(
         None, "When to validate. Unset: as save_strategy.", aliases=("evaluation_strategy",)
     )
     do_eval: bool | None = neutral_flag(None, "As in transformers, eval_strategy decides, and this does not.")
     eval_steps: float | None = neutral_flag(None, "Steps between validations. Unset: save_steps.", above=0)
     metric_for_best_model: Literal["loss", "token_acc"] = neutral_flag(
-        "loss",
-        "The validation metric that picks the best checkpoint.",
-        spellings={"eval_loss": "loss", **dict.fromkeys(("eval_token_acc", "acc", "eval_acc"), "token_acc")},
+        "loss", "The validation metric that picks the best checkpoint.", spellings=_METRIC_SPELLINGS
     )
     greater_is_better: bool | None = neutral_flag(None, "Its direction. Unset: false for a loss, and true otherwise.")
-    early_stop_interval: int | None = length_flag(
-        None, "Stop after this many saves in a row with no new best.", at_least=0
-    )
+    early_stop_interval: int | None = length_flag(None, "Stop after this many saves since the best.", at_least=0)
     create_checkpoint_symlink: bool = neutral_flag(False, "Keep the links best and last in the run folder.")
     save_strategy: Strategy = neutral_flag("steps", "When to save. The last step is saved too, unless this is `no`.")
     save_steps: float = neutral_flag(500.0, "Steps between checkpoints; below 1, a share of the run.", above=0)
     save_minutes: float | None = neutral_flag(None, "Also save when this long has passed since the last save.", above=0)
-    save_total_limit: int | None = neutral_flag(
-        None, "Checkpoints to keep; the best and the newest are spared. 0 keeps all."
-    )
+    save_total_limit: int | None = neutral_flag(None, "Checkpoints to keep, sparing the best and newest; 0 for all.")
     save_only_model: bool = neutral_flag(False, "Leave out the optimizer's state, which a resume needs.")
     resume_from_checkpoint: str | None = neutral_flag(
         None, "A checkpoint, a run folder, or `latest` for this job's newest checkpoint under output_dir."
@@ -172,9 +154,7 @@ class OutputFlags(Flags):
         3, "Times to go on from the last checkpoint after a dead rank, a lost node or a stall.", at_least=0
     )
     resume_only_model: bool = neutral_flag(False, "Take its weights and step, but not its optimizer's state.")
-    ignore_data_skip: bool = neutral_flag(
-        False, "Start at the first rows again; with resume_only_model, at the first step too."
-    )
+    ignore_data_skip: bool = neutral_flag(False, "Restart the data; with resume_only_model, the step count too.")
 
 
 @dataclass(frozen=True, kw_only=True)

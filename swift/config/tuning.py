@@ -19,9 +19,7 @@ class TuningFlags(Flags):
     """What is trained"""
 
     tuner_type: Tuner = weights_flag(
-        "lora",
-        "What is trained; lora_llm adapts the language model, and trains the rest in full.",
-        aliases=("train_type", "sft_type"),
+        "lora", "lora_llm adapts the language model, and trains the rest in full.", aliases=("train_type", "sft_type")
     )
     lora_rank: int = weights_flag(8, "Rank of the adapter.", at_least=1)
     lora_alpha: float = weights_flag(32.0, "The adapter's output is scaled by lora_alpha / lora_rank.", above=0)
@@ -32,9 +30,7 @@ class TuningFlags(Flags):
         aliases=("lora_target_modules",),
         spellings={"ALL": "all-linear"},
     )
-    target_regex: str | None = weights_flag(
-        None, "Adapt the modules whose whole name matches, in place of target_modules."
-    )
+    target_regex: str | None = weights_flag(None, "Adapt modules whose whole name matches, not target_modules.")
     modules_to_save: tuple[str, ...] = weights_flag((), "Modules to train in full beside the adapter, such as lm_head.")
     use_dora: bool = weights_flag(False, "Also learn the length of each adapted weight's rows (DoRA).")
     use_rslora: bool = weights_flag(False, "Scale by lora_alpha / sqrt(lora_rank) (rsLoRA).")
@@ -43,9 +39,7 @@ class TuningFlags(Flags):
     )
     adapters: tuple[str, ...] = weights_flag((), "A LoRA adapter's folder, to start from its weights.")
     freeze_vit: bool | None = weights_flag(None, "Leave the vision tower untrained. Unset: true, except with lora_llm.")
-    freeze_aligner: bool | None = weights_flag(
-        None, "Leave the projector untrained. Unset: true, except with lora_llm."
-    )
+    freeze_aligner: bool | None = weights_flag(None, "Freeze the projector. Unset: true, except with lora_llm.")
     freeze_llm: bool = weights_flag(False, "Leave the language model untrained.")
     vit_lr: float | None = weights_flag(None, "Peak rate of the vision tower. Unset: learning_rate.", at_least=0)
     aligner_lr: float | None = weights_flag(None, "Peak rate of the projector. Unset: learning_rate.", at_least=0)
