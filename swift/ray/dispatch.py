@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Address = tuple[int, str]
-"""A method, as its class's place in the MRO and its name. The name alone would find an override."""
+Address = tuple[int, str]  # A method is its class's place in the MRO and its name, which alone finds overrides.
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Dispatch = Literal["all", "slice"] | Callable[..., tuple[Any, Any]]
 Execute = Literal["all", "first"]

@@ -26,8 +26,7 @@ _COUNTING = threading.Lock()  # Roles that fail together may recover in differen
 class FaultSignature:
     kind: str
     suspects: frozenset[int]
-    step: int | None
-    """This is None for a script, whose training steps cannot be seen."""
+    step: int | None  # This is None for a script, whose training steps cannot be seen.
     role: str = DEFAULT_ROLE
 
 

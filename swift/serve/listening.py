@@ -12,8 +12,7 @@ from aiohttp import web
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-STALL_TIMEOUT = 30.0
-"""A client has this many seconds to send its headers, and to read more of a reply that is waiting."""
+STALL_TIMEOUT = 30.0  # A client has this many seconds to send its headers, and to read more of a reply that is waiting.
 BODY_TIMEOUT = 45.0
 _CHECKS_PER_TIMEOUT = 30
 _SEND_BUFFER_BYTES = 2**15
@@ -25,8 +24,7 @@ _OPEN_FILES = 2**16
 class _Connection:
     is_handled: bool = False
     unsent_bytes: int = 0
-    stalled_checks: int = 0
-    """Checks are counted and not seconds, so that a pause of the server is not held against its clients."""
+    stalled_checks: int = 0  # It counts checks, not seconds, so a server's pause is not held against clients.
 
 
 class ClientTimeouts:

@@ -17,8 +17,7 @@ class RankCopy:
     """It shares nothing with the training that goes on, and writing it issues no collective."""
 
     writers: Sequence[Callable[[Path], None]]
-    state: Mapping[str, Any]
-    """The fields of `TrainerState` that only ranks know."""
+    state: Mapping[str, Any]  # These are the fields of `TrainerState` that only ranks know.
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ _SAMPLE_BYTES, _SAMPLES = 2**16, 256
 @dataclass(frozen=True)
 class FileFacts:
     size: int
-    sample: int | None = None
-    """Only tensor files have this checksum, since people edit the small files."""
+    sample: int | None = None  # Only tensor files have this checksum, since people edit the small files.
 
     @classmethod
     def of(cls, path: Path) -> "FileFacts":

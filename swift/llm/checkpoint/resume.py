@@ -11,10 +11,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Start:
-    weights: Path | None = None
-    """An adapter, or a whole model that stands in for `--model`."""
-    resume: Checkpoint | None = None
-    """The checkpoint whose steps are continued."""
+    weights: Path | None = None  # This is an adapter, or a whole model that stands in for `--model`.
+    resume: Checkpoint | None = None  # This checkpoint's steps are continued.
     with_optimizer: bool = False
 
 

@@ -22,8 +22,7 @@ _PART_TYPES: dict[str, MediaKind] = {name: kind for kind in KINDS for name in (k
 @dataclass(frozen=True)
 class Media:
     kind: MediaKind
-    sources: tuple[str, ...] = ()
-    """Each is a path, a URL or base64. A video that is given in frames has one for each frame."""
+    sources: tuple[str, ...] = ()  # Each is a path, a URL or base64. A video given in frames has one per frame.
     in_frames: bool = False
 
 

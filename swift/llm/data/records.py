@@ -15,14 +15,10 @@ JOINED_FILES = "this is several files joined, which their format does not allow.
 
 @dataclass(frozen=True)
 class Record:
-    source: str
-    """This is `file:line`, or `file:row` for a format that has no lines."""
-    text: str
-    """This is the row as JSON."""
-    fault: str | None = None
-    """This says why the row could not be read."""
-    within: str = ""
-    """This tells apart the rows that share a line."""
+    source: str  # This is `file:line`, or `file:row` for a format that has no lines.
+    text: str  # This is the row as JSON.
+    fault: str | None = None  # This says why the row could not be read.
+    within: str = ""  # This tells apart the rows that share a line.
 
     @classmethod
     def of(cls, source: str, cells: Mapping[str, object], fault: str | None = None) -> Self:

@@ -16,13 +16,10 @@ class Attachment:
 
     text: str
     media: tuple[Media, ...]
-    places: tuple[int, ...]
-    """The placeholders' positions among the tokens."""
+    places: tuple[int, ...]  # These are the placeholders' positions among the tokens.
     extra_tokens: int
-    cut: tuple[int, int] = (0, 0)
-    """Tokens to take off each end, once the placeholders have grown."""
-    tail: int = 0
-    """The number of tokens at the end that `text` leaves out, since they would merge with it."""
+    cut: tuple[int, int] = (0, 0)  # This many tokens come off each end, once the placeholders have grown.
+    tail: int = 0  # `text` leaves out this many tokens at the end, since they would merge with it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,12 +58,10 @@ class Row:
     """One training example. A conversation is one sequence, or several where the template rewrites earlier turns."""
 
     sequences: tuple[Sequence, ...]
-    source: str
-    """Where it came from, as `file:line`."""
+    source: str  # This is where it came from, as `file:line`.
     roles: tuple[int, ...] = ()
     """For each sequence, which of the row's conversations it belongs to, such as 0 for chosen and 1 for rejected."""
-    targets: tuple[float, ...] = ()
-    """The numbers that the task keeps with the row, such as a label."""
+    targets: tuple[float, ...] = ()  # The task keeps these numbers with the row, such as a label.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "roles", self.roles or (0,) * len(self.sequences))

@@ -26,8 +26,7 @@ class EncodedMedia:
 @dataclass(frozen=True)
 class Prompt:
     ids: tuple[int, ...]
-    length: int
-    """The length counts the tokens that images and videos expand to."""
+    length: int  # The length counts the tokens that images and videos expand to.
     text: str = ""
     media: tuple[EncodedMedia, ...] = ()
 
@@ -47,20 +46,17 @@ class Sampling:
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = False
     ignore_eos: bool = False
-    logprobs: int | None = None
-    """This many of the likeliest alternatives are given with each token's log-probability."""
+    logprobs: int | None = None  # This many of the likeliest alternatives are given with each token's log-probability.
 
 
 @dataclass(frozen=True)
 class Request:
-    label: str
-    """Failure reports name the request by this label."""
+    label: str  # Failure reports name the request by this label.
     prompt: Prompt
     sampling: Sampling
     adapter: str | None = None
     decode: Callable[[list[int]], str] | None = None
-    hidden: tuple[str, ...] = ()
-    """These stop and padding tokens are removed from the text."""
+    hidden: tuple[str, ...] = ()  # These stop and padding tokens are removed from the text.
 
 
 @dataclass(frozen=True)
@@ -75,8 +71,7 @@ class Piece:
     text: str = ""
     tokens: tuple[Token, ...] = ()
     finish_reason: str | None = None
-    generated: int | None = None
-    """This is the number of tokens in the whole answer so far."""
+    generated: int | None = None  # This is the number of tokens in the whole answer so far.
     ids: tuple[int, ...] = ()
 
 

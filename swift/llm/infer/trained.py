@@ -23,8 +23,7 @@ _VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 @dataclass(frozen=True)
 class Adapter:
-    name: str | None
-    """An adapter without a name is served as the model itself."""
+    name: str | None  # An adapter without a name is served as the model itself.
     folder: Path
 
     @property

@@ -24,8 +24,7 @@ class ParallelContext:
     rank: int
     size: int
     device: torch.device
-    mesh: DeviceMesh | None = None
-    """Its first axis is `data`. A single process without a process group has none."""
+    mesh: DeviceMesh | None = None  # Its first axis is `data`. A single process without a process group has none.
 
     @classmethod
     def join(

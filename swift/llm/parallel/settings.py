@@ -8,8 +8,7 @@ from typing import Any
 class EngineSettings:
     fsdp: str | None = None
     deepspeed: str | None = None
-    deepspeed_config: dict[str, Any] | None = None
-    """It has no "auto" left in it. None means that the job does not run on DeepSpeed."""
+    deepspeed_config: dict[str, Any] | None = None  # It has no "auto" left. It is None without DeepSpeed.
 
     @property
     def zero_stage(self) -> int:

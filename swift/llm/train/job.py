@@ -21,8 +21,7 @@ from swift.llm.train.settings import MemorySettings, RateSettings, SaveSettings,
 class Placement:
     ranks: int
     on_gpu: bool
-    gpus_per_rank: int = 1
-    """With more than one, a single process spreads the layers over them."""
+    gpus_per_rank: int = 1  # With more than one, a single process spreads the layers over them.
     on_one_machine: bool = True
     ranks_per_row: int = 1
 
@@ -49,10 +48,8 @@ class Job:
     memory: MemorySettings
     saving: SaveSettings
     trackers: TrackerSettings
-    recorded_args: dict[str, Any]
-    """What `args.json` holds. It is only written, and nothing decides by it."""
-    generation_config: dict[str, Any]
-    """The model's own, with the tokens at which training ends an answer. Checkpoints get it."""
+    recorded_args: dict[str, Any]  # This is only written to `args.json`, and decides nothing.
+    generation_config: dict[str, Any]  # Checkpoints get the model's own, with training's stop tokens.
     new_stop_token: str | None
     """A token that ends answers, that the model does not list as a stop token, and whose weights are not trained."""
 

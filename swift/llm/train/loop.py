@@ -21,8 +21,7 @@ from swift.llm.train.metrics import EvalMetrics, StepMetrics
 MAX_SKIPPED_IN_A_ROW = 3
 _MAX_RESCALES = 40  # This is enough to halve any float16 loss scale down to 1.
 
-Vote = Callable[[], bool]
-"""Whether this rank wants to pause. All ranks pause as soon as any of them does."""
+Vote = Callable[[], bool]  # It says whether this rank wants to pause. All ranks pause as soon as any does.
 
 
 def never() -> bool:

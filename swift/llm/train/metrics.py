@@ -18,8 +18,7 @@ class StepMetrics:
     tokens: int
     seconds: float
     peak_bytes: int = 0
-    utilization: float = math.nan
-    """The model FLOPs utilization, as a share of the GPUs' peak."""
+    utilization: float = math.nan  # This is the model FLOPs utilization, as a share of the GPUs' peak.
     of_task: Mapping[str, float] = field(default_factory=dict)
 
     @property

@@ -31,8 +31,7 @@ class NodeReport:
     name: str
     packages: dict[str, str]
     problem: str | None
-    mark: str
-    """A file that the node has made in the scratch folder, to show that the folder is shared."""
+    mark: str  # The node has made this file in the scratch folder, to show that the folder is shared.
 
 
 def inspect_node(name: str, needs: NodeRequirements) -> NodeReport:

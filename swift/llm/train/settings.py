@@ -18,8 +18,7 @@ class RateSettings:
 @dataclass(frozen=True, kw_only=True)
 class SpeedSettings:
     torch_compile: bool | None
-    must_compile: bool
-    """Whether a failure of the compiler ends the job, which it does if the flag asks for it on a sharded engine."""
+    must_compile: bool  # A compiler failure ends the job. This is so if the flag asks for it on a sharded engine.
     padding_free: bool | None
     use_logits_to_keep: bool | None
     dataloader_num_workers: int

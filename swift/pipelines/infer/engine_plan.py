@@ -28,14 +28,12 @@ F = TypeVar("F", bound=ServingFlags)
 @dataclass(frozen=True)
 class EnginePlan(Generic[F]):
     given: F
-    flags: F
-    """These are the given flags, completed with what training recorded."""
+    flags: F  # These are the given flags, completed with what training recorded.
     adapters: tuple[Adapter, ...]
     layout: EngineLayout
     on_ray: bool
     name: str
-    vllm: str = ""
-    """This is the path of vLLM's executable."""
+    vllm: str = ""  # This is the path of vLLM's executable.
 
     @property
     def checkpoint(self) -> Path | None:

@@ -36,8 +36,7 @@ from swift.system.files import read_json, reporting_full_disk, write_json
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Prompters = Mapping[str | None, Prompter]
-"""The key is an adapter's name, or None for the model itself."""
+Prompters = Mapping[str | None, Prompter]  # The key is an adapter's name, or None for the model itself.
 
 _NEED_RAY = ("ray_exp_name", "forward_env", "placement_timeout", "master_addr", "master_port")
 

@@ -25,8 +25,7 @@ class Attempt:
     roles: Roles
     display: TrainDisplay
     terminal: Terminal
-    timeout: float | None
-    """It bounds each collective where no guard watches the ranks. It is None under the guard."""
+    timeout: float | None  # It bounds each collective where no guard watches the ranks. It is None under the guard.
 
     def run(self, new_worker: Callable[[], TrainWorker]) -> dict[str, Any]:
         record, display, job = self.record, self.display, self.record.job

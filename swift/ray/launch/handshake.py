@@ -24,8 +24,7 @@ class NodeResources:
 
     ranks: int
     gpus: tuple[str, ...]
-    flags: Mapping[str, str]
-    """Each flag has a digest here, to tell whether the nodes' commands are the same."""
+    flags: Mapping[str, str]  # Each flag has a digest here, to tell whether the nodes' commands are the same.
 
     @property
     def device(self) -> Device:

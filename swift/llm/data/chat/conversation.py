@@ -29,8 +29,7 @@ class Message:
     tool_calls: tuple[Json, ...] = ()
     extras: Json = field(default_factory=dict)
     """These are keys such as `name` and `tool_call_id`, which only the chat template reads."""
-    media: tuple[Media, ...] = ()
-    """These are the images and videos that the marks in `content` stand for."""
+    media: tuple[Media, ...] = ()  # These are the images and videos that the marks in `content` stand for.
     untrained_parts: frozenset[int] = frozenset()
     """These parts of a trained answer get no loss. Part 0 is its text, and its tool calls count from 1."""
     part_ends: tuple[int, ...] = ()

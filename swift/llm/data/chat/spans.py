@@ -20,10 +20,8 @@ class LabeledText:
     text: str
     spans: tuple[tuple[int, int], ...]
     media: tuple[Media, ...] = ()
-    cut: int | None = None
-    """If a token would merge across the end of the last prompt, the text is tokenized in two parts, cut here."""
-    variables: tuple[Json, ...] = ()
-    """These are the template variables of each of its answers."""
+    cut: int | None = None  # The text is tokenized in two parts, cut here, if a token would span the last prompt's end.
+    variables: tuple[Json, ...] = ()  # These are the template variables of each of its answers.
 
 
 @dataclass(frozen=True)

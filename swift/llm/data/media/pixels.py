@@ -20,8 +20,7 @@ MAX_COLOUR_PIXELS = 52_000_000
 MAX_COSTLY_PIXELS = 25_000_000
 MAX_FRAME_PIXELS = 36_000_000
 MAX_SIDE = 100_000
-FULL_SIZE_PIXELS = 25_000_000
-"""An image up to this area reaches the processor with all its pixels."""
+FULL_SIZE_PIXELS = 25_000_000  # An image up to this area reaches the processor with all its pixels.
 FULL_SIZE_FRAME_PIXELS = 9_000_000
 
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}

@@ -33,8 +33,7 @@ class Dropped:
     source: str
     reason: str
     tokens: int = 0
-    fault: str = ""
-    """This says what is wrong with an unreadable row, and is empty for a well-formed one."""
+    fault: str = ""  # This says what is wrong with an unreadable row, and is empty for a well-formed one.
 
     @classmethod
     def unreadable(cls, record: Record, error: BadRowError) -> "Dropped":

@@ -35,17 +35,14 @@ MOST_CHARACTERS_A_TOKEN = 256
 
 @dataclass(frozen=True)
 class Kept:
-    rows: tuple[Row, ...]
-    """There are several where a text was split."""
+    rows: tuple[Row, ...]  # There are several where a text was split.
     control_token: str | None = None
-    variables: tuple[Json, ...] = ()
-    """The template variables of each answer."""
+    variables: tuple[Json, ...] = ()  # These are the template variables of each answer.
 
 
 @dataclass(frozen=True)
 class Encoded:
-    outcomes: list[Kept | Dropped] = field(default_factory=list)
-    """There is one for each record, in order."""
+    outcomes: list[Kept | Dropped] = field(default_factory=list)  # There is one for each record, in order.
     notices: set[str] = field(default_factory=set)
     placeholders: set[str] = field(default_factory=set)
 

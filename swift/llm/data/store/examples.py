@@ -7,8 +7,7 @@ from typing import Protocol
 from swift.llm.data.chat.conversation import Conversation, Json, ParseOptions, named_columns, parse_conversation
 from swift.llm.data.rows import Row
 
-Parse = Callable[[Json], Conversation]
-"""Reads a row of any known layout as a conversation, or raises `BadRowError`."""
+Parse = Callable[[Json], Conversation]  # It reads a row of any known layout, or raises `BadRowError`.
 
 
 @dataclass(frozen=True)

@@ -51,10 +51,8 @@ BYTES_OF_A_WORKER = 2**29
 class PreparedData:
     train: RowStore
     validation: RowStore | None
-    dropped: Mapping[str, int]
-    """The number of rows left out, by reason."""
-    dummies: Mapping[MediaKind, Sequence] = field(default_factory=dict)
-    """A short chat for each kind of media in the rows."""
+    dropped: Mapping[str, int]  # This counts the rows left out, by reason.
+    dummies: Mapping[MediaKind, Sequence] = field(default_factory=dict)  # Each kind of media has a short chat.
     cached: bool = False
     template_variables: Json = field(default_factory=dict)
     """The chat template's variables under which most answers are trained."""

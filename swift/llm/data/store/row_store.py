@@ -46,12 +46,9 @@ class RowStore:
 
         self.fingerprint: str = header["fingerprint"]
         """A hash of the tokens and labels in order, whatever files they came from."""
-        self.kinds: frozenset[MediaKind] = frozenset(header["kinds"])
-        """The kinds of media that any row has."""
-        self.tokens: NDArray[np.int64] = self._rows["tokens"]
-        """The number of tokens in each row."""
-        self.trained: NDArray[np.int64] = self._rows["trained"]
-        """The number of trained tokens in each row."""
+        self.kinds: frozenset[MediaKind] = frozenset(header["kinds"])  # The rows have these kinds of media.
+        self.tokens: NDArray[np.int64] = self._rows["tokens"]  # This counts each row's tokens.
+        self.trained: NDArray[np.int64] = self._rows["trained"]  # This counts each row's trained tokens.
         self._targets = self._map("targets").reshape(len(self), header["targets"])
         self._trained_by_role = self._map("trained_by_role").reshape(len(self), header["roles"])
 

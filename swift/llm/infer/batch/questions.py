@@ -25,8 +25,7 @@ _ROWS_CHECKED_FIRST = 1000
 @dataclass(frozen=True)
 class Question:
     source: str
-    kept: dict[str, Any]
-    """This is the part of the result line that does not depend on the answer."""
+    kept: dict[str, Any]  # This is the part of the result line that does not depend on the answer.
     conversation: Conversation | None = None
     fault: str = ""
 

@@ -35,8 +35,7 @@ class EnginePlacement:
     node: int = 0
     nodes: int = 1
     master: tuple[str, int] = ("127.0.0.1", 0)
-    share: float = 1.0
-    """Each CPU rank may use this share of the node's memory."""
+    share: float = 1.0  # Each CPU rank may use this share of the node's memory.
 
 
 class Backend(Protocol):
@@ -91,8 +90,7 @@ class Vllm:
     executable: str
     capacity: int
     context: int
-    options: Mapping[str, Any]
-    """These are the options of `vllm serve` that follow from the model."""
+    options: Mapping[str, Any]  # These are the options of `vllm serve` that follow from the model.
     kv_bytes_per_token: int
     stall_timeout: float
     trust_remote_code: bool

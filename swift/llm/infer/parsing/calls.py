@@ -9,10 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 from swift.llm.infer.parsing.values import read_json_value, read_literal, skip_space, typed
 
-ANY = "\0"
-"""In markup this stands for a word that varies, such as a call's id."""
-Offered = Mapping[str, object]
-"""This maps each tool's name to the schema of its parameters."""
+ANY = "\0"  # In markup this stands for a word that varies, such as a call's id.
+Offered = Mapping[str, object]  # This maps each tool's name to the schema of its parameters.
 
 _PUNCTUATION = frozenset("\"'=(){}")  # A key holds none of these that its own markup has.
 _VARIED_HEADER = r"(?![\w.-])[^{]{0,100}(?=\{)"

@@ -29,8 +29,7 @@ class Markup:
     text_open: str = ""
     text_close: str = ""
     calls: Syntax | None = None
-    header: str = ""
-    """The model writes this before its answer to a tool's result, if the prompt opens no turn."""
+    header: str = ""  # The model writes this before its answer to a tool's result, if the prompt opens no turn.
     text_follows_calls: bool = False
 
     @property

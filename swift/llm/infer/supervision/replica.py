@@ -27,8 +27,7 @@ class SupervisionSettings:
     stall_timeout: float
     ddp_timeout: float
     max_restarts: int
-    serves_clients: bool
-    """A server does not count the restarts that a bad request has caused, so that no client can end it."""
+    serves_clients: bool  # A server does not count restarts that a bad request caused, so no client can end it.
 
 
 @dataclass(frozen=True)
@@ -44,8 +43,7 @@ class EngineStatus:
     node: str
     ending: str | None = None
     is_usage_error: bool = False
-    busy_seconds: float = 0.0
-    """The processes have been seen working for this long."""
+    busy_seconds: float = 0.0  # The processes have been seen working for this long.
 
 
 @dataclass(frozen=True)
@@ -94,8 +92,7 @@ class Replica:
         self, number: int, backend: Backend, hosts: Hosts, http: aiohttp.ClientSession, settings: SupervisionSettings
     ) -> None:
         self.number, self.ready, self.restarts = number, False, 0
-        self.counted_restarts = 0
-        """Only these count towards --max_restarts."""
+        self.counted_restarts = 0  # Only these count towards --max_restarts.
         self.attempts: set[RequestAttempt] = set()
         self._backend, self._hosts, self._http, self._settings = backend, hosts, http, settings
         self._endpoint = Endpoint("", "")

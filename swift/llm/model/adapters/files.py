@@ -30,8 +30,7 @@ class SavedAdapter:
     folder: Path
     config: Any
     tensors: dict[str, torch.Tensor]
-    of_another_class: bool = False
-    """Its saved paths differ from this model's by more than transformers' own renaming rules."""
+    of_another_class: bool = False  # Its paths differ from this model's by more than transformers' renaming rules.
 
 
 def read_adapter(model: Any, folder: Path) -> SavedAdapter:

@@ -34,10 +34,8 @@ _PROJECTIONS = {
 @dataclass(frozen=True)
 class Targets:
     modules: str | list[str]
-    parameters: list[str] = field(default_factory=list)
-    """These are the fused weights of experts."""
-    doubles_rank: bool = False
-    """PEFT doubles the rank of a fused gate_up_proj whose two halves were named separately."""
+    parameters: list[str] = field(default_factory=list)  # These are the fused weights of experts.
+    doubles_rank: bool = False  # PEFT doubles the rank of a fused gate_up_proj whose two halves were named separately.
 
 
 def find_targets(model: Any, wanted: tuple[str, ...], frozen: Set[ModelPart] = frozenset()) -> Targets:

@@ -22,8 +22,7 @@ class HeadRequest:
 
     targets: torch.Tensor
     per_token: bool = False
-    dft: bool = False
-    """Weighs each token's loss by its probability."""
+    dft: bool = False  # This weighs each token's loss by its probability.
 
     def from_logits(self, logits: torch.Tensor) -> torch.Tensor:
         losses = F.cross_entropy(logits.float(), self.targets, reduction="none")

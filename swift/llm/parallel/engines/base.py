@@ -26,8 +26,7 @@ class Shard:
     name: str
     offset: int
     length: int
-    owner: torch.Tensor
-    """The float32 tensor that the optimizer steps. It may hold many shards, and this one begins at `start`."""
+    owner: torch.Tensor  # The optimizer steps this float32 tensor of one or more shards. Ours begins at `start`.
     start: int
 
     def view(self, like_owner: torch.Tensor) -> torch.Tensor:
@@ -42,8 +41,7 @@ class Engine(Protocol):
 
     optimizer: torch.optim.Optimizer
     autocast: torch.dtype | None
-    sharded: bool
-    """Ranks hold parts of the state, and exchange them while the model runs. So all must run the same modules."""
+    sharded: bool  # Ranks exchange their parts of the state as the model runs, so all must run the same modules.
     loss_scale: LossScale | None
 
     def writable(self, parameter: torch.Tensor) -> AbstractContextManager[Any]:

@@ -17,8 +17,7 @@ from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.model.loading.source import ModelSource, missing_file
 from swift.system.text import without_secrets
 
-Identity = dict[str, Any]
-"""Maps flags to JSON values. A flag whose value cannot be known is left out, and then matches any value."""
+Identity = dict[str, Any]  # It maps flags to JSON values. An unknowable one is left out, and matches any value.
 
 _DIGEST = "sha256:"
 _BESIDE_THE_WEIGHTS = (

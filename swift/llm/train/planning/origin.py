@@ -34,12 +34,9 @@ class Origin:
     source: ModelSource
     start: Start
     identity: Identity
-    resumes_own: bool
-    """Whether the checkpoint that is resumed was written by this same job."""
-    folder: Path | None
-    """The folder to write into, or None for a new run folder under `--output_dir`."""
-    checkpoints: frozenset[Path]
-    """The checkpoints that were in `folder` when it was chosen."""
+    resumes_own: bool  # The checkpoint that is resumed was written by this same job.
+    folder: Path | None  # The run writes here. None stands for a new run folder under `--output_dir`.
+    checkpoints: frozenset[Path]  # These were in `folder` when it was chosen.
 
     def check_unchanged(self) -> None:
         """Call this once the folder is locked, since another job may have ended in it after it was chosen."""

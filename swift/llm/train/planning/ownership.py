@@ -34,8 +34,7 @@ class Ownership:
     source: ModelSource
     identity: Identity
     placement: Callable[[], Placement]
-    lost_adapter: str | None = None
-    """The path of an adapter that is no longer there, and so can be compared only by name."""
+    lost_adapter: str | None = None  # The adapter at this path is gone, and so can be compared only by name.
     _fingerprints: dict[tuple[str, StreamLimit | None], str] = field(default_factory=dict)
     _digest_of: Callable[[Path], str] = field(default_factory=lambda: cache(weights_digest))
 

@@ -22,8 +22,7 @@ class Generation:
     adapter: str | None
     tokenizer: Any
     send: Callable[[Piece], None]
-    done: bool = False
-    """The answer is finished, or its client has left."""
+    done: bool = False  # The answer is finished, or its client has left.
     ids: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
