@@ -21,7 +21,7 @@ STEPS = 9
 def bare() -> None:
     from swift.cli.parser import parse
     from swift.config.train import TrainArguments
-    from swift.llm.checkpoint.resume import Start
+    from swift.llm.checkpoint.format import Start
     from swift.llm.tasks.sft import Sft
     from swift.llm.train.job import Placement
     from swift.llm.train.planning.plan import plan_job

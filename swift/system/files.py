@@ -1,4 +1,4 @@
-"""Writes files and folders atomically, reads and writes JSON, and reports a full disk."""
+"""Writes files and folders atomically, reads and writes JSON, reports a full disk, and locates the cache."""
 
 import errno
 import glob
@@ -84,3 +84,8 @@ def reporting_full_disk(target: Path | str) -> Iterator[None]:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise cannot_write(f"to {target}", error, "Make room, and repeat the command.") from None
+
+
+def cache_folder(name: str) -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "swift-lockstep")
+    return Path(os.environ.get("SWIFT_CACHE") or usual, name).expanduser().absolute()

@@ -1,6 +1,7 @@
-"""Commits checkpoint folders atomically, checks that they are whole, and prunes them."""
+"""Commits checkpoint folders atomically, checks that they are whole, prunes them, and says what a run starts from."""
 
 import json
+import logging
 import shutil
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -19,6 +20,7 @@ MANIFEST = "manifest.json"
 JOB = "job.json"
 OPTIMIZER = "optimizer"
 FOREIGN_OPTIMIZER = "optimizer.pt"
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -203,3 +205,16 @@ def prune(checkpoints: list[Path], limit: int | None, best: Path | None, spared:
             hidden = folder.rename(hidden_beside(folder, "pruned"))
             shutil.rmtree(hidden, ignore_errors=True)  # The rename keeps a half-deleted checkpoint from being found.
     return [folder for folder in checkpoints if folder not in removed]
+
+
+@dataclass(frozen=True)
+class Start:
+    weights: Path | None = None  # This is an adapter, or a whole model that stands in for `--model`.
+    resume: Checkpoint | None = None  # This checkpoint's steps are continued.
+    with_optimizer: bool = False
+
+
+def has_optimizer(folder: Path) -> bool:
+    if not (found := (folder / OPTIMIZER).is_dir() or (folder / FOREIGN_OPTIMIZER).is_file()):
+        logger.warning("%s holds no optimizer state that can be read here, so that starts afresh.", folder)
+    return found

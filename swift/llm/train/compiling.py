@@ -7,7 +7,7 @@ import torch
 
 from swift.llm.data.batching.step_plan import RowFlops
 from swift.llm.train.job import Job
-from swift.system.cache_folder import cache_folder
+from swift.system.files import cache_folder
 
 logger = logging.getLogger(__name__)
 

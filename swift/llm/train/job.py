@@ -5,8 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from swift.config.media import MediaLimits
-from swift.llm.checkpoint.format import Checkpoint, TrainerState
-from swift.llm.checkpoint.resume import Start
+from swift.llm.checkpoint.format import Checkpoint, Start, TrainerState
 from swift.llm.data.batching.step_plan import RowOrder
 from swift.llm.data.store.prepare import PreparedData
 from swift.llm.model.loading.source import ModelSource

@@ -13,8 +13,7 @@ from swift.config.errors import SwiftError, UsageError
 from swift.config.infer import InferArguments
 from swift.llm.data.store.prepare import HELD_OUT
 from swift.llm.infer.batch.questions import Questions, QuestionSettings
-from swift.llm.infer.batch.results import ResultFile, unfinished_in
-from swift.llm.infer.batch.scores import score
+from swift.llm.infer.batch.results import ResultFile, score, unfinished_in
 from swift.llm.infer.prompts import Prompter
 from swift.pipelines.infer.batch import BatchRunner
 from swift.pipelines.infer.chat import chat

@@ -1,12 +1,16 @@
-"""Counts the template variables that training used, which become the defaults of inference."""
+"""Fills in self-cognition's {{NAME}} and {{AUTHOR}}, and counts the template variables that inference defaults to."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
-from swift.llm.data.chat.conversation import Json
+from swift.llm.data.chat.conversation import Conversation, Json
 
 _MOST_VALUES = 1000  # A variable may hold each row's own documents.
+_PLACEHOLDERS = {"{{NAME}}": "model_name", "{{AUTHOR}}": "model_author"}
+_CHINESE = re.compile("[\u4e00-\u9fff]")
 
 
 class VariableCounts:
@@ -34,3 +38,22 @@ class VariableCounts:
         usual = self.defaults().get("enable_thinking")
         default = "the template's default" if usual is None else json.dumps(usual)
         return f"The answers differ in enable_thinking. Inference will use {default} unless --enable_thinking is given."
+
+
+@dataclass(frozen=True)
+class SelfCognition:
+    """Each field lists the Chinese form first and the English form last."""
+
+    model_name: tuple[str, ...] = ()
+    model_author: tuple[str, ...] = ()
+
+    def fill(self, conversation: Conversation) -> tuple[Conversation, set[str]]:
+        """Returns the filled conversation, and the flags that it has a placeholder for."""
+        texts = "".join(message.content for message in conversation.messages)
+        wanted = {mark: flag for mark, flag in _PLACEHOLDERS.items() if mark in texts}
+        for mark, flag in wanted.items():
+            if forms := getattr(self, flag):
+                form = forms[0 if _CHINESE.search(texts) else -1]
+                filled = (replace(one, content=one.content.replace(mark, form)) for one in conversation.messages)
+                conversation = replace(conversation, messages=tuple(filled))
+        return conversation, set(wanted.values())

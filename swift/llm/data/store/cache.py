@@ -22,7 +22,7 @@ from swift.llm.data.store.examples import RowFormat
 from swift.llm.data.store.inputs import Inputs, read_system_prompt
 from swift.llm.data.store.prepare import DataRequest, PreparedData, prepare_data
 from swift.llm.data.store.row_store import RowStore
-from swift.system.cache_folder import cache_folder
+from swift.system.files import cache_folder
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from swift.llm.data.chat.conversation import Conversation, Json, Message
 from swift.llm.data.chat.labels import split, tokenize, truncate
 from swift.llm.data.chat.placeholders import attach_media, check_media
 from swift.llm.data.chat.renderer import Renderer
-from swift.llm.data.chat.self_cognition import SelfCognition
 from swift.llm.data.chat.spans import LabeledText, TooLongError, Truncation
+from swift.llm.data.chat.variables import SelfCognition
 from swift.llm.data.media.labels import mask_media
 from swift.llm.data.media_references import MARKS, Media, MediaKind
 from swift.llm.data.readers.sources import Selection

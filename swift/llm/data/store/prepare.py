@@ -16,9 +16,8 @@ from typing import TYPE_CHECKING, TextIO
 from swift.config.errors import UsageError
 from swift.llm.data.chat.conversation import Json
 from swift.llm.data.chat.renderer import Renderer
-from swift.llm.data.chat.self_cognition import SelfCognition
 from swift.llm.data.chat.template import ChatTemplate
-from swift.llm.data.chat.variables import VariableCounts
+from swift.llm.data.chat.variables import SelfCognition, VariableCounts
 from swift.llm.data.media.files import MediaFiles
 from swift.llm.data.media_references import MediaKind
 from swift.llm.data.readers.sources import Selection

@@ -1,11 +1,13 @@
-"""Writes the result file: one line for each row, in order, even if answers come out of order or the job is killed.
+"""Writes and scores the result file: one line per row, in order, even if answers come out of order or the job dies.
 
 A hidden job file beside it begins with the job's identity. Its other lines are answers that wait for an earlier row.
 """
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,6 +20,8 @@ from swift.system.text import json_line
 FORMAT_VERSION = 1
 _OPENING = b'{"response": '
 _MOST_STALE_LINES = 1024  # The job file is rewritten once it has this many lines that are no longer needed.
+# Chinese and Japanese have no spaces, so each of their characters counts as a word.
+_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
 
 
 class ResultFile:
@@ -139,3 +143,33 @@ def _parsed(line: bytes) -> Any:
         return json.loads(line)
     except ValueError:
         return None
+
+
+def score(lines: Iterable[Mapping[str, Any]], metric: str) -> dict[str, float]:
+    """Averages over the rows that have a label. A row that failed counts as wrong."""
+    totals, count = dict[str, float](), 0
+    for line in lines:
+        if (label := line.get("labels")) is not None:
+            answer, count = line.get("response") or "", count + 1
+            own = {"acc": float(answer.strip() == label.strip())} if metric == "acc" else rouge(answer, label)
+            totals = {name: totals.get(name, 0.0) + value for name, value in own.items()}
+    return {name: total / count for name, total in totals.items()}
+
+
+def rouge(answer: str, label: str) -> dict[str, float]:
+    """Returns F1 scores from 0 to 100."""
+    ours, theirs = (_WORD.findall(text.lower()) for text in (answer, label))
+    scores = {}
+    for size in (1, 2):
+        a, b = (Counter(zip(*(words[at:] for at in range(size)), strict=False)) for words in (ours, theirs))
+        scores[f"rouge-{size}"] = 200 * (a & b).total() / max(1, a.total() + b.total())
+    return scores | {"rouge-l": 200 * _longest_common(ours, theirs) / max(1, len(ours) + len(theirs))}
+
+
+def _longest_common(a: list[str], b: list[str]) -> int:
+    row = [0] * (len(b) + 1)
+    for word in a:
+        above, row = row, [0]
+        for index, other in enumerate(b):
+            row.append(above[index] + 1 if word == other else max(above[index + 1], row[-1]))
+    return row[-1]

@@ -11,8 +11,7 @@ from swift.config.errors import UsageError
 from swift.config.train import TrainArguments
 from swift.config.tuning import OF_AN_ADAPTER
 from swift.llm.checkpoint import latest
-from swift.llm.checkpoint.format import read_records
-from swift.llm.checkpoint.resume import Start
+from swift.llm.checkpoint.format import Start, read_records
 from swift.llm.checkpoint.run_folder import output_folder, version_of
 from swift.llm.model.loading.overrides import ModelOverrides
 from swift.llm.model.loading.source import ModelSource

@@ -11,8 +11,7 @@ from swift.config.choices import TEMPLATE_VARIABLES
 from swift.config.errors import UsageError
 from swift.config.flags import GIVEN_FLAGS
 from swift.config.train import TrainArguments
-from swift.llm.checkpoint.format import TrainerState
-from swift.llm.checkpoint.resume import Start
+from swift.llm.checkpoint.format import Start, TrainerState
 from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.cache import prepare_cached

@@ -10,8 +10,15 @@ from swift.config.errors import UsageError
 from swift.config.train import TrainArguments
 from swift.config.tuning import OF_AN_ADAPTER
 from swift.llm.checkpoint import latest
-from swift.llm.checkpoint.format import MANIFEST, Checkpoint, is_foreign, read_checkpoint, read_foreign
-from swift.llm.checkpoint.resume import Start, has_optimizer
+from swift.llm.checkpoint.format import (
+    MANIFEST,
+    Checkpoint,
+    Start,
+    has_optimizer,
+    is_foreign,
+    read_checkpoint,
+    read_foreign,
+)
 from swift.llm.model.loading.source import missing_file
 from swift.llm.train.job import Job
 

@@ -10,8 +10,7 @@ from typing import Any
 from swift.llm.checkpoint import format as checkpoint
 from swift.llm.checkpoint import latest
 from swift.llm.checkpoint.background_writer import SavedFiles
-from swift.llm.checkpoint.format import JobRecord, TrainerState, has_numbered_name, step_of
-from swift.llm.checkpoint.resume import Start, has_optimizer
+from swift.llm.checkpoint.format import JobRecord, Start, TrainerState, has_numbered_name, has_optimizer, step_of
 from swift.llm.checkpoint.run_folder import set_aside, version_of
 from swift.llm.model.loading.preprocessor import GENERATION_CONFIG
 from swift.llm.train.divergence import NonFiniteSteps

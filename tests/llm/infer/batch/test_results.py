@@ -5,8 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from swift.config.errors import UsageError
-from swift.llm.infer.batch.results import ResultFile
-from swift.llm.infer.batch.scores import rouge, score
+from swift.llm.infer.batch.results import ResultFile, rouge, score
 
 JOB = {"the model": "a"}
 
