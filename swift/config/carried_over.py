@@ -54,9 +54,7 @@ class UnsupportedFlags(Flags):
     predict_with_generate: bool = unsupported(
         "validation computes a loss; score a checkpoint with `swift infer --metric rouge`", harmless=False
     )
-    eval_metric: str = unsupported(
-        "validation reports the loss and the token accuracy", harmless="acc", aliases=("metric",)
-    )
+    eval_metric: str = unsupported("validation reports loss and token accuracy", harmless="acc", aliases=("metric",))
     eval_use_evalscope: bool = unsupported("there is no EvalScope", harmless=False)
     eval_dataset: tuple[str, ...] = unsupported(
         "that names EvalScope's benchmarks; use --val_dataset for files", harmless=(), aliases=("eval_datasets",)

@@ -25,9 +25,7 @@ class ReadingFlags(HubFlags):
     agent_template: str | None = tokens_flag(
         None, "Write tools as hermes or react_en does. Unset: as the chat template does.", aliases=("tools_prompt",)
     )
-    data_seed: int = flag(
-        42, "Seed of sampling, the validation split and the order of rows.", affects=("tokens", "order"), at_least=0
-    )
+    data_seed: int = flag(42, "Seed of sampling, the split and the row order.", affects=("tokens", "order"), at_least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -168,12 +168,8 @@ class InferArguments(ServingFlags):
 
     val_dataset: tuple[str, ...] = answers_flag((), "The rows to answer. Unset: a chat in the terminal.")
     val_dataset_sample: int | None = answers_flag(None, "Answer only this many rows, drawn by data_seed.", at_least=1)
-    load_data_args: bool = answers_flag(
-        False, "Answer the validation rows of the checkpoint's run.", aliases=("load_dataset_config",)
-    )
-    result_path: str | None = neutral_flag(
-        None, "JSONL. Unset: infer_result/<time>.jsonl in the checkpoint or result/."
-    )
+    load_data_args: bool = answers_flag(False, "Answer training's validation rows.", aliases=("load_dataset_config",))
+    result_path: str | None = neutral_flag(None, "Unset: infer_result/<time>.jsonl, in the checkpoint or result/.")
     metric: Literal["acc", "rouge"] | None = neutral_flag(None, "Score the answers against the rows' labels.")
     logprobs: bool = answers_flag(False, "Record each token's log-probability.")
     top_logprobs: int = answers_flag(0, "Also record this many likeliest tokens.", at_least=0, below=21)

@@ -106,9 +106,7 @@ class OptimizerFlags(Flags):
     lr_scheduler_kwargs: Mapping[str, Any] | None = weights_flag(None, 'Its options as JSON, such as {"min_lr": 1e-6}.')
     warmup_ratio: float = weights_flag(0.0, "Share of the steps spent warming up.", at_least=0, below=1)
     warmup_steps: int = weights_flag(0, "Warm-up in steps; overrides warmup_ratio.", at_least=0)
-    optim: Optimizer = weights_flag(
-        "adamw_torch_fused", "Optimizer; the 8-bit ones need bitsandbytes.", spellings=_OPTIM_SPELLINGS
-    )
+    optim: Optimizer = weights_flag("adamw_torch_fused", "8-bit ones need bitsandbytes.", spellings=_OPTIM_SPELLINGS)
     weight_decay: float = weights_flag(0.1, "Not applied to biases and norms.", at_least=0)
     adam_beta1: float = weights_flag(0.9, "Decay of Adam's mean.", at_least=0, below=1)
     adam_beta2: float = weights_flag(0.95, "Decay of Adam's variance.", at_least=0, below=1)
@@ -124,9 +122,7 @@ class OutputFlags(Flags):
     add_version: bool = neutral_flag(True, "Write into a new vN-date-time folder under output_dir.")
     logging_steps: float = neutral_flag(5.0, "Steps between log lines; below 1, a share of the run.", above=0)
     report_to: tuple[Tracker, ...] = neutral_flag(("tensorboard",), "Where else metrics go.")
-    run_name: str | None = neutral_flag(
-        None, "The run's name in wandb and SwanLab. Unset: its folder.", aliases=("swanlab_exp_name",)
-    )
+    run_name: str | None = neutral_flag(None, "For wandb or SwanLab. Unset: its folder.", aliases=("swanlab_exp_name",))
     swanlab_project: str = neutral_flag("swift", "SwanLab's project. wandb's is WANDB_PROJECT.")
     swanlab_workspace: str | None = neutral_flag(None, "SwanLab's workspace.")
     swanlab_mode: Literal["cloud", "local", "offline"] | None = neutral_flag(None, "Where SwanLab keeps the run.")
