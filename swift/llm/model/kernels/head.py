@@ -4,32 +4,39 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from swift.llm.model.kernels.failures import Failures, is_out_of_memory
 from swift.llm.model.parameters import full_shape
 
 _LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
-Scorer = Callable[..., tuple[torch.Tensor, torch.Tensor]]
+Scorer = Callable[..., tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
 class HeadRequest:
     """Asks for the fields of `CrossEntropy` with shape (2,), or of `LogProbabilities` with shape (2, targets)."""
 
-    targets: torch.Tensor
+    targets: Tensor
     per_token: bool = False
     dft: bool = False  # This weighs each token's loss by its probability.
 
-    def from_logits(self, logits: torch.Tensor) -> torch.Tensor:
+    def from_logits(self, logits: Tensor) -> Tensor:
         losses = F.cross_entropy(logits.float(), self.targets, reduction="none")
         if self.per_token:
             return torch.stack([-losses, logits.detach().mean(-1, dtype=torch.float32)])
         loss = (losses * losses.detach().neg().exp() if self.dft else losses).sum()
         return torch.stack([loss, (logits.argmax(-1) == self.targets).sum().float()])
+
+
+class _Scoring(NamedTuple):
+    targets: Tensor
+    training: bool
+    scorer: Scorer
 
 
 class LossHead(torch.nn.Linear):
@@ -48,16 +55,15 @@ class LossHead(torch.nn.Linear):
     def compile_with(self, compiled: Callable[[Scorer], Scorer]) -> None:
         self._score, self._score_tokens = compiled(score_with_gradient), compiled(log_softmax_with_gradient)
 
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+    def forward(self, hidden: Tensor) -> Tensor:
         if (request := self.request) is None:
             return super().forward(hidden)
         hidden, result = hidden.flatten(0, -2), None
-        inputs = hidden, self.weight, self.bias, request.targets, torch.is_grad_enabled()
+        function = _ChunkedLogProbabilities if request.per_token else _ChunkedLoss
+        scorer = self._score_tokens if request.per_token else partial(self._score, dft=request.dft)
+        scoring = _Scoring(request.targets, torch.is_grad_enabled(), scorer)
         try:
-            if request.per_token:
-                result = _ChunkedLogProbabilities.apply(*inputs, self._score_tokens)
-            else:
-                result = _ChunkedLoss.apply(*inputs, partial(self._score, dft=request.dft))
+            result = function.apply(hidden, self.weight, self.bias, scoring)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -74,12 +80,12 @@ def working_bytes(head: LossHead, device: torch.device) -> int:
     return 10 * min(_LOGITS_PER_CHUNK[device.type], 4096 * head.out_features) + 8 * gradient
 
 
-def _chunks(hidden: torch.Tensor, weight: torch.Tensor) -> list[slice]:
+def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     size = max(1, _LOGITS_PER_CHUNK[hidden.device.type] // len(weight))
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 
-def _compute_dtype(weight: torch.Tensor) -> torch.dtype:
+def _compute_dtype(weight: Tensor) -> torch.dtype:
     device = weight.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
@@ -88,15 +94,8 @@ class _ChunkedLoss(torch.autograd.Function):
     """A linear layer's summed cross-entropy. Each chunk's gradient is taken at once, so its logits can be dropped."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        targets: torch.Tensor,
-        training: bool,
-        scorer: Scorer,
-    ) -> torch.Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, scoring: _Scoring) -> Tensor:
+        targets, training, scorer = scoring
         dtype = _compute_dtype(weight)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         gradients = [
@@ -118,9 +117,9 @@ class _ChunkedLoss(torch.autograd.Function):
         return totals
 
     @staticmethod
-    def backward(ctx: Any, of_totals: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, of_totals: Tensor) -> tuple[Tensor | None, ...]:
         scaled = [None if gradient is None else gradient * of_totals[0] for gradient in ctx.saved_tensors]
-        return *scaled, None, None, None
+        return *scaled, None
 
 
 class _ChunkedLogProbabilities(torch.autograd.Function):
@@ -131,15 +130,8 @@ class _ChunkedLogProbabilities(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        targets: torch.Tensor,
-        training: bool,
-        scorer: Scorer,
-    ) -> torch.Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, scoring: _Scoring) -> Tensor:
+        targets, training, scorer = scoring
         cast = weight.to(_compute_dtype(weight))
         hidden, result = hidden.to(cast.dtype), torch.empty(2, len(hidden), device=hidden.device)
         directions = torch.empty_like(hidden) if training and ctx.needs_input_grad[0] else None
@@ -147,9 +139,8 @@ class _ChunkedLogProbabilities(torch.autograd.Function):
             logits = F.linear(hidden[chunk], cast, bias)
             result[1, chunk] = logits.mean(-1, dtype=torch.float32)
             if directions is None:
-                result[0, chunk] = torch.log_softmax(logits, -1, dtype=torch.float32).gather(1, targets[chunk, None])[
-                    :, 0
-                ]
+                of_targets = torch.log_softmax(logits, -1, dtype=torch.float32).gather(1, targets[chunk, None])
+                result[0, chunk] = of_targets[:, 0]
             else:
                 of_targets, of_logits = scorer(logits, targets[chunk])
                 result[0, chunk], directions[chunk] = of_targets[:, 0], of_logits.to(cast.dtype) @ cast
@@ -157,7 +148,7 @@ class _ChunkedLogProbabilities(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, of_result: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, of_result: Tensor) -> tuple[Tensor | None, ...]:
         directions, *inputs = ctx.saved_tensors
         factors, of_weight, of_bias = -of_result[0, :, None], None, None
         if inputs:
@@ -171,10 +162,10 @@ class _ChunkedLogProbabilities(torch.autograd.Function):
                 of_weight += of_logits.T @ hidden[chunk]
                 if of_bias is not None:
                     of_bias += of_logits.sum(0)
-        return None if directions is None else directions * factors, of_weight, of_bias, None, None, None
+        return None if directions is None else directions * factors, of_weight, of_bias, None
 
 
-def log_softmax_with_gradient(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def log_softmax_with_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the targets' log-probabilities as a column, and the gradient of their negative, both in float32."""
     log_probabilities = torch.log_softmax(logits, -1, dtype=torch.float32)
     of_targets = log_probabilities.gather(1, targets[:, None])
@@ -184,7 +175,7 @@ def log_softmax_with_gradient(logits: torch.Tensor, targets: torch.Tensor) -> tu
     return of_targets, log_probabilities.exp_().scatter_(1, targets[:, None], of_targets.expm1())
 
 
-def score_with_gradient(logits: torch.Tensor, targets: torch.Tensor, dft: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def score_with_gradient(logits: Tensor, targets: Tensor, dft: bool) -> tuple[Tensor, Tensor]:
     correct = (logits.argmax(-1) == targets).sum()
     of_targets, gradient = log_softmax_with_gradient(logits, targets)
     if dft:
