@@ -28,14 +28,7 @@ from swift.pipelines.terminal import Terminal
 from swift.system.files import cannot_write, draft_folder, read_json, sync, write_json
 from swift.system.text import without_secrets
 
-_MODEL_FILES = (
-    "*.safetensors",
-    "*.index.json",
-    "pytorch_model*.bin",
-    "*_config.json",
-    "tokenizer.*",
-    "chat_template.*",
-)
+_OF_A_MODEL = ("*.safetensors", "*.index.json", "pytorch_model*.bin", "*_config.json", "tokenizer.*", "chat_template.*")
 _PROMPT_FLAGS = ("system", "use_chat_template", "agent_template")
 _RAW_TEXT = "The model was trained on raw text. In other programs, prompt it with no chat template."
 
@@ -66,9 +59,7 @@ def merged_copy(flags: TrainedFlags, adapter: Adapter, terminal: Terminal) -> Pa
 def _merge(given: ExportArguments, adapter: Adapter, terminal: Terminal) -> Path:
     args, target = with_recorded(given, adapter, quantized=False), _target(given, adapter)
     if target.exists() and not (target.is_dir() and (args.exist_ok or not any(target.iterdir()))):
-        raise UsageError(
-            f"{target} exists already. Move it away, or export with another --output_dir or --exist_ok true."
-        )
+        raise UsageError(f"{target} exists already. Move it, or export with another --output_dir or --exist_ok true.")
     if target.is_mount():
         raise UsageError(f"{target} is a mount point, which cannot be replaced in one go. Give a folder inside it.")
     check_writable(target.parent)
@@ -135,7 +126,7 @@ def _move_into_place(draft: Path, target: Path) -> None:
     sync(target.parent)
     if earlier:
         for path in list(earlier.iterdir()):
-            if not any(map(path.match, _MODEL_FILES)) and not (target / path.name).exists():
+            if not any(map(path.match, _OF_A_MODEL)) and not (target / path.name).exists():
                 path.rename(target / path.name)
         shutil.rmtree(earlier)
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from swift.ray.driver.session import Session
 
 Class = TypeVar("Class", bound=type)
-Parameters = ParamSpec("Parameters")
+Params = ParamSpec("Params")
 Result = TypeVar("Result")
 
 
@@ -40,7 +40,7 @@ class RayHelper:
     @staticmethod
     def function(
         group: str, dispatch: Dispatch = "all", execute: Execute = "all", collect: Collect = "none"
-    ) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
+    ) -> Callable[[Callable[Params, Result]], Callable[Params, Result]]:
         """Make a method a step: called on the driver, it runs on the ranks of `group` and waits for all of them."""
         policy = Policy(group, dispatch, execute, collect)
         return lambda function: binding.mark_step(function, policy)
@@ -107,9 +107,7 @@ class RayHelper:
         RayHelper._started().run_script(script, role)
 
     @staticmethod
-    def submit(
-        step: Callable[Parameters, Result], /, *args: Parameters.args, **kwargs: Parameters.kwargs
-    ) -> Future[Result]:
+    def submit(step: Callable[Params, Result], /, *args: Params.args, **kwargs: Params.kwargs) -> Future[Result]:
         """Start a step, or the construction of a worker class, without waiting. A local one runs at once."""
         call, session = partial(step, *args, **kwargs), RayHelper._session
         instance = getattr(step, "__self__", None)

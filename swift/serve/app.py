@@ -127,11 +127,9 @@ class OpenAIServer:
         finally:
             self._in_flight -= count
 
-    async def _answers(
-        self, asked: list[Request], on_piece: Callable[[int, Piece], None] | None = None
-    ) -> list[Answer]:
+    async def _answers(self, asked: list[Request], notify: Callable[[int, Piece], None] | None = None) -> list[Answer]:
         tasks = [
-            asyncio.ensure_future(self._pool.answer(one, on_piece and partial(on_piece, index)))
+            asyncio.ensure_future(self._pool.answer(one, notify and partial(notify, index)))
             for index, one in enumerate(asked)
         ]
         try:

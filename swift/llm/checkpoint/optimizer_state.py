@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from torch.optim import Optimizer
 
 from swift.config.errors import UsageError
 from swift.llm.checkpoint.format import OPTIMIZER
@@ -27,9 +28,7 @@ logger = logging.getLogger(__name__)
 _MASTER, _STEP = "master", "step"
 
 
-def copy_state(
-    optimizer: torch.optim.Optimizer, shards: list[Shard], masters: bool, rank: int
-) -> Callable[[Path], None]:
+def copy_state(optimizer: Optimizer, shards: list[Shard], masters: bool, rank: int) -> Callable[[Path], None]:
     """Returns a writer for the copy. `masters` keeps the float32 weights too, where the checkpoint's are rounded."""
     tensors = {}
     for shard in shards:
@@ -55,7 +54,7 @@ def copy_state(
     return write
 
 
-def restore_whole(optimizer: torch.optim.Optimizer, shard: Shard, slots: dict[str, Any]) -> None:
+def restore_whole(optimizer: Optimizer, shard: Shard, slots: dict[str, Any]) -> None:
     """Cuts the shard's state from that of its whole parameter."""
     state = optimizer.state[shard.owner]
     for slot, value in slots.items():
@@ -67,7 +66,7 @@ def restore_whole(optimizer: torch.optim.Optimizer, shard: Shard, slots: dict[st
         shard.view(state[slot]).copy_(value.reshape(-1)[shard.offset : shard.offset + shard.length])
 
 
-def load_state(optimizer: torch.optim.Optimizer, shards: list[Shard], checkpoint: Path) -> None:
+def load_state(optimizer: Optimizer, shards: list[Shard], checkpoint: Path) -> None:
     if _is_8bit(optimizer):
         _load_8bit(optimizer, shards, checkpoint)
     with ExitStack() as stack:
@@ -84,7 +83,7 @@ def load_state(optimizer: torch.optim.Optimizer, shards: list[Shard], checkpoint
                 _restore(optimizer, shard, slot, parts, checkpoint)
 
 
-def _is_8bit(optimizer: torch.optim.Optimizer) -> bool:
+def _is_8bit(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("bitsandbytes")
 
 
@@ -97,7 +96,7 @@ def _file_of_8bit(shards: list[Shard]) -> str:
     return f"8bit-{hashlib.sha256(repr(layout).encode()).hexdigest()[:16]}.safetensors"
 
 
-def _load_8bit(optimizer: torch.optim.Optimizer, shards: list[Shard], checkpoint: Path) -> None:
+def _load_8bit(optimizer: Optimizer, shards: list[Shard], checkpoint: Path) -> None:
     if not (path := checkpoint / OPTIMIZER / _file_of_8bit(shards)).is_file():
         logger.warning("8-bit optimizer state cannot move to another engine or number of shards, so it starts afresh.")
         return
@@ -108,12 +107,12 @@ def _load_8bit(optimizer: torch.optim.Optimizer, shards: list[Shard], checkpoint
         optimizer.state[owner][slot] = int(value) if slot == _STEP else value.to(owner.device, copy=True)
 
 
-def _as_step(optimizer: torch.optim.Optimizer, shard: Shard, step: torch.Tensor) -> torch.Tensor:
+def _as_step(optimizer: Optimizer, shard: Shard, step: torch.Tensor) -> torch.Tensor:
     return step.to(shard.owner.device if optimizer.defaults.get("fused") else "cpu", copy=True)
 
 
 def _restore(
-    optimizer: torch.optim.Optimizer, shard: Shard, slot: str, parts: list[tuple[int, Any, str]], checkpoint: Path
+    optimizer: Optimizer, shard: Shard, slot: str, parts: list[tuple[int, Any, str]], checkpoint: Path
 ) -> None:
     state = optimizer.state[shard.owner]
     if slot == _STEP:

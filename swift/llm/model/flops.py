@@ -30,11 +30,8 @@ _PEAKS = {
 def flops_of(model: Any) -> RowFlops:
     """Counts the language model alone, without gradient checkpointing."""
     base = base_of(model)
-    config, layers, head = (
-        base.config.get_text_config(decoder=True),
-        language_layers(base),
-        base.get_output_embeddings(),
-    )
+    config = base.config.get_text_config(decoder=True)
+    layers, head = language_layers(base), base.get_output_embeddings()
     experts = _first(config, "num_experts", "num_local_experts", "n_routed_experts")
     unused = 1 - _first(config, "num_experts_per_tok") / experts if experts else 0.0
     per_token = sum(_flops(layer) - unused * sum(map(_flops, expert_blocks(layer))) for layer in layers)

@@ -1,7 +1,5 @@
 """Supervised fine-tuning and pre-training: the mean cross-entropy of the trained tokens."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -21,5 +19,5 @@ class Sft(Task[CrossEntropy]):
     def denominator(self, step: StepTotals) -> float:
         return step.trained_tokens
 
-    def loss(self, outputs: CrossEntropy, rows: BatchRows) -> Sums:
+    def loss(self, outputs: CrossEntropy, rows: "BatchRows") -> Sums:
         return Sums(outputs.total, {"token_acc": Mean(outputs.correct, len(rows.owners))})

@@ -36,9 +36,7 @@ class BatchRunner:
         for number, line in enumerate(self._results.lines(), start=1):
             record = next(records, None)
             if record is None or not Question.of(record, self._questions.parsing, self._system).is_answered_by(line):
-                raise UsageError(
-                    f"Line {number} of {self._results.path} is not this job's. Give another --result_path."
-                )
+                raise UsageError(f"Line {number} of {self._results.path} is not this job's. Use another --result_path.")
         if done := self._results.written + len(self._results.early):
             self._terminal.line("resuming", f"{done:,} of {self._questions.count:,} rows are answered already")
 

@@ -142,9 +142,7 @@ class EngineHosts:
         nodes, head = [list(own) for _, own in groupby(devices, lambda device: device.node)], devices[0]
         if len({len(own) for own in nodes}) > 1:
             counts = " and ".join(str(len(own)) for own in nodes)
-            raise UsageError(
-                f"Replica {replica} would have {counts} devices on its nodes, and vLLM needs equal numbers."
-            )
+            raise UsageError(f"Replica {replica} would have {counts} devices on its nodes. vLLM needs equal numbers.")
         address = environment.LOOPBACK if _is_here(head.ip) else head.ip
         port, master = head.free_ports[0], (head.ip, head.free_ports[1])
         launches = {}

@@ -14,6 +14,7 @@ from swift.llm.data.chat.placeholders import attach_media, check_media
 from swift.llm.data.chat.renderer import Renderer
 from swift.llm.data.chat.spans import LabeledText, TooLongError, Truncation
 from swift.llm.data.chat.variables import SelfCognition
+from swift.llm.data.media.files import MediaFiles
 from swift.llm.data.media.labels import mask_media
 from swift.llm.data.media_references import MARKS, Media, MediaKind
 from swift.llm.data.readers.sources import Selection
@@ -26,7 +27,6 @@ from swift.llm.data.store.examples import ExampleReader
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from swift.llm.data.media.files import MediaFiles
     from swift.llm.data.media.processor import MediaProcessor
 
 # No token is longer than this, so a huge text is known to exceed max_length without minutes of tokenizing.

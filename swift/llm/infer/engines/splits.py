@@ -77,7 +77,7 @@ def split_problems(config: Config, layout: EngineLayout, with_tower: bool = True
     attention = heads * _first(text, "head_dim") or _first(text, "hidden_size")
     sizes = {"MLP width": (width, dense), "attention width": (attention, True)}
     quantization = config.get("quantization_config") or text.get("quantization_config") or {}
-    yield from _quantization_problems(quantization, sizes, parts)
+    yield from _quantized_problems(quantization, sizes, parts)
     if with_tower and tower_does_not_divide(config, parts) and config.get("model_type") in _TOWER_IS_ALWAYS_SHARDED:
         tower = config["vision_config"]
         if (count := _first(tower, "num_attention_heads")) % parts:
@@ -92,9 +92,7 @@ def tower_does_not_divide(config: Config, parts: int) -> bool:
     return any(_first(tower, name) % parts for name in ("num_heads", "num_attention_heads", "intermediate_size"))
 
 
-def _quantization_problems(
-    settings: Config, sizes: Mapping[str, tuple[int, bool]], parts: int
-) -> Iterator[SplitProblem]:
+def _quantized_problems(settings: Config, sizes: Mapping[str, tuple[int, bool]], parts: int) -> Iterator[SplitProblem]:
     method = str(settings.get("quant_method")).lower()
     group = _first(settings, "group_size", "q_group_size") if method in ("gptq", "awq") else 0
     if group > 0 and method == "gptq" and settings.get("desc_act"):

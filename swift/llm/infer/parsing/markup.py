@@ -119,18 +119,16 @@ def _learn_calls(probes: _Probes, markup: Markup) -> Syntax:
         start, _, end = enclosing
         return NamedJson(opening, _link(two, rest[start:end]), rest[end:], rest[:start])
 
-    before_key, before_value, between, _, end_markup = _around(
-        rest, _KEY, str(_NUMBER), _SECOND_KEY, str(_SECOND_NUMBER)
-    )
+    before_key, before_value, between, _, call_end = _around(rest, _KEY, str(_NUMBER), _SECOND_KEY, str(_SECOND_NUMBER))
     _, before_string, after = _around(written(Call(_NAME, {_KEY: _STRING})), _KEY, _STRING)
     bare, bare_two = written(Call(_NAME, {})), written(Call(_NAME, {}), Call(_SECOND_NAME, {}))
     return KeysAndValues(
         opening,
         after_name=Continuations(_link(bare_two, _NAME), before_key, bare.rpartition(_NAME)[2]),
-        after_value=Continuations(_link(two, str(_SECOND_NUMBER)), between, end_markup),
+        after_value=Continuations(_link(two, str(_SECOND_NUMBER)), between, call_end),
         before_value=before_value,
         before_string=before_string,
-        after_string=after.removesuffix(end_markup),
+        after_string=after.removesuffix(call_end),
         escapes_strings="\\\\" in written(Call(_NAME, {_KEY: "\\"})),
     )
 

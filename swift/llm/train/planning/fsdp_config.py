@@ -32,9 +32,7 @@ def check_fsdp(name: str, args: TrainArguments) -> None:
         if any(word in text.lower() for text in asked):
             raise UsageError(f"--fsdp {name}: {word} is not supported. Remove it, or use --deepspeed.")
     _refuse_contradictions(args, config | settings)
-    logger.warning(
-        "The settings in %s are not needed: FSDP2 shards a layer at a time, and the flags do the rest.", name
-    )
+    logger.warning("The settings in %s are not needed: FSDP2 shards a layer at a time, and flags do the rest.", name)
 
 
 def _refuse_contradictions(args: TrainArguments, settings: dict[str, Any]) -> None:

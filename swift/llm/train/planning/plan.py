@@ -68,7 +68,7 @@ def plan_job(
 
     must_compile = bool(args.torch_compile and "torch_compile" in args.given and engine.is_sharded)
     recorded = {"train_type": args.tuner_type, GIVEN_FLAGS: sorted(args.given)}
-    generation, new_stop_token = _stop_tokens(args, source, preprocessor)
+    generation, new_stop_token = _stops(args, source, preprocessor)
     job = Job(
         task=task,
         source=source,
@@ -133,9 +133,7 @@ def _usable_placement(placement: Placement, engine: EngineSettings) -> Placement
     return replace(placement, gpus_per_rank=1) if engine.is_sharded else placement
 
 
-def _stop_tokens(
-    args: TrainArguments, source: ModelSource, preprocessor: Preprocessor
-) -> tuple[dict[str, Any], str | None]:
+def _stops(args: TrainArguments, source: ModelSource, preprocessor: Preprocessor) -> tuple[dict[str, Any], str | None]:
     """Returns the job's `generation_config` and `new_stop_token`."""
     tokenizer = preprocessor.tokenizer
     stops = ChatTemplate(tokenizer, vision=preprocessor.vision).stops if args.use_chat_template else None

@@ -26,9 +26,7 @@ def rows_per_step(args: TrainArguments, ranks: int, recorded: int = 0) -> int:
     """A resumed run keeps its checkpoint's number, which is `recorded`."""
     by_flags = args.per_device_train_batch_size * ranks * accumulation_steps(args, ranks)
     if recorded and recorded != by_flags:
-        logger.warning(
-            "A step keeps the checkpoint's %d rows, though the batch flags would give %d.", recorded, by_flags
-        )
+        logger.warning("A step keeps the checkpoint's %d rows, though the batch flags give %d.", recorded, by_flags)
     return recorded or by_flags
 
 

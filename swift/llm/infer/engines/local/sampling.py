@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from swift.llm.infer.engines.local.generation import Generation
 
@@ -13,7 +14,7 @@ _AT_ONCE = 32  # This many rows are sampled at once, since a sort needs several 
 _STRIDE, _MIXING = 0x9E3779B97F4A7C15 - 2**64, ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
-def choose(logits: torch.Tensor, members: Sequence[Generation]) -> torch.Tensor:
+def choose(logits: Tensor, members: Sequence[Generation]) -> Tensor:
     """Returns a token for each row of `logits`, which are not changed."""
     scores = _penalized(logits, members)
     tokens = scores.argmax(-1)
@@ -28,7 +29,7 @@ def choose(logits: torch.Tensor, members: Sequence[Generation]) -> torch.Tensor:
     return tokens
 
 
-def _penalized(logits: torch.Tensor, members: Sequence[Generation]) -> torch.Tensor:
+def _penalized(logits: Tensor, members: Sequence[Generation]) -> Tensor:
     rows, ids, factors, penalties = list[int](), list[int](), list[float](), list[float]()
     for row, member in enumerate(members):
         sampling = member.sampling
@@ -49,9 +50,7 @@ def _penalized(logits: torch.Tensor, members: Sequence[Generation]) -> torch.Ten
     return logits.index_put(places, torch.where(seen < 0, seen * factor, seen / factor) - penalty)
 
 
-def _draw(
-    scores: torch.Tensor, members: list[Generation], temperature: float, top_k: int, top_p: float
-) -> torch.Tensor:
+def _draw(scores: Tensor, members: list[Generation], temperature: float, top_k: int, top_p: float) -> Tensor:
     """Takes the argmax of probability over exponential noise, which a rounding error hardly ever changes."""
     every_id = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
     scores, ids = scores.topk(top_k) if 0 < top_k < scores.shape[1] else (scores, every_id)
@@ -62,7 +61,7 @@ def _draw(
     return ids.gather(1, winners)[:, 0]
 
 
-def _exponential_noise(members: list[Generation], ids: torch.Tensor) -> torch.Tensor:
+def _exponential_noise(members: list[Generation], ids: Tensor) -> Tensor:
     """Hashes each token's id with SplitMix64, so that its noise does not depend on the other candidates."""
     bits = ids * _STRIDE + ids.new_tensor([[member.rng.getrandbits(63)] for member in members])
     for shift, factor in _MIXING:
@@ -72,7 +71,7 @@ def _exponential_noise(members: list[Generation], ids: torch.Tensor) -> torch.Te
     return uniform.neg_().log1p_().neg_()
 
 
-def _least_in_nucleus(probabilities: torch.Tensor, top_p: float) -> torch.Tensor:
+def _least_in_nucleus(probabilities: Tensor, top_p: float) -> Tensor:
     best = probabilities.topk(min(_SHORTLIST, probabilities.shape[1])).values
     if best.sum(-1).min() < top_p:
         best = probabilities.sort(descending=True).values
