@@ -19,8 +19,6 @@ REQUEST_SOCKET = "requests"  # It lies in the job's private folder, which only i
 
 @dataclass(frozen=True)
 class Cluster:
-    """Where the ranks run."""
-
     address: str | None = None  # None starts a private cluster.
     shared: bool = False  # Others use it too, so room may appear later and each CPU rank reserves a whole CPU.
     namespace: str | None = None

@@ -25,8 +25,6 @@ class Block:
 
 @dataclass(frozen=True)
 class ActorLocation:
-    """Where Ray put an actor."""
-
     node: str
     ip: str
     host: str

@@ -80,7 +80,6 @@ class RankGroup:
         self.started = True
 
     def variables(self, driver_env: DriverEnvironment) -> list[dict[str, str]]:
-        """Returns each rank's environment."""
         shared = self._master | {environment.GROUP_MARK: self._id}
         return [
             environment.for_rank(position, location, driver_env.variables, self._job.cluster.private) | shared

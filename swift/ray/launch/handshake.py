@@ -20,8 +20,6 @@ _LONGEST_LINE = 1 << 16
 
 @dataclass(frozen=True)
 class NodeResources:
-    """What a node brings to the job."""
-
     ranks: int
     gpus: tuple[str, ...]
     flags: Mapping[str, str]  # Each flag has a digest here, to tell whether the nodes' commands are the same.

@@ -46,7 +46,6 @@ class Guard:
 
     @property
     def all_gone(self) -> bool:
-        """Every rank's process has ended."""
         return len(self._gone) == len(self._ranks)
 
     @property

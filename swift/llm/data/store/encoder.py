@@ -150,7 +150,6 @@ class Encoder:
         return labeled_texts
 
     def _fit(self, whole: Row) -> tuple[Row, ...] | Dropped:
-        """Applies `--max_length` and `--truncation_strategy`."""
         if (row := _without_untrained(whole)) is None:
             return Dropped(whole.source, dropped_rows.NOTHING_TRAINED)
         longest, strategy = max(map(len, row.sequences)), self.truncation_strategy
