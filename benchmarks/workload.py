@@ -10,20 +10,8 @@ QWEN3 = {
     "1.7B": {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "num_attention_heads": 16},
     "8B": {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32},
 }
-WORDS = [
-    "the",
-    "of",
-    "and",
-    "time",
-    "people",
-    "water",
-    "day",
-    "house",
-    "small",
-    "good",
-    "work",
-    "parallel",
-]  # A token each.
+# Each word is one token.
+WORDS = ["the", "of", "and", "time", "people", "water", "day", "house", "small", "good", "work", "world"]
 
 
 def lengths(rows: int, scale: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
