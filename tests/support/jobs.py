@@ -16,7 +16,7 @@ from swift.config.launch import LaunchFlags
 from swift.pipelines.launch import launch
 from swift.pipelines.train import driver
 from swift.pipelines.train.worker import TrainWorker
-from swift.ray import RayHelper
+from swift.ray import RayHelper, binding
 
 ROWS_PER_STEP, STEPS, LEARNING_RATE = 6, 5, 2e-3
 
@@ -84,7 +84,7 @@ class SharedRanks:
             self.worker = worker_class()
             self._stack = stack.pop_all()
         # Between their jobs the ranks are hidden from RayHelper, so that a test can also train in this process.
-        self._session, RayHelper._session = RayHelper._session, None
+        self._session, RayHelper._session, binding.provider = RayHelper._session, None, None
 
     @contextmanager
     def in_use(self):
