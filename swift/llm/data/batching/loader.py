@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -52,7 +52,7 @@ class BatchLoader:
     pin: bool = False
     _pin_failures: list[str] = field(default_factory=list, repr=False, compare=False)
 
-    def batches(self, steps: range) -> Iterator[StepBatches]:
+    def batches(self, steps: Iterable[int]) -> Iterator[StepBatches]:
         if not self.threads:
             yield from map(self.load, steps)
             return
@@ -72,7 +72,7 @@ class BatchLoader:
         totals, costs = self.store.totals(rows), self.flops.of(self.store.tokens[rows], self.store.trained[rows])
         mine = assign_rows(self.store.tokens[rows].tolist(), self.data_size, self.capacity, costs.tolist())
         batches = [self._collate(rows[batch].tolist(), totals) for batch in mine[self.data_rank]]
-        return StepBatches(step, batches, totals, float(costs.sum()))
+        return StepBatches(step, batches, rows, totals, float(costs.sum()))
 
     def worst(self) -> MicroBatch:
         """The fullest micro-batch that a step could hold, with the longest row in it."""

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from swift.llm.data.rows import Expanded, Row, Sequence, StepTotals
 
@@ -53,6 +54,8 @@ class MicroBatch:
     predictors: torch.Tensor
     """The flat positions whose next token is trained."""
     targets: torch.Tensor
+    target_positions: torch.Tensor
+    """The flat positions of the trained tokens themselves, where a reward model reads its scores."""
     attention_mask: torch.Tensor | None = None
     """Only a padded batch has one. Only a padding-free batch has the next two."""
     position_ids: torch.Tensor | None = None
@@ -77,6 +80,8 @@ class StepBatches:
 
     step: int
     micro_batches: list[MicroBatch]
+    rows: NDArray[np.int64]
+    """The places in the row store of all the step's rows."""
     totals: StepTotals
     flops: float = 0.0
 
@@ -107,6 +112,7 @@ def collate(sequences: list[Sequence], *, padded: bool) -> MicroBatch:
         lengths=lengths,
         predictors=torch.from_numpy(np.flatnonzero(trained) - 1),
         targets=torch.from_numpy(ids[trained]),
+        target_positions=torch.from_numpy(np.flatnonzero(trained)),
         media=_join_media(sequences, starts, input_ids),
     )
     if padded:
