@@ -59,7 +59,8 @@ PARTS = (
     Part("Sizing against real memory", (*PYTEST, "tests/llm/train/memory/test_memory_needs.py"), 30),
     Part("Compiled layers against uncompiled", (*PYTEST, "tests/llm/train/test_speed_choices.py"), 55),
     Part("1.7B benchmark", (sys.executable, "benchmarks/speed.py", "1.7B", "--short"), 80),
-    Part("Fault suite on NCCL", (*PYTEST, "tests/swift_ray/lockstep"), 250),
+    Part("1.7B DPO benchmark", (sys.executable, "benchmarks/dpo.py", "1.7B", "--short"), 45),
+    Part("Fault suite on NCCL", (*PYTEST, "tests/swift_ray/lockstep"), 205),
 )
 
 

@@ -4,8 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from swift.cli.api import SftArguments, deploy_main, export_main, infer_main, pretrain_main, pt_main, sft_main
+    from swift.cli.api import (
+        SftArguments,
+        deploy_main,
+        export_main,
+        infer_main,
+        pretrain_main,
+        pt_main,
+        rlhf_main,
+        sft_main,
+    )
     from swift.config.infer import DeployArguments, ExportArguments, InferArguments
+    from swift.config.rlhf import RLHFArguments
     from swift.config.train import PretrainArguments, TrainArguments
 
 __all__ = [
@@ -13,6 +23,7 @@ __all__ = [
     "ExportArguments",
     "InferArguments",
     "PretrainArguments",
+    "RLHFArguments",
     "SftArguments",
     "TrainArguments",
     "deploy_main",
@@ -20,6 +31,7 @@ __all__ = [
     "infer_main",
     "pretrain_main",
     "pt_main",
+    "rlhf_main",
     "sft_main",
 ]
 

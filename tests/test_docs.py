@@ -10,6 +10,7 @@ from manual import FENCE, PAGES, swift_commands
 from swift.cli.main import COMMANDS
 from swift.cli.parser import parse
 from swift.cli.run import parse_run
+from swift.config.rlhf import RLHFPreviewArguments
 
 REPOSITORY_PATH = re.compile(r"(?<![\w/.-])(?:benchmarks|docs|examples|scripts|swift|tests)/[\w./*-]*[\w/*]")
 HUB_IDS = {"swift/self-cognition"}
@@ -56,6 +57,8 @@ def test_commands_parse(words, monkeypatch):
     assert command in COMMANDS
     if command == "run":
         parse_run(flags)
+    elif command == "preview" and "--rlhf_type" in flags:
+        parse(RLHFPreviewArguments, flags, command=command, about="")
     elif command != "status":  # It takes only a folder, and has no parser apart from the command itself.
         parse(ARGUMENTS[command], flags, command=command, about="")
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from swift.cli.parser import parse
+from swift.cli.parser import parse, read_flags
 from swift.config.flags import Flags
 from swift.config.infer import DeployArguments, ExportArguments, InferArguments
+from swift.config.rlhf import RLHFArguments, RLHFPreviewArguments
 from swift.config.train import PretrainArguments, PreviewArguments, TrainArguments
 
 F = TypeVar("F", bound=Flags)
@@ -31,12 +32,26 @@ def pt_main(args: PretrainArguments | Sequence[str] | None = None) -> dict[str, 
 pretrain_main = pt_main
 
 
+def rlhf_main(args: RLHFArguments | Sequence[str] | None = None) -> dict[str, Any]:
+    """Runs `swift rlhf`, and returns what `sft_main` does."""
+    args = _flags(
+        RLHFArguments, args, "rlhf", "Train a model on preferences: DPO, KTO, ORPO, SimPO, CPO, or a reward model."
+    )
+    from swift.pipelines.train.driver import run_training
+    from swift.pipelines.train.rlhf import task_of
+
+    return run_training(args, task_of(args))
+
+
 def preview_main(argv: Sequence[str]) -> None:
-    args = _flags(PreviewArguments, argv, "preview", "Show rows as the model will see them. No weights are loaded.")
+    about = "Show rows as the model will see them. No weights are loaded."
+    is_rlhf = "rlhf_type" in read_flags(RLHFPreviewArguments, argv, command="preview", about=about)
+    args = _flags(RLHFPreviewArguments if is_rlhf else PreviewArguments, argv, "preview", about)
     from swift.llm.tasks.sft import Sft
     from swift.pipelines.preview import preview
+    from swift.pipelines.train.rlhf import task_of
 
-    preview(args, Sft())
+    preview(args, task_of(args) if isinstance(args, RLHFArguments) else Sft())
 
 
 def infer_main(args: InferArguments | Sequence[str] | None = None) -> dict[str, Any]:

@@ -26,6 +26,12 @@ class _Formatter(argparse.HelpFormatter):
 
 
 def parse(cls: type[F], argv: Sequence[str], *, command: str, about: str, usage: str = _USAGE) -> F:
+    return cls(**read_flags(cls, argv, command=command, about=about, usage=usage))
+
+
+def read_flags(
+    cls: type[Flags], argv: Sequence[str], *, command: str, about: str, usage: str = _USAGE
+) -> dict[str, Any]:
     """Flags on the command line win over those in a YAML file."""
     words = [_with_underscores(word) for word in argv]
     if words and not words[0].startswith("-") and words[0].lower().endswith(CONFIG_SUFFIXES):
@@ -40,7 +46,7 @@ def parse(cls: type[F], argv: Sequence[str], *, command: str, about: str, usage:
     sources = [*(read_config(cls, path) for path in given.pop("config", [])), given]
     # A run's args.json holds every flag, and lists those that were given.
     names = [name for source in sources for name in listed_names(cls, source.get(GIVEN_FLAGS, [*source]))]
-    return cls(**{name: value for source in sources for name, value in source.items()} | {GIVEN_FLAGS: names})
+    return {name: value for source in sources for name, value in source.items()} | {GIVEN_FLAGS: names}
 
 
 def build_parser(cls: type[Flags], command: str, about: str, usage: str = _USAGE) -> argparse.ArgumentParser:

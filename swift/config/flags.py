@@ -16,6 +16,7 @@ _ABSENT: dict[str | tuple[str, ...], str] = {
     ("adalora_", "boft_", "fourier_", "lisa_", "llamapro_", "reft_", "vera_"): "the tuners are lora, lora_llm and full",
     ("freeze_parameters", "trainable_parameters"): "see --freeze_llm, --freeze_vit and --modules_to_save",
     ("sglang_", "lmdeploy_"): "the backends are transformers and vllm",
+    ("reward_", "num_generations", "use_vllm", "teacher_", "lmbda"): "GRPO, PPO and GKD are absent",
 }
 
 GIVEN_FLAGS = "given_flags"

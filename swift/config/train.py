@@ -246,7 +246,7 @@ class PretrainArguments(TrainArguments):
 
 @dataclass(frozen=True, kw_only=True)
 class PreviewArguments(TrainArguments):
-    """Preview. Any command line of `swift sft` will do"""
+    """Preview. Any command line of `swift sft` will do, or one of `swift rlhf` that has --rlhf_type"""
 
     json: bool = neutral_flag(False, "Print every usable row as a line of JSON: source, text and trained.")
     rows: int = neutral_flag(3, "Rows to show.", at_least=0)

@@ -29,7 +29,7 @@ from swift.system.text import json_line, printable
 _STREAMED_ROWS = 1000
 _BINS, _BAR = 10, 40
 _OF_THE_MODEL = "model model_revision trust_remote_code external_plugins chat_template new_special_tokens rope_scaling"
-_OF_LENGTH = "max_model_len max_pixels model_kwargs json rows"
+_OF_LENGTH = "max_model_len max_pixels model_kwargs json rows rlhf_type"
 _OF_THE_ORDER = (
     "dataset_shuffle train_dataloader_shuffle dataloader_drop_last dataloader_num_workers load_from_cache_file"
 )
@@ -52,9 +52,9 @@ def preview(args: PreviewArguments, task: Task[Any]) -> None:
             with closing(preparation.rows()) as rows:
                 for _, row in rows:
                     if args.json:
-                        terminal.out.file.write(json_line(_as_json(row, tokenizer)))
+                        terminal.out.file.write(json_line(_as_json(row, task, tokenizer)))
                     elif len(lengths) < args.rows:
-                        terminal.out.print(_shown(row, tokenizer))
+                        terminal.out.print(_shown(row, task, tokenizer))
                     lengths.append(sum(map(len, row.sequences)))
                     trained += sum(int(sequence.trained.sum()) for sequence in row.sequences)
         terminal.out.file.flush()
@@ -73,22 +73,28 @@ def _report_unused(args: PreviewArguments, terminal: Terminal) -> None:
         terminal.notice(f"These have no effect on a preview: {' '.join(f'--{name}' for name in unused)}.")
 
 
-def _as_json(row: Row, tokenizer: Any) -> dict[str, Any]:
+def _as_json(row: Row, task: Task[Any], tokenizer: Any) -> dict[str, Any]:
     """Where the template rewrites the history, `text` is one sequence after the other."""
-    pieces = marked_pieces(row, tokenizer)
-    trained = [text for text, is_trained in pieces if is_trained]
-    return {"source": row.source, "text": "".join(text for text, _ in pieces), "trained": trained}
+
+    def of_side(role: int) -> dict[str, Any]:
+        pieces = marked_pieces(row.side(role), tokenizer)
+        return {"text": "".join(text for text, _ in pieces), "trained": [text for text, trained in pieces if trained]}
+
+    others = {name: of_side(role) for role, name in enumerate(task.role_names) if role}
+    return {"source": row.source, **of_side(0), **others, **dict(zip(task.target_names, row.targets, strict=False))}
 
 
-def _shown(row: Row, tokenizer: Any) -> Text:
-    shown = Text()
-    for number, sequence in enumerate(row.sequences, start=1):
-        part = f", sequence {number} of {len(row.sequences)}" if len(row.sequences) > 1 else ""
-        counts = f"{len(sequence):,} tokens, {sequence.trained.sum():,} trained in [[ ]]"
-        shown.append(f"{printable(row.source)}{part}: {counts}\n", style="bold")
-        for text, trained in marked_pieces(Row((sequence,), row.source), tokenizer):
-            shown.append(f"[[{printable(text)}]]" if trained else printable(text), style="green" if trained else "dim")
-        shown.append("\n")
+def _shown(row: Row, task: Task[Any], tokenizer: Any) -> Text:
+    shown, targets = Text(), [f"{name} {value:g}" for name, value in zip(task.target_names, row.targets, strict=False)]
+    for role in sorted({*row.roles}):
+        sequences = row.side(role).sequences
+        for number, sequence in enumerate(sequences, start=1):
+            part = [f"sequence {number} of {len(sequences)}"] if len(sequences) > 1 else []
+            title = ", ".join([printable(row.source), *task.role_names[role : role + 1], *targets, *part])
+            shown.append(f"{title}: {len(sequence):,} tokens, {sequence.trained.sum():,} trained in [[ ]]\n", "bold")
+            for text, trained in marked_pieces(Row((sequence,), row.source), tokenizer):
+                shown.append(f"[[{printable(text)}]]" if trained else printable(text), "green" if trained else "dim")
+            shown.append("\n")
     return shown
 
 

@@ -77,6 +77,7 @@ def recorded_args(flags: TrainedFlags, adapter: Adapter | None) -> dict[str, Any
 def source_for(flags: TrainedFlags, adapter: Adapter | None, with_weights: bool = True) -> ModelSource:
     """Prefers an adapter's own tokenizer, which has the chat template, the tokens and the image limits of training."""
     source = find_model(flags.settings(SourceSettings), with_weights)
+    source = replace(source, scores=bool(adapter and adapter.is_reward_model))
     has_own = adapter and (adapter.folder / "tokenizer_config.json").is_file()
     return replace(source, tokenizer_folder=adapter.folder) if adapter and has_own else source
 

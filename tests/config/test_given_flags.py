@@ -12,6 +12,7 @@ from swift.cli.main import main
 from swift.cli.parser import parse
 from swift.config.errors import UsageError
 from swift.config.infer import DeployArguments, ExportArguments, InferArguments
+from swift.config.rlhf import RLHFArguments
 from swift.config.train import PretrainArguments, PreviewArguments
 from swift.llm.train.planning.deepspeed_config import adopt_settings, check_schedule
 
@@ -48,7 +49,16 @@ def test_a_subclass_keeps_its_own_checks():
 
 
 @pytest.mark.parametrize(
-    "command", [PretrainArguments, PreviewArguments, TrainArguments, InferArguments, DeployArguments, ExportArguments]
+    "command",
+    [
+        RLHFArguments,
+        PretrainArguments,
+        PreviewArguments,
+        TrainArguments,
+        InferArguments,
+        DeployArguments,
+        ExportArguments,
+    ],
 )
 def test_every_flag_declares_what_it_affects(command):
     working = [field for field in dataclasses.fields(command) if field.metadata["state"] == "works"]

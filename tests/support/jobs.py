@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from swift import TrainArguments, sft_main
+from swift import RLHFArguments, TrainArguments, rlhf_main, sft_main
 from swift.config.launch import LaunchFlags
 from swift.pipelines.launch import launch
 from swift.pipelines.train import driver
@@ -68,9 +68,10 @@ class Jobs:
             path = self.scratch.mktemp("deepspeed") / "config.json"
             path.write_text(json.dumps(flags["deepspeed"]))
             flags["deepspeed"] = path
-        args = TrainArguments(**flags)
+        kind, main = (RLHFArguments, rlhf_main) if "rlhf_type" in flags else (TrainArguments, sft_main)
+        args = kind(**flags)
         with self._ranks.in_use() if self._ranks else nullcontext():
-            return Run(Path(flags["output_dir"]), driver.run_training(args, task) if task else sft_main(args))
+            return Run(Path(flags["output_dir"]), driver.run_training(args, task) if task else main(args))
 
 
 class SharedRanks:

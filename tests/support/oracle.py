@@ -71,8 +71,14 @@ def train_vision_model(folder, data, scratch, *, prepare, **options):
 
 def with_lora(model, **options):
     torch.manual_seed(42)
-    settings = {"r": 8, "lora_alpha": 32, "lora_dropout": 0.0, "target_modules": "all-linear"} | options
-    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **settings))
+    settings = {
+        "task_type": "CAUSAL_LM",
+        "r": 8,
+        "lora_alpha": 32,
+        "lora_dropout": 0.0,
+        "target_modules": "all-linear",
+    } | options
+    return get_peft_model(model, LoraConfig(**settings))
 
 
 def train_with_trainer(model, rows, collate, scratch, *, rows_per_step, steps, learning_rate, save_steps=0):

@@ -14,6 +14,7 @@ RESPONSE = (
     *("text", "content"),
 )
 _OTHERS = ("history", "tools", "functions", "chat_template_kwargs", "image", "images", "video", "videos")
+_PAIR = ("chosen", "rejected", "rejected_response", "rejected_messages")
 TEXT = (*CHAT, *SYSTEM, *QUERY, *RESPONSE)
 _KNOWN = frozenset((*TEXT, *_OTHERS))
 
@@ -29,12 +30,12 @@ def canonical(name: str, renames: Renames) -> str:
 
 
 def is_known(name: str) -> bool:
-    return plain(name) in _KNOWN
+    return plain(name) in _KNOWN or plain(name) in _PAIR
 
 
 def make_a_row(names: Set[str]) -> bool:
     """Tells whether these columns are enough for a training example."""
-    return bool(names & {*CHAT, "text"} or (names & {*QUERY} and names & {*RESPONSE}))
+    return bool(names & {*CHAT, "text", "rejected"} or (names & {*QUERY} and names & {*RESPONSE}))
 
 
 def rename(row: Mapping[str, object], renames: Renames) -> dict[str, object]:
@@ -46,7 +47,7 @@ def rename(row: Mapping[str, object], renames: Renames) -> dict[str, object]:
     rivals = (CHAT, CHAT), (SYSTEM, SYSTEM), (RESPONSE, RESPONSE + CHAT), ({*QUERY} - {"instruction", "input"}, QUERY)
     displaced.update(name for names, others in rivals if renamed.keys() & names for name in others)
     kept = [name for name in row if plain(name) not in targets and plain(name) not in displaced]
-    return {plain(name) if is_known(name) else name: row[name] for name in kept} | renamed
+    return {plain(name) if plain(name) in _KNOWN else name: row[name] for name in kept} | renamed
 
 
 def found_and_expected(names: list[str]) -> str:

@@ -20,6 +20,7 @@ class Attachment:
     extra_tokens: int
     cut: tuple[int, int] = (0, 0)  # This many tokens come off each end, once the placeholders have grown.
     tail: int = 0  # `text` leaves out this many tokens at the end, since they would merge with it.
+    replaced: int = 0  # This many tokens at the end of `text` give way to the tail.
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +67,10 @@ class Row:
     def __post_init__(self) -> None:
         object.__setattr__(self, "roles", self.roles or (0,) * len(self.sequences))
 
+    def side(self, role: int) -> "Row":
+        """The sequences of one role, as a row of their own."""
+        return Row(tuple(one for one, own in zip(self.sequences, self.roles, strict=True) if own == role), self.source)
+
 
 @dataclass(frozen=True)
 class StepTotals:
@@ -74,6 +79,7 @@ class StepTotals:
     rows: int
     tokens: int
     trained_by_role: tuple[int, ...]
+    target_sums: tuple[float, ...] = ()
 
     @property
     def trained_tokens(self) -> int:

@@ -36,6 +36,10 @@ class Adapter:
         return read_json(self.folder / "adapter_config.json")
 
     @property
+    def is_reward_model(self) -> bool:
+        return self.config.get("task_type") == "SEQ_CLS"
+
+    @property
     def rank_limit(self) -> int | None:
         rank = max([self.config.get("r", 8), *(self.config.get("rank_pattern") or {}).values()])
         return next((limit for limit in _VLLM_RANKS if limit >= rank), None)

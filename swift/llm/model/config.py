@@ -83,3 +83,7 @@ def usable_attention(wanted: Attention | None, on_gpu: bool) -> Attention | None
         return wanted
     logger.warning("--attn_impl %s is not available here, so torch's own attention kernel is used.", wanted)
     return None
+
+
+def is_classifier(architectures: list[str] | None) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in architectures or ())

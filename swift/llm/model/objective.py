@@ -16,7 +16,7 @@ from swift.llm.model.kernels.failures import Failures
 from swift.llm.model.kernels.head import HeadRequest, LossHead
 from swift.llm.model.settings import LossSettings
 from swift.llm.model.structure import base_of, has_device_map, language_layers
-from swift.llm.tasks.base import LogProbabilities, Sums, Task
+from swift.llm.tasks.base import LogProbabilities, Scores, Sums, Task
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Objective(torch.nn.Module):
         self.model, self.task, self.autocast, self.settings = model, task, autocast, settings or LossSettings()
         self.dtype: torch.dtype = self.base.get_input_embeddings().weight.dtype
         self.multimodal = is_multimodal(self.base.config)
-        self.accepts = frozenset(inspect.signature(self.base.forward).parameters)
+        self.accepts = frozenset(inspect.signature(self._backbone.forward).parameters)
         self.plain_attention: str = self._attending.config._attn_implementation
         self.path = ForwardPath()
         self.failures = Failures()
@@ -54,6 +54,10 @@ class Objective(torch.nn.Module):
     @property
     def base(self) -> Any:
         return base_of(self.model)
+
+    @property
+    def _backbone(self) -> Any:
+        return self.base.base_model if self.task.outputs is Scores else self.base
 
     @property
     def _attending(self) -> Any:
@@ -109,8 +113,13 @@ class Objective(torch.nn.Module):
         settings = self.settings if self.training else LossSettings()
         request = HeadRequest(batch.targets, self.task.outputs is LogProbabilities, settings.enable_dft_loss)
         from_model = self._run_model(batch, request, settings)
-        if self.path.head == "fused":
-            outputs: torch.Tensor = from_model.logits[0] if request.per_token else from_model.logits.flatten()
+        if self.task.outputs is Scores:
+            with torch.autocast(batch.input_ids.device.type, self.autocast, enabled=self.autocast is not None):
+                outputs: torch.Tensor = self.base.score(
+                    _at(from_model.last_hidden_state, batch.target_positions)
+                ).T.float()
+        elif self.path.head == "fused":
+            outputs = from_model.logits[0] if request.per_token else from_model.logits.flatten()
         else:
             logits = (
                 _at(from_model.logits, batch.predictors) if self.path.head == "everywhere" else from_model.logits[0]
@@ -148,7 +157,8 @@ class Objective(torch.nn.Module):
             if self.path.head == "fused":
                 self.head.request = request
                 stack.callback(setattr, self.head, "request", None)
-            return self.base(**inputs, use_cache=False, return_dict=True)
+            # A classifier would pool one token for each line of the batch, so only its backbone is called.
+            return self._backbone(**inputs, use_cache=False, return_dict=True)
 
     def _router_loss(self, from_model: Any, batch: MicroBatch) -> torch.Tensor | float:
         """A micro-batch's load-balancing loss counts in proportion to its share of the step's trained tokens."""

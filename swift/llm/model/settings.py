@@ -47,6 +47,7 @@ class TuningSettings:
     use_dora: bool
     use_rslora: bool
     init_weights: str
+    disable_dropout: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

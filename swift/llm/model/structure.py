@@ -22,6 +22,15 @@ def has_device_map(model: Any) -> bool:
     return hasattr(base_of(model), "_hf_hook")
 
 
+def head_of(base: Any) -> Any:
+    """The output head, or a reward model's score head."""
+    return base.get_output_embeddings() or getattr(base, "score", None)
+
+
+def gives_scores(base: Any) -> bool:
+    return base.get_output_embeddings() is None and hasattr(base, "score")
+
+
 def parts_of(model: Any) -> dict[torch.nn.Module | torch.Tensor, ModelPart]:
     """Maps each module and parameter to its part of the model. A text model is all `llm`."""
     parts: dict[torch.nn.Module | torch.Tensor, ModelPart] = {}
@@ -33,7 +42,7 @@ def parts_of(model: Any) -> dict[torch.nn.Module | torch.Tensor, ModelPart]:
     base = base_of(model)
     if not is_multimodal(base.config):
         return parts
-    language = [module for module in (base.get_decoder(), base.get_output_embeddings()) if module is not None]
+    language = [module for module in (base.get_decoder(), head_of(base)) if module is not None]
     assign(base, "aligner")
     for module in language:
         assign(module, "llm")

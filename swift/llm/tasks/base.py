@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
-from swift.llm.data.rows import StepTotals
+from swift.llm.data.batching.step_plan import RowOrder
+from swift.llm.data.rows import Row, StepTotals
 from swift.llm.data.store.examples import RowFormat
+from swift.llm.data.store.row_store import RowStore
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,6 +34,12 @@ class LogProbabilities(NamedTuple):
     mean_logits: Tensor
 
 
+class Scores(NamedTuple):
+    """The output of a score head at each trained token. The task must set `is_scored`."""
+
+    values: Tensor
+
+
 class Mean(NamedTuple):
     """A micro-batch's share of a metric. The log gets the total of all ranks over their count."""
 
@@ -50,7 +58,7 @@ class Sums:
 
 
 class Task(RowFormat, Protocol[Outputs]):
-    """A frozen dataclass that subclasses this. It is pickled for the ranks, and its `repr` is part of the cache key."""
+    """A frozen dataclass that subclasses this. It is pickled for the ranks."""
 
     @property
     def name(self) -> str:
@@ -70,5 +78,33 @@ class Task(RowFormat, Protocol[Outputs]):
     def loss(self, outputs: Outputs, rows: BatchRows) -> Sums:
         """Returns sums over one micro-batch. It takes no mean and issues no collective, so any layout trains alike."""
 
+    def check_data(self, store: RowStore, order: RowOrder) -> None:
+        """May warn of the training rows as a whole, or refuse them."""
+        return
+
     def step_source(self, loader: BatchLoader) -> StepSource:
         return loader
+
+
+class ReferenceTask(Task[LogProbabilities]):
+    """Compares the model with a frozen reference, whose summed log-probabilities are in `rows.reference`."""
+
+    @property
+    def outputs(self) -> type[LogProbabilities]:
+        return LogProbabilities
+
+    @property
+    def scores_step(self) -> bool:
+        """Whether the loss needs `rows.from_step`, for which the whole step is first scored without gradients."""
+        return False
+
+    def companions(self, store: RowStore, order: RowOrder, max_length: int) -> Iterator[Row] | None:
+        """May give each row another one, which is never trained, and is scored for `from_step` in its place."""
+        return None
+
+    def policy_scores(self, outputs: LogProbabilities, rows: BatchRows) -> Tensor:
+        return rows.sum(outputs.of_targets)
+
+    def from_step(self, policy: Tensor, reference: Tensor) -> Tensor:
+        """Takes the scores of the whole step, with shape (rows, roles), and returns some values for each row."""
+        raise NotImplementedError

@@ -1,19 +1,25 @@
 """What was planned: everything that is decided once, before the ranks load anything, and then sent to all of them."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from swift.config.media import MediaLimits
 from swift.llm.checkpoint.format import Checkpoint, Start, TrainerState
+from swift.llm.checkpoint.reference_table import ReferenceTable
 from swift.llm.data.batching.step_plan import RowOrder
 from swift.llm.data.store.prepare import PreparedData
+from swift.llm.data.store.row_store import RowStore
 from swift.llm.model.loading.source import ModelSource
 from swift.llm.model.settings import LoadSettings, LossSettings, TuningSettings
 from swift.llm.parallel.settings import EngineSettings, OptimizerSettings
-from swift.llm.tasks.base import Task
+from swift.llm.tasks.base import CrossEntropy, Task
 from swift.llm.train.schedule import Schedule
 from swift.llm.train.settings import MemorySettings, RateSettings, SaveSettings, SpeedSettings, TrackerSettings
+
+_VALIDATION_ROWS_PER_RANK = 256  # After this many, the ranks vote on whether to stop early.
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,15 @@ class Placement:
     gpus_per_rank: int = 1  # With more than one, a single process spreads the layers over them.
     on_one_machine: bool = True
     ranks_per_row: int = 1
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A frozen model whose log-probabilities are computed before training, so that it need not stay in memory."""
+
+    source: ModelSource
+    adapter: Path | None
+    table: ReferenceTable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +66,9 @@ class Job:
     generation_config: dict[str, Any]  # Checkpoints get the model's own, with training's stop tokens.
     new_stop_token: str | None
     """A token that ends answers, that the model does not list as a stop token, and whose weights are not trained."""
+    reference: Reference | None = None
+    companions: Mapping[Path, RowStore] = field(default_factory=dict)
+    """By the path of a store, the rows that `ReferenceTask.companions` gives its rows."""
 
     @property
     def resume(self) -> Checkpoint | None:
@@ -63,6 +81,38 @@ class Job:
     @property
     def longest_row(self) -> int:
         return max(int(store.tokens.max()) for store in (self.data.train, self.data.validation) if store)
+
+    def validation_order(self, store: RowStore) -> RowOrder:
+        """Any other loss than the cross-entropy may depend on the other rows of its step, so it keeps their number."""
+        if self.task.outputs is not CrossEntropy:
+            return RowOrder(len(store), max(2, self.order.rows_per_step))
+        return RowOrder(len(store), _VALIDATION_ROWS_PER_RANK * self.placement.ranks // self.placement.ranks_per_row)
+
+    def splits(self) -> list[tuple[RowStore, RowOrder, range]]:
+        """Each store that the rest of the run reads, with its order and the steps of that order that are taken."""
+        splits = [(self.data.train, self.order, range(self.first_step + 1, self.schedule.steps + 1))]
+        if (store := self.data.validation) and self.schedule.evaluate_every:
+            splits.append((store, order := self.validation_order(store), range(1, order.steps_per_epoch + 1)))
+        return splits + [(other, *split[1:]) for split in splits if (other := self.companions.get(split[0].path))]
+
+    def steps_to_score(self) -> list[list[int]]:
+        """For each of `splits`, the steps in which the reference model has rows left to score."""
+        return [self.reference.table.steps_to_score(*split) for split in self.splits()] if self.reference else []
+
+    def of_reference(self) -> "Job | None":
+        """A job that loads the reference model, or None if this job's model is still equal to it."""
+        assert self.reference is not None
+        source, adapter = self.reference.source, self.reference.adapter
+        is_unchanged = not self.resume and (self.tuning.init_weights != "false" or adapter)
+        if is_unchanged and source.folder == self.source.folder and adapter == self.start.weights:
+            return None
+        # Engines need something to train. A new adapter changes no output, and takes next to no memory.
+        tuning = replace(
+            self.tuning, tuner_type="lora", frozen_parts=frozenset({"vit", "aligner"}), init_weights="true"
+        )
+        tuning = replace(tuning, lora_rank=1, target_modules=("all-linear",), target_regex=None, modules_to_save=())
+        tuning, speed = replace(tuning, use_dora=False), replace(self.speed, torch_compile=False)
+        return replace(self, source=source, start=Start(adapter), tuning=tuning, speed=speed)
 
     def initial_state(self) -> TrainerState:
         return replace(

@@ -11,16 +11,19 @@ from swift.llm.checkpoint import optimizer_state
 from swift.llm.checkpoint.background_writer import RankCopy
 from swift.llm.checkpoint.foreign_optimizer import load_foreign_state
 from swift.llm.checkpoint.format import FOREIGN_OPTIMIZER, OPTIMIZER
-from swift.llm.data.batching.loader import BatchLoader, unchanged
+from swift.llm.checkpoint.reference_table import ReferenceTable
+from swift.llm.data.batching.loader import BatchLoader, StepSource, unchanged
 from swift.llm.data.batching.micro_batch import MicroBatch
-from swift.llm.data.batching.step_plan import Capacity, RowOrder
+from swift.llm.data.batching.step_plan import Capacity
 from swift.llm.data.media.processor import MediaProcessor
 from swift.llm.model.adapters.files import adapter_writer
 from swift.llm.model.adapters.tuning import TunedModel, prepare_for, tune
+from swift.llm.model.config import is_classifier
 from swift.llm.model.fast_path import PathCheck
 from swift.llm.model.flops import flops_of, peak_flops
 from swift.llm.model.kernels.attention import Kernel, best_kernel
 from swift.llm.model.loading.load import grow_vocabulary, load_model, loading_options
+from swift.llm.model.loading.score_head import new_score_weight
 from swift.llm.model.loading.weight_files import model_writer
 from swift.llm.model.objective import Objective
 from swift.llm.parallel.context import ParallelContext
@@ -28,6 +31,7 @@ from swift.llm.parallel.engines.base import Engine, LossScale
 from swift.llm.parallel.engines.ddp import DdpEngine
 from swift.llm.parallel.engines.deepspeed import DeepSpeedEngine
 from swift.llm.parallel.engines.fsdp import FsdpEngine
+from swift.llm.tasks.base import ReferenceTask
 from swift.llm.train.compiling import set_up_compiler, should_compile
 from swift.llm.train.fallback import leave_failed_paths, with_working_optimizer
 from swift.llm.train.job import Job
@@ -35,10 +39,9 @@ from swift.llm.train.loop import Loop, Vote, never
 from swift.llm.train.memory.planner import MemoryPlanner
 from swift.llm.train.memory.sizing import Sizing
 from swift.llm.train.metrics import Choices, EvalMetrics, StepMetrics
+from swift.llm.train.reference import ReferenceSteps, StepScorer
 from swift.llm.train.schedule import learning_rates
 from swift.system.malloc_tuning import reusing_freed_tensors
-
-_VALIDATION_ROWS_PER_RANK = 256  # After this many, the ranks vote on whether to stop early.
 
 
 class Trainer:
@@ -75,7 +78,7 @@ class Trainer:
         leave_failed_paths(self.objective, parallel, job.speed.must_compile)
 
         self.loader = replace(loader, capacity=replace(loader.capacity, tokens=sizing.tokens))
-        self._source = job.task.step_source(self.loader)
+        self._source = self._steps_of(self.loader)
         rates = learning_rates(job.rates, job.schedule.steps)
         self.loop = Loop(
             self.objective, self.engine, parallel, rates, job.seed, job.memory.torch_empty_cache_steps, peak
@@ -100,9 +103,17 @@ class Trainer:
         rows = self.job.data.validation
         assert rows is not None
         capacity = replace(self.loader.capacity, rows=self.job.memory.per_device_eval_batch_size)
-        order = RowOrder(len(rows), _VALIDATION_ROWS_PER_RANK * self.parallel.data_size)
-        source = self.job.task.step_source(replace(self.loader, store=rows, order=order, capacity=capacity))
+        order = self.job.validation_order(rows)
+        source = self._steps_of(replace(self.loader, store=rows, order=order, capacity=capacity))
         return self.loop.evaluate(source, order.steps_per_epoch, wants_pause)
+
+    def score_reference(self, steps: list[list[int]], progress: Callable[[], None]) -> ReferenceTable:
+        """Takes the model as it now is for the reference, and scores these steps of the job's `splits`."""
+        assert self.job.reference is not None
+        table, scorer = self.job.reference.table, StepScorer(self.objective, self.engine, self.parallel)
+        for (store, order, _), own in zip(self.job.splits(), steps, strict=True):
+            scorer.fill(table, replace(self.loader, store=store, order=order), own, progress)
+        return table
 
     def copy_state(self) -> RankCopy:
         job, rank, writers = self.job, self.parallel.rank, []
@@ -119,6 +130,13 @@ class Trainer:
             writers, {"loss_scale": scale and asdict(scale), "skipped_in_a_row": self.loop.skipped_in_a_row}
         )
 
+    def _steps_of(self, loader: BatchLoader) -> StepSource:
+        if not isinstance(task := self.job.task, ReferenceTask):
+            return task.step_source(loader)
+        table = self.job.reference.table if self.job.reference else None
+        scorer = StepScorer(self.objective, self.engine, self.parallel)
+        return ReferenceSteps(task, scorer, table, loader, self.job.companions.get(loader.store.path))
+
     def _build_engine(self) -> Engine:
         engine, optimizer = self.job.engine, with_working_optimizer(self.job.optimizer, self.parallel)
         if engine.zero_stage:
@@ -133,7 +151,11 @@ class Trainer:
         options = loading_options(job.loading, source.config(), self.parallel.device, self._has_device_map)
         model = load_model(source, self.dtype, job.loading.attn_impl, to_train=True, **options)
         grow_vocabulary(model, source, self.engine.writable)
-        adapter = prepare_for(model, source, weights, self.engine.writable) if weights else None
+        if source.scores and not is_classifier(model.config.architectures):
+            first = new_score_weight(model, job.seed)
+            with self.engine.writable(model.score.weight):
+                model.score.weight.data.copy_(first)
+        adapter = prepare_for(model, source, weights, self.engine.writable, job.seed) if weights else None
         set_seed(job.seed)  # Engines draw different amounts while loading, and the adapter must not depend on that.
         tuned = tune(model, job.tuning, adapter, bool(job.engine.fsdp))
         places = tuned.model.state_dict(keep_vars=True)

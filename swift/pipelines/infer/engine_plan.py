@@ -12,6 +12,7 @@ from swift.config.nodes import NodePlan, given_ranks, under_torchrun
 from swift.llm.infer.engines.backends import find_vllm
 from swift.llm.infer.engines.splits import EngineLayout, check_split
 from swift.llm.infer.trained import Adapter
+from swift.llm.model.config import is_classifier
 from swift.pipelines.export import merged_copy
 from swift.pipelines.launch import ROLE, planned_ranks
 from swift.pipelines.launch_role import LaunchRole
@@ -58,6 +59,11 @@ def make_plan(given: F, terminal: Terminal) -> EnginePlan[F]:
     _ = flags.media_limits  # Reading them refuses bad values early.
     layout, on_ray = _layout(flags)
     config = read_json(source_for(flags, None, with_weights=False).folder / "config.json")
+    if is_classifier(config.get("architectures")) or any(adapter.is_reward_model for adapter in adapters):
+        raise UsageError(
+            "This is a reward model or a classifier, which gives scores and generates no text. "
+            "Load it with transformers' AutoModelForSequenceClassification."
+        )
     if flags.on_vllm:
         for warning in check_split(config, layout, flags.admits_images):
             terminal.notice(warning)

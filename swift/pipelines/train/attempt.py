@@ -9,6 +9,7 @@ from swift.config.errors import SwiftError, first_line
 from swift.llm.checkpoint.background_writer import SavedFiles
 from swift.llm.parallel.replicas import first_difference
 from swift.llm.train.divergence import ADVICE, DivergedError
+from swift.llm.train.job import Job
 from swift.llm.train.metrics import StepMetrics
 from swift.llm.train.node_check import NodeReport, NodeRequirements, judge_nodes
 from swift.llm.train.tracking.run_record import RunRecord
@@ -32,11 +33,19 @@ class Attempt:
         RayHelper.attach(record.folder, self._receive)
         worker = new_worker()
         self._check_nodes(worker)
+        if any(unscored := job.steps_to_score()) and (other := job.of_reference()):
+            worker.load(other, self.timeout)
+            worker.prepare()
+            self._score_reference(worker, other)
+            worker.unload()
+            unscored = []
         worker.load(job, self.timeout)
         self._check_replicas(worker, "before training")
         record.settle(choices := worker.prepare())
         model_info = worker.log_model_info()
         display.model(model_info, choices)
+        if any(unscored):
+            self._score_reference(worker, job)
 
         with deferring_signals(self._ask_ranks_to_stop), display.progress(record.job.first_step):
             try:
@@ -67,6 +76,11 @@ class Attempt:
         if record.best_checkpoint:
             display.line("best", str(record.best_checkpoint))
         return record.finish(model_info)
+
+    def _score_reference(self, worker: TrainWorker, job: Job) -> None:
+        steps = self.record.job.steps_to_score()
+        self.display.line("reference", f"{job.source.name}, computed once for {sum(map(len, steps)):,} batches of rows")
+        self.record.keep_reference(worker.score_reference(steps))
 
     def _report_divergence(self) -> list[str]:
         """Where the latest step was not finite, shows the checkpoint to go back to. Returns that as a sentence."""

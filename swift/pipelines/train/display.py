@@ -46,7 +46,8 @@ class TrainDisplay:
         unit = "packs" if job.order.packs else "rows"
         self.line("steps", f"{job.schedule.steps:,} of {job.order.rows_per_step:,} {unit} each{resumed}")
         self.line("sample", f"{rows.source(0)}, with the trained part in [[ ]]")
-        self.line("", _sample(marked_pieces(rows[0], tokenizer)))
+        for role, name in enumerate(job.task.role_names or [""]):
+            self.line(name, _sample(marked_pieces(rows[0].side(role), tokenizer)))
         if job.new_stop_token:
             text = (
                 f"Answers end in {job.new_stop_token}, which this model does not list as a stop token. LoRA leaves its "
@@ -97,8 +98,9 @@ class TrainDisplay:
 
     def evaluation(self, logged: dict[str, Any]) -> None:
         status = f"{logged['global_step/max_steps']}  loss {_loss(logged['eval_loss'])}"
-        if (accuracy := logged.get("eval_token_acc")) is not None:
-            status += f"  token accuracy {accuracy:.1%}"
+        for key, label in ("eval_token_acc", "token accuracy"), ("eval_rewards/accuracies", "preference accuracy"):
+            if (accuracy := logged.get(key)) is not None:
+                status += f"  {label} {accuracy:.1%}"
         self.line("validation", status)
 
 

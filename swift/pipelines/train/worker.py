@@ -1,5 +1,6 @@
 """The steps of training. All ranks run every one of them, so none waits for a rank that never arrives."""
 
+import gc
 import logging
 import os
 import threading
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import swift.ray
 from swift.llm.checkpoint.background_writer import BackgroundWriter
+from swift.llm.checkpoint.reference_table import ReferenceTable
 from swift.llm.parallel import replicas
 from swift.llm.train.job import Job
 from swift.llm.train.metrics import Choices, EvalMetrics, StepMetrics
@@ -76,6 +78,13 @@ class TrainWorker:
         return info
 
     @RayHelper.function(group=ROLE, collect="first")
+    def score_reference(self, steps: list[list[int]]) -> ReferenceTable:
+        self._doing = "computing the reference model's log-probabilities"
+        self._note_reading("")
+        table, self._doing = self.trainer.score_reference(steps, swift.ray.progress), ""
+        return table
+
+    @RayHelper.function(group=ROLE, collect="first")
     def train(self, until: int, seconds: float) -> int:
         """Returns the step reached, which is an earlier one when the time is up or the job is asked to stop."""
         self._note_step(self.trainer.loop.step + 1)
@@ -105,6 +114,7 @@ class TrainWorker:
     def unload(self) -> None:
         self.trainer.engine.close()
         del self.trainer
+        gc.collect()  # Hooks tie a model into cycles, and the next model may need its memory.
 
     def _report(self, metrics: StepMetrics) -> None:
         self._writer.wait(0)  # A full disk ends the job now, and not at the next save.

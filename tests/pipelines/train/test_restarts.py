@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 from commands import Command, swift
+from preferences import write_preferences
 from runs import assert_same_run, failure, flags_for, losses, rank_pid, reached
 
 from swift import sft_main
@@ -151,3 +152,27 @@ def test_a_sigterm_for_every_process_of_the_job_still_saves(tiny_model, uneven_c
             process.terminate()
     assert command.finish(60) == 143
     assert (run / f"checkpoint-{losses(run)[-1][0]}" / "manifest.json").exists(), command.err
+
+
+@slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"rlhf_type": "dpo", "tuner_type": "full"},
+        pytest.param({"rlhf_type": "kto", "deepspeed": "zero3", "lora_dropout": 0.1}, marks=full),
+    ],
+    ids=["dpo", "kto"],
+)
+def test_preference_training_ends_on_the_same_weights_after_a_rank_is_killed(tiny_model, tmp_path, job):
+    data = write_preferences(tmp_path / "pairs.jsonl")
+    flags = flags_for(tiny_model, data, 60, nproc_per_node=2, save_steps=7, **job)
+    swift("rlhf", *flags, "--output_dir=reference", cwd=tmp_path)
+    command, run = Command("rlhf", *flags, cwd=tmp_path), tmp_path / "run"
+    command.wait_for(reached(run, 17))
+    os.kill(rank_pid(run, 1), signal.SIGKILL)
+
+    assert command.finish() == 0, command.err
+    assert failure(run, "incidents/failure-1.json")["kind"] == "rank_died"
+    assert command.out.count("computed once") == (job["rlhf_type"] == "dpo")
+    assert_same_run(run, tmp_path / "reference", tolerance=0)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -52,7 +52,7 @@ class BatchLoader:
     pin: bool = False
     _pin_failures: list[str] = field(default_factory=list, repr=False, compare=False)
 
-    def batches(self, steps: Iterable[int]) -> Iterator[StepBatches]:
+    def batches(self, steps: Iterable[int]) -> Generator[StepBatches, None, None]:
         if not self.threads:
             yield from map(self.load, steps)
             return

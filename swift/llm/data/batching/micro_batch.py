@@ -25,6 +25,9 @@ class BatchRows:
     owners: torch.Tensor
     """For each trained token, its row x the number of roles + its role."""
     step: StepTotals
+    reference: torch.Tensor = field(default_factory=torch.Tensor)
+    from_step: torch.Tensor = field(default_factory=torch.Tensor)
+    """Only a `ReferenceTask` gets these two. Each has a line for each row."""
 
     @classmethod
     def of(cls, rows: list[Row], indices: tuple[int, ...], step: StepTotals) -> Self:
@@ -43,6 +46,11 @@ class BatchRows:
     def trained(self) -> torch.Tensor:
         """The number of trained tokens, with shape (rows, roles)."""
         return self.sum(torch.ones_like(self.owners))
+
+    @property
+    def token_numbers(self) -> torch.Tensor:
+        """For each trained token, how many come before it in its row and role."""
+        return torch.arange(len(self.owners), device=self.owners.device) - torch.searchsorted(self.owners, self.owners)
 
 
 @dataclass(frozen=True)

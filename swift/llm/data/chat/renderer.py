@@ -39,6 +39,14 @@ class Renderer:
             labeled_texts = label_conversation(conversation, self.template, self.trains_prompts, limit)
         return list(map(_without_empty_think, labeled_texts)) if self.skips_empty_think else labeled_texts
 
+    def whole(self, conversation: Conversation) -> LabeledText:
+        """Renders a conversation as `apply_chat_template` does, with all of it marked as trained."""
+        if form := self.tool_format_for(conversation):
+            conversation = form.apply(conversation)
+        is_raw = self.raw or conversation.is_plain_text
+        text = self._as_raw_text(conversation)[0].text if is_raw else self.template.render(conversation, prompt=False)
+        return LabeledText(text, ((0, len(text)),), tuple(item for one in conversation.messages for item in one.media))
+
     def prompt(self, conversation: Conversation) -> LabeledText:
         """Renders the text that an answer to the conversation would follow in training."""
         if form := self.tool_format_for(conversation):

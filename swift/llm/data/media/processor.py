@@ -115,10 +115,11 @@ class MediaProcessor:
         clips = [self._video(media) for media in attached.media if media.kind == "video"]
         outputs = self._process(attached.text, images, clips)
         ids = outputs.pop("input_ids")[0].numpy().astype(np.int32)
-        ids = np.concatenate([ids, sequence.ids[len(sequence.ids) - attached.tail :]])
+        of_text = slice(len(ids) - attached.replaced)
+        ids = np.concatenate([ids[of_text], sequence.ids[len(sequence.ids) - attached.tail :]])
         kept = slice(attached.cut[0], len(ids) - attached.cut[1])
         names = [name for name in outputs if name.endswith("type_ids")]
-        per_token = {name: np.pad(outputs.pop(name)[0].numpy(), (0, attached.tail))[kept] for name in names}
+        per_token = {name: np.pad(outputs.pop(name)[0, of_text].numpy(), (0, attached.tail))[kept] for name in names}
         return Expanded(ids[kept], align(sequence, ids)[kept], per_token=per_token, per_media=outputs)
 
     def _process(self, text: str, images: list[Image.Image], clips: list[_Clip]) -> dict[str, Any]:

@@ -79,7 +79,7 @@ def _described(row_format: RowFormat) -> object:
     """A task's code may lie outside this package, and may be edited between runs."""
     try:
         modules = [sys.modules[cls.__module__] for cls in type(row_format).__mro__[:-1]]
-        return repr(row_format), [inspect.getsource(module) for module in modules]
+        return row_format.cache_key, [inspect.getsource(module) for module in modules]
     except (OSError, TypeError):  # A notebook's code has no file, so its rows are never found again.
         return time.time()
 

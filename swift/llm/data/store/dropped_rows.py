@@ -15,6 +15,7 @@ TOO_LONG = "longer than max_length"
 ANSWER_CUT_OFF = "no trained token left after truncation"
 CUT_IN_MEDIA = "max_length would cut an image or a video"
 NOTHING_TRAINED = "no answer to train on"
+SAME_TOKENS = "both sides of the pair have the same tokens"
 CONTROL_TOKEN = "holds a control token of the chat template"
 
 LISTING = "dropped_rows.jsonl"
@@ -24,6 +25,7 @@ _REMEDIES = {
     TOO_LONG: "Raise --max_length (now {max_length}), or set --truncation_strategy to left or right.",
     ANSWER_CUT_OFF: "Raise --max_length (now {max_length}), or set --truncation_strategy to left.",
     CUT_IN_MEDIA: "Raise --max_length (now {max_length}), or lower --max_pixels.",
+    SAME_TOKENS: "If truncation cut off their difference, raise --max_length (now {max_length}).",
     NOTHING_TRAINED: 'A row needs an assistant message without "loss": false.',
 }
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from swift.llm.data.bad_rows import BAD_MEDIA, REFUSED_BY_TEMPLATE, BadRowError, counted_as
 from swift.llm.data.chat.conversation import Conversation, Json, Message
 from swift.llm.data.chat.labels import split, tokenize, truncate
@@ -85,7 +87,9 @@ class Encoder:
                 for conversation, _ in filled:
                     check_media(conversation, self.vision)
             with counted_as(REFUSED_BY_TEMPLATE):
-                by_role = [self._render(conversation, limit) for conversation, _ in filled]
+                by_role = [
+                    self._render(conversation, limit, self.read.row_format.is_scored) for conversation, _ in filled
+                ]
         except TooLongError:
             return Dropped(record.source, dropped_rows.TOO_LONG)
         except BadRowError as error:
@@ -115,8 +119,10 @@ class Encoder:
             rows = self._fit(Row(tuple(sequences), record.source, tuple(draft.roles), draft.targets))
             if isinstance(rows, Dropped):
                 return rows
-            for row in rows:
-                self.read.row_format.check(row)
+            if self.read.row_format.is_scored:
+                rows = tuple(replace(row, sequences=tuple(map(self._scored_at_the_end, row.sequences))) for row in rows)
+            if reason := next(filter(None, map(self.read.row_format.check, rows)), None):
+                return Dropped(record.source, reason)
         except BadRowError as error:
             return Dropped.unreadable(record, error)
         variables = tuple(one for labeled in draft.labeled_texts for one in labeled.variables)
@@ -136,12 +142,19 @@ class Encoder:
             mask_media(sequence.trained, sequence.attachment.places)
         return sequence
 
+    def _scored_at_the_end(self, sequence: Sequence) -> Sequence:
+        """transformers' classifiers read their score at the last token that is not the padding token."""
+        candidates = np.flatnonzero(sequence.trained & (sequence.ids != self.tokenizer.pad_token_id))
+        return replace(sequence, trained=np.arange(len(sequence.ids)) == candidates.max(initial=1))
+
     def _count(self, text: str) -> int:
         readable = text[: MOST_CHARACTERS_A_TOKEN * (self.max_length + 1)].encode(errors="replace").decode()
         return len(self.tokenizer.encode(readable, add_special_tokens=False, verbose=False))
 
-    def _render(self, conversation: Conversation, limit: Truncation | None = None) -> list[LabeledText]:
-        labeled_texts = self.renderer.render(conversation, limit)
+    def _render(
+        self, conversation: Conversation, limit: Truncation | None = None, whole: bool = False
+    ) -> list[LabeledText]:
+        labeled_texts = [self.renderer.whole(conversation)] if whole else self.renderer.render(conversation, limit)
         try:
             for labeled in labeled_texts:
                 labeled.text.encode()

@@ -19,13 +19,24 @@ class Example:
 
 
 class RowFormat(Protocol):
+    role_names: tuple[str, ...] = ()
+    target_names: tuple[str, ...] = ()
+    """Previews show the roles and the targets by these names."""
+    is_scored: bool = False
+    """Each conversation is rendered whole, and its one trained token is where a classifier reads its score."""
+
+    @property
+    def cache_key(self) -> str:
+        """All that `encode` depends on, besides its code."""
+        return repr(self)
+
     def encode(self, row: Json, parse: Parse) -> Example:
         """Raises `BadRowError` for a row that cannot be used, which is then reported by its file and line."""
         return Example((parse(row),))
 
-    def check(self, row: Row) -> None:
-        """May raise `BadRowError` too, once the row has been tokenized and truncated."""
-        return
+    def check(self, row: Row) -> str | None:
+        """May give a reason from `dropped_rows` to drop the row, once it has been tokenized and truncated."""
+        return None
 
 
 @dataclass(frozen=True)

@@ -49,8 +49,9 @@ class RowStore:
         self.kinds: frozenset[MediaKind] = frozenset(header["kinds"])  # The rows have these kinds of media.
         self.tokens: NDArray[np.int64] = self._rows["tokens"]  # This counts each row's tokens.
         self.trained: NDArray[np.int64] = self._rows["trained"]  # This counts each row's trained tokens.
-        self._targets = self._map("targets").reshape(len(self), header["targets"])
+        self.targets = self._map("targets").reshape(len(self), header["targets"])
         self._trained_by_role = self._map("trained_by_role").reshape(len(self), header["roles"])
+        self.roles: int = header["roles"]
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -63,7 +64,7 @@ class RowStore:
             Sequence(self._ids[start:stop].copy(), self._trained[start:stop].copy(), self._attachment(first, end))
             for start, stop, first, end, _ in entries.tolist()
         )
-        return Row(sequences, self.source(index), tuple(entries["role"].tolist()), tuple(self._targets[index].tolist()))
+        return Row(sequences, self.source(index), tuple(entries["role"].tolist()), tuple(self.targets[index].tolist()))
 
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
@@ -72,7 +73,8 @@ class RowStore:
         return type(self), (self.path,)
 
     def totals(self, rows: NDArray[np.int64]) -> StepTotals:
-        return StepTotals(len(rows), int(self.tokens[rows].sum()), tuple(self._trained_by_role[rows].sum(0).tolist()))
+        by_role, sums = self._trained_by_role[rows].sum(0).tolist(), self.targets[rows].sum(0).tolist()
+        return StepTotals(len(rows), int(self.tokens[rows].sum()), tuple(by_role), tuple(sums))
 
     def source(self, index: int) -> str:
         row = self._rows[index]
@@ -84,7 +86,7 @@ class RowStore:
         saved = json.loads(self._attachments[start:stop].tobytes())
         media = tuple(Media(item["kind"], tuple(item["sources"]), item["in_frames"]) for item in saved["media"])
         places, cut = tuple(saved["places"]), tuple(saved["cut"])
-        return Attachment(saved["text"], media, places, saved["extra_tokens"], cut, saved["tail"])
+        return Attachment(saved["text"], media, places, saved["extra_tokens"], cut, saved["tail"], saved["replaced"])
 
     def _map(self, name: str) -> NDArray[Any]:
         file = self.path / f"{name}.bin"

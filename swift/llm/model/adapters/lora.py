@@ -1,7 +1,8 @@
 """Builds a LoRA config from the flags, and applies it with PEFT."""
 
 import logging
-from collections.abc import Set
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
 from typing import Any
 
 import peft
@@ -13,6 +14,7 @@ from swift.config.errors import UsageError, first_line
 from swift.llm.model.adapters import targets
 from swift.llm.model.adapters.lora_linear import LoraLinear
 from swift.llm.model.settings import TuningSettings
+from swift.llm.model.structure import gives_scores
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +29,7 @@ def new_config(model: Any, settings: TuningSettings, frozen: Set[ModelPart]) -> 
         found = targets.find_targets(model, settings.target_modules, frozen)
     doubled = [rf".*\.{targets.GATE_UP}"] if found.doubles_rank else []
     config = peft.LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type="SEQ_CLS" if gives_scores(model) else "CAUSAL_LM",
         r=settings.lora_rank,
         lora_alpha=alpha,
         target_modules=found.modules,
@@ -71,3 +73,16 @@ def adapt(model: Any, config: Any, dropout: float) -> Any:
     elif dropout:
         logger.warning("--lora_dropout does not apply to fused experts, whose adapter is added to their weights.")
     return adapted
+
+
+@contextmanager
+def adapter_turned_off(adapted: Any) -> Iterator[None]:
+    """PEFT's own `disable_adapter` also changes which weights require gradients, on which the engines rely."""
+    layers = [module for module in adapted.modules() if hasattr(module, "_disable_adapters")]
+    try:
+        for layer in layers:
+            layer._disable_adapters = True
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False

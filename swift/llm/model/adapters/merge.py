@@ -19,6 +19,7 @@ from swift.llm.model.config import is_mxfp4
 from swift.llm.model.loading.load import empty_model, resize_vocabulary, vocabulary_rows
 from swift.llm.model.loading.source import ModelSource
 from swift.llm.model.loading.weight_files import read_files
+from swift.llm.model.structure import head_of
 from swift.system.files import write_json
 
 _PEFT_PARTS = ("base_model.model.", ".base_layer", ".modules_to_save.default", ".token_adapter")
@@ -55,11 +56,13 @@ class Merger:
             elif isinstance(layer, TrainableTokensLayer):
                 self._tokens[weight] = layer.token_indices["default"], layer.trainable_tokens_delta["default"].data
         names = {module: f"{name}.weight" for name, module in self._base.named_modules()}
-        self._ends = names[self._base.get_input_embeddings()], names[self._base.get_output_embeddings()]
-        is_tied = self._base.get_input_embeddings().weight is self._base.get_output_embeddings().weight
+        self._ends = names[self._base.get_input_embeddings()], names[head := head_of(self._base)]
+        is_tied = self._base.get_input_embeddings().weight is head.weight
         self._adapted = self._layers.keys() | self._whole.keys() | self._tokens.keys()
         self._unties = is_tied and not self._adapted.isdisjoint(self._ends)
         self._by_token = {*self._ends, self._ends[1].removesuffix("weight") + "bias"}
+        if source.scores:
+            self._by_token = {self._ends[0]}
         self._deltas: dict[str, torch.Tensor] = {}
         self._done: set[str] = set()
 
@@ -80,6 +83,9 @@ class Merger:
             index = {"metadata": {"total_size": total}, "weight_map": {key: names[n] for key, n in places.items()}}
             write_json(folder / "model.safetensors.index.json", index)
         config = self._base.config
+        if self._source.scores:
+            config.architectures = [type(self._base).__name__]
+            config.get_text_config().pad_token_id = self._source.tokenizer().pad_token_id
         for part in (config, *(getattr(config, name) for name in config.sub_configs if getattr(config, name, None))):
             part.dtype = self._dtype or self._source.config().dtype
         if self._unties:
@@ -89,6 +95,9 @@ class Merger:
     def _shards(self, limit: int) -> Iterator[dict[str, torch.Tensor]]:
         shard, size = dict[str, torch.Tensor](), 0
         mxfp4_as = (self._dtype or torch.bfloat16) if is_mxfp4(self._source.config()) else None
+        if self._source.scores:  # The base model's files may have no such head.
+            shard["score.weight"] = self._whole["score.weight"].to(self._dtype or self._source.config().dtype)
+            self._done.add("score.weight")
         for tensors in read_files(self._source.folder, mxfp4_as):
             for key, tensor in (merged for pair in tensors for merged in self._merge(*pair)):
                 if shard and size + tensor.nbytes > limit:
@@ -104,6 +113,8 @@ class Merger:
             yield key, stored
             return
         name, is_converted = self._name_of(key)
+        if self._source.scores and (name == "score.weight" or name not in self._shapes):
+            return
         dtype = self._dtype or stored.dtype
         if is_converted and (name in self._layers or name in self._whole):
             yield key, self._converted(key, name, stored).to(dtype).contiguous()

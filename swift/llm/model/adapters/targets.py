@@ -16,7 +16,7 @@ from swift.config.choices import ModelPart
 from swift.config.errors import UsageError
 from swift.llm.model.adapters.module_paths import ends_in
 from swift.llm.model.parameters import full_shape
-from swift.llm.model.structure import parts_of
+from swift.llm.model.structure import head_of, parts_of
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def find_targets(model: Any, wanted: tuple[str, ...], frozen: Set[ModelPart] = f
     embedding = next(name for name, module in everything.items() if module is model.get_input_embeddings())
     wanted = tuple(embedding.rpartition(".")[2] if name == "all-embedding" else name for name in wanted)
     modules = {name: module for name, module in everything.items() if parts[module] not in frozen}
-    head = model.get_output_embeddings()
+    head = head_of(model)
     linear = {name for name, module in modules.items() if _is_linear(module) and module is not head}
     fused = fused_weights(modules)
     known = [*modules, *(name for weight in fused for names in _spellings(weight) for name in names)]
@@ -100,7 +100,7 @@ def find_regex_targets(model: Any, pattern: str, frozen: Set[ModelPart]) -> Targ
 def find_whole_modules(model: Any, wanted: tuple[str, ...], has_new_tokens: bool) -> list[str]:
     """Resolves `--modules_to_save`, the modules that are trained in full beside the adapter."""
     names = {module: name for name, module in model.named_modules()}
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = model.get_input_embeddings(), head_of(model)
     ends = [names[module].rpartition(".")[2] for module in (embedding, head)]
     norms = {name.rpartition(".")[2] for module, name in names.items() if "Norm" in type(module).__name__}
     groups = {"all-embedding": ends[:1], "all-norm": sorted(norms)}

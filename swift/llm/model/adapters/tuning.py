@@ -12,10 +12,12 @@ from swift.config.choices import ModelPart
 from swift.config.errors import UsageError
 from swift.llm.model.adapters.files import SavedAdapter, mismatch, read_adapter, read_weights
 from swift.llm.model.adapters.lora import adapt, new_config
+from swift.llm.model.adapters.module_paths import PREFIX
 from swift.llm.model.adapters.targets import NOTHING_TO_TRAIN
 from swift.llm.model.adapters.vocabulary import vocabulary_size
 from swift.llm.model.config import is_multimodal
 from swift.llm.model.loading.load import Writable, empty_model, resize_vocabulary, vocabulary_rows
+from swift.llm.model.loading.score_head import new_score_weight
 from swift.llm.model.loading.source import ModelSource
 from swift.llm.model.parameters import is_sharded
 from swift.llm.model.settings import TuningSettings
@@ -32,9 +34,14 @@ class TunedModel:
     """The caller copies these adapter weights into the model, since its parameters may be sharded."""
 
 
-def prepare_for(model: Any, source: ModelSource, folder: Path, writable: Writable = nullcontext) -> SavedAdapter:
+def prepare_for(
+    model: Any, source: ModelSource, folder: Path, writable: Writable = nullcontext, seed: int = 0
+) -> SavedAdapter:
     """Reads an adapter, and gives the model the vocabulary that it was trained with."""
     adapter = read_adapter(model, folder)
+    if source.scores and adapter.config.task_type != "SEQ_CLS":  # It was trained to generate, and gets a new head.
+        adapter.config.task_type = "SEQ_CLS"
+        adapter.tensors[f"{PREFIX}score.weight"] = new_score_weight(model, seed)
     resize_vocabulary(model, vocabulary_size(model, source, adapter), writable)
     return adapter
 
@@ -43,6 +50,9 @@ def tune(model: Any, settings: TuningSettings, adapter: SavedAdapter | None, fsd
     frozen = settings.frozen_parts if is_multimodal(model.config) else frozenset()
     in_full: set[ModelPart] = {"vit", "aligner"} if settings.tuner_type == "lora_llm" else set()
     to_load = {}
+    for module in model.modules() if settings.disable_dropout else ():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
     if settings.tuner_type != "full":
         # With lora_llm even a frozen language model gets an adapter, so that the checkpoint is still one.
         config = adapter.config if adapter else new_config(model, settings, in_full or frozen)

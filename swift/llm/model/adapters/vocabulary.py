@@ -20,7 +20,7 @@ _PADDING_MULTIPLES = (8, 16, 32, 64, 128, 256, 512, 1024)
 def vocabulary_size(model: Any, source: ModelSource, adapter: SavedAdapter) -> int:
     """Returns the number of rows that the embedding and the head need."""
     names = {module: name for name, module in model.named_modules()}
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings() or model.get_input_embeddings()
     rows = vocabulary_rows(model)
     saved = _saved_size(adapter, names[embedding], names[head])
     base = replace(source, tokenizer_folder=None)

@@ -17,6 +17,7 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from swift.config.errors import UsageError, first_line
 from swift.llm.model.config import has_experts, is_multimodal, is_mxfp4, quantized_by
 from swift.llm.model.gpu import require_kernels, warn_of_emulation
+from swift.llm.model.loading.score_head import scoring_class
 from swift.llm.model.loading.source import ModelSource
 from swift.llm.model.loading.weight_files import read_files
 from swift.llm.model.parameters import full_shape
@@ -56,8 +57,10 @@ def load_model(
     config = source.config()
     if attention is None and getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
         attention = "eager"  # torch's kernel has no soft cap.
+    if source.scores and (padding := source.tokenizer().pad_token_id) is not None:
+        config.get_text_config().pad_token_id = padding  # A classifier finds the end of each row by it.
     try:
-        model_class = _auto_class(config)
+        model_class = _auto_class(config, source.scores)
         folder: Path | None = source.folder
         if is_mxfp4(config) and (to_train or "quantization_config" in options):
             del config.quantization_config
@@ -71,7 +74,7 @@ def load_model(
         # On such CPUs bitsandbytes would repack the weights for a kernel that cannot train, and fails on narrow layers.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted({*report["missing_keys"]} - {"score.weight"}):
         logger.warning("%s lacks %d weights, such as %s. They start random.", source.name, len(missing), missing[0])
     return model
 
@@ -116,7 +119,7 @@ def _outside_the_language_layers(config: Any) -> list[str] | None:
         model = _auto_class(config).from_config(copy.deepcopy(config))
     inside = {module for layer in language_layers(model) for module in layer.modules()}
     outside = {name: module for name, module in model.named_modules() if module not in inside}
-    return [name for name, module in outside.items() if isinstance(module, torch.nn.Linear)]
+    return [*(name for name, module in outside.items() if isinstance(module, torch.nn.Linear)), "score"]
 
 
 def empty_model(source: ModelSource) -> Any:
@@ -125,13 +128,16 @@ def empty_model(source: ModelSource) -> Any:
     if is_mxfp4(config):
         del config.quantization_config
     with torch.device("meta"):
-        model = _auto_class(config).from_config(config, trust_remote_code=source.trust_remote_code)
+        model = _auto_class(config, source.scores).from_config(config, trust_remote_code=source.trust_remote_code)
         grow_vocabulary(model, source)
     return model
 
 
-def _auto_class(config: Any) -> Any:
-    return transformers.AutoModelForImageTextToText if is_multimodal(config) else transformers.AutoModelForCausalLM
+def _auto_class(config: Any, scores: bool = False) -> Any:
+    generating = (
+        transformers.AutoModelForImageTextToText if is_multimodal(config) else transformers.AutoModelForCausalLM
+    )
+    return scoring_class(config, generating) if scores else generating
 
 
 def grow_vocabulary(model: Any, source: ModelSource, writable: Writable = nullcontext) -> None:
@@ -149,7 +155,7 @@ def resize_vocabulary(model: Any, size: int, writable: Writable = nullcontext) -
     if size == (before := vocabulary_rows(model)):
         return
     model.resize_token_embeddings(size, mean_resizing=False)
-    weights = [model.get_input_embeddings().weight, model.get_output_embeddings().weight] if size > before else []
-    for weight in dict.fromkeys(weights):
+    ends = [model.get_input_embeddings(), model.get_output_embeddings()] if size > before else []
+    for weight in dict.fromkeys(end.weight for end in ends if end is not None):
         with writable(weight):
             weight.data[before:] = weight.data[:before].mean(0, dtype=torch.float32)

@@ -7,7 +7,7 @@ from typing import Any
 
 from swift.config.errors import UsageError, first_line
 from swift.llm.hub import Repository
-from swift.llm.model.config import is_multimodal, is_mxfp4, quantized_by
+from swift.llm.model.config import is_classifier, is_multimodal, is_mxfp4, quantized_by
 from swift.llm.model.loading.overrides import ModelOverrides
 from swift.llm.model.settings import SourceSettings
 from swift.system.files import read_json
@@ -27,6 +27,7 @@ class ModelSource:
     overrides: ModelOverrides = field(default_factory=ModelOverrides)
     repository: Repository | None = None
     tokenizer_folder: Path | None = None
+    scores: bool = False  # The model is loaded with a head that gives one score, in place of its output head.
 
     def here(self) -> "ModelSource":
         """Returns the model on this node, which downloads a hub model unless it sees the driver's copy."""
@@ -64,6 +65,10 @@ class ModelSource:
         from transformers import AutoConfig
 
         self.overrides.change_config(config := self._read(AutoConfig, "config"))
+        if self.scores:
+            if is_classifier(config.architectures) and config.num_labels != 1:
+                raise UsageError(f"{self.name} has {config.num_labels} labels, and a reward model has one score.")
+            config.num_labels = 1
         return config
 
     def tokenizer(self) -> Any:

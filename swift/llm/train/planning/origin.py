@@ -16,7 +16,7 @@ from swift.llm.checkpoint.run_folder import output_folder, version_of
 from swift.llm.model.loading.overrides import ModelOverrides
 from swift.llm.model.loading.source import ModelSource
 from swift.llm.model.settings import SourceSettings
-from swift.llm.tasks.base import Task
+from swift.llm.tasks.base import Scores, Task
 from swift.llm.train.job import Placement
 from swift.llm.train.planning import resume
 from swift.llm.train.planning.deepspeed_config import adopt_settings
@@ -70,7 +70,7 @@ def find_origin(
     folder = None if args.add_version else _own_folder(output, owner, start, is_named)
     checkpoints = frozenset(latest.of_one_run(folder) if folder else ())
     args = resume.inherit_base(args, start)
-    source = replace(source, overrides=ModelOverrides.of(args.settings(SourceSettings)))
+    source = replace(source, overrides=ModelOverrides.of(args.settings(SourceSettings)), scores=task.outputs is Scores)
     if start.weights and args.tuner_type != "full":
         source = source.with_vocabulary_of(start.weights)
     return Origin(args, source, start, inherited | owner.identity, resumes_own, folder, checkpoints)

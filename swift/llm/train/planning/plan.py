@@ -22,10 +22,11 @@ from swift.llm.model.loading.preprocessor import NO_LENGTH_LIMIT, Preprocessor
 from swift.llm.model.loading.source import ModelSource, check_trainable
 from swift.llm.model.settings import LoadSettings, LossSettings, TuningSettings
 from swift.llm.parallel.settings import EngineSettings, OptimizerSettings
-from swift.llm.tasks.base import Task
+from swift.llm.tasks.base import CrossEntropy, Task
 from swift.llm.train.job import Job, Placement
 from swift.llm.train.planning.compatibility import check_engine, check_flags
 from swift.llm.train.planning.deepspeed_config import adopt_settings, check_schedule, resolve_config
+from swift.llm.train.planning.reference import with_reference
 from swift.llm.train.planning.resume import keep_settings, warn_of_changes
 from swift.llm.train.planning.steps import accumulation_steps, plan_order, plan_schedule, rows_per_step
 from swift.llm.train.schedule import learning_rates
@@ -59,6 +60,7 @@ def plan_job(
     data = prepare_cached(request, shared=not placement.on_one_machine)
     check_flags(args, preprocessor, data, placement.on_gpu)
     order = plan_order(args, data.train, per_step, data_ranks, earlier)
+    task.check_data(data.train, order)
     schedule = plan_schedule(args, order.steps_per_epoch, validates=data.validation is not None)
     learning_rates(args.settings(RateSettings), schedule.steps)  # This refuses bad options before any weights load.
     check_schedule(args, schedule.steps)
@@ -92,11 +94,11 @@ def plan_job(
         trackers=args.settings(TrackerSettings),
         recorded_args=without_secrets(asdict(args)) | recorded | {TEMPLATE_VARIABLES: data.template_variables},
         generation_config=generation,
-        new_stop_token=new_stop_token,
+        new_stop_token=new_stop_token if task.outputs is CrossEntropy else None,
     )
     if start.resume:
         warn_of_changes(args, start.resume, job)
-    return job, preprocessor
+    return with_reference(job, args, max_length), preprocessor
 
 
 def _with_automatic_values(

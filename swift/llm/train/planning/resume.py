@@ -43,7 +43,7 @@ def resumes_latest(args: TrainArguments) -> bool:
 def find_start(args: TrainArguments) -> Start:
     """Reads the checkpoint or the adapter that the flags name by its path."""
     given = args.resume_from_checkpoint or next(iter(args.adapters), None)
-    return start_from(_locate(given), args) if given else Start()
+    return start_from(locate(given), args) if given else Start()
 
 
 def start_from(folder: Path, args: TrainArguments) -> Start:
@@ -64,7 +64,7 @@ def start_from(folder: Path, args: TrainArguments) -> Start:
     return Start(folder, checkpoint, not args.resume_only_model and _can_keep_optimizer(checkpoint, args))
 
 
-def _locate(given: str) -> Path:
+def locate(given: str) -> Path:
     folder = Path(given).expanduser().resolve()
     is_checkpoint = (folder / MANIFEST).exists() or (folder / "trainer_state.json").exists()
     if not is_checkpoint and (inside := latest.find_in(folder)):
@@ -126,7 +126,9 @@ def keep_settings(args: TrainArguments, start: Start) -> TrainArguments:
         elif args.target_regex:  # For fused experts, the config lists what a regular expression matched.
             kept["target_regex"] = recorded.get("target_regex")
         if "lora_dropout" not in args.given:
-            args = args.filled_in(lora_dropout=recorded.get("lora_dropout", config.get("lora_dropout", 0)))
+            # Preference training has no dropout unless it is asked for, even on an adapter that SFT trained with it.
+            of_adapter = config.get("lora_dropout", 0) if args.lora_dropout else 0
+            args = args.filled_in(lora_dropout=recorded.get("lora_dropout", of_adapter))
     settled = args.filled_in(**kept)
     for name in kept:
         if name in args.given and getattr(settled, name) != getattr(args, name):

@@ -11,6 +11,7 @@ from swift.llm.checkpoint import format as checkpoint
 from swift.llm.checkpoint import latest
 from swift.llm.checkpoint.background_writer import SavedFiles
 from swift.llm.checkpoint.format import JobRecord, Start, TrainerState, has_numbered_name, has_optimizer, step_of
+from swift.llm.checkpoint.reference_table import ReferenceTable
 from swift.llm.checkpoint.run_folder import set_aside, version_of
 from swift.llm.model.loading.preprocessor import GENERATION_CONFIG
 from swift.llm.train.divergence import NonFiniteSteps
@@ -54,6 +55,8 @@ class RunRecord:
         earlier = [path for path in earlier if latest.began(path) == self._state.first_started]
         self._checkpoints = [path for path in earlier if step_of(path) <= self._state.global_step]
         self._inherited = set(self._checkpoints)
+        if job.reference and any(job.steps_to_score()):  # An earlier try may have ended before its first checkpoint.
+            job.reference.table.read(folder, [store for store, _, _ in job.splits()])
         trackers = Trackers(job.trackers, folder, self._args())
         if not continues_here:
             set_aside(folder / "args.json")
@@ -111,6 +114,12 @@ class RunRecord:
         self._saved_at = time.monotonic()
         write_json(self.folder / "args.json", self._args())
 
+    def keep_reference(self, table: ReferenceTable) -> None:
+        """The job's own table is filled in place, so that it outlasts a restart."""
+        assert self.job.reference is not None
+        self.job.reference.table.by_fingerprint.update(table.by_fingerprint)
+        table.write(self.folder)
+
     def add_step(self, metrics: StepMetrics) -> dict[str, Any] | None:
         self._non_finite = self._non_finite.after(metrics.step, finite=not metrics.skipped)
         return self.log.add_step(metrics)
@@ -139,6 +148,8 @@ class RunRecord:
         try:
             self._processor.save_pretrained(own := pending.staging / ".committer")
             write_json(own / GENERATION_CONFIG, self.job.generation_config)
+            if self.job.reference:
+                self.job.reference.table.write(own)
             checkpoint.write_records(own, state, self._args(), JobRecord(self._identity, [*pending.non_finite.steps]))
             checkpoint.commit(pending.staging, target, files | checkpoint.hand_in(own, pending.staging))
         except Exception as error:  # The tokenizer's own code raises a bare Exception on a full disk.
