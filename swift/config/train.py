@@ -92,6 +92,9 @@ class SpeedFlags(Flags):
     packing: bool = order_flag(False, "Group rows into packs, and count those in place of rows in a step.")
     packing_length: int | None = order_flag(None, "Tokens in a pack. Unset: max_length.", at_least=1)
     padding_free: bool | None = rounding_flag(None, "Join rows without padding. Unset: wherever the model allows it.")
+    share_prefixes: bool | None = rounding_flag(
+        None, "Compute the tokens that rows open with alike only once. Unset: wherever the model allows it."
+    )
     use_logits_to_keep: bool | None = neutral_flag(None, "Compute logits only at trained positions. Unset: as true.")
     use_liger_kernel: bool = neutral_flag(False, "Not needed: the head and the loss are fused already.")
     group_by_length: bool = neutral_flag(False, "Not needed: rows are balanced by FLOPs already.")

@@ -52,6 +52,7 @@ class Expanded(Sequence):
 
     per_token: Mapping[str, NDArray[np.int64]] = field(default_factory=dict)
     per_media: Mapping[str, Any] = field(default_factory=dict)
+    original: Sequence | None = None
 
 
 @dataclass(frozen=True)

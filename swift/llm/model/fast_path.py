@@ -1,14 +1,17 @@
 """Finds the fastest forward pass that gives the model's own results, by trying it on real tokens."""
 
 import logging
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from swift.config.errors import UsageError, first_line
-from swift.llm.data.batching.micro_batch import collate, first_tokens
+from swift.llm.data.batching.micro_batch import collate, first_tokens, share_prefixes
+from swift.llm.data.batching.prefix_tree import SHORTEST_PREFIX
 from swift.llm.data.rows import Sequence
 from swift.llm.model.kernels.attention import Kernel, UnsupportedAttention
 from swift.llm.model.kernels.failures import is_out_of_memory
@@ -50,6 +53,21 @@ class PathCheck:
         logger.warning("Rows are padded for this model, which is slower: %s.", why_padded)
         return ForwardPath(True, "everywhere" if self._fault_of(ForwardPath(True, trial), expected) else head)
 
+    def share(self, longest: int) -> str | None:
+        """Leaves the objective sharing prefixes if that gives the logits of separate rows, or else returns why not.
+
+        `longest` is the length of the job's longest row.
+        """
+        path = self.objective.path
+        if fault := _why_not_shared(self.objective, longest):
+            return fault
+        trial = replace(path, head="trained") if path.head == "fused" else path
+        self.objective.take(trial)
+        expected = self._run(self._tree(), shares=False)
+        fault = self._fault_of(trial, expected, lambda: self._run(self._tree(), shares=True))
+        self.objective.take(replace(path, shares_prefixes=not fault))
+        return fault
+
     def compile(
         self, trial_pass: Callable[[], None], can_retry: bool, required: bool = False, longest: int = _LONG_ROW
     ) -> None:
@@ -64,7 +82,7 @@ class PathCheck:
         expected = self._logits()
         try:
             self.objective.take(replace(trial, compiled=True))
-            fault = self._difference(expected)
+            fault = self._difference(self._logits(), expected)
             self.objective.take(replace(path, compiled=True))
             trial_pass()
         except Exception as error:  # The compiler's errors share no base class.
@@ -96,29 +114,44 @@ class PathCheck:
             modules = (module for layer in self.objective.layers for module in layer.modules())
             self.objective.uncompiled = [module for module in modules if type(module) in classes]
 
-    @torch.no_grad()
     def _logits(self) -> torch.Tensor:
         text = first_tokens(self.sample, len(self.sample.ids))
         backwards = first_tokens(replace(text, ids=text.ids[::-1]), 20)
-        batch = collate(
-            [first_tokens(text, 12), *self.with_media, backwards, first_tokens(text, 5)],
-            padded=self.objective.path.padded,
-        )
-        self.objective.eval()
-        return self.forward(self.objective.add_positions(batch), returns="logits").float()
+        logits = self._run([first_tokens(text, 12), *self.with_media, backwards, first_tokens(text, 5)], shares=False)
+        if self.objective.path.shares_prefixes:
+            return torch.cat([logits, self._run(self._tree(), shares=True)])
+        return logits
 
-    def _fault_of(self, path: ForwardPath, expected: torch.Tensor) -> str | None:
+    def _tree(self) -> list[Sequence]:
+        """Sequences that branch at two depths, and after each kind of media. Only what follows a prefix is trained."""
+        text, stem = first_tokens(self.sample, len(self.sample.ids)).ids, SHORTEST_PREFIX
+        first = np.resize(text, stem + 9)
+        second = np.concatenate([first[:stem], np.resize(text[::-1], 13)])
+        third = np.concatenate([second[: stem + 3], first[:7]])
+        branches = [replace(one, ids=np.concatenate([one.ids[:-3], one.ids[:-4:-1]])) for one in self.with_media]
+        texts = [Sequence(ids, np.arange(len(ids)) >= stem) for ids in (first, second, third)]
+        return [*texts, *self.with_media, *branches]
+
+    @torch.no_grad()
+    def _run(self, sequences: list[Sequence], shares: bool) -> torch.Tensor:
+        batch = self.objective.add_positions(collate(sequences, padded=self.objective.path.padded))
+        self.objective.eval()
+        return self.forward(share_prefixes(batch, sequences) if shares else batch, returns="logits").float()
+
+    def _fault_of(
+        self, path: ForwardPath, expected: torch.Tensor, run: Callable[[], torch.Tensor] | None = None
+    ) -> str | None:
         self.objective.take(path)
         try:
-            fault = self._difference(expected)
+            fault = self._difference((run or self._logits)(), expected)
         except UnsupportedAttention as error:
             fault = str(error)
         except Exception as error:  # A model's own code may raise anything.
             fault = f"its forward pass fails that way ({first_line(error)})"
         return self.agree(self.objective.failures.causes.pop("kernel", fault))
 
-    def _difference(self, expected: torch.Tensor) -> str | None:
-        is_close = (self._logits() - expected).norm() <= _TOLERANCE[self.objective.dtype] * expected.norm()
+    def _difference(self, logits: torch.Tensor, expected: torch.Tensor) -> str | None:
+        is_close = (logits - expected).norm() <= _TOLERANCE[self.objective.dtype] * expected.norm()
         return None if is_close else "its logits would differ"
 
 
@@ -138,6 +171,33 @@ def _plain_forward(objective: Objective, run: Callable[[], torch.Tensor]) -> tup
         return logits, "everywhere"
     untouched = torch.equal(from_head[0].float(), from_model[0].float())
     return logits, "fused" if untouched and isinstance(objective.head, LossHead) else "trained"
+
+
+def _why_not_shared(objective: Objective, longest: int) -> str | None:
+    """Finds what would make results depend on sharing, and what a short trial could miss."""
+    if objective.path.padded:
+        return "rows are padded"
+    if objective.plain_attention.startswith("flash"):
+        return "--attn_impl asks for FlashAttention; without that flag, torch's own kernel shares them"
+    if objective.settings.neftune_noise_alpha:
+        return "NEFTune gives each row its own noise"
+    if objective.settings.router_aux_loss_coef:
+        return "the router's load-balancing loss counts each row's tokens"
+    if longest > _fixed_rope_length(objective.base.config.get_text_config(decoder=True)):
+        return "the model's rotary frequencies depend on the longest row of a micro-batch"
+    return None
+
+
+def _fixed_rope_length(config: Any) -> float:
+    """The length up to which the rotary frequencies stay the same."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    lengths = [math.inf]
+    for rope in (parameters, *(of_layers for of_layers in parameters.values() if isinstance(of_layers, dict))):
+        if rope.get("rope_type") == "dynamic":
+            lengths.append(config.max_position_embeddings)
+        elif rope.get("rope_type") == "longrope":
+            lengths.append(rope.get("original_max_position_embeddings", 0))
+    return min(lengths)
 
 
 def _why_not_padding_free(objective: Objective, with_media: bool) -> str | None:

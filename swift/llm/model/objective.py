@@ -30,6 +30,7 @@ class ForwardPath:
     head: HeadMode = "everywhere"
     kernel: Kernel = "sdpa"
     compiled: bool = False
+    shares_prefixes: bool = False
 
 
 class Objective(torch.nn.Module):
@@ -188,9 +189,8 @@ class Objective(torch.nn.Module):
         if batch.boundaries is None:
             return {}
         if not self._is_flash:
-            layout = SequenceLayout(
-                batch.lengths, batch.boundaries, max(batch.lengths), self.path.kernel, self.failures
-            )
+            most = max(batch.paths.lengths if batch.paths else batch.lengths)
+            layout = SequenceLayout(batch.lengths, batch.boundaries, most, self.path.kernel, self.failures, batch.paths)
             return {"sequence_layout": layout}
         longest: dict[str, Any] = dict.fromkeys(("max_length_q", "max_length_k"), max(batch.lengths))
         return longest | dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), batch.boundaries)

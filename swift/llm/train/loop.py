@@ -48,7 +48,8 @@ class Loop:
             started, before = time.perf_counter(), started
             seconds, memory, tokens = started - before, peak_bytes(self.parallel.device), batches.totals.tokens
             utilization = batches.flops / seconds / self.parallel.size / (self.peak_flops or math.nan)
-            sink(StepMetrics(self.step, loss, norm, rate, tokens, seconds, memory, utilization, of_task))
+            shared = batches.shared_tokens
+            sink(StepMetrics(self.step, loss, norm, rate, tokens, seconds, memory, utilization, of_task, shared))
             if self.empty_cache_every and self.step % self.empty_cache_every == 0:
                 torch.cuda.empty_cache()
             # The norm is the same on all ranks, so they skip and stop together.

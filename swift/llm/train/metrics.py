@@ -20,6 +20,8 @@ class StepMetrics:
     peak_bytes: int = 0
     utilization: float = math.nan  # This is the model FLOPs utilization, as a share of the GPUs' peak.
     of_task: Mapping[str, float] = field(default_factory=dict)
+    shared_tokens: int = 0
+    """How many of `tokens` were not computed, since they were shared."""
 
     @property
     def skipped(self) -> bool:
@@ -46,6 +48,9 @@ class Choices:
     padded: bool
     kernel: str
     compiled: bool
+    shares_prefixes: bool
+    why_not_shared: str | None
+    """None also where sharing was turned off."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,7 @@ def step_line(window: list[StepMetrics], schedule: Schedule, elapsed: float) -> 
         "remaining_time": duration(seconds * (schedule.steps - last.step)),
         "train_speed(s/it)": round(seconds, 6),
         "tokens_per_second": round(fmean(metrics.tokens for metrics in window) / seconds, 1),
+        "shared_tokens": round(sum(one.shared_tokens for one in window) / sum(one.tokens for one in window), 4),
         "memory(GiB)": round(last.peak_bytes / 2**30, 2),
     }
     if math.isfinite(last.utilization):

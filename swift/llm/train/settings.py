@@ -20,6 +20,7 @@ class SpeedSettings:
     torch_compile: bool | None
     must_compile: bool  # A compiler failure ends the job. This is so if the flag asks for it on a sharded engine.
     padding_free: bool | None
+    share_prefixes: bool | None
     use_logits_to_keep: bool | None
     dataloader_num_workers: int
 

@@ -72,12 +72,15 @@ class Trainer:
         sample, with_media = job.data.train[0].sequences[0], list(map(loader.expand, job.data.dummies.values()))
         check = PathCheck(self.objective, sample, self.engine.forward, parallel.first_failure, with_media)
         self.objective.take(check.choose(self._kernel(), self._why_padded(), job.speed.use_logits_to_keep is False))
+        why_not_shared = None if job.speed.share_prefixes is False else check.share(job.longest_row)
         loader = replace(loader, capacity=Capacity(0, self.objective.path.padded))
         peak = None if self._has_device_map else peak_flops(parallel.device, self.dtype)
-        sizing = self._fit(loader, check, compiles=parallel.all_agree(should_compile(job, loader.flops, peak)))
+        sizing, capacity = self._fit(
+            loader, check, compiles=parallel.all_agree(should_compile(job, loader.flops, peak))
+        )
         leave_failed_paths(self.objective, parallel, job.speed.must_compile)
 
-        self.loader = replace(loader, capacity=replace(loader.capacity, tokens=sizing.tokens))
+        self.loader = replace(loader, capacity=capacity)
         self._source = self._steps_of(self.loader)
         rates = learning_rates(job.rates, job.schedule.steps)
         self.loop = Loop(
@@ -85,7 +88,16 @@ class Trainer:
         )
         self._restore()
         path, layers = self.objective.path, len(self.objective.layers)
-        return Choices(sizing.tokens, sizing.checkpointed, layers, path.padded, path.kernel, path.compiled)
+        return Choices(
+            sizing.tokens,
+            sizing.checkpointed,
+            layers,
+            path.padded,
+            path.kernel,
+            path.compiled,
+            path.shares_prefixes,
+            why_not_shared,
+        )
 
     def train(self, until: int, sink: Callable[[StepMetrics], None], wants_pause: Vote = never) -> int:
         # Gathered weights come and go in all sizes, which would bloat a heap that keeps everything.
@@ -184,16 +196,21 @@ class Trainer:
             pin=job.placement.on_gpu,
         )
 
-    def _fit(self, loader: BatchLoader, check: PathCheck, compiles: bool) -> Sizing:
+    def _fit(self, loader: BatchLoader, check: PathCheck, compiles: bool) -> tuple[Sizing, Capacity]:
         planner = MemoryPlanner(self.job, self.objective, self.engine, self.parallel, loader)
 
-        def once_sized(batch: MicroBatch) -> None:
+        def once_sized(batches: list[MicroBatch]) -> None:
+            def try_all() -> None:
+                for batch in batches:
+                    planner.trial_pass(batch)
+
             if compiles:
                 set_up_compiler()
                 can_retry, required = not self.engine.sharded, self.job.speed.must_compile
-                check.compile(lambda: planner.trial_pass(batch), can_retry, required, int(loader.store.tokens.max()))
+                check.compile(try_all, can_retry, required, int(loader.store.tokens.max()))
 
-        return planner.fit(once_sized)
+        sizing = planner.fit(once_sized)
+        return sizing, replace(planner.loader.capacity, tokens=sizing.tokens)
 
     def _kernel(self) -> Kernel:
         config = self.objective.base.config.get_text_config(decoder=True)

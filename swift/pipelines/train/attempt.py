@@ -73,6 +73,7 @@ class Attempt:
             saves, metric = job.saving.early_stop_interval, job.saving.metric_for_best_model
             period = f"{saves} save{'s' * (saves != 1)}"
             display.line("stopped", f"early: the validation {metric} has not improved in {period}")
+        display.savings()
         if record.best_checkpoint:
             display.line("best", str(record.best_checkpoint))
         return record.finish(model_info)

@@ -24,6 +24,7 @@ class TrainDisplay:
         columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(bar_width=20), TextColumn("{task.description}"))
         self._bar = Progress(*columns, console=terminal.out, redirect_stdout=False, redirect_stderr=False)
         self._seconds_per_step = 0.0
+        self._tokens = self._shared_tokens = 0
 
     def plan(self, tokenizer: Any, folder: Path, lists_dropped: bool = True) -> None:
         job, data, rows, place = self._job, self._job.data, self._job.data.train, self._job.placement
@@ -68,7 +69,15 @@ class TrainDisplay:
         checkpointing = f"gradient checkpointing on {choices.checkpointed_layers} of {choices.layers} layers"
         compiled = "; compiled" if choices.compiled else ""
         tokens = f"micro-batches up to {choices.tokens_per_micro_batch:,} tokens"
-        self.line("batching", f"{tokens}, {layout}{kernel}; {checkpointing}{compiled}")
+        sharing = ", shared prefixes" if choices.shares_prefixes else ""
+        self.line("batching", f"{tokens}, {layout}{sharing}{kernel}; {checkpointing}{compiled}")
+        if choices.why_not_shared:
+            self.line("", f"Prefixes are not shared: {choices.why_not_shared}.")
+
+    def savings(self) -> None:
+        if self._shared_tokens:
+            share = self._shared_tokens / self._tokens
+            self.line("prefixes", f"sharing saved {share:.1%} of {self._tokens:,} tokens")
 
     @contextmanager
     def progress(self, completed: int) -> Iterator[None]:
@@ -85,6 +94,8 @@ class TrainDisplay:
     def step(self, metrics: StepMetrics, logged: dict[str, Any] | None) -> None:
         """The bar follows every step. Without a terminal, each logged line is printed."""
         steps = self._job.schedule.steps
+        self._tokens += metrics.tokens
+        self._shared_tokens += metrics.shared_tokens
         if metrics.skipped:
             self._terminal.notice(f"Step {metrics.step} was skipped on all ranks: its gradients were not finite.")
         self._seconds_per_step += (metrics.seconds - self._seconds_per_step) * (0.2 if self._seconds_per_step else 1)

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from dense_attention import dense_varlen
 from tiny import SIZES, tiny_causal_lm
 
 from swift.llm.data.batching.micro_batch import collate
@@ -79,17 +80,6 @@ def test_a_model_that_ignores_positions_is_padded(caplog):
     sample = random_sequences()[0]
     assert PathCheck(objective, sample, objective).choose().padded
     assert "its logits would differ" in caplog.text
-
-
-def dense_varlen(query, key, value, starts, _, longest, __, *, scale, window_size, enable_gqa=False):
-    """What torch documents for its variable-length kernel, which runs only on GPUs."""
-    place = torch.arange(len(query))
-    row, distance = torch.bucketize(place, starts, right=True), place[:, None] - place
-    mask = (row[:, None] == row) & (distance >= 0) & (distance <= (window_size[0] if window_size[0] >= 0 else longest))
-    heads_first = (tensor.transpose(0, 1) for tensor in (query, key, value))
-    return torch.nn.functional.scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=True).transpose(
-        0, 1
-    )
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

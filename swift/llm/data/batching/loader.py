@@ -1,26 +1,39 @@
 """Builds a rank's micro-batches for each step from stored rows, ahead of their use."""
 
 import logging
-from collections import deque
+import math
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from swift.config.errors import first_line
 from swift.llm.data.bad_rows import located
-from swift.llm.data.batching.micro_batch import BatchRows, MicroBatch, StepBatches, collate, first_tokens, map_tensors
+from swift.llm.data.batching.micro_batch import (
+    BatchRows,
+    MicroBatch,
+    StepBatches,
+    collate,
+    first_tokens,
+    map_tensors,
+    share_prefixes,
+)
+from swift.llm.data.batching.shared_plan import SharedRows
 from swift.llm.data.batching.step_plan import Capacity, RowFlops, RowOrder, assign_rows
-from swift.llm.data.media_references import MediaKind
+from swift.llm.data.media_references import Media, MediaKind
 from swift.llm.data.rows import Row, Sequence, StepTotals
 from swift.llm.data.store.row_store import RowStore
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+
+_ROWS_TO_MEASURE = 4096  # Reading more of the longest rows would delay the start.
 
 
 class StepSource(Protocol):
@@ -29,7 +42,7 @@ class StepSource(Protocol):
     def batches(self, steps: range) -> Iterator[StepBatches]: ...
 
 
-def unchanged(value: T) -> T:
+def unchanged(value: T, *_: object) -> T:
     return value
 
 
@@ -44,7 +57,8 @@ class BatchLoader:
     data_size: int
     threads: int
     note: Callable[[str], None]
-    expand: Callable[[Sequence], Sequence] = unchanged
+    expand: Callable[..., Sequence] = unchanged
+    """Takes the arguments of `MediaProcessor.expand`."""
     add_positions: Callable[[MicroBatch], MicroBatch] = unchanged
     dummy_media: Mapping[MediaKind, Sequence] = field(default_factory=dict)
     """Added, untrained, to each micro-batch that lacks their kind of media, so that all ranks run the same towers."""
@@ -70,32 +84,78 @@ class BatchLoader:
     def load(self, step: int) -> StepBatches:
         rows = self.order.rows_of(step)
         totals, costs = self.store.totals(rows), self.flops.of(self.store.tokens[rows], self.store.trained[rows])
+        if self.capacity.key_cost is not None and (shared := self._shared(rows)).pays(self.capacity):
+            return self._load_shared(step, rows, shared)
         mine = assign_rows(self.store.tokens[rows].tolist(), self.data_size, self.capacity, costs.tolist())
         batches = [self._collate(rows[batch].tolist(), totals) for batch in mine[self.data_rank]]
         return StepBatches(step, batches, rows, totals, float(costs.sum()))
 
-    def worst(self) -> MicroBatch:
-        """The fullest micro-batch that a step could hold, with the longest row in it."""
+    def _load_shared(self, step: int, rows: NDArray[np.int64], shared: SharedRows) -> StepBatches:
+        totals, by_rank = self.store.totals(rows), shared.assign(self.data_size, self.capacity)
+        batches = [
+            self._collate(rows[sorted(group.rows)].tolist(), totals, group.shares(self.capacity))
+            for group in by_rank[self.data_rank]
+        ]
+        groups = [group for own in by_rank for group in own]
+        sharing = [group for group in groups if group.shares(self.capacity)]
+        flops = sum(group.flops for group in groups) - sum(group.saved_flops for group in sharing)
+        return StepBatches(step, batches, rows, totals, flops, sum(group.saved_tokens for group in sharing))
+
+    def _shared(self, rows: Iterable[int]) -> SharedRows:
+        return SharedRows([self.store[row] for row in rows], self.flops)
+
+    def largest_row(self) -> tuple[int, int]:
+        """The row that needs the most memory by itself, and at least that need, as a number of tokens."""
+        tokens = self.store.tokens
+        if self.capacity.key_cost is None:
+            return int(tokens.argmax()), int(tokens.max())
+        largest, most = 0, 0
+        for number, row in enumerate(np.argsort(-tokens, kind="stable")[: _ROWS_TO_MEASURE + 1].tolist()):
+            if tokens[row] <= most:
+                break
+            if number == _ROWS_TO_MEASURE:  # No later row needs more than this one would without sharing.
+                return largest, int(tokens[row])
+            if (size := math.ceil(self._shared([row]).group([0]).size(self.capacity))) > most:
+                largest, most = row, size
+        return largest, most
+
+    def worst(self) -> list[MicroBatch]:
+        """The fullest micro-batches that a step could hold, without and with shared prefixes."""
         most = len(self.store) if self.order.packs else self.order.rows_per_step
-        rows: list[int] = []
-        lengths: list[int] = []
-        longest_first = np.argsort(-self.store.tokens, kind="stable")
-        # The longest few come first, and then an even sample, whose shorter rows fill what is left.
-        for row in dict.fromkeys(
-            [*longest_first[:256].tolist(), *longest_first[:: len(self.store) // 256 + 1].tolist()]
-        ):
-            if not rows or (len(rows) < most and self.capacity.admits([*lengths, int(self.store.tokens[row])])):
-                rows.append(row)
-                lengths.append(int(self.store.tokens[row]))
-        return replace(self._collate(rows, self.store.totals(np.array(rows))), rows=None)
+        tokens, (largest, size) = self.store.tokens, self.largest_row()
+        longest_first = np.argsort(-tokens, kind="stable")
+        plain: list[int] = []
+        # Any longer row runs only with its prefixes shared.
+        for row in _sample(longest_first[tokens[longest_first] <= max(size, self.capacity.tokens)]):
+            if not plain or (len(plain) < most and self.capacity.admits(tokens[[*plain, row]].tolist())):
+                plain.append(row)
+        worst = [(plain, False)] if plain else []
+        if self.capacity.key_cost is not None:
+            candidates = list(dict.fromkeys([largest, *_sample(longest_first)]))
+            shared = self._shared(candidates)
+            group = shared.group([0])
+            for number in range(1, len(candidates)):
+                if len(group.rows) < most and (joined := shared.group([number], group)).fits(self.capacity):
+                    group = joined
+            if group.shares(self.capacity):
+                worst.append(([candidates[number] for number in group.rows], True))
+        return [
+            replace(self._collate(rows, self.store.totals(np.array(rows)), shares), rows=None) for rows, shares in worst
+        ]
 
     def assemble(
-        self, sequences: list[Sequence], kinds: Set[MediaKind] = frozenset(), rows: BatchRows | None = None
+        self,
+        sequences: list[Sequence],
+        kinds: Set[MediaKind] = frozenset(),
+        rows: BatchRows | None = None,
+        shares: bool = False,
     ) -> MicroBatch:
         """`kinds` are the media that the sequences have."""
         lacking = (dummy for kind, dummy in self.dummy_media.items() if kind not in kinds)
         sequences = sequences + [replace(dummy, trained=np.zeros_like(dummy.trained)) for dummy in lacking]
         batch = self.add_positions(replace(collate(sequences, padded=self.capacity.padded), rows=rows))
+        if shares:
+            batch = share_prefixes(batch, sequences)
         if self.pin and not self._pin_failures:
             try:
                 return map_tensors(batch, torch.Tensor.pin_memory)
@@ -104,17 +164,29 @@ class BatchLoader:
                 logger.warning("Batches are not pinned, which is slower: %s.", self._pin_failures[0])
         return batch
 
-    def _collate(self, indices: list[int], totals: StepTotals) -> MicroBatch:
+    def _collate(self, indices: list[int], totals: StepTotals, shares: bool = False) -> MicroBatch:
         if not indices:
             return self.assemble([first_tokens(self.store[0].sequences[0], 4)])
+        stored = [self.store[index] for index in indices]
+        uses = Counter(one.attachment.media for row in stored for one in row.sequences if one.attachment)
+        decoded: dict[tuple[Media, ...], Any] = {}
+
+        def expand(sequence: Sequence) -> Sequence:
+            is_repeated = sequence.attachment and uses[sequence.attachment.media] > 1
+            return self.expand(sequence, decoded if is_repeated else None)
+
         rows: list[Row] = []
-        kinds: set[MediaKind] = set()
-        for index in indices:
-            self.note(f"reading {self.store.source(index)}")
-            row = self.store[index]
-            kinds.update(item.kind for one in row.sequences if one.attachment for item in one.attachment.media)
+        for row in stored:
+            self.note(f"reading {row.source}")
             with located(row.source):
-                rows.append(replace(row, sequences=tuple(map(self.expand, row.sequences))))
+                rows.append(replace(row, sequences=tuple(map(expand, row.sequences))))
         self.note("")
         sequences = [sequence for row in rows for sequence in row.sequences]
-        return self.assemble(sequences, kinds, BatchRows.of(rows, tuple(indices), totals))
+        kinds = {item.kind for media in uses for item in media}
+        return self.assemble(sequences, kinds, BatchRows.of(rows, tuple(indices), totals), shares)
+
+
+def _sample(longest_first: NDArray[np.int64]) -> list[int]:
+    """The longest few rows, and then an even sample, whose shorter rows fill what is left of a micro-batch."""
+    even = longest_first[:: len(longest_first) // 256 + 1]
+    return list(dict.fromkeys([*longest_first[:256].tolist(), *even.tolist()]))

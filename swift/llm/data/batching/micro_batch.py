@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from swift.llm.data.batching.prefix_tree import PrefixTree, media_start
 from swift.llm.data.rows import Expanded, Row, Sequence, StepTotals
 
 T = TypeVar("T")
@@ -54,8 +55,22 @@ class BatchRows:
 
 
 @dataclass(frozen=True)
+class KeyPaths:
+    """The tokens that each segment of a micro-batch attends to: its shared prefix, and then its own."""
+
+    positions: torch.Tensor
+    """Their flat positions, one path after the other."""
+    lengths: tuple[int, ...]
+    boundaries: torch.Tensor
+
+
+@dataclass(frozen=True)
 class MicroBatch:
-    """Padding-free sequences lie in one line of `input_ids`. Padded ones have a line each, padded on the right."""
+    """Padding-free sequences lie in one line of `input_ids`. Padded ones have a line each, padded on the right.
+
+    With shared prefixes, the line holds only each sequence's segment: its tokens after those that it shares.
+    `lengths` and `boundaries` then describe the segments, and several predictors may name the same position.
+    """
 
     input_ids: torch.Tensor
     lengths: tuple[int, ...]
@@ -73,6 +88,8 @@ class MicroBatch:
     """The processor's outputs, by the model's names for them."""
     rows: BatchRows | None = None
     """None for a filler, which only keeps this rank in step with the others, and for a start-up check."""
+    paths: KeyPaths | None = None
+    """Only a batch with shared prefixes has them."""
 
     @property
     def weight(self) -> float:
@@ -92,6 +109,8 @@ class StepBatches:
     """The places in the row store of all the step's rows."""
     totals: StepTotals
     flops: float = 0.0
+    shared_tokens: int = 0
+    """How many of the rows' tokens are not computed, since they are shared."""
 
 
 def map_tensors(value: T, change: Callable[[torch.Tensor], torch.Tensor]) -> T:
@@ -126,20 +145,66 @@ def collate(sequences: list[Sequence], *, padded: bool) -> MicroBatch:
     if padded:
         return replace(batch, attention_mask=(torch.arange(width) < torch.tensor(lengths)[:, None]).long())
     positions = torch.cat([torch.arange(length) for length in lengths])
-    return replace(batch, position_ids=positions[None], boundaries=torch.tensor(starts, dtype=torch.int32))
+    return replace(batch, position_ids=positions[None], boundaries=_boundaries(lengths))
+
+
+def share_prefixes(batch: MicroBatch, sequences: list[Sequence]) -> MicroBatch:
+    """Takes the repeated prefixes out of the padding-free batch of `sequences`. The targets keep their order."""
+    tree = PrefixTree.of(sequences)
+    if not any(tree.shared):
+        return batch
+    starts = list(accumulate(batch.lengths, initial=0))
+    moved_to = np.empty(starts[-1], np.int64)
+    segments, paths, with_own_media = [], [], []
+    path, total = moved_to[:0], 0
+    for index, shared in zip(tree.order, tree.shared, strict=True):
+        segment = np.arange(starts[index] + shared, starts[index + 1])
+        path = np.concatenate([path[:shared], np.arange(total, total + len(segment))])
+        moved_to[starts[index] : starts[index + 1]] = path
+        total += len(segment)
+        if len(segment):  # A sequence that repeats another adds nothing.
+            segments.append(segment)
+            paths.append(path)
+        if shared <= media_start(sequences[index]):
+            with_own_media.append(sequences[index])
+    kept, new_place = torch.from_numpy(np.concatenate(segments)), torch.from_numpy(moved_to)
+    lengths, path_lengths = tuple(map(len, segments)), tuple(map(len, paths))
+    per_media = _stack_media(with_own_media)
+    assert batch.position_ids is not None
+    return replace(
+        batch,
+        input_ids=batch.input_ids[:, kept],
+        lengths=lengths,
+        predictors=new_place[batch.predictors],
+        target_positions=new_place[batch.target_positions],
+        position_ids=batch.position_ids[..., kept],
+        boundaries=_boundaries(lengths),
+        media={name: line[:, kept] for name, line in batch.media.items() if name not in per_media} | per_media,
+        paths=KeyPaths(torch.from_numpy(np.concatenate(paths)), path_lengths, _boundaries(path_lengths)),
+    )
+
+
+def _boundaries(lengths: tuple[int, ...]) -> torch.Tensor:
+    return torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32)
 
 
 def _join_media(sequences: list[Sequence], starts: list[int], input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
     joined: dict[str, torch.Tensor] = {}
-    parts: dict[str, list[torch.Tensor]] = {}
     for sequence, start in zip(sequences, starts, strict=False):
         if isinstance(sequence, Expanded):
             for name, values in sequence.per_token.items():
                 line = joined.setdefault(name, torch.zeros_like(input_ids)).view(-1)
                 line[start : start + len(values)] = torch.from_numpy(values)
+    return joined | _stack_media(sequences)
+
+
+def _stack_media(sequences: list[Sequence]) -> dict[str, torch.Tensor]:
+    parts: dict[str, list[torch.Tensor]] = {}
+    for sequence in sequences:
+        if isinstance(sequence, Expanded):
             for name, tensor in sequence.per_media.items():
                 parts.setdefault(name, []).append(tensor)
-    return joined | {name: _stack(tensors) for name, tensors in parts.items()}
+    return {name: _stack(tensors) for name, tensors in parts.items()}
 
 
 def _stack(tensors: list[torch.Tensor]) -> torch.Tensor:

@@ -59,6 +59,8 @@ class Capacity:
     tokens: int
     padded: bool = False
     rows: int | None = None
+    key_cost: float | None = None
+    """The memory of a key that attention gathers, as a share of a token's. With None, no prefix is shared."""
 
     def admits(self, lengths: Sequence[int]) -> bool:
         cost = len(lengths) * max(lengths) if self.padded else sum(lengths)
@@ -76,6 +78,9 @@ class RowFlops:
     def of(self, tokens: NDArray[np.int64], targets: NDArray[np.int64]) -> NDArray[np.float64]:
         return np.asarray(tokens * (self.per_token + self.per_pair * tokens) + self.per_target * targets, np.float64)
 
+    def of_one(self, tokens: int, targets: int) -> float:
+        return tokens * (self.per_token + self.per_pair * tokens) + self.per_target * targets
+
 
 def assign_rows(
     lengths: Sequence[int], ranks: int, capacity: Capacity, costs: Sequence[float] | None = None
@@ -85,12 +90,12 @@ def assign_rows(
     All ranks get the same number of micro-batches, since a sharded forward pass is a collective.
     An empty one stands for a filler.
     """
-    by_rank = [_fill(share, lengths, capacity) for share in _balance(costs or lengths, ranks)]
+    by_rank = [_fill(share, lengths, capacity) for share in balance(costs or lengths, ranks)]
     count = max(len(batches) for batches in by_rank)
     return [_split_up(batches, count) for batches in by_rank]
 
 
-def _balance(costs: Sequence[float], ranks: int) -> list[list[int]]:
+def balance(costs: Sequence[float], ranks: int) -> list[list[int]]:
     """Gives the costliest row that is left to the rank with the least cost so far."""
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0.0, rank) for rank in range(ranks)]
@@ -113,7 +118,7 @@ def _fill(share: list[int], lengths: Sequence[int], capacity: Capacity) -> list[
             batches.append([row])
     if len(batches) < 2 or capacity.padded:  # Padded batches are better off with rows of like length.
         return batches
-    even = [[share[i] for i in part] for part in _balance([lengths[row] for row in share], len(batches))]
+    even = [[share[i] for i in part] for part in balance([lengths[row] for row in share], len(batches))]
     return even if all(len(part) == 1 or capacity.admits([lengths[row] for row in part]) for part in even) else batches
 
 

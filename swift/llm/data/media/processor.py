@@ -103,24 +103,32 @@ class MediaProcessor:
             self._extra_tokens[key] = self._count(self.spelling("video"), [], [clip])
         return self._extra_tokens[key]
 
-    def expand(self, sequence: Sequence) -> Sequence:
-        """Decodes the sequence's media, and expands its placeholders as the processor does."""
+    def expand(self, sequence: Sequence, decoded: dict[tuple[Media, ...], Any] | None = None) -> Sequence:
+        """Decodes the sequence's media, and expands its placeholders as the processor does.
+
+        Calls that are given the same `decoded` decode the same media only once.
+        """
         if (attached := sequence.attachment) is None:
             return sequence
-        images: list[Image.Image] = []
-        for media in (media for media in attached.media if media.kind == "image"):
-            # Shrinking early takes a second pass, which pays once the row's images fill much memory.
-            is_crowded = sum(math.prod(image.size) for image in images) > pixels.FULL_SIZE_PIXELS
-            images.append(self.image_as_cut(media) if is_crowded else self.image(media))
-        clips = [self._video(media) for media in attached.media if media.kind == "video"]
-        outputs = self._process(attached.text, images, clips)
+        decoded = {} if decoded is None else decoded
+        if attached.media not in decoded:
+            decoded[attached.media] = self._decode(attached.media)
+        outputs = self._process(attached.text, *decoded[attached.media])
         ids = outputs.pop("input_ids")[0].numpy().astype(np.int32)
         of_text = slice(len(ids) - attached.replaced)
         ids = np.concatenate([ids[of_text], sequence.ids[len(sequence.ids) - attached.tail :]])
         kept = slice(attached.cut[0], len(ids) - attached.cut[1])
         names = [name for name in outputs if name.endswith("type_ids")]
         per_token = {name: np.pad(outputs.pop(name)[0, of_text].numpy(), (0, attached.tail))[kept] for name in names}
-        return Expanded(ids[kept], align(sequence, ids)[kept], per_token=per_token, per_media=outputs)
+        return Expanded(ids[kept], align(sequence, ids)[kept], per_token=per_token, per_media=outputs, original=sequence)
+
+    def _decode(self, items: tuple[Media, ...]) -> tuple[list[Image.Image], list[_Clip]]:
+        images: list[Image.Image] = []
+        for media in (media for media in items if media.kind == "image"):
+            # Shrinking early takes a second pass, which pays once the row's images fill much memory.
+            is_crowded = sum(math.prod(image.size) for image in images) > pixels.FULL_SIZE_PIXELS
+            images.append(self.image_as_cut(media) if is_crowded else self.image(media))
+        return images, [self._video(media) for media in items if media.kind == "video"]
 
     def _process(self, text: str, images: list[Image.Image], clips: list[_Clip]) -> dict[str, Any]:
         import torch

@@ -4,6 +4,7 @@ import inspect
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any, Literal
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn.attention import varlen
 from transformers import AttentionInterface
 
 from swift.config.errors import first_line
+from swift.llm.data.batching.micro_batch import KeyPaths
 from swift.llm.model.kernels.failures import Failures, is_out_of_memory
 
 logger = logging.getLogger(__name__)
@@ -20,7 +22,10 @@ logger = logging.getLogger(__name__)
 PADDING_FREE = "padding_free"
 # sdpa takes one sequence at a time on any device. The others are torch's variable-length kernel, for 16 bits on GPUs.
 Kernel = Literal["sdpa", "FA2", "FA3", "FA4"]
+QUERIES_AT_A_TIME = 256
+"""sdpa skips no masked key, so a segment with a shared prefix is taken in blocks, each with the keys up to its end."""
 
+_MASK_ALIGNMENT = 16  # On a GPU, sdpa would copy a mask whose rows do not start at multiples of this.
 _SHARES_HEADS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
 _BY_GENERATION: dict[int, tuple[Kernel, ...]] = {9: ("FA3", "FA4"), 10: ("FA4",)}
 
@@ -31,13 +36,17 @@ class UnsupportedAttention(Exception):
 
 @dataclass(frozen=True)
 class SequenceLayout:
-    """Compiled code reads only the tensor and `longest`, so that other lengths need no new code."""
+    """Compiled code reads only the tensors and `longest`, so that other lengths need no new code."""
 
     lengths: tuple[int, ...]
     boundaries: torch.Tensor
     longest: int
     kernel: Kernel
     failures: Failures = field(default_factory=Failures)
+    paths: KeyPaths | None = None
+    """With them, `lengths` and `boundaries` describe the queries, and `longest` is the longest path."""
+    masks: dict[tuple[object, ...], torch.Tensor] = field(default_factory=dict)
+    """All layers use the same masks, so that the backward pass keeps only one of each."""
 
 
 def attend(
@@ -96,10 +105,15 @@ def best_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Ker
 
 @torch.enable_grad()
 def kernel_agrees(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    layout = SequenceLayout((37, 5, 150), torch.tensor([0, 37, 42, 192], dtype=torch.int32, device=device), 150, "FA2")
+    starts, path_starts = torch.tensor([[0, 37, 42, 192], [0, 37, 62, 234]], dtype=torch.int32, device=device)
+    # The second segment follows 20 tokens of the first, and the third follows those and 2 tokens of the second.
+    ranges = (0, 37), (0, 20), (37, 42), (0, 20), (37, 39), (42, 192)
+    paths = KeyPaths(torch.cat([torch.arange(*ends, device=device) for ends in ranges]), (37, 25, 172), path_starts)
+    separate = SequenceLayout((37, 5, 150), starts, 150, "FA2")
+    shared = SequenceLayout((37, 5, 150), starts, 172, "FA2", paths=paths)
     inputs = [torch.randn(1, heads, 192, head_size, device=device).to(dtype).requires_grad_() for heads in (4, 2, 2)]
     query, key, value = inputs
-    for window in (None, 16):
+    for layout, window in product((separate, shared), (None, 16)):
         outputs = (
             _all_at_once(query, key, value, layout, window, 0.2),
             _one_by_one(query.float(), key.float(), value.float(), layout, window, 0.0, 0.2),
@@ -123,13 +137,17 @@ def _all_at_once(
     window: int | None,
     scale: float | None,
 ) -> torch.Tensor:
+    key_boundaries = layout.boundaries
+    if layout.paths is not None:  # With more keys than queries, the kernel aligns its mask to the lower right.
+        key, value = _gather(key, value, layout.paths)
+        key_boundaries = layout.paths.boundaries
     # Under autocast the rotary embedding may have made two of them float32.
     q, k, v = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
     options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
     if _SHARES_HEADS:
         options["enable_gqa"] = q.shape[1] != k.shape[1]
     output: Any = varlen.varlen_attn(
-        q, k, v, layout.boundaries, layout.boundaries, layout.longest, layout.longest, **options
+        q, k, v, layout.boundaries, key_boundaries, layout.longest, layout.longest, **options
     )
     return torch.unsqueeze(output, 0)
 
@@ -146,11 +164,61 @@ def _one_by_one(
 ) -> torch.Tensor:
     if sum(layout.lengths) != key.shape[2]:
         raise UnsupportedAttention("its attention sees other tokens than the rows'")
-    if query.is_cuda and (query.dtype == torch.float32 or window or torch.cuda.get_device_capability()[0] < 8):
+    key_lengths = layout.lengths
+    if layout.paths is not None:
+        key, value = _gather(key, value, layout.paths)
+        key_lengths = layout.paths.lengths
+    has_masks = bool(window or layout.paths)
+    if query.is_cuda and (query.dtype == torch.float32 or has_masks or torch.cuda.get_device_capability()[0] < 8):
         # Only the flash kernel shares heads, and where it cannot run torch would take one of quadratic memory.
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
-    parts = zip(*(tensor.split(list(layout.lengths), dim=2) for tensor in (query, key, value)), strict=True)
-    return torch.cat([_attend_one(q, k, v, window, dropout, scale).transpose(1, 2) for q, k, v in parts], dim=1)
+    keys, values = (tensor.split(list(key_lengths), dim=2) for tensor in (key, value))
+    outputs = []
+    for q, k, v in zip(query.split(list(layout.lengths), dim=2), keys, values, strict=True):
+        if q.shape[2] == k.shape[2]:
+            outputs.append(_attend_one(q, k, v, window, dropout, scale))
+        else:
+            outputs += _attend_after_prefix(q, k, v, _mask(layout, q.shape[2], v, window), dropout, scale)
+    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+
+
+def _gather(key: torch.Tensor, value: torch.Tensor, paths: KeyPaths) -> tuple[torch.Tensor, torch.Tensor]:
+    """An embedding lookup sums a repeated token's gradients in a fixed order, which `index_select` does not on GPUs."""
+
+    def along_paths(tensor: torch.Tensor) -> torch.Tensor:
+        by_token = tensor[0].transpose(0, 1).to(value.dtype)
+        gathered = F.embedding(paths.positions.to(tensor.device), by_token.flatten(1))
+        return gathered.unflatten(1, by_token.shape[1:]).transpose(0, 1)[None]
+
+    return along_paths(key), along_paths(value)
+
+
+def _mask(layout: SequenceLayout, queries: int, value: torch.Tensor, window: int | None) -> torch.Tensor:
+    """The additive mask of a segment's last block of queries. Those of its other blocks are corners of it."""
+    rows, columns = min(queries, QUERIES_AT_A_TIME), value.shape[2]
+    if (name := (rows, columns, window, value.device, value.dtype)) not in layout.masks:
+        width = columns + -columns % _MASK_ALIGNMENT
+        seen = torch.ones(rows, width, dtype=torch.bool, device=value.device).tril(columns - rows)
+        if window:
+            seen = seen.triu(columns - rows + 1 - window)
+        layout.masks[name] = value.new_zeros(rows, width).masked_fill_(~seen, -torch.inf)[:, :columns]
+    return layout.masks[name]
+
+
+def _attend_after_prefix(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, dropout: float, scale: float | None
+) -> list[torch.Tensor]:
+    """The queries belong to the last of the keys. Returns the output of each block of queries."""
+    whole_blocks, rest = divmod(query.shape[2], len(mask))
+    sizes = ([rest] if rest else []) + [len(mask)] * whole_blocks
+    outputs, end, shares_heads = [], key.shape[2] - query.shape[2], query.shape[1] != key.shape[1]
+    for block in query.split(sizes, dim=2):
+        end += block.shape[2]
+        k, v, corner = key[:, :, :end], value[:, :, :end], mask[-block.shape[2] :, -end:]
+        outputs.append(
+            F.scaled_dot_product_attention(block, k, v, corner, dropout, scale=scale, enable_gqa=shares_heads)
+        )
+    return outputs
 
 
 def _attend_one(

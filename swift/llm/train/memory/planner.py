@@ -11,7 +11,9 @@ import torch
 from swift.config.errors import UsageError, first_line
 from swift.llm.data.batching.loader import BatchLoader
 from swift.llm.data.batching.micro_batch import MicroBatch, first_tokens
+from swift.llm.data.batching.prefix_tree import SHORTEST_PREFIX
 from swift.llm.data.rows import Sequence
+from swift.llm.data.store.row_store import RowStore
 from swift.llm.model.gradient_checkpointing import enable_gradient_checkpointing
 from swift.llm.model.kernels.failures import is_out_of_memory
 from swift.llm.model.objective import Objective
@@ -37,6 +39,7 @@ class MemoryPlanner:
     engine: Engine
     parallel: ParallelContext
     loader: BatchLoader
+    """`fit` tells its capacity what a gathered key costs, if prefixes are shared."""
 
     def trial_pass(self, batch: MicroBatch) -> None:
         """Runs a forward and backward pass that adds nothing to the gradients."""
@@ -47,12 +50,25 @@ class MemoryPlanner:
         text = first_tokens(self.loader.store[0].sequences[0], tokens)
         return self.loader.assemble([Sequence(np.resize(text.ids, tokens), np.arange(tokens) > 0)])
 
-    def fit(self, once_sized: Callable[[MicroBatch], None]) -> Sizing:
-        """`once_sized` may still change the model before it is tried, and gets a typical batch."""
+    def _typical(self, tokens: int) -> list[MicroBatch]:
+        batches = [self._probe(tokens)]
+        if self.objective.path.shares_prefixes:
+            text, stem = first_tokens(self.loader.store[0].sequences[0], tokens).ids, max(SHORTEST_PREFIX, tokens // 2)
+            ids = np.resize(text, stem + 3), np.concatenate([np.resize(text, stem), np.resize(text[::-1], 8)])
+            sequences = [Sequence(own, np.arange(len(own)) >= stem) for own in ids]
+            batches.append(self.loader.assemble(sequences, shares=True))
+        return batches
+
+    def fit(self, once_sized: Callable[[list[MicroBatch]], None]) -> Sizing:
+        """`once_sized` may still change the model before it is tried, and gets a typical batch of each layout."""
         free = self.parallel.minimum(free_bytes(self.parallel.device) - self._state_bytes(with_gradients=True))
-        footprint, limits = self._measure(), self._limits()
-        if footprint is None:
-            footprint = Footprint(len(self.objective.layers), 0, 0, 0, 0)
+        measured = self._measure()
+        footprint = measured or Footprint(len(self.objective.layers), 0, 0, 0, 0)
+        if self.objective.path.shares_prefixes:
+            key_cost = footprint.key_cost(*probe.key_bytes(self.objective, self.parallel.device))
+            self.loader = replace(self.loader, capacity=replace(self.loader.capacity, key_cost=key_cost))
+        limits = self._limits()
+        if measured is None:
             limits = replace(limits, most=limits.longest, given_checkpointing=limits.given_checkpointing is not False)
         room, longest, on_gpu = _USABLE * free, limits.longest, self.job.placement.on_gpu
         sizing = self._apply(choose_sizing(footprint, room, limits))
@@ -60,7 +76,7 @@ class MemoryPlanner:
         if not on_gpu and footprint.tokens_in(free, longest, sizing.checkpointed) < longest:
             raise self._refusal(sizing, footprint, free)
         # A compiler tunes its kernels for the first size that it sees. This one is typical, and fits easily.
-        once_sized(self._probe(max(3, min(longest, sizing.tokens) // 2 | 1)))
+        once_sized(self._typical(max(3, min(longest, sizing.tokens) // 2 | 1)))
         # On CPUs the trial takes as long as a step, which is wasted where twice the needed memory is free.
         fits_twice = footprint.tokens_in(room / 2, longest, sizing.checkpointed) >= max(longest, sizing.tokens)
         while (on_gpu or not fits_twice) and not self._worst_batch_fits(sizing):
@@ -96,8 +112,14 @@ class MemoryPlanner:
         enable_gradient_checkpointing(self.objective.base, self.objective.layers, sizing.checkpointed, in_vit)
         return sizing
 
+    def _largest_row(self) -> tuple[RowStore, int, int]:
+        """Its store, its place there, and the memory that it needs, as a number of tokens."""
+        stores = filter(None, [self.job.data.train, self.job.data.validation])
+        rows = [(store, *replace(self.loader, store=store).largest_row()) for store in stores]
+        return max(rows, key=lambda row: row[2])
+
     def _limits(self) -> SizingLimits:
-        settings, longest = self.job.memory, self.job.longest_row
+        settings, (_, _, longest) = self.job.memory, self._largest_row()
         efficient, most = _EFFICIENT_AND_MOST_TOKENS[self.parallel.device.type]
         if self.engine.sharded and self.job.placement.on_gpu:  # There every micro-batch costs its collectives.
             most *= 2
@@ -121,10 +143,10 @@ class MemoryPlanner:
         return sum(weight.nbytes for weight in self.objective.parameters() if weight.requires_grad)
 
     def _worst_batch_fits(self, sizing: Sizing) -> bool:
-        batch = replace(self.loader, capacity=replace(self.loader.capacity, tokens=sizing.tokens)).worst()
+        batches = replace(self.loader, capacity=replace(self.loader.capacity, tokens=sizing.tokens)).worst()
         fits = True
         try:
-            self._trial_pass_with_state(batch)
+            self._trial_pass_with_state(batches)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -135,19 +157,17 @@ class MemoryPlanner:
         torch.cuda.empty_cache()
         return self.parallel.all_agree(fits)
 
-    def _trial_pass_with_state(self, batch: MicroBatch) -> None:
+    def _trial_pass_with_state(self, batches: list[MicroBatch]) -> None:
         """A placeholder takes the memory of the optimizer's state, which does not exist yet."""
         _placeholder = torch.empty(self._state_bytes(False), dtype=torch.uint8, device=self.parallel.device)
-        self.trial_pass(batch)
+        for batch in batches:
+            self.trial_pass(batch)
 
     def _refusal(self, sizing: Sizing, footprint: Footprint, free: float) -> UsageError:
-        stores = filter(None, [self.job.data.train, self.job.data.validation])
-        store = max(stores, key=lambda store: store.tokens.max())
-        row = int(store.tokens.argmax())
-        length = int(store.tokens[row])
+        store, row, length = self._largest_row()
         tokens, checkpointed = max(length, sizing.tokens), sizing.checkpointed
         need = footprint.per_micro_batch(checkpointed) + tokens * footprint.per_token(length, checkpointed)
-        what = f"{store.source(row)} has {length:,} tokens, and"
+        what = f"{store.source(row)} has {store.tokens[row]:,} tokens, and"
         what = what if tokens == length else f"A micro-batch of {tokens:,} tokens, with {store.source(row)},"
         remedies = [
             (tokens > length, "lower --max_tokens_per_micro_batch"),

@@ -10,6 +10,7 @@ import torch
 
 from swift.config.errors import first_line
 from swift.llm.data.batching.micro_batch import MicroBatch
+from swift.llm.model.kernels.attention import QUERIES_AT_A_TIME
 from swift.llm.model.kernels.head import working_bytes
 from swift.llm.model.objective import Objective
 from swift.llm.model.parameters import full_shape
@@ -69,6 +70,18 @@ class _SavedTensors:
 
 def _ones(shape: torch.Size, stride: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     return torch.empty_strided(shape, stride, dtype=dtype, device=device).fill_(1)
+
+
+def key_bytes(objective: Objective, device: torch.device) -> tuple[int, int]:
+    """For a key that attention gathers, what each layer keeps of it and its value, and what sdpa's masks take."""
+    config = objective.base.config.get_text_config(decoder=True)
+    heads = config.num_attention_heads
+    sizes = [getattr(config, name, None) or 0 for name in ("head_dim", "global_head_dim", "qk_head_dim", "v_head_dim")]
+    size, is_sdpa = max(sizes) or config.hidden_size // heads, objective.path.kernel == "sdpa"
+    if not (is_sdpa and device.type == "cuda"):  # There each query head gets its own copy.
+        heads = getattr(config, "num_key_value_heads", None) or heads
+    masks = len({*(getattr(config, "layer_types", None) or ["full_attention"])}) if is_sdpa else 0
+    return 2 * heads * size * objective.dtype.itemsize, masks * QUERIES_AT_A_TIME * objective.dtype.itemsize
 
 
 def measure(

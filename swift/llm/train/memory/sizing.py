@@ -1,5 +1,6 @@
 """Works out how many tokens a micro-batch holds, and how many layers need gradient checkpointing."""
 
+import math
 from dataclasses import dataclass
 
 _LAYERS_IN_BACKWARD = 2  # The backward pass holds one layer's activations again, and their gradients.
@@ -28,6 +29,15 @@ class Footprint:
     def per_token(self, longest: int, checkpointed: int) -> float:
         layer = self.layer + self.layer_pairs * longest
         return (self.layers - checkpointed + _LAYERS_IN_BACKWARD) * layer + checkpointed * self.layer_input + self.rest
+
+    def key_cost(self, per_layer: float, once: float) -> float:
+        """The most that a gathered key costs, as a share of a token, given its bytes in each layer and its bytes once.
+
+        It is rounded up to a power of two, so that a resumed run plans alike although its measurement differs a little.
+        """
+        if not self.layer:
+            return 1.0
+        return 2.0 ** math.ceil(math.log2(per_layer / self.layer + once / self.per_token(0, self.layers)))
 
     def tokens_in(self, room: float, longest: int, checkpointed: int) -> int:
         left = max(0.0, room - self.per_micro_batch(checkpointed))

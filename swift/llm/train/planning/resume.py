@@ -114,6 +114,8 @@ def inherit_base(args: TrainArguments, start: Start) -> TrainArguments:
 def keep_settings(args: TrainArguments, start: Start) -> TrainArguments:
     """An adapter keeps its shape, and an optimizer the parts that it trains."""
     kept: dict[str, Any] = {}
+    if start.resume and args.share_prefixes is None:  # Dropout's masks depend on it.
+        args = args.filled_in(share_prefixes=_recorded_args(start.resume).get("share_prefixes"))
     if start.with_optimizer and start.resume:
         kept |= {name: start.resume.args[name] for name in _CHOOSE_WHAT_TRAINS if name in start.resume.args}
     if start.weights and args.tuner_type != "full":
@@ -136,8 +138,14 @@ def keep_settings(args: TrainArguments, start: Start) -> TrainArguments:
     return settled
 
 
+def _recorded_args(checkpoint: Checkpoint) -> dict[str, Any]:
+    """A release that did not record `share_prefixes` shared none."""
+    is_ours = bool(checkpoint.state.data_fingerprint)
+    return {"share_prefixes": False} | checkpoint.args if is_ours else checkpoint.args
+
+
 def warn_of_changes(args: TrainArguments, checkpoint: Checkpoint, job: Job) -> None:
-    now, then, state = json.loads(json.dumps(job.recorded_args)), checkpoint.args, job.initial_state()
+    now, then, state = json.loads(json.dumps(job.recorded_args)), _recorded_args(checkpoint), job.initial_state()
     depends_on_layout = now["torch_dtype"] != "float32" or (now["lora_dropout"] and now["tuner_type"] != "full")
     same_ranks = checkpoint.state.ranks in (0, state.ranks)
     from_the_checkpoint = {"adapters", *OF_AN_ADAPTER} - {"lora_dropout"}

@@ -110,6 +110,7 @@ class RunRecord:
             "max_tokens_per_micro_batch": tokens,
             "gradient_checkpointing": choices.checkpointed_layers > 0,
             "torch_compile": choices.compiled,
+            "share_prefixes": choices.shares_prefixes,
         }
         self._saved_at = time.monotonic()
         write_json(self.folder / "args.json", self._args())
