@@ -63,6 +63,10 @@ def test_commands_parse(words, monkeypatch):
         parse(ARGUMENTS[command], flags, command=command, about="")
 
 
+def test_the_flag_reference_has_every_command():
+    assert COMMANDS.keys() - ARGUMENTS.keys() == {"merge-lora", "status"}
+
+
 def test_the_readme_lists_every_page():
     readme, *pages = PAGES
     assert {ROOT / link for link in links(readme)} >= set(pages)

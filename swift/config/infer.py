@@ -19,7 +19,7 @@ from swift.config.flags import (
     weights_flag,
 )
 from swift.config.launch import LaunchFlags
-from swift.config.model import OF_4_BITS, ModelFlags
+from swift.config.model import FOUR_BIT_FLAGS, ModelFlags
 
 _BACKENDS = "the backends are transformers and vllm"
 _SIZE = re.compile(r"(?P<number>\d+(\.\d+)?)\s*((?P<prefix>[KMG])(?P<binary>I)?)?B?")
@@ -150,12 +150,12 @@ class ServingFlags(LaunchFlags, EngineFlags, SamplingFlags, ReadingFlags, Traine
         return not self.on_vllm or str((self.vllm_limit_mm_per_prompt or {}).get("image")) != "0"
 
     def idle_flags(self) -> list[str]:
-        of_vllm = [name for name in vars(self) if name.startswith("vllm_") and name != "vllm_max_lora_rank"]
+        vllm_flags = [name for name in vars(self) if name.startswith("vllm_") and name != "vllm_max_lora_rank"]
         return super().idle_flags() + self.without_effect(
-            (not self.on_vllm, "without --infer_backend vllm", " ".join(of_vllm)),
+            (not self.on_vllm, "without --infer_backend vllm", " ".join(vllm_flags)),
             (self.on_vllm, "with vLLM, which chooses its own kernels", "attn_impl experts_impl"),
             (self.on_vllm, "with vLLM; see --vllm_max_num_seqs", "max_batch_size"),
-            (self.on_vllm, "with vLLM, which quantizes in its own way", OF_4_BITS),
+            (self.on_vllm, "with vLLM, which quantizes in its own way", FOUR_BIT_FLAGS),
             (self.temperature == 0, "with --temperature 0", "top_k top_p seed"),
             (not self.adapters and not self.ckpt_dir, "without an adapter", "merge_lora"),
             (True, "in inference", "min_ranks"),
@@ -178,9 +178,9 @@ class InferArguments(ServingFlags):
     remove_unused_columns: bool | None = needless("a row's other columns are always kept")
 
     def idle_flags(self) -> list[str]:
-        of_rows = "val_dataset_sample result_path metric logprobs top_logprobs columns encoding strict data_seed"
+        row_flags = "val_dataset_sample result_path metric logprobs top_logprobs columns encoding strict data_seed"
         return super().idle_flags() + self.without_effect(
-            (not self.val_dataset and not self.load_data_args, "in a chat", of_rows),
+            (not self.val_dataset and not self.load_data_args, "in a chat", row_flags),
             (not self.logprobs, "without --logprobs", "top_logprobs"),
             (self.val_dataset, "beside --val_dataset", "load_data_args"),
         )
@@ -204,8 +204,8 @@ class DeployArguments(ServingFlags):
     serves_clients = True
 
     def idle_flags(self) -> list[str]:
-        of_rows = "columns encoding strict data_seed seed"
-        return super().idle_flags() + self.without_effect((True, "on a server", of_rows))
+        row_flags = "columns encoding strict data_seed seed"
+        return super().idle_flags() + self.without_effect((True, "on a server", row_flags))
 
 
 @dataclass(frozen=True, kw_only=True)

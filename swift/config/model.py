@@ -13,7 +13,7 @@ from swift.config.media import MediaLimits
 ExpertsKernel = Literal["grouped_mm", "batched_mm", "eager"]
 PackedDtype = Literal["uint8", "bfloat16", "float16", "float32"]
 DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "auto": "none"}
-OF_4_BITS = "bnb_4bit_compute_dtype bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_quant_storage"
+FOUR_BIT_FLAGS = "bnb_4bit_compute_dtype bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_quant_storage"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,4 +79,4 @@ class ModelFlags(HubFlags):
         return MediaLimits.read(os.environ, self.max_pixels, self.model_kwargs)
 
     def idle_flags(self) -> list[str]:
-        return super().idle_flags() + self.without_effect((self.bits != 4, "without --quant_bits 4", OF_4_BITS))
+        return super().idle_flags() + self.without_effect((self.bits != 4, "without --quant_bits 4", FOUR_BIT_FLAGS))

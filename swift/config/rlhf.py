@@ -57,9 +57,6 @@ class RLHFArguments(TrainArguments):
     disable_dropout: bool = weights_flag(True, "Turn off the model's own dropout layers.")
     lora_dropout: float = weights_flag(0.0, "Dropout on the adapter's input.", at_least=0, below=1)
     loss_scale: str = tokens_flag("", "What is trained: default, last_round or all. Unset: last_round; orpo: default.")
-    metric_for_best_model: str = neutral_flag(  # type: ignore[assignment]
-        "loss", "The validation metric that picks the best checkpoint, such as rewards/accuracies."
-    )
     task_type: str = neutral_flag("causal_lm", "Not needed: --rlhf_type rm implies seq_cls.")
     num_labels: int | None = unsupported("a reward model has one output", harmless=1)
     ref_model_type: str | None = needless("a model is handled by its structure, and not by a name")
@@ -74,7 +71,6 @@ class RLHFArguments(TrainArguments):
             raise UsageError(f"--rlhf_type {kind} is not supported. These are: {', '.join(_LOSS_TYPES)}.")
         object.__setattr__(self, "loss_scale", self.loss_scale or ("default" if kind == "orpo" else "last_round"))
         super().__post_init__()
-        object.__setattr__(self, "metric_for_best_model", self.metric_for_best_model.removeprefix("eval_"))
         if unknown := [name for name in self.loss_type if name not in _LOSS_TYPES[kind]]:
             choices = f"takes {', '.join(_LOSS_TYPES[kind])}" if _LOSS_TYPES[kind] else "has only one loss"
             raise UsageError(f"--loss_type {unknown[0]} does not fit --rlhf_type {kind}, which {choices}.")

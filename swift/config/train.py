@@ -37,7 +37,7 @@ Scheduler = Literal[
     "warmup_stable_decay",
 ]
 
-_METRIC_SPELLINGS = {"eval_loss": "loss", **dict.fromkeys(("eval_token_acc", "acc", "eval_acc"), "token_acc")}
+_METRIC_SPELLINGS = dict.fromkeys(("acc", "eval_acc"), "token_acc")
 _OPTIM_SPELLINGS = {"adamw": "adamw_torch", "adamw_hf": "adamw_torch", "adamw_bnb_8bit": "adamw_8bit"}
 _ZERO_SPELLINGS = {"None": "", "default-zero2": "zero2", "default-zero3": "zero3"}
 _ZERO_SPELLINGS |= {f"zero{stage}-offload": f"zero{stage}_offload" for stage in (2, 3)}
@@ -60,7 +60,7 @@ class StepFlags(Flags):
     per_device_train_batch_size: int = batch_flag(
         1, "A step takes this x gradient_accumulation_steps x ranks rows.", aliases=("batch_size",), at_least=1
     )
-    gradient_accumulation_steps: int | None = batch_flag(None, "Unset: enough for 16 rows a step.", at_least=1)
+    gradient_accumulation_steps: int | None = batch_flag(None, "Unset: enough for 16 rows per step.", at_least=1)
     per_device_eval_batch_size: int | None = neutral_flag(
         None, "Most rows in a validation micro-batch. Unset: as many as fit.", at_least=1
     )
@@ -135,8 +135,8 @@ class OutputFlags(Flags):
     )
     do_eval: bool | None = neutral_flag(None, "As in transformers, eval_strategy decides, and this does not.")
     eval_steps: float | None = neutral_flag(None, "Steps between validations. Unset: save_steps.", above=0)
-    metric_for_best_model: Literal["loss", "token_acc"] = neutral_flag(
-        "loss", "The validation metric that picks the best checkpoint.", spellings=_METRIC_SPELLINGS
+    metric_for_best_model: str = neutral_flag(
+        "loss", "The validation metric that picks the best checkpoint, such as token_acc.", spellings=_METRIC_SPELLINGS
     )
     greater_is_better: bool | None = neutral_flag(None, "Its direction. Unset: false for a loss, and true otherwise.")
     early_stop_interval: int | None = length_flag(None, "Stop after this many saves since the best.", at_least=0)
@@ -179,6 +179,7 @@ class TrainArguments(
             raise UsageError("--dataset is required: one or more data files.")
         if self.max_steps == 0:
             raise UsageError("--max_steps 0 would train nothing. Give a positive number, or -1 to count epochs.")
+        object.__setattr__(self, "metric_for_best_model", self.metric_for_best_model.lower().removeprefix("eval_"))
         if self.bf16 and self.fp16:
             raise UsageError("--bf16 and --fp16 are two precisions. Keep one.")
         if (self.bf16 or self.fp16) and not self.torch_dtype:
@@ -203,19 +204,19 @@ class TrainArguments(
     def idle_flags(self) -> list[str]:
         validates = bool(self.validation_specs or self.split_dataset_ratio)
         saves = self.save_strategy != "no" or self.save_minutes
-        of_the_best = "metric_for_best_model greater_is_better early_stop_interval"
+        best_flags = "metric_for_best_model greater_is_better early_stop_interval"
         in_effect = [
             f"--{name} is already in effect: {how}." for name, how in _ALWAYS_ON.items() if getattr(self, name)
         ]
         if self.optim == "paged_adamw_32bit":
             in_effect.append("--optim paged_adamw_32bit runs as adamw_torch: the same steps, and nothing is paged.")
-        of_swanlab = "swanlab_project swanlab_workspace swanlab_mode swanlab_token"
-        of_saving = f"save_total_limit save_only_model create_checkpoint_symlink {of_the_best}"
+        swanlab_flags = "swanlab_project swanlab_workspace swanlab_mode swanlab_token"
+        saving_flags = f"save_total_limit save_only_model create_checkpoint_symlink {best_flags}"
         idle = self.without_effect(
             (not validates, "without validation data", "eval_steps eval_strategy per_device_eval_batch_size"),
-            (not validates, "without validation data", of_the_best),
+            (not validates, "without validation data", best_flags),
             (validates and self.eval_strategy in ("no", "epoch"), "with this --eval_strategy", "eval_steps"),
-            (self.eval_strategy == "no", "with --eval_strategy no", f"val_dataset {of_the_best}"),
+            (self.eval_strategy == "no", "with --eval_strategy no", f"val_dataset {best_flags}"),
             (validates and self.eval_strategy != "no" and not self.do_eval, _EVALUATES_ANYWAY, "do_eval"),
             (self.do_eval and not validates, "without validation data", "do_eval"),
             (self.do_eval and self.eval_strategy == "no", "with --eval_strategy no", "do_eval"),
@@ -229,12 +230,12 @@ class TrainArguments(
             (self.torch_dtype != "bfloat16", "beside --torch_dtype", "bf16"),
             (self.torch_dtype != "float16", "beside --torch_dtype", "fp16"),
             (self.save_strategy != "steps" and not validates, "with this --save_strategy", "save_steps"),
-            (not saves, "with --save_strategy no", of_saving),
+            (not saves, "with --save_strategy no", saving_flags),
             (not self.max_restarts, "with --max_restarts 0", "min_ranks"),
             (self.train_dataloader_shuffle, "on the order without --train_dataloader_shuffle false", "dataset_shuffle"),
             (not self.use_chat_template, "on raw text", "chat_template"),
             (not {"wandb", "swanlab"} & {*self.report_to}, "without --report_to wandb or swanlab", "run_name"),
-            ("swanlab" not in self.report_to, "without --report_to swanlab", of_swanlab),
+            ("swanlab" not in self.report_to, "without --report_to swanlab", swanlab_flags),
         )
         return in_effect + super().idle_flags() + idle
 

@@ -7,7 +7,7 @@ from swift.config.choices import ModelPart, Tuner
 from swift.config.errors import UsageError
 from swift.config.flags import Flags, weights_flag
 
-OF_AN_ADAPTER = (
+ADAPTER_FLAGS = (
     *("lora_rank", "lora_alpha", "lora_dropout", "target_modules", "target_regex", "modules_to_save"),
     *("use_dora", "use_rslora", "init_weights"),
 )
@@ -84,7 +84,7 @@ class TuningFlags(Flags):
 
     def idle_flags(self) -> list[str]:
         return super().idle_flags() + self.without_effect(
-            (self.tuner_type == "full", "in full training", " ".join(OF_AN_ADAPTER)),
+            (self.tuner_type == "full", "in full training", " ".join(ADAPTER_FLAGS)),
             (self.tuner_type != "full" and self.target_regex, "beside --target_regex", "target_modules"),
             ("vit" in self.frozen_parts, "while the tower is frozen (--freeze_vit)", "vit_lr"),
             ("aligner" in self.frozen_parts, "while the projector is frozen (--freeze_aligner)", "aligner_lr"),

@@ -28,7 +28,14 @@ from swift.pipelines.terminal import Terminal
 from swift.system.files import cannot_write, draft_folder, read_json, sync, write_json
 from swift.system.text import without_secrets
 
-_OF_A_MODEL = ("*.safetensors", "*.index.json", "pytorch_model*.bin", "*_config.json", "tokenizer.*", "chat_template.*")
+_MODEL_FILES = (
+    "*.safetensors",
+    "*.index.json",
+    "pytorch_model*.bin",
+    "*_config.json",
+    "tokenizer.*",
+    "chat_template.*",
+)
 _PROMPT_FLAGS = ("system", "use_chat_template", "agent_template")
 _RAW_TEXT = "The model was trained on raw text. In other programs, prompt it with no chat template."
 
@@ -126,7 +133,7 @@ def _move_into_place(draft: Path, target: Path) -> None:
     sync(target.parent)
     if earlier:
         for path in list(earlier.iterdir()):
-            if not any(map(path.match, _OF_A_MODEL)) and not (target / path.name).exists():
+            if not any(map(path.match, _MODEL_FILES)) and not (target / path.name).exists():
                 path.rename(target / path.name)
         shutil.rmtree(earlier)
 

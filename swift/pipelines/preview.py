@@ -28,9 +28,9 @@ from swift.system.text import json_line, printable
 
 _STREAMED_ROWS = 1000
 _BINS, _BAR = 10, 40
-_OF_THE_MODEL = "model model_revision trust_remote_code external_plugins chat_template new_special_tokens rope_scaling"
-_OF_LENGTH = "max_model_len max_pixels model_kwargs json rows rlhf_type"
-_OF_THE_ORDER = (
+_MODEL_FLAGS = "model model_revision trust_remote_code external_plugins chat_template new_special_tokens rope_scaling"
+_LENGTH_FLAGS = "max_model_len max_pixels model_kwargs json rows rlhf_type"
+_ORDER_FLAGS = (
     "dataset_shuffle train_dataloader_shuffle dataloader_drop_last dataloader_num_workers load_from_cache_file"
 )
 
@@ -66,8 +66,8 @@ def preview(args: PreviewArguments, task: Task[Any]) -> None:
 def _report_unused(args: PreviewArguments, terminal: Terminal) -> None:
     for text in ModelFlags.idle_flags(args):
         terminal.notice(text)
-    used = {field.name for field in dataclasses.fields(DataFlags)} - {*_OF_THE_ORDER.split()}
-    used |= {*_OF_THE_MODEL.split(), *_OF_LENGTH.split()} - ({"rows"} if args.json else set())
+    used = {field.name for field in dataclasses.fields(DataFlags)} - {*_ORDER_FLAGS.split()}
+    used |= {*_MODEL_FLAGS.split(), *_LENGTH_FLAGS.split()} - ({"rows"} if args.json else set())
     others = (field.name for field in dataclasses.fields(args) if field.metadata["state"] == "works")
     if unused := args.changed(*(name for name in others if name not in used)):
         terminal.notice(f"These have no effect on a preview: {' '.join(f'--{name}' for name in unused)}.")

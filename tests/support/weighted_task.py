@@ -22,5 +22,5 @@ class RewardWeighted(Task[LogProbabilities]):
         return step.rows
 
     def loss(self, outputs, rows):
-        likelihoods = (rows.sum(outputs.of_targets) / rows.trained)[:, 0]
+        likelihoods = (rows.sum(outputs.target_logprobs) / rows.trained)[:, 0]
         return Sums(-(rows.targets[:, 0] * likelihoods).sum(), {"log_likelihood": Mean.of(likelihoods)})

@@ -84,10 +84,10 @@ def read_checkpoint(folder: Path, weights_only: bool = False) -> Checkpoint:
                 continue
             if fault := FileFacts(size, manifest.get("samples", {}).get(name)).fault_of(folder / name):
                 raise DamagedError(folder, f"{name} {fault}")
-    return read_records(folder)
+    return read_metadata(folder)
 
 
-def read_records(folder: Path) -> Checkpoint:
+def read_metadata(folder: Path) -> Checkpoint:
     """Does not look at the weights, which may be damaged."""
     with _reading_records(folder):
         job = JobRecord()

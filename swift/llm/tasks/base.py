@@ -30,7 +30,7 @@ class CrossEntropy(NamedTuple):
 class LogProbabilities(NamedTuple):
     """One value for each trained token. They are computed in chunks, so the whole logits never exist."""
 
-    of_targets: Tensor
+    target_logprobs: Tensor
     mean_logits: Tensor
 
 
@@ -103,7 +103,7 @@ class ReferenceTask(Task[LogProbabilities]):
         return None
 
     def policy_scores(self, outputs: LogProbabilities, rows: BatchRows) -> Tensor:
-        return rows.sum(outputs.of_targets)
+        return rows.sum(outputs.target_logprobs)
 
     def from_step(self, policy: Tensor, reference: Tensor) -> Tensor:
         """Takes the scores of the whole step, with shape (rows, roles), and returns some values for each row."""

@@ -25,7 +25,7 @@ class Cpo(Pairs, Task[LogProbabilities]):
     simpo_gamma: float
 
     def loss(self, outputs: LogProbabilities, rows: BatchRows) -> Sums:
-        (kind,), beta, logps = self.loss_types, self.reward_scale, rows.sum(outputs.of_targets)
+        (kind,), beta, logps = self.loss_types, self.reward_scale, rows.sum(outputs.target_logprobs)
         if kind in ("ipo", "simpo"):
             logps = logps / rows.trained
         margin = logps[:, 0] - logps[:, 1]

@@ -37,9 +37,11 @@ class Dpo(Pairs, ReferenceTask):
     def policy_scores(self, outputs: LogProbabilities, rows: BatchRows) -> Tensor:
         """LD-DPO discounts the tokens by which one answer is longer than the other."""
         if self.ld_alpha is None:
-            return rows.sum(outputs.of_targets)
+            return rows.sum(outputs.target_logprobs)
         shorter = rows.trained.min(1).values[rows.owners // 2]
-        return rows.sum(outputs.of_targets.where(rows.token_numbers < shorter, outputs.of_targets * self.ld_alpha))
+        return rows.sum(
+            outputs.target_logprobs.where(rows.token_numbers < shorter, outputs.target_logprobs * self.ld_alpha)
+        )
 
     def from_step(self, policy: Tensor, reference: Tensor) -> Tensor:
         """AOT compares sorted values. Each row gets the three that have the same rank in the step as its own."""

@@ -78,7 +78,7 @@ class Kto(ReferenceTask):
         return (policy - reference).mean().clamp(min=0).expand_as(policy)
 
     def loss(self, outputs: LogProbabilities, rows: BatchRows) -> Sums:
-        logps, is_good = rows.sum(outputs.of_targets)[:, 0], rows.targets[:, 0] > 0
+        logps, is_good = rows.sum(outputs.target_logprobs)[:, 0], rows.targets[:, 0] > 0
         kl = rows.from_step[:, 0] if self.scores_step else logps.new_zeros(len(logps))
         rewards = self.reward_scale * (logps - rows.reference[:, 0])
         gains = rewards - self.reward_scale * kl

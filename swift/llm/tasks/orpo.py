@@ -23,7 +23,7 @@ class Orpo(Pairs, Task[LogProbabilities]):
     reward_scale: float
 
     def loss(self, outputs: LogProbabilities, rows: BatchRows) -> Sums:
-        means = rows.sum(outputs.of_targets) / rows.trained
+        means = rows.sum(outputs.target_logprobs) / rows.trained
         log_odds = means - means.clamp(max=_ALMOST_CERTAIN).expm1().neg().log()
         ratio = log_sigmoid(margin := log_odds[:, 0] - log_odds[:, 1])
         metrics = pair_metrics(outputs, rows, means, self.reward_scale * means)

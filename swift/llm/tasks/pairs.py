@@ -61,7 +61,7 @@ def logistic_loss(margins: Tensor, smoothing: float = 0.0) -> Tensor:
 
 def chosen_nll(outputs: LogProbabilities, rows: BatchRows) -> Tensor:
     """This micro-batch's share of the mean cross-entropy of the step's chosen tokens, times the step's pairs."""
-    return -rows.sum(outputs.of_targets)[:, CHOSEN].sum() * rows.step.rows / rows.step.trained_by_role[CHOSEN]
+    return -rows.sum(outputs.target_logprobs)[:, CHOSEN].sum() * rows.step.rows / rows.step.trained_by_role[CHOSEN]
 
 
 def reward_metrics(rewards: Tensor) -> dict[str, Mean]:
@@ -77,4 +77,4 @@ def pair_metrics(outputs: LogProbabilities, rows: BatchRows, logps: Tensor, rewa
     metrics = reward_metrics(rewards)
     for role, name in enumerate(Pairs.role_names):
         metrics |= {f"logps/{name}": Mean.of(logps[:, role]), f"logits/{name}": Mean(logits[role], tokens[role])}
-    return metrics | {"nll_loss": Mean(-rows.sum(outputs.of_targets)[:, CHOSEN].sum(), tokens[CHOSEN])}
+    return metrics | {"nll_loss": Mean(-rows.sum(outputs.target_logprobs)[:, CHOSEN].sum(), tokens[CHOSEN])}

@@ -14,7 +14,7 @@ from swift.llm.data.values import Json, as_objects, as_text, decode_nested, is_m
 
 _CHOSEN = ("chosen", "chosen_response", "chosen_messages")
 _REJECTED = ("rejected_response", "rejected")
-_OF_ONE_SIDE = ("images", "videos", "tools")
+_SIDE_COLUMNS = ("images", "videos", "tools")
 _TEXT_COLUMNS = {*columns.CHAT, *columns.QUERY, *columns.RESPONSE, "history"}
 _LABELS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "good", "desirable", "chosen"), True),
@@ -25,13 +25,13 @@ _LABELS = {
 def read_pair(row: Json, parse: Parse) -> tuple[Conversation, Conversation]:
     """Returns the chosen and the rejected conversation."""
     row = _with_listed_answers({columns.plain(name): value for name, value in row.items()})
-    own = {name: row[f"rejected_{name}"] for name in _OF_ONE_SIDE if not is_missing(row.get(f"rejected_{name}"))}
+    own = {name: row[f"rejected_{name}"] for name in _SIDE_COLUMNS if not is_missing(row.get(f"rejected_{name}"))}
     chosen, rejected = layouts.first_of(row, _CHOSEN), layouts.first_of(row, _REJECTED)
     if is_whole := not is_missing(row.get("rejected_messages")):
         if chosen:
             row = _with_messages(row, _messages(row[chosen], chosen))
         # As in ms-swift, whole messages inherit neither media nor tools.
-        rest = {name: value for name, value in row.items() if name.removesuffix("s") + "s" not in _OF_ONE_SIDE}
+        rest = {name: value for name, value in row.items() if name.removesuffix("s") + "s" not in _SIDE_COLUMNS}
         sides = parse(row), parse(_with_messages(rest | own, _messages(row["rejected_messages"], "rejected_messages")))
     elif chosen and rejected:
         sides = _from_two_columns(row, row[chosen], row[rejected], own, parse)

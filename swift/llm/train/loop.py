@@ -44,12 +44,12 @@ class Loop:
         started = time.perf_counter()
         for batches in source.batches(range(self.step + 1, until + 1)):
             self.step, rate = batches.step, self.learning_rate(batches.step)
-            loss, of_task, norm, pause = self._update(batches, rate, wants_pause)
+            loss, task_metrics, norm, pause = self._update(batches, rate, wants_pause)
             started, before = time.perf_counter(), started
             seconds, memory, tokens = started - before, peak_bytes(self.parallel.device), batches.totals.tokens
             utilization = batches.flops / seconds / self.parallel.size / (self.peak_flops or math.nan)
             shared = batches.shared_tokens
-            sink(StepMetrics(self.step, loss, norm, rate, tokens, seconds, memory, utilization, of_task, shared))
+            sink(StepMetrics(self.step, loss, norm, rate, tokens, seconds, memory, utilization, task_metrics, shared))
             if self.empty_cache_every and self.step % self.empty_cache_every == 0:
                 torch.cuda.empty_cache()
             # The norm is the same on all ranks, so they skip and stop together.
@@ -79,12 +79,12 @@ class Loop:
             norm = self.engine.step(rate)
             # The vote travels with the metrics, so a step has one reduction of its own.
             sums = self.parallel.sum_over_rows(torch.nn.functional.pad(sums, (0, 1), value=wants_pause()))
-            loss, of_task = self._means(sums[:-1], denominator)
+            loss, task_metrics = self._means(sums[:-1], denominator)
             # A float16 overflow is no fault of the rows, so they are tried again at the lower scale.
             scale = self.engine.loss_scale
             if math.isfinite(norm) or not (math.isfinite(loss) and scale and scale.scale > 1):
                 break
-        return loss, of_task, norm, bool(sums[-1] > 0)
+        return loss, task_metrics, norm, bool(sums[-1] > 0)
 
     @torch.no_grad()
     def evaluate(self, source: StepSource, steps: int, wants_pause: Vote) -> EvalMetrics | None:
@@ -97,8 +97,8 @@ class Loop:
             denominator += self.objective.task.denominator(batches.totals)
             for batch in batches.micro_batches:
                 sums += self.engine.forward(batch).double() * batch.weight
-        loss, of_task = self._means(self.parallel.sum_over_rows(sums), denominator)
-        return EvalMetrics(self.step, loss, time.perf_counter() - started, of_task)
+        loss, task_metrics = self._means(self.parallel.sum_over_rows(sums), denominator)
+        return EvalMetrics(self.step, loss, time.perf_counter() - started, task_metrics)
 
     def _means(self, sums: torch.Tensor, denominator: float) -> tuple[float, dict[str, float]]:
         names = self.objective.task.metrics

@@ -19,7 +19,7 @@ class StepMetrics:
     seconds: float
     peak_bytes: int = 0
     utilization: float = math.nan  # This is the model FLOPs utilization, as a share of the GPUs' peak.
-    of_task: Mapping[str, float] = field(default_factory=dict)
+    task_metrics: Mapping[str, float] = field(default_factory=dict)
     shared_tokens: int = 0
     """How many of `tokens` were not computed, since they were shared."""
 
@@ -28,19 +28,19 @@ class StepMetrics:
         return not math.isfinite(self.grad_norm)
 
     def to_json(self) -> dict[str, Any]:
-        values = asdict(self) | dict(self.of_task)
-        return {name: _finite(value) for name, value in values.items() if name != "of_task"}
+        values = asdict(self) | dict(self.task_metrics)
+        return {name: _finite(value) for name, value in values.items() if name != "task_metrics"}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "StepMetrics":
         values: dict[str, Any] = {name: math.nan if value is None else value for name, value in saved.items()}
         own = {one.name: values.pop(one.name) for one in fields(cls) if one.name in values}
-        return cls(**own, of_task=values)
+        return cls(**own, task_metrics=values)
 
 
 @dataclass(frozen=True)
-class Choices:
-    """What the ranks settled on their devices."""
+class RankChoices:
+    """What the ranks chose once the model was on their devices: the micro-batch size and the fast paths."""
 
     tokens_per_micro_batch: int
     checkpointed_layers: int
@@ -50,7 +50,7 @@ class Choices:
     compiled: bool
     shares_prefixes: bool
     why_not_shared: str | None
-    """None also where sharing was turned off."""
+    """This is None where prefixes are shared, and where the user turned that off."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class EvalMetrics:
     step: int
     loss: float
     seconds: float
-    of_task: Mapping[str, float]
+    task_metrics: Mapping[str, float]
 
 
 def step_line(window: list[StepMetrics], schedule: Schedule, elapsed: float) -> dict[str, Any]:
@@ -70,7 +70,9 @@ def step_line(window: list[StepMetrics], schedule: Schedule, elapsed: float) -> 
         "loss": _finite(fmean(metrics.loss for metrics in applied)) if applied else None,
         "grad_norm": _finite(last.grad_norm),
         "learning_rate": last.learning_rate,
-        **{name: _mean([metrics.of_task.get(name, math.nan) for metrics in applied]) for name in last.of_task},
+        **{
+            name: _mean([metrics.task_metrics.get(name, math.nan) for metrics in applied]) for name in last.task_metrics
+        },
         **_position(last.step, schedule),
         "elapsed_time": duration(elapsed),
         "remaining_time": duration(seconds * (schedule.steps - last.step)),
@@ -87,7 +89,7 @@ def step_line(window: list[StepMetrics], schedule: Schedule, elapsed: float) -> 
 def eval_line(metrics: EvalMetrics, schedule: Schedule) -> dict[str, Any]:
     return {
         "eval_loss": _finite(metrics.loss),
-        **{f"eval_{name}": _finite(value) for name, value in metrics.of_task.items()},
+        **{f"eval_{name}": _finite(value) for name, value in metrics.task_metrics.items()},
         "eval_runtime": round(metrics.seconds, 4),
         **_position(metrics.step, schedule),
     }

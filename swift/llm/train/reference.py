@@ -24,7 +24,7 @@ from swift.llm.tasks.base import LogProbabilities, ReferenceTask
 
 
 def _summed(outputs: LogProbabilities, rows: BatchRows) -> torch.Tensor:
-    return rows.sum(outputs.of_targets)
+    return rows.sum(outputs.target_logprobs)
 
 
 @dataclass(frozen=True)

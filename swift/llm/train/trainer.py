@@ -38,7 +38,7 @@ from swift.llm.train.job import Job
 from swift.llm.train.loop import Loop, Vote, never
 from swift.llm.train.memory.planner import MemoryPlanner
 from swift.llm.train.memory.sizing import Sizing
-from swift.llm.train.metrics import Choices, EvalMetrics, StepMetrics
+from swift.llm.train.metrics import EvalMetrics, RankChoices, StepMetrics
 from swift.llm.train.reference import ReferenceSteps, StepScorer
 from swift.llm.train.schedule import learning_rates
 from swift.system.malloc_tuning import reusing_freed_tensors
@@ -62,7 +62,7 @@ class Trainer:
         tuned = self._build_model()
         self.model, self._saved = tuned.model, tuned.saved
 
-    def prepare(self) -> Choices:
+    def prepare(self) -> RankChoices:
         job, parallel = self.job, self.parallel
         self._saved_dtypes = {name: parameter.dtype for name, parameter in self.model.named_parameters()}
         self.objective = Objective(self.model, job.task, self.engine.autocast, job.loss)
@@ -88,7 +88,7 @@ class Trainer:
         )
         self._restore()
         path, layers = self.objective.path, len(self.objective.layers)
-        return Choices(
+        return RankChoices(
             sizing.tokens,
             sizing.checkpointed,
             layers,

@@ -11,7 +11,7 @@ from rich.text import Text
 from swift.llm.data.chat.labels import marked_pieces
 from swift.llm.data.store.dropped_rows import LISTING
 from swift.llm.train.job import Job
-from swift.llm.train.metrics import Choices, StepMetrics, duration
+from swift.llm.train.metrics import RankChoices, StepMetrics, duration
 from swift.pipelines.terminal import Terminal
 
 _PIECE_WIDTH = 240
@@ -45,7 +45,7 @@ class TrainDisplay:
         self.line("data", "; ".join(facts))
         resumed = f", continuing after step {job.first_step}" if job.resume else ""
         unit = "packs" if job.order.packs else "rows"
-        self.line("steps", f"{job.schedule.steps:,} of {job.order.rows_per_step:,} {unit} each{resumed}")
+        self.line("steps", f"{job.schedule.steps:,}, with {job.order.rows_per_step:,} {unit} per step{resumed}")
         self.line("sample", f"{rows.source(0)}, with the trained part in [[ ]]")
         for role, name in enumerate(job.task.role_names or [""]):
             self.line(name, _sample(marked_pieces(rows[0].side(role), tokenizer)))
@@ -62,7 +62,7 @@ class TrainDisplay:
         where = f"after step {job.first_step}" if job.resume else "from the first step"
         self.line("restart", f"{where}, on {job.placement.ranks} rank{'s' * (job.placement.ranks > 1)}")
 
-    def model(self, info: str, choices: Choices) -> None:
+    def model(self, info: str, choices: RankChoices) -> None:
         self.line("parameters", info)
         layout = "padded" if choices.padded else "padding-free"
         kernel = "" if choices.kernel == "sdpa" else f", {choices.kernel}"

@@ -15,7 +15,7 @@ from swift.llm.checkpoint.background_writer import BackgroundWriter
 from swift.llm.checkpoint.reference_table import ReferenceTable
 from swift.llm.parallel import replicas
 from swift.llm.train.job import Job
-from swift.llm.train.metrics import Choices, EvalMetrics, StepMetrics
+from swift.llm.train.metrics import EvalMetrics, RankChoices, StepMetrics
 from swift.llm.train.node_check import NodeReport, NodeRequirements, inspect_node
 from swift.pipelines.launch import ROLE
 from swift.ray import RayHelper, signals
@@ -66,7 +66,7 @@ class TrainWorker:
         return replicas.describe(self.trainer.model)
 
     @RayHelper.function(group=ROLE, collect="first")
-    def prepare(self) -> Choices:
+    def prepare(self) -> RankChoices:
         return self.trainer.prepare()
 
     @RayHelper.function(group=ROLE, collect="first")

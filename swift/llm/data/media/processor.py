@@ -120,7 +120,9 @@ class MediaProcessor:
         kept = slice(attached.cut[0], len(ids) - attached.cut[1])
         names = [name for name in outputs if name.endswith("type_ids")]
         per_token = {name: np.pad(outputs.pop(name)[0, of_text].numpy(), (0, attached.tail))[kept] for name in names}
-        return Expanded(ids[kept], align(sequence, ids)[kept], per_token=per_token, per_media=outputs, original=sequence)
+        return Expanded(
+            ids[kept], align(sequence, ids)[kept], per_token=per_token, per_media=outputs, original=sequence
+        )
 
     def _decode(self, items: tuple[Media, ...]) -> tuple[list[Image.Image], list[_Clip]]:
         images: list[Image.Image] = []

@@ -19,7 +19,7 @@ from swift.llm.model.parameters import full_shape
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _OLD_WEIGHTS = "adapter_model.bin"
 _TOWER_WEIGHTS = "vit.safetensors"  # ms-swift's lora_llm keeps the fully trained weights here.
-_OF_ONE_EXPERT = re.compile(r"experts\.\d+\.")
+_SINGLE_EXPERT = re.compile(r"experts\.\d+\.")
 _TRAINED_COPY = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
 
 
@@ -47,7 +47,7 @@ def read_adapter(model: Any, folder: Path) -> SavedAdapter:
     moves = {path: new for path, _ in parts.values() if (new := paths.find(path))}
     lost = sorted(key for key, (path, _) in parts.items() if path not in moves)
     # PEFT itself fuses the weights of separate experts, and adds repeated layers.
-    if config.layer_replication or any(map(_OF_ONE_EXPERT.search, lost)):
+    if config.layer_replication or any(map(_SINGLE_EXPERT.search, lost)):
         return SavedAdapter(folder, config, tensors)
     if lost:
         raise mismatch(folder, f"{lost[0]} is {tuple(tensors[lost[0]].shape)} in the adapter and absent in the model")

@@ -12,7 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 PREFIX = "base_model.model."
-_OF_PEFT = re.compile(r"\.(lora_\w+|base_layer|token_adapter|modules_to_save|original_module)(\.|$)")
+_PEFT_SUFFIX = re.compile(r"\.(lora_\w+|base_layer|token_adapter|modules_to_save|original_module)(\.|$)")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 # One class of a model holds another under these attributes.
 _WRAPPERS = frozenset({"model", "language_model", "text_model"})
@@ -21,7 +21,7 @@ _WRAPPERS = frozenset({"model", "language_model", "text_model"})
 def split_key(key: str) -> tuple[str, str]:
     """Splits a key into the path of a module or a whole weight, and the suffix that PEFT has added."""
     name = key.removeprefix(PREFIX)
-    cut = found.start() if (found := _OF_PEFT.search(name)) else len(name)
+    cut = found.start() if (found := _PEFT_SUFFIX.search(name)) else len(name)
     return name[:cut], name[cut:]
 
 

@@ -188,7 +188,7 @@ def _gather(key: torch.Tensor, value: torch.Tensor, paths: KeyPaths) -> tuple[to
     def along_paths(tensor: torch.Tensor) -> torch.Tensor:
         by_token = tensor[0].transpose(0, 1).to(value.dtype)
         gathered = F.embedding(paths.positions.to(tensor.device), by_token.flatten(1))
-        return gathered.unflatten(1, by_token.shape[1:]).transpose(0, 1)[None]
+        return gathered.view(-1, *by_token.shape[1:]).transpose(0, 1)[None]
 
     return along_paths(key), along_paths(value)
 

@@ -102,23 +102,23 @@ class _ChunkedLoss(torch.autograd.Function):
             torch.zeros(tensor.shape, device=tensor.device) if tensor is not None and needed and training else None
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
-        of_hidden, of_weight, of_bias = gradients
+        grad_hidden, grad_weight, grad_bias = gradients
         totals = torch.zeros(2, device=hidden.device)
         for chunk in _chunks(hidden, weight):
-            chunk_totals, of_logits = scorer(F.linear(hidden[chunk], weight, bias), targets[chunk])
+            chunk_totals, grad_logits = scorer(F.linear(hidden[chunk], weight, bias), targets[chunk])
             totals += chunk_totals
-            if of_hidden is not None:
-                of_hidden[chunk] = of_logits @ weight
-            if of_weight is not None:
-                of_weight += of_logits.T @ hidden[chunk]
-            if of_bias is not None:
-                of_bias += of_logits.sum(0)
+            if grad_hidden is not None:
+                grad_hidden[chunk] = grad_logits @ weight
+            if grad_weight is not None:
+                grad_weight += grad_logits.T @ hidden[chunk]
+            if grad_bias is not None:
+                grad_bias += grad_logits.sum(0)
         ctx.save_for_backward(*gradients)
         return totals
 
     @staticmethod
-    def backward(ctx: Any, of_totals: Tensor) -> tuple[Tensor | None, ...]:
-        scaled = [None if gradient is None else gradient * of_totals[0] for gradient in ctx.saved_tensors]
+    def backward(ctx: Any, grad_totals: Tensor) -> tuple[Tensor | None, ...]:
+        scaled = [None if gradient is None else gradient * grad_totals[0] for gradient in ctx.saved_tensors]
         return *scaled, None
 
 
@@ -139,45 +139,45 @@ class _ChunkedLogProbabilities(torch.autograd.Function):
             logits = F.linear(hidden[chunk], cast, bias)
             result[1, chunk] = logits.mean(-1, dtype=torch.float32)
             if directions is None:
-                of_targets = torch.log_softmax(logits, -1, dtype=torch.float32).gather(1, targets[chunk, None])
-                result[0, chunk] = of_targets[:, 0]
+                target_logprobs = torch.log_softmax(logits, -1, dtype=torch.float32).gather(1, targets[chunk, None])
+                result[0, chunk] = target_logprobs[:, 0]
             else:
-                of_targets, of_logits = scorer(logits, targets[chunk])
-                result[0, chunk], directions[chunk] = of_targets[:, 0], of_logits.to(cast.dtype) @ cast
+                target_logprobs, grad_logits = scorer(logits, targets[chunk])
+                result[0, chunk], directions[chunk] = target_logprobs[:, 0], grad_logits.to(cast.dtype) @ cast
         ctx.save_for_backward(directions, *([hidden, weight, bias, targets] if any(ctx.needs_input_grad[1:]) else []))
         return result
 
     @staticmethod
-    def backward(ctx: Any, of_result: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_result: Tensor) -> tuple[Tensor | None, ...]:
         directions, *inputs = ctx.saved_tensors
-        factors, of_weight, of_bias = -of_result[0, :, None], None, None
+        factors, grad_weight, grad_bias = -grad_result[0, :, None], None, None
         if inputs:
             hidden, weight, bias, targets = inputs
             weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
-            of_weight = torch.zeros(weight.shape, device=weight.device)
-            of_bias = None if bias is None else torch.zeros(bias.shape, device=bias.device)
+            grad_weight = torch.zeros(weight.shape, device=weight.device)
+            grad_bias = None if bias is None else torch.zeros(bias.shape, device=bias.device)
             for chunk in _chunks(hidden, weight):
-                _, of_logits = log_softmax_with_gradient(F.linear(hidden[chunk], weight, bias), targets[chunk])
-                of_logits = of_logits.mul_(factors[chunk]).to(hidden.dtype)
-                of_weight += of_logits.T @ hidden[chunk]
-                if of_bias is not None:
-                    of_bias += of_logits.sum(0)
-        return None if directions is None else directions * factors, of_weight, of_bias, None
+                _, grad_logits = log_softmax_with_gradient(F.linear(hidden[chunk], weight, bias), targets[chunk])
+                grad_logits = grad_logits.mul_(factors[chunk]).to(hidden.dtype)
+                grad_weight += grad_logits.T @ hidden[chunk]
+                if grad_bias is not None:
+                    grad_bias += grad_logits.sum(0)
+        return None if directions is None else directions * factors, grad_weight, grad_bias, None
 
 
 def log_softmax_with_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the targets' log-probabilities as a column, and the gradient of their negative, both in float32."""
     log_probabilities = torch.log_softmax(logits, -1, dtype=torch.float32)
-    of_targets = log_probabilities.gather(1, targets[:, None])
+    target_logprobs = log_probabilities.gather(1, targets[:, None])
     if torch.compiler.is_compiling():  # In this form it compiles to one kernel, and no float32 copy exists.
         is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-        return of_targets, log_probabilities.exp() - is_target.float()
-    return of_targets, log_probabilities.exp_().scatter_(1, targets[:, None], of_targets.expm1())
+        return target_logprobs, log_probabilities.exp() - is_target.float()
+    return target_logprobs, log_probabilities.exp_().scatter_(1, targets[:, None], target_logprobs.expm1())
 
 
 def score_with_gradient(logits: Tensor, targets: Tensor, dft: bool) -> tuple[Tensor, Tensor]:
     correct = (logits.argmax(-1) == targets).sum()
-    of_targets, gradient = log_softmax_with_gradient(logits, targets)
+    target_logprobs, gradient = log_softmax_with_gradient(logits, targets)
     if dft:
-        gradient, of_targets = gradient.mul_(of_targets.exp()), of_targets * of_targets.exp()
-    return torch.stack([-of_targets.sum(), correct.float()]), gradient.to(logits.dtype)
+        gradient, target_logprobs = gradient.mul_(target_logprobs.exp()), target_logprobs * target_logprobs.exp()
+    return torch.stack([-target_logprobs.sum(), correct.float()]), gradient.to(logits.dtype)

@@ -51,7 +51,7 @@ _UNSUPPORTED: dict[str, Callable[[Any], bool]] = {
 }
 
 
-def read_config(name: str) -> dict[str, Any]:
+def read_deepspeed_config(name: str) -> dict[str, Any]:
     if name in PRESETS:
         return {"zero_optimization": PRESETS[name]}
     try:
@@ -80,7 +80,7 @@ def adopt_settings(args: TrainArguments, ranks: int) -> TrainArguments:
     """A value in the file stands for a flag that was not given, and must agree with one that was."""
     if not args.deepspeed:
         return args
-    _refuse_contradictions(args, config := read_config(args.deepspeed))
+    _refuse_contradictions(args, config := read_deepspeed_config(args.deepspeed))
     settings = {name: _get(config, path) for path, name in _FLAGS.items()}
     if isinstance(betas := _get(config, "optimizer.params.betas"), list):
         settings |= dict(zip(("adam_beta1", "adam_beta2"), betas, strict=False))
@@ -130,7 +130,7 @@ def _contradiction(args: TrainArguments, name: str, path: str, theirs: Any) -> U
 
 def check_schedule(args: TrainArguments, steps: int) -> None:
     """These flags can be compared with the file's scheduler only once the number of steps is known."""
-    config = read_config(args.deepspeed) if args.deepspeed else {}
+    config = read_deepspeed_config(args.deepspeed) if args.deepspeed else {}
     counts = {"num_train_epochs": ("total_num_steps", steps)} if args.max_steps < 0 else {}
     if not args.warmup_steps:
         counts["warmup_ratio"] = "warmup_num_steps", math.ceil(args.warmup_ratio * steps)
@@ -143,7 +143,7 @@ def resolve_config(args: TrainArguments, model_config: Any, on_gpu: bool, rows_p
     """Fills in "auto". What a flag decides, the file may repeat but not contradict."""
     if not args.deepspeed:
         return None
-    config, dtype = read_config(args.deepspeed), args.torch_dtype
+    config, dtype = read_deepspeed_config(args.deepspeed), args.torch_dtype
     decided = {path: (getattr(args, name), f"--{name}") for path, name in _FLAGS.items()} | {
         "bf16.enabled": (dtype == "bfloat16", "--torch_dtype"),
         "fp16.enabled": (dtype == "float16", "--torch_dtype"),

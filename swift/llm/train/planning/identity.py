@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from swift.config.train import TrainArguments
-from swift.config.tuning import OF_AN_ADAPTER
+from swift.config.tuning import ADAPTER_FLAGS
 from swift.config.values import number_from_text
 from swift.llm.checkpoint.integrity import sampled_checksum
 from swift.llm.data.readers.sources import DataSource, HubFile
 from swift.llm.data.settings import ReaderSettings
 from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.model.loading.source import ModelSource, missing_file
+from swift.llm.tasks.base import Task
 from swift.system.text import without_secrets
 
 Identity = dict[str, Any]  # It maps flags to JSON values. An unknowable one is left out, and matches any value.
@@ -26,13 +27,14 @@ _BESIDE_THE_WEIGHTS = (
 )
 
 
-def identity_of(args: TrainArguments, task: str, source: ModelSource, adapter: Path | None) -> Identity:
+def identity_of(args: TrainArguments, task: Task[Any], source: ModelSource, adapter: Path | None) -> Identity:
     """Files count by their contents, so a job may move, and a path may come to hold another job's data."""
     overrides = source.overrides
     limits = asdict(args.media_limits)
     del limits["url_timeout"]
     identity = plain_flags(args) | {
-        "task": task,
+        "task": task.name,
+        "task_settings": _own_settings(task, args),
         "model": weights_digest(source.folder),
         "adapters": adapter and weights_digest(adapter),
         "dataset": _digest(_data_facts(spec, args) for spec in args.train_specs),
@@ -47,6 +49,12 @@ def identity_of(args: TrainArguments, task: str, source: ModelSource, adapter: P
     if missing_file(source.folder):  # A dry run downloads no weights.
         del identity["model"]
     return identity
+
+
+def _own_settings(task: Task[Any], args: TrainArguments) -> str | None:
+    """A task's fields that come from flags are in the identity already."""
+    own = {name: value for name, value in vars(task).items() if not hasattr(args, name) or getattr(args, name) != value}
+    return _digest([repr(own)]) if own else None
 
 
 def plain_flags(args: TrainArguments) -> Identity:
@@ -69,7 +77,7 @@ def plain_flags(args: TrainArguments) -> Identity:
         **{f"freeze_{part}": part in args.frozen_parts for part in ("llm", "vit", "aligner")},
     }
     if args.tuner_type == "full":
-        values |= dict.fromkeys(OF_AN_ADAPTER)
+        values |= dict.fromkeys(ADAPTER_FLAGS)
     return dict(json.loads(json.dumps(without_secrets(values), default=str)))
 
 
@@ -80,6 +88,8 @@ def differing(ours: Identity, theirs: Identity) -> list[str]:
 def describe(name: str, theirs: Any) -> str:
     if name == "task":
         return f"it was trained by {theirs}"
+    if name == "task_settings":
+        return "its task had other settings"
     if isinstance(theirs, str) and theirs.startswith(_DIGEST):
         return f"--{name} had other contents"
     return f"--{name} was {'unset' if theirs is None else json.dumps(theirs, ensure_ascii=False)}"

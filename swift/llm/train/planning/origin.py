@@ -9,9 +9,9 @@ from typing import Any
 
 from swift.config.errors import UsageError
 from swift.config.train import TrainArguments
-from swift.config.tuning import OF_AN_ADAPTER
+from swift.config.tuning import ADAPTER_FLAGS
 from swift.llm.checkpoint import latest
-from swift.llm.checkpoint.format import Start, read_records
+from swift.llm.checkpoint.format import Start, read_metadata
 from swift.llm.checkpoint.run_folder import output_folder, version_of
 from swift.llm.model.loading.overrides import ModelOverrides
 from swift.llm.model.loading.source import ModelSource
@@ -83,7 +83,7 @@ def _first_start(args: TrainArguments) -> Start:
     start = resume.find_start(args.filled_in(resume_from_checkpoint=None))
     # A run folder that was given as the adapter now resolves to this job's own newest checkpoint.
     with suppress(UsageError):
-        if start.weights and began_from(read_records(start.weights), args.adapters[0]):
+        if start.weights and began_from(read_metadata(start.weights), args.adapters[0]):
             return Start()
     return start
 
@@ -94,15 +94,15 @@ def _ownership(
     settled = resume.keep_settings(resume.inherit_base(args, start), start)
     adopted = adopt_settings(settled, ranks=1)
     try:
-        identity = identity_of(adopted, task.name, source, None if start.resume else start.weights)
+        identity = identity_of(adopted, task, source, None if start.resume else start.weights)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
     # Flags that a checkpoint or a missing adapter decides cannot tell two jobs apart.
-    flags = identity.keys() - {"task"}
+    flags = identity.keys() - {"task", "task_settings"}
     settled_elsewhere = {name for name in flags if start.resume and getattr(settled, name) != getattr(args, name)}
     lost_adapter = args.adapters[0] if args.adapters and not start.weights else None
     if start.resume or lost_adapter is not None:
-        settled_elsewhere |= {"adapters", *OF_AN_ADAPTER} - ({"lora_dropout"} & args.given)
+        settled_elsewhere |= {"adapters", *ADAPTER_FLAGS} - ({"lora_dropout"} & args.given)
     if lost_adapter is not None:
         settled_elsewhere |= {"chat_template", *resume.BASE_MODEL_FLAGS} - args.given
     identity = {name: value for name, value in identity.items() if name not in settled_elsewhere}
@@ -135,7 +135,7 @@ def _newest_own(output: Path, owner: Ownership) -> Path | None:
 
 def _of_this_length(own: list[Path], owner: Ownership) -> list[Path]:
     """A run of the same length comes first. Otherwise a shorter run is extended, and a longer one left alone."""
-    records = [read_records(path) for path in own]
+    records = [read_metadata(path) for path in own]
     within = [record for record in records if not owner.is_past_the_end(record)]
     too_long = {record.state.first_started for record in records if owner.is_past_the_end(record)}
     runs = {record.state.first_started for record in within if owner.has_same_length(record)}
@@ -164,7 +164,7 @@ def _why_taken(folder: Path, owner: Ownership, start: Start, is_named: bool) -> 
         if differences := owner.differences(path):
             return "; ".join(differences)
         if differences is not None:
-            if owner.is_past_the_end(record := read_records(path)):
+            if owner.is_past_the_end(record := read_metadata(path)):
                 return f"{path.name} has more steps than this run"
             runs.add(record.state.first_started)
     if is_named and runs and start.resume and start.resume.state.first_started not in runs:

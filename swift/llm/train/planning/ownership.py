@@ -11,7 +11,7 @@ from typing import Any
 
 from swift.config.errors import UsageError
 from swift.config.train import TrainArguments
-from swift.llm.checkpoint.format import JOB, Checkpoint, DamagedError, is_foreign, read_records
+from swift.llm.checkpoint.format import JOB, Checkpoint, DamagedError, is_foreign, read_metadata
 from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.cache import prepare_cached
 from swift.llm.data.store.prepare import DataRequest, StreamLimit
@@ -43,7 +43,7 @@ class Ownership:
         if is_foreign(folder) and not (folder / JOB).exists():
             return ["another program wrote it"]
         try:
-            checkpoint = read_records(folder)
+            checkpoint = read_metadata(folder)
         except DamagedError:
             return None
         if self.lost_adapter and not began_from(checkpoint, self.lost_adapter):

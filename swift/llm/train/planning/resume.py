@@ -8,7 +8,7 @@ from typing import Any
 
 from swift.config.errors import UsageError
 from swift.config.train import TrainArguments
-from swift.config.tuning import OF_AN_ADAPTER
+from swift.config.tuning import ADAPTER_FLAGS
 from swift.llm.checkpoint import latest
 from swift.llm.checkpoint.format import (
     MANIFEST,
@@ -148,7 +148,7 @@ def warn_of_changes(args: TrainArguments, checkpoint: Checkpoint, job: Job) -> N
     now, then, state = json.loads(json.dumps(job.recorded_args)), _recorded_args(checkpoint), job.initial_state()
     depends_on_layout = now["torch_dtype"] != "float32" or (now["lora_dropout"] and now["tuner_type"] != "full")
     same_ranks = checkpoint.state.ranks in (0, state.ranks)
-    from_the_checkpoint = {"adapters", *OF_AN_ADAPTER} - {"lora_dropout"}
+    from_the_checkpoint = {"adapters", *ADAPTER_FLAGS} - {"lora_dropout"}
     names = [name for name in args.affecting("order", "weights") if name not in from_the_checkpoint]
     names += args.affecting("rounding") if depends_on_layout and same_ranks else []
     changes = [f"--{name} was {then[name]}" for name in names if then.get(name, now[name]) != now[name]]

@@ -16,7 +16,7 @@ from swift.llm.checkpoint.run_folder import set_aside, version_of
 from swift.llm.model.loading.preprocessor import GENERATION_CONFIG
 from swift.llm.train.divergence import NonFiniteSteps
 from swift.llm.train.job import Job
-from swift.llm.train.metrics import Choices, EvalMetrics, StepMetrics
+from swift.llm.train.metrics import EvalMetrics, RankChoices, StepMetrics
 from swift.llm.train.tracking.run_log import RunLog
 from swift.llm.train.tracking.trackers import Trackers
 from swift.system.files import write_json
@@ -103,7 +103,7 @@ class RunRecord:
             ]
         return self._non_finite.checkpoints_before([*self._checkpoints, *filter(Path.exists, earlier)])
 
-    def settle(self, choices: Choices) -> None:
+    def settle(self, choices: RankChoices) -> None:
         tokens = choices.tokens_per_micro_batch
         self._state = replace(self._state, max_tokens_per_micro_batch=tokens, compiled=choices.compiled)
         self._settled = {
@@ -219,7 +219,7 @@ class RunRecord:
         )
         if self._evaluation is None or self._evaluation.step != step:
             return state
-        metric = {"loss": self._evaluation.loss, **self._evaluation.of_task}[self.job.saving.metric_for_best_model]
+        metric = {"loss": self._evaluation.loss, **self._evaluation.task_metrics}[self.job.saving.metric_for_best_model]
         if self.job.saving.is_better(metric, state.best_metric):
             return replace(state, best_metric=metric, best_model_checkpoint=str(target), saves_without_gain=0)
         return replace(state, saves_without_gain=state.saves_without_gain + 1)
