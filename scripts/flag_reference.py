@@ -8,7 +8,7 @@ from swift.cli.parser import describe, sections
 from swift.config.flags import Flags
 from swift.config.infer import DeployArguments, ExportArguments, InferArguments
 from swift.config.launch import RunArguments
-from swift.config.rlhf import RLHFArguments
+from swift.config.rlhf.arguments import RLHFArguments
 from swift.config.train import PretrainArguments, PreviewArguments, TrainArguments
 
 ARGUMENTS: dict[str, type[Flags]] = {

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
         sft_main,
     )
     from swift.config.infer import DeployArguments, ExportArguments, InferArguments
-    from swift.config.rlhf import RLHFArguments
+    from swift.config.rlhf.arguments import RLHFArguments
     from swift.config.train import PretrainArguments, TrainArguments
 
 __all__ = [

@@ -10,7 +10,7 @@ from manual import FENCE, PAGES, swift_commands
 from swift.cli.main import COMMANDS
 from swift.cli.parser import parse
 from swift.cli.run import parse_run
-from swift.config.rlhf import RLHFPreviewArguments
+from swift.config.rlhf.arguments import RLHFPreviewArguments
 
 REPOSITORY_PATH = re.compile(r"(?<![\w/.-])(?:benchmarks|docs|examples|scripts|swift|tests)/[\w./*-]*[\w/*]")
 HUB_IDS = {"swift/self-cognition"}

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from swift.cli.parser import parse, read_flags
 from swift.config.flags import Flags
 from swift.config.infer import DeployArguments, ExportArguments, InferArguments
-from swift.config.rlhf import RLHFArguments, RLHFPreviewArguments
+from swift.config.rlhf.arguments import RLHFArguments, RLHFPreviewArguments
 from swift.config.train import PretrainArguments, PreviewArguments, TrainArguments
 
 F = TypeVar("F", bound=Flags)

@@ -12,7 +12,7 @@ from swift.cli.main import main
 from swift.cli.parser import parse
 from swift.config.errors import UsageError
 from swift.config.infer import DeployArguments, ExportArguments, InferArguments
-from swift.config.rlhf import RLHFArguments
+from swift.config.rlhf.arguments import RLHFArguments
 from swift.config.train import PretrainArguments, PreviewArguments
 from swift.llm.train.planning.deepspeed_config import adopt_settings, check_schedule
 

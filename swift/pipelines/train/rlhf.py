@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from swift.config.rlhf import RLHFArguments
+from swift.config.rlhf.arguments import RLHFArguments
 from swift.llm.tasks.base import Task
 from swift.llm.tasks.cpo import Cpo, Simpo
 from swift.llm.tasks.dpo import Dpo
