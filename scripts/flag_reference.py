@@ -9,6 +9,7 @@ from swift.config.flags import Flags
 from swift.config.infer import DeployArguments, ExportArguments, InferArguments
 from swift.config.launch import RunArguments
 from swift.config.rlhf.arguments import RLHFArguments
+from swift.config.rlhf.rollout import RolloutArguments
 from swift.config.train import PretrainArguments, PreviewArguments, TrainArguments
 
 ARGUMENTS: dict[str, type[Flags]] = {
@@ -18,6 +19,7 @@ ARGUMENTS: dict[str, type[Flags]] = {
     "preview": PreviewArguments,
     "infer": InferArguments,
     "deploy": DeployArguments,
+    "rollout": RolloutArguments,
     "export": ExportArguments,
     "run": RunArguments,
 }

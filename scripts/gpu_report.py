@@ -60,6 +60,7 @@ PARTS = (
     Part("Compiled layers against uncompiled", (*PYTEST, "tests/llm/train/test_speed_choices.py"), 55),
     Part("1.7B benchmark", (sys.executable, "benchmarks/speed.py", "1.7B", "--short"), 80),
     Part("1.7B DPO benchmark", (sys.executable, "benchmarks/dpo.py", "1.7B", "--short"), 45),
+    Part("DPO and GRPO", (*PYTEST, "tests/llm/tasks", "tests/pipelines/grpo"), 90),
     Part("Fault suite on NCCL", (*PYTEST, "tests/swift_ray/lockstep"), 205),
 )
 

@@ -12,10 +12,12 @@ if TYPE_CHECKING:
         pretrain_main,
         pt_main,
         rlhf_main,
+        rollout_main,
         sft_main,
     )
     from swift.config.infer import DeployArguments, ExportArguments, InferArguments
     from swift.config.rlhf.arguments import RLHFArguments
+    from swift.config.rlhf.rollout import RolloutArguments
     from swift.config.train import PretrainArguments, TrainArguments
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "InferArguments",
     "PretrainArguments",
     "RLHFArguments",
+    "RolloutArguments",
     "SftArguments",
     "TrainArguments",
     "deploy_main",
@@ -32,6 +35,7 @@ __all__ = [
     "pretrain_main",
     "pt_main",
     "rlhf_main",
+    "rollout_main",
     "sft_main",
 ]
 

@@ -9,6 +9,7 @@ from swift.cli.parser import parse, read_flags
 from swift.config.flags import Flags
 from swift.config.infer import DeployArguments, ExportArguments, InferArguments
 from swift.config.rlhf.arguments import RLHFArguments, RLHFPreviewArguments
+from swift.config.rlhf.rollout import RolloutArguments
 from swift.config.train import PretrainArguments, PreviewArguments, TrainArguments
 
 F = TypeVar("F", bound=Flags)
@@ -35,12 +36,21 @@ pretrain_main = pt_main
 def rlhf_main(args: RLHFArguments | Sequence[str] | None = None) -> dict[str, Any]:
     """Runs `swift rlhf`, and returns what `sft_main` does."""
     args = _flags(
-        RLHFArguments, args, "rlhf", "Train a model on preferences: DPO, KTO, ORPO, SimPO, CPO, or a reward model."
+        RLHFArguments,
+        args,
+        "rlhf",
+        "Train on rewards (GRPO) or preferences (DPO, KTO, ORPO, SimPO, CPO, or a reward model).",
     )
-    from swift.pipelines.train.driver import run_training
-    from swift.pipelines.train.rlhf import task_of
+    from swift.pipelines.rlhf import run_rlhf
 
-    return run_training(args, task_of(args))
+    return run_rlhf(args)
+
+
+def rollout_main(args: RolloutArguments | Sequence[str] | None = None) -> None:
+    args = _flags(RolloutArguments, args, "rollout", "Sample for a GRPO job that runs elsewhere, with its weights.")
+    from swift.pipelines.grpo.server import rollout
+
+    rollout(args)
 
 
 def preview_main(argv: Sequence[str]) -> None:
@@ -49,9 +59,11 @@ def preview_main(argv: Sequence[str]) -> None:
     args = _flags(RLHFPreviewArguments if is_rlhf else PreviewArguments, argv, "preview", about)
     from swift.llm.tasks.sft import Sft
     from swift.pipelines.preview import preview
-    from swift.pipelines.train.rlhf import task_of
+    from swift.pipelines.rlhf import task_of
 
-    preview(args, task_of(args) if isinstance(args, RLHFArguments) else Sft())
+    if isinstance(args, RLHFArguments):
+        return preview(args.with_task_defaults(), task_of(args))
+    return preview(args, Sft())
 
 
 def infer_main(args: InferArguments | Sequence[str] | None = None) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
 
-from swift.cli.api import deploy_main, export_main, infer_main, preview_main, pt_main, rlhf_main, sft_main
+from swift.cli.api import deploy_main, export_main, infer_main, preview_main, pt_main, rlhf_main, rollout_main, sft_main
 from swift.cli.run import run_main
 from swift.cli.status import status_main
 from swift.config.errors import SwiftError, Terminated, UsageError, outcome
@@ -16,7 +16,8 @@ from swift.system.text import printable
 COMMANDS: dict[str, tuple[Callable[[Sequence[str]], object], str]] = {
     "sft": (sft_main, "fine-tune a model on chats"),
     "pt": (pt_main, "go on pre-training a model on raw text"),
-    "rlhf": (rlhf_main, "train a model on preferences, or a reward model"),
+    "rlhf": (rlhf_main, "train a model on rewards or preferences, or a reward model"),
+    "rollout": (rollout_main, "sample for a GRPO job that runs elsewhere"),
     "preview": (preview_main, "show rows as the model will see them, and what is trained"),
     "infer": (infer_main, "answer the rows of a file, or chat in the terminal"),
     "deploy": (deploy_main, "serve a model over OpenAI's API"),

@@ -64,7 +64,9 @@ def render(status: dict[str, Any]) -> str:
         for name, role in roles.items():
             is_current = role["state"] == "failed" or status["state"] == "running"
             headline = _HEADLINES[role["state"] if is_current else "ended"]
-            lines += ["", f"Role {name} {headline}.", *filter(None, [role.get("summary")]), *_table(role["ranks"])]
+            doing = f": {role['activity']}" if "activity" in role and role["state"] == "running" else ""
+            lines += ["", f"Role {name} {headline}{doing}.", *filter(None, [role.get("summary")])]
+            lines += _table(role["ranks"]) if role["ranks"] else []
     elif status["ranks"] and status["state"] != "finished":
         lines += ["", *_table(status["ranks"])]
     lines += [f"Also running: {folder}" for folder in status.get("also_running", ())]

@@ -16,7 +16,8 @@ _ABSENT: dict[str | tuple[str, ...], str] = {
     ("adalora_", "boft_", "fourier_", "lisa_", "llamapro_", "reft_", "vera_"): "the tuners are lora, lora_llm and full",
     ("freeze_parameters", "trainable_parameters"): "see --freeze_llm, --freeze_vit and --modules_to_save",
     ("sglang_", "lmdeploy_"): "the backends are transformers and vllm",
-    ("reward_", "num_generations", "use_vllm", "teacher_", "lmbda"): "GRPO, PPO and GKD are absent",
+    ("teacher_", "offload_teacher", "lmbda", "seq_kd"): "GKD and other distillation are absent",
+    "chord_": "CHORD, which mixes SFT rows into GRPO, is absent",
 }
 
 GIVEN_FLAGS = "given_flags"
@@ -184,6 +185,11 @@ class Flags(metaclass=_FlagsType):
         """The names of the flags that declare one of these effects."""
         return [field.name for field in dataclasses.fields(cls) if field.metadata["affects"] & {*effects}]
 
+    @classmethod
+    def works(cls, name: str) -> bool:
+        """False for a flag that is not needed or is refused."""
+        return bool(cls.__dataclass_fields__[name].metadata["state"] == "works")
+
     def idle_flags(self) -> list[str]:
         """One line for each flag that was given and has no effect."""
         given = [field for field in dataclasses.fields(self) if getattr(self, field.name) is not None]
@@ -200,6 +206,7 @@ class Flags(metaclass=_FlagsType):
             for applies, reason, names in cases
             if applies
             for name in self.changed(*names.split())
+            if name in self.given
         ]
 
     def changed(self, *names: str) -> list[str]:

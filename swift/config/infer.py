@@ -82,13 +82,9 @@ class SamplingFlags(Flags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineFlags(Flags):
-    """Engines"""
+class VllmFlags(Flags):
+    """vLLM"""
 
-    infer_backend: Literal["transformers", "vllm"] = rounding_flag(
-        "transformers", "The engine that generates.", spellings={"pt": "transformers", "huggingface": "transformers"}
-    )
-    max_batch_size: int = rounding_flag(128, "Most rows at once with transformers, as memory allows.", at_least=1)
     vllm_executable: str | None = neutral_flag(None, "The vllm command, from any environment; also SWIFT_VLLM.")
     vllm_tensor_parallel_size: int = rounding_flag(
         1, "Tensor parallel GPUs per replica.", aliases=("tensor_parallel_size",), at_least=1
@@ -96,7 +92,9 @@ class EngineFlags(Flags):
     vllm_pipeline_parallel_size: int = neutral_flag(
         1, "Pipeline parallel stages.", aliases=("pipeline_parallel_size",), at_least=1
     )
-    vllm_data_parallel_size: int | None = neutral_flag(None, "Replicas. Unset: as many as fit.", at_least=1)
+    vllm_data_parallel_size: int | None = neutral_flag(
+        None, "Replicas. Unset: as many as fit.", aliases=("data_parallel_size",), at_least=1
+    )
     vllm_gpu_memory_utilization: float | None = neutral_flag(
         None, "Share of each GPU. Unset: vLLM's default.", aliases=("gpu_memory_utilization", "vllm_gpu_util"), above=0
     )
@@ -115,6 +113,16 @@ class EngineFlags(Flags):
         False, "Use only NCCL for all-reduce.", aliases=("disable_custom_all_reduce",)
     )
     vllm_engine_kwargs: Mapping[str, Any] | None = rounding_flag(None, '`vllm serve` flags: {"block_size": 32}.')
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineFlags(VllmFlags):
+    """Engines"""
+
+    infer_backend: Literal["transformers", "vllm"] = rounding_flag(
+        "transformers", "The engine that generates.", spellings={"pt": "transformers", "huggingface": "transformers"}
+    )
+    max_batch_size: int = rounding_flag(128, "Most rows at once with transformers, as memory allows.", at_least=1)
     max_restarts: int = neutral_flag(3, "Restarts of an engine that dies or stalls.", at_least=0)
     output_dir: str | None = neutral_flag(None, "Folder for engine logs. Unset: a temporary one, kept after a fault.")
     dry_run: bool = neutral_flag(False, "Check flags and layout, and print the plan. It needs only config.json.")

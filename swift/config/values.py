@@ -24,7 +24,8 @@ def without_none(annotation: Any) -> Any:
 def convert(value: Any, annotation: Any) -> Any:
     """Raises a ValueError that completes the sentence "the flag takes ..."."""
     kind = without_none(annotation)
-    if kind is not annotation and (value is None or (kind is not str and value in ("None", "none", "null"))):
+    is_a_word = kind is str or (isinstance(value, str) and value.lower() in get_args(kind))
+    if kind is not annotation and (value is None or (not is_a_word and value in ("None", "none", "null"))):
         return None
     origin = get_origin(kind)
     if origin is tuple:

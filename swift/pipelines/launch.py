@@ -17,7 +17,7 @@ from swift.ray.driver import discovery
 
 logger = logging.getLogger(__name__)
 
-ROLE = DEFAULT_ROLE
+ROLE, ROLLOUT_ROLE, REWARD_ROLE = DEFAULT_ROLE, "rollout", "reward"
 _NEED_RAY = ("ray_exp_name", "forward_env", "placement_timeout", "stall_timeout", "max_restarts", "min_ranks")
 
 

@@ -69,7 +69,7 @@ def _report_unused(args: PreviewArguments, terminal: Terminal) -> None:
     used = {field.name for field in dataclasses.fields(DataFlags)} - {*_ORDER_FLAGS.split()}
     used |= {*_MODEL_FLAGS.split(), *_LENGTH_FLAGS.split()} - ({"rows"} if args.json else set())
     others = (field.name for field in dataclasses.fields(args) if field.metadata["state"] == "works")
-    if unused := args.changed(*(name for name in others if name not in used)):
+    if unused := args.changed(*(name for name in others if name in args.given - used)):
         terminal.notice(f"These have no effect on a preview: {' '.join(f'--{name}' for name in unused)}.")
 
 

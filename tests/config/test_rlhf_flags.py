@@ -46,7 +46,8 @@ def test_the_defaults_depend_on_the_type():
     ("flags", "cause"),
     [
         ({"rlhf_type": "ppo"}, "ppo is not supported"),
-        ({"rlhf_type": "grpo", "reward_funcs": "accuracy"}, "GRPO, PPO and GKD are absent"),
+        ({"rlhf_type": "gkd", "teacher_model": "t"}, "GKD and other distillation are absent"),
+        ({"rlhf_type": "dpo", "beta": 0}, "above 0"),
         ({"rlhf_type": "kto", "loss_type": "hinge"}, "takes kto, apo_zero_unpaired"),
         ({"loss_type": ["sigmoid", "sft"], "loss_weights": [1]}, "has 1 values"),
         ({"rlhf_type": "cpo", "loss_type": ["sigmoid", "ipo"]}, "Only dpo mixes"),

@@ -15,7 +15,7 @@ from fork_server import Fork, can_fork
 ROOT = Path(__file__).parents[2]
 SWIFT = Path(sys.executable).with_name("swift")
 SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_NEED_TORCH = ("sft", "pt", "rlhf", "preview", "infer", "deploy", "export")
+_NEED_TORCH = ("sft", "pt", "rlhf", "rollout", "preview", "infer", "deploy", "export")
 
 
 class Command:

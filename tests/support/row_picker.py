@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from swift.llm.tasks.sft import Sft
+from swift.pipelines.train.roles import Role
 from swift.ray import RayHelper
 
 
@@ -24,7 +25,7 @@ class Picker:
         path.write_text(json.dumps(rows))
 
 
-class PickerRole:
+class PickerRole(Role):
     """It picks the rows that the job's own order would, and its process dies once, before step 3."""
 
     name = "picker"
@@ -32,8 +33,8 @@ class PickerRole:
     def __init__(self):
         self.starts = 0
 
-    def start(self, job):
-        self.job, self.worker, self.starts = job, Picker(), self.starts + 1
+    def start(self, record, terminal):
+        self.job, self.worker, self.starts = record.job, Picker(), self.starts + 1
 
     def supply(self, step, trainer):
         rows = self.job.order.rows_of(step).tolist()

@@ -1,10 +1,11 @@
 """The flags of `swift rlhf`, besides those of `swift sft`."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 from swift.config.errors import UsageError
 from swift.config.flags import flag, needless, neutral_flag, tokens_flag, unsupported, weights_flag
+from swift.config.rlhf.grpo import GrpoFlags
 from swift.config.train import PreviewArguments, TrainArguments
 
 _LOSS_TYPES = {
@@ -17,29 +18,33 @@ _LOSS_TYPES = {
     "simpo": ("simpo",),
     "orpo": (),
     "rm": (),
+    "grpo": ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "fipo", "real"),
 }
 _SMOOTHED = {"sigmoid", "robust", "exo_pair", "aot", "aot_unpaired", "simpo"}
 _USED_BY = {
-    "ref_model ref_model_revision ref_adapters": ("dpo", "kto"),
-    "beta": ("dpo", "kto", "cpo", "simpo", "orpo"),
+    "ref_model ref_model_revision ref_adapters": ("dpo", "kto", "grpo"),
+    "beta": ("dpo", "kto", "cpo", "simpo", "orpo", "grpo"),
     "rpo_alpha ld_alpha discopop_tau loss_weights": ("dpo",),
     "desirable_weight undesirable_weight": ("kto",),
     "cpo_alpha simpo_gamma": ("cpo", "simpo"),
     "center_rewards_coefficient": ("rm",),
 }
-_NOTHING_GENERATED = "preference training generates nothing"
 
 
 @dataclass(frozen=True, kw_only=True)
-class RLHFArguments(TrainArguments):
-    """Preferences"""
+class RLHFArguments(GrpoFlags, TrainArguments):
+    """Preferences and rewards"""
 
-    rlhf_type: Literal["dpo", "kto", "orpo", "simpo", "cpo", "rm"] = flag(
+    rlhf_type: Literal["dpo", "kto", "orpo", "simpo", "cpo", "rm", "grpo"] = flag(
         "dpo", "The algorithm; rm trains a reward model.", affects=("tokens", "weights")
     )
-    beta: float | None = weights_flag(None, "Scale of the rewards. Unset: 0.1, or 2 for simpo.", above=0)
+    beta: float | None = weights_flag(
+        None, "Scale of the rewards, or GRPO's KL weight. Unset: 0.1; simpo: 2; grpo: 0.04.", at_least=0
+    )
     loss_type: tuple[str, ...] = weights_flag(  # type: ignore[assignment]
-        (), "The form of the loss; dpo mixes several. Unset: sigmoid, or kto.", spellings={"aot_pair": "aot_unpaired"}
+        (),
+        "The form of the loss; dpo mixes several. Unset: sigmoid, kto or grpo.",
+        spellings={"aot_pair": "aot_unpaired"},
     )
     loss_weights: tuple[float, ...] = weights_flag((), "DPO: the weight of each loss_type. Unset: 1 each.")
     label_smoothing: float = weights_flag(0.0, "The share of pairs taken to be mislabelled.", at_least=0, below=0.5)
@@ -63,11 +68,10 @@ class RLHFArguments(TrainArguments):
     precompute_ref_log_probs: bool | None = needless(
         "that is done wherever the reference is not the adapter turned off"
     )
-    max_completion_length: int | None = needless(_NOTHING_GENERATED)
-    temperature: float | None = needless(_NOTHING_GENERATED)
+    max_new_tokens: int | None = needless("GRPO's limit is --max_completion_length")
 
     def __post_init__(self) -> None:
-        if (kind := str(self.rlhf_type).lower()) in ("grpo", "ppo", "gkd"):
+        if (kind := str(self.rlhf_type).lower()) in ("ppo", "gkd"):
             raise UsageError(f"--rlhf_type {kind} is not supported. These are: {', '.join(_LOSS_TYPES)}.")
         object.__setattr__(self, "loss_scale", self.loss_scale or ("default" if kind == "orpo" else "last_round"))
         super().__post_init__()
@@ -84,6 +88,28 @@ class RLHFArguments(TrainArguments):
             raise UsageError(f"--task_type {self.task_type} does not fit --rlhf_type {kind}. Leave it out.")
         if self.truncation_strategy == "split":
             raise UsageError("--truncation_strategy split would cut a row's answers apart. Use delete, left or right.")
+        if kind == "grpo":
+            self._settle_grpo()
+        elif self.beta == 0:
+            raise UsageError(f"--beta takes a value above 0 with --rlhf_type {kind}.")
+
+    def _settle_grpo(self) -> None:
+        self.check_grpo()
+        if self.sync_ref_model and self.kl_weight and self.tuner_type != "full":
+            raise UsageError("--sync_ref_model mixes whole weights, so it needs --tuner_type full.")
+        if self.use_vllm and self.new_special_tokens:
+            raise UsageError("vLLM cannot take --new_special_tokens. Add them in SFT first, or leave out --use_vllm.")
+
+    def with_task_defaults(self) -> Self:
+        """GRPO has other defaults for some flags of `swift sft`."""
+        if self.rlhf_type != "grpo":
+            return self
+        defaults = {"truncation_strategy": "left", "metric_for_best_model": "reward"}
+        return self.filled_in(**{name: value for name, value in defaults.items() if name not in self.given})
+
+    @property
+    def kl_weight(self) -> float:
+        return 0.04 if self.beta is None else self.beta
 
     @property
     def loss_types(self) -> tuple[str, ...]:
@@ -95,14 +121,21 @@ class RLHFArguments(TrainArguments):
 
     def idle_flags(self) -> list[str]:
         kind, losses = self.rlhf_type, {*self.loss_types}
-        return super().idle_flags() + self.without_effect(
+        of_grpo = " ".join(name for name in vars(self) if name in GrpoFlags.__dataclass_fields__ and self.works(name))
+        own = self.idle_grpo_flags(self.loss_types[0], self.kl_weight > 0) if kind == "grpo" else []
+        own += self.without_effect(
+            (kind != "grpo", f"with --rlhf_type {kind}, which generates nothing", of_grpo),
+            (kind == "grpo", "in GRPO, whose batches are counted in completions", "packing dataloader_drop_last"),
+            (kind == "grpo" and "loss_scale" in self.given, "in GRPO, which trains what was sampled", "loss_scale"),
+            (kind == "grpo" and not self.kl_weight, "with --beta 0", "ref_model ref_adapters"),
             *((kind not in users, f"with --rlhf_type {kind}", names) for names, users in _USED_BY.items()),
             (not losses & _SMOOTHED, "on this loss", "label_smoothing"),
             (kind == "dpo" and "discopop" not in losses, "without --loss_type discopop", "discopop_tau"),
             (kind == "cpo" and "simpo" not in losses, "without --loss_type simpo", "simpo_gamma"),
-            (kind in ("dpo", "kto") and not self.ref_model, "without --ref_model", "ref_model_revision"),
+            (kind in ("dpo", "kto", "grpo") and not self.ref_model, "without --ref_model", "ref_model_revision"),
             (kind == "rm" and "loss_scale" in self.given, "on a reward model, which scores whole chats", "loss_scale"),
         )
+        return super().idle_flags() + own
 
 
 @dataclass(frozen=True, kw_only=True)

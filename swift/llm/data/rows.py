@@ -1,7 +1,7 @@
 """A training example as the model sees it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,12 @@ class Sequence:
         attached = self.attachment
         return len(self.ids) + (attached.extra_tokens - sum(attached.cut) if attached else 0)
 
+    def completed(self, ids: NDArray[np.int32]) -> "Sequence":
+        """This prompt, followed by trained tokens."""
+        attached = self.attachment and replace(self.attachment, tail=self.attachment.tail + len(ids))
+        whole = np.concatenate([self.ids, ids])
+        return Sequence(whole, np.arange(len(whole)) >= len(self.ids), attached)
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Sequence):
             return NotImplemented
@@ -64,6 +70,7 @@ class Row:
     roles: tuple[int, ...] = ()
     """For each sequence, which of the row's conversations it belongs to, such as 0 for chosen and 1 for rejected."""
     targets: tuple[float, ...] = ()  # The task keeps these numbers with the row, such as a label.
+    columns: str = ""  # The task keeps these values with the row, as a JSON object.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "roles", self.roles or (0,) * len(self.sequences))

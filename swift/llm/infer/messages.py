@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from swift.llm.data.media_references import MediaKind
 
@@ -47,6 +48,16 @@ class Sampling:
     skip_special_tokens: bool = False
     ignore_eos: bool = False
     logprobs: int | None = None  # This many of the likeliest alternatives are given with each token's log-probability.
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    return_token_ids: bool = False
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A version of a model that is being trained: an adapter or whole weights, in a folder of a name of its own."""
+
+    folder: Path
+    is_adapter: bool
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,8 @@ class Request:
     adapter: str | None = None
     decode: Callable[[list[int]], str] | None = None
     hidden: tuple[str, ...] = ()  # These stop and padding tokens are removed from the text.
+    weights: Weights | None = None  # An engine takes these over before it answers.
+    group: int | None = None  # Requests of one group have one prompt, and go to one engine, which computes it once.
 
 
 @dataclass(frozen=True)
@@ -82,6 +95,7 @@ class Answer:
     finish_reason: str | None = None
     generated: int = 0
     ids: list[int] = field(default_factory=list)
+    engine: int = 0
 
     @property
     def text(self) -> str:

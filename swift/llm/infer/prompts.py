@@ -114,11 +114,16 @@ class Prompter:
         with tempfile.TemporaryDirectory() as scratch:
             files = replace(self._media_files, downloads=Path(scratch))
             plain = Sequence(np.array(ids), np.zeros(len(ids), bool))
-            if (attached := (sequence := attach_media(plain, labeled, vision, files, source)).attachment) is None:
+            if (sequence := attach_media(plain, labeled, vision, files, source)).attachment is None:
                 return self.of_ids(ids)
             if len(sequence) > self._limit:
                 raise self._too_long(f"{len(sequence):,}", "Lower --max_pixels")
-            return Prompt(tuple(ids), len(sequence), labeled.text, tuple(map(self._encoded, attached.media)))
+            return self.of_sequence(sequence)
+
+    def of_sequence(self, sequence: Sequence) -> Prompt:
+        """The sequence has been rendered, checked and truncated already."""
+        text, media = (sequence.attachment.text, sequence.attachment.media) if sequence.attachment else ("", ())
+        return Prompt(tuple(sequence.ids.tolist()), len(sequence), text, tuple(map(self._encoded, media)))
 
     def of_text(self, text: str) -> Prompt:
         return self.of_ids(self._encode(text, add_special_tokens=True))

@@ -42,7 +42,7 @@ class Adapter:
     @property
     def rank_limit(self) -> int | None:
         rank = max([self.config.get("r", 8), *(self.config.get("rank_pattern") or {}).values()])
-        return next((limit for limit in _VLLM_RANKS if limit >= rank), None)
+        return vllm_rank_limit(rank)
 
     def why_it_changes_the_base(self) -> str | None:
         if str(self.config.get("init_lora_weights")).startswith(("pissa", "olora")):
@@ -73,6 +73,10 @@ class Adapter:
                 return list(file.keys())
         except SafetensorError as error:
             raise UsageError(f"{path} is damaged: {error}.") from None
+
+
+def vllm_rank_limit(rank: int) -> int | None:
+    return next((limit for limit in _VLLM_RANKS if limit >= rank), None)
 
 
 def template_variables(recorded: Mapping[str, Any], template: "ChatTemplate") -> dict[str, Any]:

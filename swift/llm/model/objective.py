@@ -16,7 +16,7 @@ from swift.llm.model.kernels.failures import Failures
 from swift.llm.model.kernels.head import HeadRequest, LossHead
 from swift.llm.model.settings import LossSettings
 from swift.llm.model.structure import base_of, has_device_map, language_layers
-from swift.llm.tasks.base import LogProbabilities, Scores, Sums, Task
+from swift.llm.tasks.base import LogProbabilities, Scores, Statistic, Sums, Task
 
 logger = logging.getLogger(__name__)
 
@@ -109,10 +109,16 @@ class Objective(torch.nn.Module):
         starts = positions[..., batch.boundaries[:-1].long()]
         return replace(batch, position_ids=positions - starts.repeat_interleave(torch.tensor(batch.lengths), dim=-1))
 
-    def forward(self, batch: MicroBatch, returns: Literal["sums", "outputs", "logits"] = "sums") -> torch.Tensor:
+    def forward(
+        self,
+        batch: MicroBatch,
+        returns: Literal["sums", "outputs", "logits"] = "sums",
+        statistic: Statistic | None = None,
+    ) -> torch.Tensor:
         """The sums are the loss, then the total of each of the task's metrics, and then the count of each."""
         settings = self.settings if self.training else LossSettings()
-        request = HeadRequest(batch.targets, self.task.outputs is LogProbabilities, settings.enable_dft_loss)
+        per_token, statistic = self.task.outputs is LogProbabilities, statistic or self.task.statistic
+        request = HeadRequest(batch.targets, per_token, settings.enable_dft_loss, self.task.temperature, statistic)
         from_model = self._run_model(batch, request, settings)
         if self.task.outputs is Scores:
             with torch.autocast(batch.input_ids.device.type, self.autocast, enabled=self.autocast is not None):

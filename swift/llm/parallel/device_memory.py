@@ -1,8 +1,9 @@
-"""A rank's free and peak memory, and the setting of its CUDA allocator."""
+"""A device's free and peak memory, offloading from it, and the setting of its CUDA allocator."""
 
 import logging
 import os
 import resource
+from collections.abc import Iterable
 
 import psutil
 import torch
@@ -29,6 +30,32 @@ def peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+class HostOffload:
+    """Moves the storage of tensors to host memory and back, so that all views of it stay valid in any engine."""
+
+    def __init__(self, device_type: str = "cuda") -> None:
+        self._device_type = device_type
+        self._moved: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
+
+    def move_out(self, values: Iterable[object]) -> None:
+        for value in values:
+            own = getattr(value, "ds_tensor", None)  # ZeRO-3 and FSDP2 each keep a rank's shard in their own way.
+            own = getattr(value, "_local_tensor", value) if own is None else own
+            if not isinstance(own, torch.Tensor) or own.device.type != self._device_type:
+                continue
+            if (storage := own.untyped_storage()).nbytes() and storage.resizable():
+                (copy := torch.UntypedStorage(storage.nbytes())).copy_(storage)
+                self._moved.append((storage, copy))
+                storage.resize_(0)
+        torch.cuda.empty_cache()
+
+    def move_back(self) -> None:
+        while self._moved:
+            storage, copy = self._moved.pop()
+            storage.resize_(copy.nbytes())
+            storage.copy_(copy)
 
 
 def use_expandable_segments(device: torch.device) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeVar
 
 from swift.llm.data.batching.step_plan import RowOrder
 from swift.llm.data.rows import Row, StepTotals
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from swift.llm.data.batching.micro_batch import BatchRows
 
 Outputs = TypeVar("Outputs")
+Statistic = Literal["mean_logit", "entropy", "untempered"]  # The last is the log-probability at a temperature of 1.
 
 
 class CrossEntropy(NamedTuple):
@@ -31,7 +32,7 @@ class LogProbabilities(NamedTuple):
     """One value for each trained token. They are computed in chunks, so the whole logits never exist."""
 
     target_logprobs: Tensor
-    mean_logits: Tensor
+    statistics: Tensor  # These are what the task's `statistic` names, and have no gradient.
 
 
 class Scores(NamedTuple):
@@ -59,6 +60,13 @@ class Sums:
 
 class Task(RowFormat, Protocol[Outputs]):
     """A frozen dataclass that subclasses this. It is pickled for the ranks."""
+
+    temperature: float = 1.0  # `LogProbabilities` are those of the logits divided by this.
+    step_metrics: tuple[str, ...] = ()  # These are logged besides `metrics`, and do not come from `loss`.
+
+    @property
+    def statistic(self) -> Statistic:
+        return "mean_logit"
 
     @property
     def name(self) -> str:

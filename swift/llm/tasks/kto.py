@@ -84,7 +84,7 @@ class Kto(ReferenceTask):
         gains = rewards - self.reward_scale * kl
         losses = (self.desirable_weight * (-gains).sigmoid()).where(is_good, self.undesirable_weight * gains.sigmoid())
 
-        metrics, logits, tokens = {"kl": Mean.of(kl)}, rows.sum(outputs.mean_logits)[:, 0], rows.trained[:, 0]
+        metrics, logits, tokens = {"kl": Mean.of(kl)}, rows.sum(outputs.statistics)[:, 0], rows.trained[:, 0]
         for side, mask in ("chosen", is_good), ("rejected", ~is_good):
             metrics[f"rewards/{side}"] = Mean((rewards * mask).sum(), mask.sum())
             metrics[f"logps/{side}"] = Mean((logps * mask).sum(), mask.sum())

@@ -73,7 +73,7 @@ def reward_metrics(rewards: Tensor) -> dict[str, Mean]:
 
 def pair_metrics(outputs: LogProbabilities, rows: BatchRows, logps: Tensor, rewards: Tensor) -> dict[str, Mean]:
     """`logps` and `rewards` have shape (rows, 2)."""
-    tokens, logits = rows.trained.sum(0), rows.sum(outputs.mean_logits).sum(0)
+    tokens, logits = rows.trained.sum(0), rows.sum(outputs.statistics).sum(0)
     metrics = reward_metrics(rewards)
     for role, name in enumerate(Pairs.role_names):
         metrics |= {f"logps/{name}": Mean.of(logps[:, role]), f"logits/{name}": Mean(logits[role], tokens[role])}

@@ -41,6 +41,27 @@ class Reference:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RolloutPlan:
+    """The job's `order` gives the prompts of each rollout, whose completions are then trained on in several steps."""
+
+    group_size: int
+    steps_per_pass: int
+    passes: int
+    longest: RowStore  # These are the longest prompts with completions of full length, for sizing micro-batches.
+    reference: tuple[ModelSource, Path | None] | None
+    """A model and its adapter that stay in memory as the reference. With None it is the adapter turned off."""
+    reference_sync: tuple[int, float] | None  # This often, the reference moves this share of the way to the policy.
+
+    @property
+    def steps(self) -> int:
+        return self.steps_per_pass * self.passes
+
+    def first_step(self, step: int) -> int:
+        """The first step that trains on the same rollout as this one."""
+        return step - (step - 1) % self.steps
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
     task: Task[Any]
     source: ModelSource
@@ -69,6 +90,7 @@ class Job:
     reference: Reference | None = None
     companions: Mapping[Path, RowStore] = field(default_factory=dict)
     """By the path of a store, the rows that `ReferenceTask.companions` gives its rows."""
+    rollouts: RolloutPlan | None = None
 
     @property
     def resume(self) -> Checkpoint | None:
@@ -106,6 +128,9 @@ class Job:
         is_unchanged = not self.resume and (self.tuning.init_weights != "false" or adapter)
         if is_unchanged and source.folder == self.source.folder and adapter == self.start.weights:
             return None
+        return self.of_frozen(source, adapter)
+
+    def of_frozen(self, source: ModelSource, adapter: Path | None) -> "Job":
         # Engines need something to train. A new adapter changes no output, and takes next to no memory.
         tuning = replace(
             self.tuning, tuner_type="lora", frozen_parts=frozenset({"vit", "aligner"}), init_weights="true"
@@ -113,6 +138,14 @@ class Job:
         tuning = replace(tuning, lora_rank=1, target_modules=("all-linear",), target_regex=None, modules_to_save=())
         tuning, speed = replace(tuning, use_dora=False), replace(self.speed, torch_compile=False)
         return replace(self, source=source, start=Start(adapter), tuning=tuning, speed=speed)
+
+    def on_completions(self) -> "Job":
+        """The job with the rows that it trains on at most, where its data are prompts."""
+        if (plan := self.rollouts) is None:
+            return self
+        per_step = self.order.rows_per_step * plan.group_size // plan.steps_per_pass
+        data = replace(self.data, train=plan.longest, validation=None)
+        return replace(self, data=data, order=RowOrder(len(plan.longest), per_step))
 
     def initial_state(self) -> TrainerState:
         return replace(

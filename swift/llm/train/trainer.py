@@ -1,7 +1,7 @@
 """One rank's side of a job: it assembles the model, the engine and the loop, and moves their state to and from disk."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 
 import torch
@@ -100,8 +100,7 @@ class Trainer:
         )
 
     def train(self, until: int, sink: Callable[[StepMetrics], None], wants_pause: Vote = never) -> int:
-        # Gathered weights come and go in all sizes, which would bloat a heap that keeps everything.
-        with nullcontext() if self.job.placement.on_gpu or self.engine.sharded else reusing_freed_tensors():
+        with self._heap_for_steps():
             while self.loop.step < until:
                 # A failed optimisation asks for a pause, so it needs no collective of its own in every step.
                 self.loop.train(
@@ -114,10 +113,15 @@ class Trainer:
     def evaluate(self, wants_pause: Vote = never) -> EvalMetrics | None:
         rows = self.job.data.validation
         assert rows is not None
-        capacity = replace(self.loader.capacity, rows=self.job.memory.per_device_eval_batch_size)
         order = self.job.validation_order(rows)
-        source = self._steps_of(replace(self.loader, store=rows, order=order, capacity=capacity))
+        source = self._steps_of(replace(self.validation_loader, store=rows, order=order))
         return self.loop.evaluate(source, order.steps_per_epoch, wants_pause)
+
+    @property
+    def validation_loader(self) -> BatchLoader:
+        return replace(
+            self.loader, capacity=replace(self.loader.capacity, rows=self.job.memory.per_device_eval_batch_size)
+        )
 
     def score_reference(self, steps: list[list[int]], progress: Callable[[], None]) -> ReferenceTable:
         """Takes the model as it now is for the reference, and scores these steps of the job's `splits`."""
@@ -141,6 +145,13 @@ class Trainer:
         return RankCopy(
             writers, {"loss_scale": scale and asdict(scale), "skipped_in_a_row": self.loop.skipped_in_a_row}
         )
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def _heap_for_steps(self) -> AbstractContextManager[None]:
+        """Gathered weights come and go in all sizes, which would bloat a heap that keeps everything."""
+        return nullcontext() if self.job.placement.on_gpu or self.engine.sharded else reusing_freed_tensors()
 
     def _steps_of(self, loader: BatchLoader) -> StepSource:
         if not isinstance(task := self.job.task, ReferenceTask):

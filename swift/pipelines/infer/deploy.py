@@ -3,8 +3,11 @@
 import ipaddress
 import os
 import socket
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+
+from aiohttp import web
 
 from swift.config.errors import UsageError
 from swift.config.infer import DeployArguments
@@ -16,8 +19,23 @@ from swift.pipelines.terminal import Terminal
 from swift.serve.app import OpenAIServer, ServerSettings
 from swift.serve.listening import listen
 
+Build = Callable[[DeployArguments, EnginePool, Prompters, str, Terminal], tuple[web.Application, str]]
+
 
 def deploy(args: DeployArguments) -> None:
+    serve_engines(args, _openai_server)
+
+
+def _openai_server(
+    args: DeployArguments, pool: EnginePool, prompters: Prompters, name: str, terminal: Terminal
+) -> tuple[web.Application, str]:
+    models = {label or name: prompter for label, prompter in prompters.items()}
+    log = partial(terminal.line, "request") if args.verbose else lambda _: None
+    return OpenAIServer(pool, models, args.settings(ServerSettings), log).app, f"/v1 serves {', '.join(models)}"
+
+
+def serve_engines(args: DeployArguments, build: Build) -> None:
+    """`build` is given the model's name, and returns the routes and what to print after their URL."""
     port = number_in(os.environ, "API_PORT") or 8000 if args.port is None else args.port
     args = replace(args, port=port, api_key=args.api_key or os.environ.get("API_KEY"))
     with Terminal() as terminal:
@@ -31,10 +49,8 @@ def deploy(args: DeployArguments) -> None:
             return
 
         async def serve(pool: EnginePool, prompters: Prompters) -> None:
-            models = {label or name: prompter for label, prompter in prompters.items()}
-            log = partial(terminal.line, "request") if args.verbose else lambda _: None
-            app = OpenAIServer(pool, models, args.settings(ServerSettings), log).app
-            await listen(app, listener, lambda url: terminal.line("ready", f"{url}/v1 serves {', '.join(models)}"))
+            app, about = build(args, pool, prompters, name, terminal)
+            await listen(app, listener, lambda url: terminal.line("ready", url + about))
 
         with joining(plan) as part:
             if part.drives:

@@ -19,7 +19,7 @@ from swift.config.errors import UsageError
 from swift.llm.infer.engines.backends import KEY, Backend, EnginePlacement
 from swift.llm.infer.engines.splits import EngineLayout
 from swift.llm.infer.supervision.replica import Endpoint, EngineOutput, EngineStatus
-from swift.pipelines.launch import ROLE
+from swift.pipelines.launch import ROLE, ROLLOUT_ROLE
 from swift.ray import GroupError, RayHelper, environment
 from swift.ray.driver import discovery
 from swift.ray.supervised_process import SupervisedProcess
@@ -47,8 +47,7 @@ class EngineLaunch:
     log: Path
 
 
-@RayHelper.worker(group=ROLE)
-class EngineHost:
+class _Host:
     def __init__(self) -> None:
         self._engine: SupervisedProcess | None = None
 
@@ -56,7 +55,6 @@ class EngineHost:
     def _rank(self) -> int:
         return int(os.environ["RANK"]) if swift.ray.in_rank() else 0
 
-    @RayHelper.function(group=ROLE)
     def device(self) -> EngineDevice:
         with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
             ports = first.getsockname()[1], second.getsockname()[1]
@@ -66,7 +64,6 @@ class EngineHost:
         gpu = gpus and gpus.split(",")[int(os.environ["LOCAL_RANK"])]
         return EngineDevice(self._rank, int(os.environ["GROUP_RANK"]), swift.ray.node_ip(), gpu, ports)
 
-    @RayHelper.function(group=ROLE)
     def start(self, launches: Mapping[int, EngineLaunch]) -> None:
         if launch := launches.get(self._rank):
             words, own = launch.backend.command(launch.placement)
@@ -78,7 +75,6 @@ class EngineHost:
             bypass = ",".join(filter(None, [given, "127.0.0.1,localhost"]))
             self._engine = SupervisedProcess(words, variables | {"no_proxy": bypass, "NO_PROXY": bypass}, launch.log)
 
-    @RayHelper.function(group=ROLE)
     def poll(self) -> EngineStatus | None:
         if self._engine is None:
             return None
@@ -91,7 +87,6 @@ class EngineHost:
             ending = f"was killed by {signal.Signals(number).name}"
         return EngineStatus(swift.ray.node_name(), ending, code == UsageError.exit_code)
 
-    @RayHelper.function(group=ROLE)
     def end(self, ranks: range, with_stacks: bool = False) -> EngineOutput | None:
         if self._rank not in ranks or (engine := self._engine) is None:
             return None
@@ -100,17 +95,40 @@ class EngineHost:
         return EngineOutput(swift.ray.node_name(), str(engine.log), engine.log_tail(), tuple(stacks))
 
 
+@RayHelper.worker(group=ROLE)
+class EngineHost(_Host):
+    device = RayHelper.function(group=ROLE)(_Host.device)
+    start = RayHelper.function(group=ROLE)(_Host.start)
+    poll = RayHelper.function(group=ROLE)(_Host.poll)
+    end = RayHelper.function(group=ROLE)(_Host.end)
+
+
+@RayHelper.worker(group=ROLLOUT_ROLE)
+class RolloutHost(_Host):
+    device = RayHelper.function(group=ROLLOUT_ROLE)(_Host.device)
+    start = RayHelper.function(group=ROLLOUT_ROLE)(_Host.start)
+    poll = RayHelper.function(group=ROLLOUT_ROLE)(_Host.poll)
+    end = RayHelper.function(group=ROLLOUT_ROLE)(_Host.end)
+
+
 class EngineHosts:
     """The driver's handle on the hosts. Without Ray, this process is the only one, and uses `gpu_count` GPUs or all."""
 
     def __init__(
-        self, backend: Backend, layout: EngineLayout, on_ray: bool, on_gpu: bool, logs: Path, gpu_count: int | None
+        self,
+        backend: Backend,
+        layout: EngineLayout,
+        on_ray: bool,
+        on_gpu: bool,
+        logs: Path,
+        gpu_count: int | None,
+        role: str = ROLE,
     ) -> None:
-        self._gpu_count = gpu_count
+        self._gpu_count, self._role = gpu_count, role
         self._backend, self._layout, self._on_ray, self._on_gpu, self._logs = backend, layout, on_ray, on_gpu, logs
         self._key = secrets.token_hex(16)
         self._thread = ThreadPoolExecutor(1)  # Steps block, and never overlap.
-        self._host: EngineHost | None = None
+        self._host: _Host | None = None
         self._lost: GroupError | None = None
         self._seen: tuple[float, list[EngineStatus | None]] = 0.0, []
 
@@ -133,8 +151,8 @@ class EngineHosts:
     def _start(self, replica: int) -> Endpoint:
         if self._host is None:
             if self._lost:
-                RayHelper.regroup()
-            self._host = EngineHost()
+                RayHelper.regroup(role=self._role)
+            self._host = EngineHost() if self._role == ROLE else RolloutHost()
         self._step("end", self._ranks(replica))
         devices = [device for device in self._step("device") if device.rank in self._ranks(replica)]
         if not devices:  # The group is lost, which the next poll reports.

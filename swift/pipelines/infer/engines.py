@@ -11,15 +11,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from swift.config.errors import UsageError
+from swift.config.infer import VllmFlags
 from swift.config.nodes import given_ranks
+from swift.config.rlhf.rollout import RolloutArguments
 from swift.llm.checkpoint.run_folder import run_folder
 from swift.llm.infer.engines import backends
-from swift.llm.infer.engines.splits import tower_does_not_divide
+from swift.llm.infer.engines.splits import EngineLayout, tower_does_not_divide
 from swift.llm.infer.prompts import Prompter, PromptSettings
 from swift.llm.infer.supervision.faults import EngineError, Fault
 from swift.llm.infer.supervision.pool import EnginePool, running
 from swift.llm.infer.supervision.replica import SupervisionSettings
-from swift.llm.infer.trained import Adapter
+from swift.llm.infer.trained import Adapter, vllm_rank_limit
 from swift.llm.model.config import default_dtype, kv_cache_bytes_per_token
 from swift.llm.model.settings import LoadSettings
 from swift.pipelines.infer.engine_host import EngineHosts
@@ -44,15 +46,17 @@ _NEED_RAY = ("ray_exp_name", "forward_env", "placement_timeout", "master_addr", 
 @dataclass
 class FaultLog:
     folder: Path
+    role: str | None = None
     faults: int = 0
 
     def record(self, fault: Fault, name: str) -> None:
         self.faults += 1
         with suppress(OSError):
-            write_json(self.folder / name, asdict(fault))
+            write_json(self.folder / name, asdict(fault) | ({"role": self.role} if self.role else {}))
 
     def restarting(self, fault: Fault) -> None:
-        self.record(fault, f"incidents/failure-{self.faults + 1}.json")
+        earlier = len(list(self.folder.glob("incidents/failure-*.json")))  # Other roles record theirs there too.
+        self.record(fault, f"incidents/failure-{earlier + 1}.json")
         logger.warning("%s\nStarting it again (fault %d).", fault, self.faults)
 
 
@@ -122,21 +126,34 @@ def _backend(plan: EnginePlan[F], prompter: Prompter, on_gpu: bool) -> backends.
     source = source_for(flags, next(iter(plan.adapters), None))
     weights = backends.EngineModel(flags.settings(LoadSettings), source, plan.adapters, preprocessor.limits, on_gpu)
     if not flags.on_vllm:
-        return backends.Transformers(weights, flags.max_batch_size)
+        return backends.Transformers(
+            replace(weights, is_trained=isinstance(flags, RolloutArguments)), flags.max_batch_size
+        )
     if plan.adapters:
         from swift.llm.model.adapters.tuning import check_adapter  # This is slow to import.
 
         for adapter in plan.adapters:  # vLLM would silently ignore the modules that it does not find.
             check_adapter(source, adapter.folder, for_vllm=True)
+    backend = vllm_backend(flags, weights, plan.layout, plan.vllm, prompter)
+    if isinstance(flags, RolloutArguments):
+        rank = vllm_rank_limit(flags.vllm_max_lora_rank) if flags.vllm_enable_lora else None
+        return replace(backend, takes_weights=True, adapter_rank=rank)
+    return backend
+
+
+def vllm_backend(
+    flags: VllmFlags, weights: backends.EngineModel, layout: EngineLayout, executable: str, prompter: Prompter
+) -> backends.Vllm:
+    preprocessor, source = prompter.preprocessor, weights.source
     image_settings = preprocessor.vision.settings if preprocessor.vision else None
-    options = backends.vllm_options(source, bool(flags.rope_scaling), image_settings)
-    if tower_does_not_divide(read_json(source.folder / "config.json"), plan.layout.tensor):
+    options = backends.vllm_options(source, bool(source.overrides.rope), image_settings)
+    if tower_does_not_divide(read_json(source.folder / "config.json"), layout.tensor):
         options["mm_encoder_tp_mode"] = "data"
     return flags.settings(
         backends.Vllm,
         weights=weights,
-        layout=plan.layout,
-        executable=plan.vllm,
+        layout=layout,
+        executable=executable,
         capacity=flags.vllm_max_num_seqs,
         context=prompter.context,
         options=options,

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -13,6 +14,7 @@ from swift.llm.train.job import Job
 from swift.llm.train.metrics import StepMetrics
 from swift.llm.train.node_check import NodeReport, NodeRequirements, judge_nodes
 from swift.llm.train.tracking.run_record import RunRecord
+from swift.pipelines.launch import ROLE
 from swift.pipelines.terminal import Terminal
 from swift.pipelines.train.display import TrainDisplay
 from swift.pipelines.train.roles import Roles
@@ -52,6 +54,9 @@ class Attempt:
                 self._train(worker)
                 worker.finish_saving()
             except SwiftError as error:
+                if self.roles.roles:  # Another role's fault must not cost a checkpoint that is being written.
+                    with suppress(SwiftError):
+                        worker.finish_saving()
                 if interrupted():  # The signal will be raised in this error's place.
                     saved = record.last_checkpoint
                     last = f"The last checkpoint is {saved}" if saved else "There is no checkpoint"
@@ -101,10 +106,13 @@ class Attempt:
         step = saved = record.job.first_step
         while step < schedule.steps and not interrupted() and not record.has_stopped_improving:
             pause = schedule.pause_after(step)
-            until = min(pause.step, self.roles.supply(record.job, step + 1, worker))
+            if (until := min(pause.step, self.roles.supply(step + 1, worker))) <= step:
+                break
             step = worker.train(until, record.seconds_to_save)
-            if step == pause.step and pause.evaluate and (metrics := worker.evaluate()):
-                self.display.evaluation(record.add_evaluation(metrics))
+            if step == pause.step and pause.evaluate:
+                self.roles.supply_validation(step, worker)
+                if not interrupted() and (metrics := worker.evaluate()):
+                    self.display.evaluation(record.add_evaluation(metrics))
             if step < until or (step == pause.step and pause.save) or record.seconds_to_save <= 0:
                 saved = self._save(worker, step)
         if interrupted() and step > saved:
@@ -147,4 +155,4 @@ class Attempt:
             worker.finish_saving()
             difference = first_difference(cast(list[list[str]], worker.describe_model()), when)
             assert difference is not None
-            out_of_step(difference.summary, difference.suspects, difference.evidence)
+            out_of_step(difference.summary, difference.suspects, difference.evidence, role=ROLE)

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from swift.llm.train.tracking import trackers
 from swift.pipelines.launch import Ranks, planned_ranks
 from swift.pipelines.terminal import Terminal
 from swift.pipelines.train.display import TrainDisplay, size
+from swift.pipelines.train.roles import Role
 from swift.system.resources import total_memory
 
 
@@ -30,7 +31,9 @@ def placement_of(ranks: Ranks) -> Placement:
     return Placement(ranks.count, ranks.on_gpu, ranks.gpus_of_each, ranks.on_one_machine)
 
 
-def check_inputs(args: TrainArguments, task: Task[Any], terminal: Terminal, ranks: Callable[[], Ranks]) -> Origin:
+def check_inputs(
+    args: TrainArguments, task: Task[Any], roles: Sequence[Role], terminal: Terminal, ranks: Callable[[], Ranks]
+) -> Origin:
     """The cheap checks come first, so that a mistake is answered at once."""
     for text in args.idle_flags():
         terminal.notice(text)
@@ -41,6 +44,8 @@ def check_inputs(args: TrainArguments, task: Task[Any], terminal: Terminal, rank
     if args.fsdp:
         check_fsdp(args.fsdp, args)
     check_files(args.settings(DataSettings), task)
+    for role in roles:
+        role.check()
     origin = find_origin(args, task, partial(find_model, with_weights=not args.dry_run), lambda: placement_of(ranks()))
     if origin.start.weights and args.tuner_type != "full":
         from swift.llm.model.adapters.tuning import check_adapter  # It is slow to import.
@@ -50,17 +55,17 @@ def check_inputs(args: TrainArguments, task: Task[Any], terminal: Terminal, rank
     return origin
 
 
-def dry_run(args: TrainArguments, task: Task[Any]) -> dict[str, Any]:
+def dry_run(args: TrainArguments, task: Task[Any], roles: Sequence[Role]) -> dict[str, Any]:
     with Terminal() as terminal, tempfile.TemporaryDirectory() as scratch:
         ranks = cache(partial(planned_ranks, args))
-        origin = check_inputs(args, task, terminal, ranks)
+        origin = check_inputs(args, task, roles, terminal, ranks)
         check_writable(output := output_folder(args.output_dir, args.model))
         placement = placement_of(ranks())
         with terminal.divert(Path(os.devnull)):
             from swift.llm.train.memory.estimate import estimate  # It is slow to import.
 
             job, preprocessor = plan_job(origin.args, task, origin.source, origin.start, placement, Path(scratch))
-            need, room = estimate(job), _memory_per_rank(job.placement)
+            need, room = estimate(job.on_completions()), _memory_per_rank(job.placement)
         display = TrainDisplay(terminal, job)
         display.plan(preprocessor.tokenizer, output, lists_dropped=False)
         display.line("parameters", need.parameters)

@@ -35,7 +35,8 @@ class TrainDisplay:
         engine = "FSDP2" if job.engine.fsdp else "DDP" if place.ranks > 1 else "one process"
         engine = f"ZeRO-{job.engine.zero_stage}" if job.engine.zero_stage else engine
         self.line("ranks", f"{place.ranks} x {'GPU' if place.on_gpu else 'CPU'}, {engine}")
-        facts = [f"{len(rows):,} rows, {rows.tokens.sum():,} tokens, {rows.trained.sum():,} trained"]
+        facts = [f"{len(rows):,} rows, {rows.tokens.sum():,} tokens"]
+        facts[0] += "" if job.rollouts else f", {rows.trained.sum():,} trained"
         if data.validation:
             facts.append(f"{len(data.validation):,} rows for validation")
         if data.dropped:
@@ -44,9 +45,17 @@ class TrainDisplay:
             facts.append("from the cache")
         self.line("data", "; ".join(facts))
         resumed = f", continuing after step {job.first_step}" if job.resume else ""
-        unit = "packs" if job.order.packs else "rows"
-        self.line("steps", f"{job.schedule.steps:,}, with {job.order.rows_per_step:,} {unit} per step{resumed}")
-        self.line("sample", f"{rows.source(0)}, with the trained part in [[ ]]")
+        unit, per_step = "packs" if job.order.packs else "rows", job.on_completions().order.rows_per_step
+        self.line(
+            "steps",
+            f"{job.schedule.steps:,}, with {per_step:,} {'completions' if job.rollouts else unit} per step{resumed}",
+        )
+        if plan := job.rollouts:
+            prompts, every = job.order.rows_per_step, "step" if plan.steps == 1 else f"{plan.steps} steps"
+            self.line(
+                "rollouts", f"{prompts:,} prompt{'s' * (prompts > 1)} x {plan.group_size} completions, every {every}"
+            )
+        self.line("sample", f"{rows.source(0)}, {'as a prompt' if plan else 'with the trained part in [[ ]]'}")
         for role, name in enumerate(job.task.role_names or [""]):
             self.line(name, _sample(marked_pieces(rows[0].side(role), tokenizer)))
         if job.new_stop_token:
@@ -100,15 +109,21 @@ class TrainDisplay:
             self._terminal.notice(f"Step {metrics.step} was skipped on all ranks: its gradients were not finite.")
         self._seconds_per_step += (metrics.seconds - self._seconds_per_step) * (0.2 if self._seconds_per_step else 1)
         left = duration(self._seconds_per_step * (steps - metrics.step))
-        status = _status(metrics.loss, metrics.tokens / metrics.seconds, left)
+        status = _reward(metrics.task_metrics.get("reward")) + _status(
+            metrics.loss, metrics.tokens / metrics.seconds, left
+        )
         self._bar.update(self._task, completed=metrics.step, description=status)
         if logged and not self._terminal.out.is_terminal:
-            status = _status(logged["loss"], logged["tokens_per_second"], logged["remaining_time"])
+            status = _reward(logged.get("reward")) + _status(
+                logged["loss"], logged["tokens_per_second"], logged["remaining_time"]
+            )
             share = f"  {logged['mfu']:.0%} MFU" if "mfu" in logged else ""
             self.line("step", f"{metrics.step}/{steps}  {status}  {logged['memory(GiB)']:.1f} GiB{share}")
 
     def evaluation(self, logged: dict[str, Any]) -> None:
-        status = f"{logged['global_step/max_steps']}  loss {_loss(logged['eval_loss'])}"
+        status = (
+            f"{logged['global_step/max_steps']}  {_reward(logged.get('eval_reward'))}loss {_loss(logged['eval_loss'])}"
+        )
         for key, label in ("eval_token_acc", "token accuracy"), ("eval_rewards/accuracies", "preference accuracy"):
             if (accuracy := logged.get(key)) is not None:
                 status += f"  {label} {accuracy:.1%}"
@@ -121,6 +136,10 @@ def size(count: float) -> str:
 
 def _status(loss: float | None, tokens_per_second: float, left: str) -> str:
     return f"loss {_loss(loss)}  {tokens_per_second:,.0f} tokens/s  {left} left"
+
+
+def _reward(value: float | None) -> str:
+    return "" if value is None else f"reward {value:.3f}  "
 
 
 def _loss(value: float | None) -> str:

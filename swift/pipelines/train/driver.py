@@ -29,7 +29,7 @@ from swift.system.files import reporting_full_disk
 def run_training(args: TrainArguments, task: Task[Any], roles: Sequence[Role] = ()) -> dict[str, Any]:
     """Returns the last line of `logging.jsonl` with `log_history`, or nothing on a node that does not drive the job."""
     if args.dry_run:
-        return dry_run(args, task)
+        return dry_run(args, task, roles)
     output = output_folder(args.output_dir, args.model)
     with Terminal() as terminal, taking_part(args, output, terminal.divert) as part, reporting_full_disk(output):
         return _drive(args, task, roles, part, terminal, output) if part.drives else {}
@@ -40,7 +40,7 @@ def _drive(
 ) -> dict[str, Any]:
     with ExitStack() as held, ExitStack() as stack:  # The folder is held until the ranks have ended.
         start_ranks = cache(lambda: stack.enter_context(launch(args, part, [role.name for role in roles])))
-        origin = check_inputs(args, task, terminal, start_ranks)
+        origin = check_inputs(args, task, roles, terminal, start_ranks)
         folder = held.enter_context(run_folder(origin.folder or output, add_version=not origin.folder))
         origin.check_unchanged()
         scratch = tempfile.TemporaryDirectory(prefix=".rows-", dir=folder, ignore_cleanup_errors=True)
@@ -62,8 +62,8 @@ def _drive(
         if not ranks.on_ray:
             stack.enter_context(reported_alone(folder))
         limit = args.max_restarts if ranks.on_ray else 0
-        others = Roles(roles, Restarts(folder, limit))
-        stack.enter_context(others.running(job))
+        others = Roles(roles, Restarts(folder, limit), record, terminal)
+        stack.enter_context(others.running())
         restarts, timeout = Restarts(folder, limit, args.min_ranks), None if ranks.on_ray else args.ddp_timeout
         while True:
             try:

@@ -5,22 +5,29 @@ import logging
 import os
 import threading
 import time
+from collections import ChainMap
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 import swift.ray
 from swift.llm.checkpoint.background_writer import BackgroundWriter
 from swift.llm.checkpoint.reference_table import ReferenceTable
+from swift.llm.data.store.row_store import RowStore
 from swift.llm.parallel import replicas
 from swift.llm.train.job import Job
 from swift.llm.train.metrics import EvalMetrics, RankChoices, StepMetrics
 from swift.llm.train.node_check import NodeReport, NodeRequirements, inspect_node
+from swift.llm.train.online.experience import Experience
 from swift.pipelines.launch import ROLE
 from swift.ray import RayHelper, signals
 
 if TYPE_CHECKING:
+    from swift.llm.train.online.trainer import OnlineTrainer
     from swift.llm.train.trainer import Trainer
 
 _SECONDS_FOR_A_SAVE = 3.0  # A checkpoint that is being written gets this long before a rank's error is reported.
@@ -52,9 +59,11 @@ class TrainWorker:
 
     @RayHelper.function(group=ROLE)
     def load(self, job: Job, timeout: float | None = None) -> None:
-        from swift.llm.train.trainer import Trainer  # The driver has no use for these slow imports.
+        # The driver has no use for these slow imports.
+        from swift.llm.train.online.trainer import OnlineTrainer
+        from swift.llm.train.trainer import Trainer
 
-        self.trainer = Trainer(job, self._note_reading, timeout)
+        self.trainer = (OnlineTrainer if job.rollouts else Trainer)(job, self._note_reading, timeout)
         self._writer = BackgroundWriter(self.trainer.parallel.rank, swift.ray.send)
 
     @RayHelper.function(group=ROLE)
@@ -103,6 +112,33 @@ class TrainWorker:
         return self.trainer.evaluate(swift.ray.interrupted)
 
     @RayHelper.function(group=ROLE)
+    def export_weights(self, folder: Path, as_published: bool) -> None:
+        swift.ray.note("writing the weights for the rollout engines")
+        self._online.export(folder, as_published, swift.ray.progress)
+
+    @RayHelper.function(group=ROLE)
+    def leave_the_gpu(self, with_model: bool, with_optimizer: bool) -> None:
+        self._writer.wait(0)
+        self._online.leave_the_gpu(with_model, with_optimizer)
+
+    @RayHelper.function(group=ROLE)
+    def return_to_the_gpu(self) -> None:
+        self._online.return_to_the_gpu()
+
+    @RayHelper.function(group=ROLE, collect=lambda shares: dict(ChainMap(*shares)))
+    def score_completions(
+        self, store: RowStore, rows: NDArray[np.int64], by_reference: bool
+    ) -> dict[int, NDArray[np.float32]]:
+        self._doing = f"computing the {'reference' if by_reference else 'policy'}'s log-probabilities"
+        self._note_reading("")
+        scores, self._doing = self._online.score(store, rows, by_reference, swift.ray.progress), ""
+        return scores
+
+    @RayHelper.function(group=ROLE)
+    def take_experience(self, experience: Experience, for_validation: bool) -> None:
+        self._online.take(experience, for_validation)
+
+    @RayHelper.function(group=ROLE)
     def save(self, staging: Path) -> None:
         self._writer.start(self.trainer.copy_state(), staging)
 
@@ -112,9 +148,13 @@ class TrainWorker:
 
     @RayHelper.function(group=ROLE)
     def unload(self) -> None:
-        self.trainer.engine.close()
+        self.trainer.close()
         del self.trainer
         gc.collect()  # Hooks tie a model into cycles, and the next model may need its memory.
+
+    @property
+    def _online(self) -> "OnlineTrainer":
+        return cast("OnlineTrainer", self.trainer)
 
     def _report(self, metrics: StepMetrics) -> None:
         self._writer.wait(0)  # A full disk ends the job now, and not at the next save.

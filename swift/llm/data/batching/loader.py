@@ -82,7 +82,9 @@ class BatchLoader:
                 yield ahead.popleft().result()
 
     def load(self, step: int) -> StepBatches:
-        rows = self.order.rows_of(step)
+        return self.of_rows(step, self.order.rows_of(step))
+
+    def of_rows(self, step: int, rows: NDArray[np.int64]) -> StepBatches:
         totals, costs = self.store.totals(rows), self.flops.of(self.store.tokens[rows], self.store.trained[rows])
         if self.capacity.key_cost is not None and (shared := self._shared(rows)).pays(self.capacity):
             return self._load_shared(step, rows, shared)

@@ -29,6 +29,8 @@ class BatchRows:
     reference: torch.Tensor = field(default_factory=torch.Tensor)
     from_step: torch.Tensor = field(default_factory=torch.Tensor)
     """Only a `ReferenceTask` gets these two. Each has a line for each row."""
+    per_token: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """Values of each trained token that the task's `StepSource` adds."""
 
     @classmethod
     def of(cls, rows: list[Row], indices: tuple[int, ...], step: StepTotals) -> Self:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -24,7 +25,7 @@ from swift.llm.data.records import Record
 from swift.llm.data.rows import Row, Sequence
 from swift.llm.data.store import dropped_rows
 from swift.llm.data.store.dropped_rows import Dropped
-from swift.llm.data.store.examples import ExampleReader
+from swift.llm.data.store.examples import ExampleReader, RowFormat
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -54,6 +55,7 @@ class _Rendered:
     labeled_texts: list[LabeledText]
     roles: list[int]
     targets: tuple[float, ...]
+    columns: str
     control_token: str | None
 
 
@@ -87,9 +89,7 @@ class Encoder:
                 for conversation, _ in filled:
                     check_media(conversation, self.vision)
             with counted_as(REFUSED_BY_TEMPLATE):
-                by_role = [
-                    self._render(conversation, limit, self.read.row_format.is_scored) for conversation, _ in filled
-                ]
+                by_role = [self._render(conversation, limit, self.read.row_format) for conversation, _ in filled]
         except TooLongError:
             return Dropped(record.source, dropped_rows.TOO_LONG)
         except BadRowError as error:
@@ -108,7 +108,8 @@ class Encoder:
         if self.truncation_strategy == "delete" and longest > MOST_CHARACTERS_A_TOKEN * self.max_length:
             return Dropped(record.source, dropped_rows.TOO_LONG)
         roles = [role for role, own in enumerate(by_role) for _ in own]
-        return _Rendered(labeled_texts, roles, example.targets, control_token)
+        columns = json.dumps(example.columns, default=str) if example.columns else ""
+        return _Rendered(labeled_texts, roles, example.targets, columns, control_token)
 
     def _finish(self, record: Record, draft: _Rendered, tokenized: Iterator[Sequence]) -> Kept | Dropped:
         """Takes one sequence from `tokenized` for each of the draft's texts."""
@@ -116,11 +117,13 @@ class Encoder:
         try:
             with counted_as(BAD_MEDIA):
                 sequences = [self._attach(sequence, labeled, record.source) for sequence, labeled in pairs]
-            rows = self._fit(Row(tuple(sequences), record.source, tuple(draft.roles), draft.targets))
+            rows = self._fit(Row(tuple(sequences), record.source, tuple(draft.roles), draft.targets, draft.columns))
             if isinstance(rows, Dropped):
                 return rows
             if self.read.row_format.is_scored:
                 rows = tuple(replace(row, sequences=tuple(map(self._scored_at_the_end, row.sequences))) for row in rows)
+            if self.read.row_format.is_prompt:
+                rows = tuple(replace(row, sequences=tuple(map(_untrained, row.sequences))) for row in rows)
             if reason := next(filter(None, map(self.read.row_format.check, rows)), None):
                 return Dropped(record.source, reason)
         except BadRowError as error:
@@ -152,9 +155,15 @@ class Encoder:
         return len(self.tokenizer.encode(readable, add_special_tokens=False, verbose=False))
 
     def _render(
-        self, conversation: Conversation, limit: Truncation | None = None, whole: bool = False
+        self, conversation: Conversation, limit: Truncation | None = None, row_format: RowFormat | None = None
     ) -> list[LabeledText]:
-        labeled_texts = [self.renderer.whole(conversation)] if whole else self.renderer.render(conversation, limit)
+        if row_format and row_format.is_prompt:  # It counts as trained until it has been truncated.
+            prompt = self.renderer.prompt(conversation)
+            labeled_texts = [replace(prompt, spans=((0, len(prompt.text)),))]
+        elif row_format and row_format.is_scored:
+            labeled_texts = [self.renderer.whole(conversation)]
+        else:
+            labeled_texts = self.renderer.render(conversation, limit)
         try:
             for labeled in labeled_texts:
                 labeled.text.encode()
@@ -181,6 +190,10 @@ class Encoder:
             return Dropped(row.source, dropped_rows.CUT_IN_MEDIA, longest)
         rows = (_without_untrained(replace(row, sequences=cut, roles=row.roles[: len(cut)])) for cut in cuts)
         return tuple(filter(None, rows)) or Dropped(row.source, dropped_rows.ANSWER_CUT_OFF, longest)
+
+
+def _untrained(sequence: Sequence) -> Sequence:
+    return replace(sequence, trained=np.zeros_like(sequence.trained))
 
 
 def _without_untrained(row: Row) -> Row | None:

@@ -1,10 +1,11 @@
 """What the data layer asks of a task: which conversations and numbers a row of a file stands for."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from swift.llm.data.chat.conversation import Conversation, Json, ParseOptions, named_columns, parse_conversation
+from swift.llm.data.columns import RESPONSE, plain
 from swift.llm.data.rows import Row
 
 Parse = Callable[[Json], Conversation]  # It reads a row of any known layout, or raises `BadRowError`.
@@ -16,6 +17,7 @@ class Example:
 
     conversations: tuple[Conversation, ...]
     targets: tuple[float, ...] = ()
+    columns: Json = field(default_factory=dict)
 
 
 class RowFormat(Protocol):
@@ -24,6 +26,8 @@ class RowFormat(Protocol):
     """Previews show the roles and the targets by these names."""
     is_scored: bool = False
     """Each conversation is rendered whole, and its one trained token is where a classifier reads its score."""
+    is_prompt: bool = False
+    """Each conversation is rendered up to the answer that is to be sampled, and none of it is trained."""
 
     @property
     def cache_key(self) -> str:
@@ -47,6 +51,8 @@ class ExampleReader:
 
     def __call__(self, row: object) -> Example:
         renamed = replace(self.parsing, columns={})
-        return self.row_format.encode(
-            named_columns(row, self.parsing.columns), lambda one: parse_conversation(one, self.system, renamed)
-        )
+        named = named_columns(row, self.parsing.columns)
+        if self.row_format.is_prompt:  # A column that is renamed to `solution` displaces neither the chat nor others.
+            renames = {old: new for old, new in self.parsing.columns.items() if plain(new) not in RESPONSE}
+            named = {**named_columns(row, renames), **named}
+        return self.row_format.encode(named, lambda one: parse_conversation(one, self.system, renamed))

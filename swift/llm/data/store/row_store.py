@@ -22,6 +22,8 @@ _ARRAYS: dict[str, np.dtype[Any]] = {
     "ids": np.dtype("<i4"),
     "trained": np.dtype("?"),
     "attachments": np.dtype("u1"),
+    "columns": np.dtype("u1"),
+    "column_bytes": np.dtype("<i8"),  # Each row has a start and a stop in `columns`.
     "targets": np.dtype("<f4"),
     "trained_by_role": np.dtype("<i8"),
     # A sequence is a range of tokens, and a range of the attachments' JSON.
@@ -43,6 +45,7 @@ class RowStore:
         self._sequences = self._map("sequences")
         self._attachments = self._map("attachments")
         self._rows = self._map("rows")
+        self._columns, self._column_bytes = self._map("columns"), self._map("column_bytes").reshape(-1, 2)
 
         self.fingerprint: str = header["fingerprint"]
         """A hash of the tokens and labels in order, whatever files they came from."""
@@ -64,7 +67,9 @@ class RowStore:
             Sequence(self._ids[start:stop].copy(), self._trained[start:stop].copy(), self._attachment(first, end))
             for start, stop, first, end, _ in entries.tolist()
         )
-        return Row(sequences, self.source(index), tuple(entries["role"].tolist()), tuple(self.targets[index].tolist()))
+        roles, targets = tuple(entries["role"].tolist()), tuple(self.targets[index].tolist())
+        columns = self._columns[slice(*self._column_bytes[index])].tobytes().decode()
+        return Row(sequences, self.source(index), roles, targets, columns)
 
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
@@ -133,6 +138,9 @@ class RowWriter:
             self._sequences += 1
         self._hash.update(self._sequences.to_bytes(8, "little") + bytes(row.roles).lstrip(b"\0"))
         self._hash.update(self._write("targets", row.targets))
+        self._hash.update(columns := row.columns.encode())
+        start = self._arrays["columns"].tell()
+        self._write("column_bytes", (start, start + self._arrays["columns"].write(columns)))
 
         file, _, line = row.source.rpartition(":")
         file_index = self._files.setdefault(file, len(self._files))

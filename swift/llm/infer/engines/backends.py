@@ -7,14 +7,14 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from swift.config.errors import UsageError
 from swift.config.media import MediaLimits
 from swift.llm.infer.engines.splits import EngineLayout
-from swift.llm.infer.messages import Piece, Request, RequestError, Token
+from swift.llm.infer.messages import EncodedMedia, Piece, Prompt, Request, RequestError, Sampling, Token, Weights
 from swift.llm.infer.trained import Adapter
 from swift.llm.model.loading.source import ModelSource
 from swift.llm.model.settings import LoadSettings
@@ -38,6 +38,15 @@ class EnginePlacement:
     share: float = 1.0  # Each CPU rank may use this share of the node's memory.
 
 
+@dataclass(frozen=True)
+class Command:
+    """A request that changes an engine's state. Sending it twice does no harm."""
+
+    route: str
+    body: Mapping[str, Any] | Path | None = None
+    may_be_refused: bool = False
+
+
 class Backend(Protocol):
     @property
     def capacity(self) -> int:
@@ -51,6 +60,14 @@ class Backend(Protocol):
 
     def read(self, event: Mapping[str, Any]) -> Piece: ...
 
+    def update(self, weights: Weights, held: Weights | None) -> list[Command]:
+        """Returns the commands that give an idle engine new weights, in place of those that it was given before."""
+
+    def sleep(self) -> list[Command]:
+        """Returns the commands that move an idle engine's memory off its GPUs."""
+
+    def wake(self) -> list[Command]: ...
+
 
 @dataclass(frozen=True)
 class EngineModel:
@@ -59,10 +76,43 @@ class EngineModel:
     adapters: tuple[Adapter, ...]
     limits: MediaLimits
     on_gpu: bool
+    is_trained: bool = False  # A trainer will send it new weights.
+
+
+class OwnProtocol:
+    """How the transformers engine and `swift rollout` are asked."""
+
+    def ask(self, request: Request, streaming: bool) -> tuple[str, dict[str, Any]]:
+        prompt = vars(request.prompt) | {"media": list(map(asdict, request.prompt.media))}
+        return "/generate", {"prompt": prompt, "sampling": vars(request.sampling), "adapter": request.adapter}
+
+    def read(self, event: Mapping[str, Any]) -> Piece:
+        tokens = tuple(Token(text, logprob, tuple(map(tuple, top))) for text, logprob, top in event["tokens"])
+        return Piece(event["text"], tokens, event["finish_reason"], event["generated"], tuple(event["ids"]))
+
+    def sleep(self) -> list[Command]:
+        return [Command("/sleep")]
+
+    def wake(self) -> list[Command]:
+        return [Command("/wake_up")]
+
+
+def request_from_body(body: Mapping[str, Any]) -> Request:
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    prompt, sampling = ({name: frozen(value) for name, value in body[part].items()} for part in ("prompt", "sampling"))
+    media = tuple(EncodedMedia(one["kind"], tuple(one["files"]), one["in_frames"]) for one in prompt.pop("media"))
+    return Request("", Prompt(**prompt, media=media), Sampling(**sampling), body["adapter"])
+
+
+def piece_as_event(piece: Piece) -> bytes:
+    event = vars(piece) | {"tokens": [(token.text, token.logprob, token.top) for token in piece.tokens]}
+    return f"data: {json.dumps(event)}\n\n".encode()
 
 
 @dataclass(frozen=True)
-class Transformers:
+class Transformers(OwnProtocol):
     weights: EngineModel
     capacity: int
 
@@ -72,13 +122,8 @@ class Transformers:
         words = [sys.executable, "-P", "-m", "swift.llm.infer.engines.local.server", file.name]
         return words, {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
-    def ask(self, request: Request, streaming: bool) -> tuple[str, dict[str, Any]]:
-        prompt = vars(request.prompt) | {"media": list(map(asdict, request.prompt.media))}
-        return "/generate", {"prompt": prompt, "sampling": vars(request.sampling), "adapter": request.adapter}
-
-    def read(self, event: Mapping[str, Any]) -> Piece:
-        tokens = tuple(Token(text, logprob, tuple(map(tuple, top))) for text, logprob, top in event["tokens"])
-        return Piece(event["text"], tokens, event["finish_reason"], event["generated"])
+    def update(self, weights: Weights, held: Weights | None) -> list[Command]:
+        return [Command("/weights", {"folder": str(weights.folder), "is_adapter": weights.is_adapter})]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +145,11 @@ class Vllm:
     vllm_enforce_eager: bool
     vllm_disable_custom_all_reduce: bool
     vllm_engine_kwargs: Mapping[str, Any] | None
+    python_path: str = field(default_factory=lambda: os.environ.get("PYTHONPATH", ""))
+    """This is the driver's. A Ray rank's own lists our packages, which must not take the place of vLLM's."""
+    takes_weights: bool = False
+    adapter_rank: int | None = None  # It takes new adapters up to this rank.
+    sleeps: bool = False
 
     def command(self, placement: EnginePlacement) -> tuple[list[str], dict[str, str]]:
         adapters = self.weights.adapters
@@ -120,16 +170,22 @@ class Vllm:
             "trust_remote_code": self.trust_remote_code or None,
             "generation_config": "vllm",  # Each request carries its own sampling settings.
             "quantization": "bitsandbytes" if self.weights.load.bits else None,
+            "enable_sleep_mode": (self.sleeps and self.weights.on_gpu) or None,
             **self.options,
         }
         if adapters:
             options |= {"enable_lora": True, "max_lora_rank": max(adapter.rank_limit or 0 for adapter in adapters)}
             options |= {"max_loras": min(len(adapters), 8), "lora_modules": [f"{a.key}={a.folder}" for a in adapters]}
+        if self.adapter_rank:
+            options |= {"enable_lora": True, "max_lora_rank": self.adapter_rank}
         if placement.nodes > 1:
             options |= {"nnodes": placement.nodes, "node_rank": placement.node, "distributed_executor_backend": "mp"}
             options["master_addr"], options["master_port"] = placement.master
             options["headless"] = placement.node > 0 or None
         variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
+        variables["PYTHONPATH"] = self.python_path
+        if self.takes_weights:
+            variables |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
         if not self.weights.on_gpu:
             options |= self._for_cpus(placement)
             variables["VLLM_CPU_OMP_THREADS_BIND"] = os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind")
@@ -149,7 +205,9 @@ class Vllm:
 
     def ask(self, request: Request, streaming: bool) -> tuple[str, dict[str, Any]]:
         prompt, sampling = request.prompt, request.sampling
-        body = vars(sampling) | {"model": request.adapter or _BASE, "spaces_between_special_tokens": False}
+        adapter = request.weights.folder.name if request.weights and request.weights.is_adapter else request.adapter
+        body = vars(sampling) | {"model": adapter or _BASE, "spaces_between_special_tokens": False}
+        body |= {"logit_bias": dict(sampling.logit_bias) or None}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         body |= {"add_special_tokens": False, "return_token_ids": True}
         body |= {"stop_token_ids": ()} if sampling.ignore_eos else {}
@@ -173,6 +231,26 @@ class Vllm:
         generated = (event.get("usage") or {}).get("completion_tokens")
         tokens, ids = _tokens(choice.get("logprobs") or {}), tuple(choice.get("token_ids") or ())
         return Piece(text, tokens, choice.get("finish_reason"), generated, ids)
+
+    def update(self, weights: Weights, held: Weights | None) -> list[Command]:
+        """The prefix cache is kept by an adapter's name, which is why each version has another."""
+        commands = []
+        if held and held.is_adapter:
+            commands.append(Command("/v1/unload_lora_adapter", {"lora_name": held.folder.name}, may_be_refused=True))
+        if not weights.is_adapter or (held and not held.is_adapter):
+            path = str(self.weights.source.folder if weights.is_adapter else weights.folder)
+            commands.append(Command("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}}))
+            commands.append(Command("/reset_prefix_cache"))
+        if weights.is_adapter:
+            named = {"lora_name": weights.folder.name, "lora_path": str(weights.folder), "load_inplace": True}
+            commands.append(Command("/v1/load_lora_adapter", named))
+        return commands
+
+    def sleep(self) -> list[Command]:
+        return [Command("/sleep?level=1")]
+
+    def wake(self) -> list[Command]:
+        return [Command("/wake_up")]
 
 
 def vllm_options(source: ModelSource, scales_rope: bool, image_settings: Mapping[str, Any] | None) -> dict[str, Any]:

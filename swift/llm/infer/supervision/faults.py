@@ -13,10 +13,12 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _ERROR = re.compile(r"[\w.]*(Error|Exception)\b(:.*)?$")
 _MOST_ROWS, _MOST_LINES = 8, 12
 
+FaultKind = Literal["engine_died", "stall", "wrong_weights"]
+
 
 @dataclass(frozen=True)
 class Fault:
-    kind: Literal["engine_died", "stall"]
+    kind: FaultKind
     summary: str
     evidence: tuple[str, ...] = ()
     rows: tuple[str, ...] = ()
@@ -35,7 +37,7 @@ class Fault:
 class EngineError(SwiftError):
     def __init__(self, fault: Fault, verdict: str) -> None:
         super().__init__(f"{fault}\n{verdict}")
-        self.fault, self.exit_code = fault, 3 if fault.kind == "stall" else 1
+        self.fault, self.exit_code = fault, 1 if fault.kind == "engine_died" else 3
 
 
 def root_error(log: str) -> list[str]:

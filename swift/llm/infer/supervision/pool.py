@@ -74,7 +74,8 @@ class EnginePool:
                 free = [replica for replica in self.replicas if replica.ready and self._admits(replica, attempt)]
                 if not free:
                     return
-                (replica := min(free, key=lambda replica: len(replica.attempts))).attempts.add(attempt)
+                replica = min(free, key=lambda one: (not one.has_group(attempt.request.group), len(one.attempts)))
+                replica.attempts.add(attempt)
                 slot.set_result(replica)
             self._waiting.popleft()
 

@@ -4,20 +4,23 @@ import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import aiohttp
 
 from swift.config.errors import UsageError
-from swift.llm.infer.engines.backends import Backend
-from swift.llm.infer.messages import Answer, Piece, Request, RequestError
-from swift.llm.infer.supervision.faults import Fault, root_error
+from swift.llm.infer.engines.backends import Backend, Command
+from swift.llm.infer.messages import Answer, Piece, Request, RequestError, Weights
+from swift.llm.infer.supervision.faults import Fault, FaultKind, root_error
 
 _POLL_INTERVAL = 0.5
 _PING = aiohttp.ClientTimeout(total=2)
 _EXIT_GRACE = 1.5  # An engine that has broken a connection gets this many seconds to exit for the same cause.
+
+LOST_WEIGHTS = 409  # A rollout server that has been restarted gives this status, and is sent the weights again.
 
 AttemptFailure = Literal["dropped", "engine_failed"]
 
@@ -98,10 +101,34 @@ class Replica:
         self._endpoint = Endpoint("", "")
         self._silence = 0.0
         self._newest_finished = 0.0  # This is the latest start time of any request that has finished.
+        self._changing = asyncio.Lock()
+        self._held: Weights | None = None
+        self.is_asleep = False
+        self._condemned: tuple[FaultKind, str] | None = None
+        self.update_seconds = 0.0  # It has spent this long on taking over weights.
+
+    def has_group(self, group: int | None) -> bool:
+        return group is not None and any(attempt.request.group == group for attempt in self.attempts)
+
+    def condemn(self, kind: FaultKind, what: str) -> None:
+        """Reports a fault that the caller has found. The engine gets no more requests until it has been restarted."""
+        self.ready, self._condemned = False, (kind, what)
+
+    async def sleep(self) -> None:
+        """The next request wakes the engine. One that cannot sleep is ended, since its memory is needed."""
+        if self.is_asleep or not self.ready:
+            return
+        try:
+            await asyncio.wait_for(self._run(self._backend.sleep()), self._settings.stall_timeout)
+            self.is_asleep = True
+        except (RequestError, aiohttp.ClientError, TimeoutError) as error:
+            self.condemn("engine_died", f"did not go to sleep ({str(error) or 'no reply'})")
+            await self._hosts.end(self.number, with_stacks=False)
 
     async def start(self, warmups: Sequence[Request]) -> Fault | None:
         """The engine counts as started only once it has answered the warm-up requests."""
         self._endpoint, self._silence = await self._hosts.start(self.number), 0.0
+        self._held, self.is_asleep, self._condemned = None, False, None
         if fault := await self._wait_for_the_server():
             return fault
         for warmup in warmups:
@@ -122,6 +149,7 @@ class Replica:
 
     async def send(self, attempt: RequestAttempt) -> AttemptFailure | None:
         attempt.began = attempt.last_token_at = time.monotonic()
+        attempt.answer.engine = self.number
         reading = asyncio.ensure_future(self._read(attempt))
         try:
             return await attempt.outcome
@@ -132,6 +160,8 @@ class Replica:
         before, timeout = time.monotonic(), self._settings.stall_timeout
         while not until():
             await asyncio.sleep(_POLL_INTERVAL if self.ready else _POLL_INTERVAL / 10)
+            if self._condemned:
+                return await self._end_with_fault(*self._condemned)
             if fault := await self._check_exit(await self._hosts.poll(self.number)):
                 return fault
             status, now = await self._ping(), time.monotonic()
@@ -182,7 +212,7 @@ class Replica:
             raise UsageError(next(reversed(fault.evidence), fault.summary))
         return fault
 
-    async def _end_with_fault(self, kind: Literal["engine_died", "stall"], what: str) -> Fault:
+    async def _end_with_fault(self, kind: FaultKind, what: str) -> Fault:
         self.ready, attempts = False, sorted(self.attempts, key=lambda attempt: attempt.began)
         outputs = await self._hosts.end(self.number, with_stacks=kind == "stall")
         relevant = max(outputs, key=lambda one: "Traceback" in one.log_tail, default=EngineOutput("", "", ""))
@@ -194,11 +224,39 @@ class Replica:
         log = f"{relevant.log} on {relevant.node}" if len(outputs) > 1 else relevant.log
         return Fault(kind, f"Engine {self.number} {what}.", tuple(evidence), rows, log)
 
+    @property
+    def _headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self._endpoint.key}"}
+
+    async def _prepare(self, weights: Weights | None) -> None:
+        """This is part of a request, so the monitor watches it, and a restarted engine catches up by itself."""
+        async with self._changing:
+            if self.is_asleep:
+                await self._run(self._backend.wake())
+                self.is_asleep = False
+            if weights and weights != self._held:
+                began = time.monotonic()
+                await self._run(self._backend.update(weights, self._held))
+                self._held, self.update_seconds = weights, self.update_seconds + time.monotonic() - began
+
+    async def _run(self, commands: list[Command]) -> None:
+        for command in commands:
+            url, body = self._endpoint.url + command.route, command.body
+            with body.open("rb") if isinstance(body, Path) else nullcontext() as file:
+                async with self._http.post(url, data=file, json=None if file else body, headers=self._headers) as reply:
+                    text = await reply.text()
+            if reply.status != 200 and not command.may_be_refused:
+                raise _request_error(f"{command.route} gave {reply.status}: {text}", reply.status)
+            self._silence = 0.0
+
     async def _read(self, attempt: RequestAttempt) -> None:
         route, body = self._backend.ask(attempt.request, streaming=attempt.on_piece is not None)
-        headers = {"Authorization": f"Bearer {self._endpoint.key}"}
         try:
-            async with self._http.post(self._endpoint.url + route, json=body, headers=headers) as response:
+            await self._prepare(attempt.request.weights)
+            async with self._http.post(self._endpoint.url + route, json=body, headers=self._headers) as response:
+                if response.status == LOST_WEIGHTS:
+                    self._held = None
+                    return attempt.settle("dropped")
                 if response.status != 200:
                     raise _request_error(await response.text(), response.status)
                 async for line in response.content:

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from swift.llm.model.kernels.failures import Failures, is_out_of_memory
 from swift.llm.model.parameters import full_shape
+from swift.llm.tasks.base import Statistic
 
 _LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
+_CPU_BLOCK = 512
 Scorer = Callable[..., tuple[Tensor, Tensor]]
 
 
@@ -24,17 +26,28 @@ class HeadRequest:
     targets: Tensor
     per_token: bool = False
     dft: bool = False  # This weighs each token's loss by its probability.
+    temperature: float = 1.0
+    statistic: Statistic = "mean_logit"
 
     def from_logits(self, logits: Tensor) -> Tensor:
+        logits = logits if self.temperature == 1 else logits.float() / self.temperature
         losses = F.cross_entropy(logits.float(), self.targets, reduction="none")
         if self.per_token:
-            return torch.stack([-losses, logits.detach().mean(-1, dtype=torch.float32)])
+            return torch.stack([-losses, self.statistics(logits.detach(), self.targets)])
         loss = (losses * losses.detach().neg().exp() if self.dft else losses).sum()
         return torch.stack([loss, (logits.argmax(-1) == self.targets).sum().float()])
 
+    def statistics(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """`logits` have been divided by the temperature."""
+        if self.statistic == "entropy":
+            return torch.sum(torch.special.entr(torch.softmax(logits, -1, dtype=torch.float32)), -1)
+        if self.statistic == "untempered":
+            return -F.cross_entropy(logits.float() * self.temperature, targets, reduction="none")
+        return logits.mean(-1, dtype=torch.float32)
+
 
 class _Scoring(NamedTuple):
-    targets: Tensor
+    request: HeadRequest
     training: bool
     scorer: Scorer
 
@@ -61,9 +74,13 @@ class LossHead(torch.nn.Linear):
         hidden, result = hidden.flatten(0, -2), None
         function = _ChunkedLogProbabilities if request.per_token else _ChunkedLoss
         scorer = self._score_tokens if request.per_token else partial(self._score, dft=request.dft)
-        scoring = _Scoring(request.targets, torch.is_grad_enabled(), scorer)
+        scoring = _Scoring(request, torch.is_grad_enabled(), scorer)
+        # Dividing the head's input divides its logits, and costs far less.
+        scaled, bias = (
+            one if one is None or request.temperature == 1 else one / request.temperature for one in (hidden, self.bias)
+        )
         try:
-            result = function.apply(hidden, self.weight, self.bias, scoring)
+            result = function.apply(scaled, self.weight, bias, scoring)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -85,6 +102,16 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """MKL takes a whole vocabulary at little more than half its speed, so a CPU multiplies it in blocks."""
+    if not hidden.is_cpu or hidden.dtype != torch.float32 or bias is not None:
+        return F.linear(hidden, weight, bias)
+    logits = hidden.new_empty(len(hidden), len(weight))
+    for block, part in zip(weight.split(_CPU_BLOCK), logits.split(_CPU_BLOCK, dim=1), strict=True):
+        torch.mm(hidden, block.T, out=part)
+    return logits
+
+
 def _compute_dtype(weight: Tensor) -> torch.dtype:
     device = weight.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
@@ -95,7 +122,7 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, scoring: _Scoring) -> Tensor:
-        targets, training, scorer = scoring
+        targets, training, scorer = scoring.request.targets, scoring.training, scoring.scorer
         dtype = _compute_dtype(weight)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         gradients = [
@@ -123,7 +150,7 @@ class _ChunkedLoss(torch.autograd.Function):
 
 
 class _ChunkedLogProbabilities(torch.autograd.Function):
-    """Each target's log-probability under a linear layer, and the mean of its logits.
+    """Each target's log-probability under a linear layer, and a statistic of its logits.
 
     A token's gradient with respect to its hidden state is known at once but for a factor, and is as small as that
     state. So the logits are recomputed in the backward pass only for a head that is trained.
@@ -131,13 +158,14 @@ class _ChunkedLogProbabilities(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, scoring: _Scoring) -> Tensor:
-        targets, training, scorer = scoring
+        request, training, scorer = scoring
+        targets = request.targets
         cast = weight.to(_compute_dtype(weight))
         hidden, result = hidden.to(cast.dtype), torch.empty(2, len(hidden), device=hidden.device)
         directions = torch.empty_like(hidden) if training and ctx.needs_input_grad[0] else None
         for chunk in _chunks(hidden, cast):
-            logits = F.linear(hidden[chunk], cast, bias)
-            result[1, chunk] = logits.mean(-1, dtype=torch.float32)
+            logits = _logits(hidden[chunk], cast, bias)
+            result[1, chunk] = request.statistics(logits, targets[chunk])
             if directions is None:
                 target_logprobs = torch.log_softmax(logits, -1, dtype=torch.float32).gather(1, targets[chunk, None])
                 result[0, chunk] = target_logprobs[:, 0]

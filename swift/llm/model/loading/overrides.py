@@ -10,6 +10,7 @@ from functools import cache
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from traceback import walk_tb
 from typing import Any, Self
 
 from swift.config.errors import UsageError, first_line
@@ -128,6 +129,7 @@ def _run_once(path: Path) -> None:
         sys.modules.setdefault(path.stem, module := module_from_spec(spec))
         spec.loader.exec_module(module)
     except Exception as error:
-        advice = " ms-swift's registries do not exist here." if "swift" in str(error) else ""
-        cause = f"{type(error).__name__}: {first_line(error)}"
+        advice = " Of ms-swift's registries, only those of swift.rewards exist here." if "swift" in str(error) else ""
+        lines = [line for frame, line in walk_tb(error.__traceback__) if frame.f_code.co_filename == str(path)]
+        cause = f"{type(error).__name__}: {first_line(error)}{f' (line {lines[-1]})' if lines else ''}"
         raise UsageError(f"--external_plugins {path} failed: {cause}.{advice}") from None

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def check_task(args: TrainArguments, task: Task[Any]) -> None:
-    if args.metric_for_best_model not in (metrics := ("loss", *task.metrics)):
+    if args.metric_for_best_model not in (metrics := ("loss", *task.metrics, *task.step_metrics)):
         raise UsageError(f"--metric_for_best_model takes one of {', '.join(metrics)}, which {task.name} reports.")
     if args.enable_dft_loss and task.outputs is not CrossEntropy:
         raise UsageError(f"--enable_dft_loss changes the cross-entropy, and the loss of {task.name} is another.")

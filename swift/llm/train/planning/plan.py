@@ -10,6 +10,7 @@ from typing import Any
 from swift.config.choices import TEMPLATE_VARIABLES
 from swift.config.errors import UsageError
 from swift.config.flags import GIVEN_FLAGS
+from swift.config.rlhf.arguments import RLHFArguments
 from swift.config.train import TrainArguments
 from swift.llm.checkpoint.format import Start, TrainerState
 from swift.llm.data.chat.template import ChatTemplate
@@ -17,17 +18,19 @@ from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.cache import prepare_cached
 from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.data.store.prepare import DataRequest, StreamLimit
-from swift.llm.model.config import default_dtype, usable_attention
+from swift.llm.model.config import context_length, default_dtype, usable_attention
 from swift.llm.model.loading.preprocessor import NO_LENGTH_LIMIT, Preprocessor
 from swift.llm.model.loading.source import ModelSource, check_trainable
 from swift.llm.model.settings import LoadSettings, LossSettings, TuningSettings
 from swift.llm.parallel.settings import EngineSettings, OptimizerSettings
 from swift.llm.tasks.base import CrossEntropy, Task
-from swift.llm.train.job import Job, Placement
+from swift.llm.train.job import Job, Placement, RolloutPlan
+from swift.llm.train.planning import rollouts
 from swift.llm.train.planning.compatibility import check_engine, check_flags
 from swift.llm.train.planning.deepspeed_config import adopt_settings, check_schedule, resolve_config
-from swift.llm.train.planning.reference import with_reference
+from swift.llm.train.planning.reference import find_reference, with_reference
 from swift.llm.train.planning.resume import keep_settings, warn_of_changes
+from swift.llm.train.planning.rollouts import is_grpo
 from swift.llm.train.planning.steps import accumulation_steps, plan_order, plan_schedule, rows_per_step
 from swift.llm.train.schedule import learning_rates
 from swift.llm.train.settings import MemorySettings, RateSettings, SaveSettings, SpeedSettings, TrackerSettings
@@ -53,6 +56,11 @@ def plan_job(
     args = _with_automatic_values(args, source, preprocessor.config, placement, max_length, earlier)
 
     per_step = rows_per_step(args, data_ranks, earlier.rows_per_step)
+    steps_per_batch = 1
+    if is_grpo(args):
+        args = rollouts.with_whole_steps(args, data_ranks, start.resume).filled_in(packing_length=None)
+        max_length = rollouts.longest_prompt(args, max_length, preprocessor.config)
+        steps_per_batch = rollouts.steps_per_pass(args) * args.num_iterations
     taken = args.max_steps * per_step
     limit = StreamLimit(taken, taken * (args.packing_length or 0)) if args.streaming and taken > 0 else None
     tokenizer, vision = preprocessor.tokenizer, preprocessor.vision
@@ -61,10 +69,11 @@ def plan_job(
     check_flags(args, preprocessor, data, placement.on_gpu)
     order = plan_order(args, data.train, per_step, data_ranks, earlier)
     task.check_data(data.train, order)
-    schedule = plan_schedule(args, order.steps_per_epoch, validates=data.validation is not None)
+    schedule = plan_schedule(args, order.steps_per_epoch * steps_per_batch, validates=data.validation is not None)
     learning_rates(args.settings(RateSettings), schedule.steps)  # This refuses bad options before any weights load.
     check_schedule(args, schedule.steps)
-    deepspeed = resolve_config(args, preprocessor.config, placement.on_gpu, rows_per_step(args, data_ranks))
+    global_batch = args.per_device_train_batch_size * data_ranks * accumulation_steps(args, data_ranks)
+    deepspeed = resolve_config(args, preprocessor.config, placement.on_gpu, global_batch)
     engine = args.settings(EngineSettings, deepspeed_config=deepspeed)
     check_engine(args, preprocessor.config, engine.shards_weights)
 
@@ -98,7 +107,23 @@ def plan_job(
     )
     if start.resume:
         warn_of_changes(args, start.resume, job)
+    if is_grpo(args):
+        job = replace(job, rollouts=_rollout_plan(job, args, preprocessor.config))
     return with_reference(job, args, max_length), preprocessor
+
+
+def _rollout_plan(job: Job, args: RLHFArguments, config: Any) -> RolloutPlan:
+    syncs = args.sync_ref_model and args.kl_weight
+    return RolloutPlan(
+        group_size=args.num_generations,
+        steps_per_pass=rollouts.steps_per_pass(args),
+        passes=args.num_iterations,
+        longest=rollouts.longest_rows(
+            job.data, args.max_completion_length, args.max_model_len or context_length(config)
+        ),
+        reference=find_reference(job, args) if args.kl_weight else None,
+        reference_sync=(args.ref_model_sync_steps, args.ref_model_mixup_alpha) if syncs else None,
+    )
 
 
 def _with_automatic_values(

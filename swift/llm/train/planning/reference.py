@@ -1,4 +1,4 @@
-"""Decides which model is the reference of DPO or KTO, and prepares the rows that it scores besides the trained ones."""
+"""Decides which model is the reference, and prepares the rows that it scores besides the trained ones."""
 
 import json
 import logging
@@ -38,14 +38,16 @@ def with_reference(job: Job, args: TrainArguments, max_length: int) -> Job:
                 for row in rows:
                     writer.append(row)
             companions[store.path] = RowStore(path)
-    job = replace(job, companions=companions, reference=_find_reference(job, args))
+    job = replace(job, companions=companions)
+    if found := find_reference(job, args):
+        job = replace(job, reference=Reference(*found, ReferenceTable(_digest(job, *found))))
     if job.reference and job.resume:
         job.reference.table.read(job.resume.folder, [store for store, _, _ in job.splits()])
     return job
 
 
-def _find_reference(job: Job, args: TrainArguments) -> Reference | None:
-    """Returns None where turning the adapter off leaves the reference."""
+def find_reference(job: Job, args: TrainArguments) -> tuple[ModelSource, Path | None] | None:
+    """Returns the model and its adapter, or None where turning the adapter off leaves the reference."""
     flags = args.settings(ReferenceFlags)
     if args.adapters and not (flags.ref_model or flags.ref_adapters):
         logger.warning("The reference is --model without --adapters. To start from equal models, add --ref_adapters.")
@@ -58,7 +60,7 @@ def _find_reference(job: Job, args: TrainArguments) -> Reference | None:
         if not ((adapter := locate(flags.ref_adapters[0])) / "adapter_config.json").is_file():
             raise UsageError(f"--ref_adapters {flags.ref_adapters[0]} is no folder with a LoRA adapter in it.")
         check_adapter(source, adapter)
-    return Reference(source, adapter, ReferenceTable(_digest(job, source, adapter)))
+    return source, adapter
 
 
 def _other_model(job: Job, args: TrainArguments, flags: ReferenceFlags) -> ModelSource:

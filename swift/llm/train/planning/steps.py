@@ -10,6 +10,7 @@ from swift.llm.checkpoint.format import TrainerState
 from swift.llm.data.batching.packing import pack
 from swift.llm.data.batching.step_plan import RowOrder, Shuffle
 from swift.llm.data.store.row_store import RowStore
+from swift.llm.train.planning.rollouts import completions_per_rollout, default_accumulation, is_grpo, order_of_rollouts
 from swift.llm.train.schedule import Schedule
 
 logger = logging.getLogger(__name__)
@@ -18,13 +19,17 @@ _DEFAULT_ROWS_PER_STEP = 16
 
 
 def accumulation_steps(args: TrainArguments, ranks: int) -> int:
+    if is_grpo(args):
+        return args.gradient_accumulation_steps or default_accumulation(args, ranks)
     global_batch = args.per_device_train_batch_size * ranks
     return args.gradient_accumulation_steps or math.ceil(_DEFAULT_ROWS_PER_STEP / global_batch)
 
 
 def rows_per_step(args: TrainArguments, ranks: int, recorded: int = 0) -> int:
-    """A resumed run keeps its checkpoint's number, which is `recorded`."""
+    """A resumed run keeps its checkpoint's number, which is `recorded`. In GRPO it counts a rollout's prompts."""
     by_flags = args.per_device_train_batch_size * ranks * accumulation_steps(args, ranks)
+    if is_grpo(args):
+        by_flags = completions_per_rollout(args, ranks)[1] // args.num_generations
     if recorded and recorded != by_flags:
         logger.warning("A step keeps the checkpoint's %d rows, though the batch flags give %d.", recorded, by_flags)
     return recorded or by_flags
@@ -33,6 +38,8 @@ def rows_per_step(args: TrainArguments, ranks: int, recorded: int = 0) -> int:
 def plan_order(args: TrainArguments, store: RowStore, per_step: int, ranks: int, earlier: TrainerState) -> RowOrder:
     shuffle: Shuffle = "each_epoch" if args.train_dataloader_shuffle else "once" if args.dataset_shuffle else "never"
     order = RowOrder(len(store), per_step, args.data_seed, shuffle, earlier.data_restart)
+    if is_grpo(args):
+        return order_of_rollouts(args, order)
     if args.packing_length:
         packs = pack(store.tokens, args.packing_length, args.data_seed if args.dataset_shuffle else None)
         order = replace(order, rows=len(packs), packs=packs)

@@ -1,4 +1,4 @@
-"""The one place where metrics are written: `logging.jsonl`, the trackers and the loss plot."""
+"""The one place where metrics are written: `logging.jsonl`, the trackers and the plots."""
 
 import json
 import time
@@ -65,19 +65,23 @@ class RunLog:
                 self._file.close()
 
     def plot(self) -> None:
+        for name in ("loss", "reward") if any("reward" in line for line in self.history) else ("loss",):
+            self._plot(name)
+
+    def _plot(self, name: str) -> None:
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(7, 4), layout="tight")
         axes = figure.subplots()
-        for key, label in (("loss", "training"), ("eval_loss", "validation")):
+        for key, label in ((name, "training"), (f"eval_{name}", "validation")):
             if lines := [line for line in self.history if line.get(key) is not None]:
                 axes.plot([line["step"] for line in lines], [line[key] for line in lines], marker=".", label=label)
                 axes.legend()
-        axes.set(xlabel="step", ylabel="loss")
+        axes.set(xlabel="step", ylabel=name)
         axes.locator_params(axis="x", integer=True)
         axes.grid(alpha=0.3)
         (self._folder / "images").mkdir(exist_ok=True)
-        figure.savefig(self._folder / "images" / "train_loss.png")
+        figure.savefig(self._folder / "images" / f"train_{name}.png")
 
     def _add(self, line: dict[str, Any]) -> dict[str, Any]:
         self.history.append(line)

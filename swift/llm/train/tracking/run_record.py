@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from swift.llm.checkpoint import format as checkpoint
-from swift.llm.checkpoint import latest
+from swift.llm.checkpoint import latest, rollouts
 from swift.llm.checkpoint.background_writer import SavedFiles
 from swift.llm.checkpoint.format import JobRecord, Start, TrainerState, has_numbered_name, has_optimizer, step_of
 from swift.llm.checkpoint.reference_table import ReferenceTable
@@ -37,7 +37,7 @@ class RunRecord:
     """Every checkpoint in `folder` must be this job's. `resumes_own` says that the resumed one is, too."""
 
     def __init__(self, job: Job, processor: Any, folder: Path, identity: dict[str, Any], resumes_own: bool) -> None:
-        self.job, self.folder, self._identity = job, folder, identity
+        self.job, self.folder, self.identity = job, folder, identity
         self._non_finite = NonFiniteSteps.at(job.resume)
         # A run that was only interrupted must end as it would have without the interruption.
         was_interrupted = resumes_own and job.resume is not None and job.resume.state.max_steps == job.schedule.steps
@@ -151,7 +151,11 @@ class RunRecord:
             write_json(own / GENERATION_CONFIG, self.job.generation_config)
             if self.job.reference:
                 self.job.reference.table.write(own)
-            checkpoint.write_records(own, state, self._args(), JobRecord(self._identity, [*pending.non_finite.steps]))
+            if (plan := self.job.rollouts) and (first := plan.first_step(state.global_step + 1)) <= state.global_step:
+                # The next steps train on the same rollout, which these weights could not sample again.
+                (own / rollouts.FOLDER).mkdir()
+                shutil.copyfile(rollouts.entry(self.folder, first), rollouts.entry(own, first))
+            checkpoint.write_records(own, state, self._args(), JobRecord(self.identity, [*pending.non_finite.steps]))
             checkpoint.commit(pending.staging, target, files | checkpoint.hand_in(own, pending.staging))
         except Exception as error:  # The tokenizer's own code raises a bare Exception on a full disk.
             raise checkpoint.cannot_save(pending.staging, error) from None

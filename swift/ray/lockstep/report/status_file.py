@@ -3,7 +3,7 @@
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from swift.system import processes
 from swift.system.files import read_json, write_json
 
 FILE = "status.json"
+ACTIVITIES = "activities.json"
 POINTER = "run-folder"  # It lies in a job's temporary folder, so that a running job is found from anywhere.
 
 
@@ -77,9 +78,23 @@ class StatusWriter:
             write_json(self._folder / FILE, document | {"ranks": roles.get(main, {}).get("ranks", []), "roles": roles})
 
 
+class Activities:
+    """What roles are doing between their ranks' steps, which only the driver knows."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._posted = folder / ACTIVITIES, 0.0
+
+    def post(self, by_role: Mapping[str, str], may_skip: bool = False) -> None:
+        if not may_skip or time.monotonic() - self._posted > timeouts.STATUS_INTERVAL:
+            self._posted = time.monotonic() if may_skip else 0.0
+            with suppress(OSError):
+                write_json(self._path, by_role)
+
+
 def conclude(folder: Path, error: BaseException | None) -> None:
     """Records how the job ended, unless that is known already. A role that was never restarted fails the job."""
     with suppress(OSError, ValueError):
+        (folder / ACTIVITIES).unlink(missing_ok=True)
         document = read_json(folder / FILE)
         if document["state"] == "running":
             roles, ending = document.get("roles", {}).values(), _ending(error)
@@ -102,6 +117,9 @@ def read(folder: Path) -> dict[str, Any] | None:
         document = read_json(folder / FILE)
         if document["state"] == "running" and not _lives(document["driver"], document["updated"]):
             document["state"] = "killed"
+        if document["state"] == "running" and (folder / ACTIVITIES).exists():
+            for role, text in read_json(folder / ACTIVITIES).items():
+                document["roles"].setdefault(role, {"state": "running", "ranks": []})["activity"] = text
         return document if isinstance(document["ranks"], list) else None
     except (OSError, ValueError, KeyError, TypeError):  # The file is missing, or is another program's.
         return None

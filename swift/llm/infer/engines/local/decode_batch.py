@@ -64,9 +64,13 @@ class ModelRunner:
 
 
 class DecodeBatch:
-    """Creating one runs the prefill, and gives each member its first token. A prompt with media comes alone."""
+    """Creating one runs the prefill, and gives each member its first token. A prompt with media comes alone.
 
-    def __init__(self, run: ModelRunner, members: list[Generation]) -> None:
+    The members of each of `groups` have the same tokens, which are computed once.
+    """
+
+    def __init__(self, run: ModelRunner, groups: list[list[Generation]]) -> None:
+        members = [group[0] for group in groups]
         self._run, self.members, self.adapter = run, members, members[0].adapter
         width = max(member.length for member in members)
         lines = [torch.tensor(member.prompt.ids.tolist() + member.ids) for member in members]
@@ -78,7 +82,11 @@ class DecodeBatch:
             positions, _ = index(ids, **{name: value for name, value in media.items() if name in known})
         self._next = positions.reshape(-1, *ids.shape).amax((0, 2)) + 1
         self._cache: Any = Cache(layer_class_to_replicate=_PreallocatedLayer) if run.can_join else None
-        self._forward(input_ids=ids, position_ids=positions, attention_mask=self._mask, **media)
+        logits = self._forward(input_ids=ids, position_ids=positions, attention_mask=self._mask, **media)
+        if len(rows := [row for row, group in enumerate(groups) for _ in group]) > len(groups):
+            self._select(rows)
+            self.members, logits = [member for group in groups for member in group], logits[rows]
+        self._choose(logits)
 
     @property
     def width(self) -> int:
@@ -91,7 +99,8 @@ class DecodeBatch:
         is_going = torch.tensor([not member.done for member in self.members], device=self._run.device)
         positions, self._next = (self._next * is_going)[:, None], self._next + 1
         has_attention = self._run.can_join or "position_ids" in self._run.accepts
-        self._forward(input_ids=ids, position_ids=positions, attention_mask=self._mask if has_attention else None)
+        mask = self._mask if has_attention else None
+        self._choose(self._forward(input_ids=ids, position_ids=positions, attention_mask=mask))
 
     def drop_finished(self) -> None:
         """Dropping members copies the KV cache, so finished ones stay until they are an eighth of the batch."""
@@ -123,14 +132,17 @@ class DecodeBatch:
 
     def _keep(self, kept: list[int]) -> None:
         if kept and len(kept) < len(self.members):
-            rows = torch.tensor(kept, device=self._run.device)
-            unused = int(self._mask[rows].any(0).int().argmax()) if self._run.can_join else 0
-            self._mask, self._next = self._mask[rows, unused:], self._next[rows]
-            for layer in self._cache.layers if self._run.can_join else ():
-                layer.hold(*(held[rows.to(held.device), :, unused:] for held in layer.held))
-            if not self._run.can_join:
-                self._cache.reorder_cache(rows)
+            self._select(kept)
         self.members = [self.members[index] for index in kept]
+
+    def _select(self, indices: list[int]) -> None:
+        rows = torch.tensor(indices, device=self._run.device)
+        unused = int(self._mask[rows].any(0).int().argmax()) if self._run.can_join else 0
+        self._mask, self._next = self._mask[rows, unused:], self._next[rows]
+        for layer in self._cache.layers if self._run.can_join else ():
+            layer.hold(*(held[rows.to(held.device), :, unused:] for held in layer.held))
+        if not self._run.can_join:
+            self._cache.reorder_cache(rows)
 
     def _media(self) -> dict[str, torch.Tensor]:
         prompt, run = self.members[0].prompt, self._run
@@ -143,10 +155,12 @@ class DecodeBatch:
             inputs[name] = value.to(run.base.dtype) if is_pixels else value
         return {name: value.to(run.device) for name, value in inputs.items()}
 
-    def _forward(self, **inputs: Any) -> None:
+    def _forward(self, **inputs: Any) -> torch.Tensor:
         outputs = self._run(**inputs, **{self._run.cache_name: self._cache})
         self._cache = next(value for value in outputs.values() if isinstance(value, Cache))
-        logits = outputs.logits[:, -1].float()
+        return torch.as_tensor(outputs.logits[:, -1]).float()
+
+    def _choose(self, logits: torch.Tensor) -> None:
         for member, token, own in zip(self.members, choose(logits, self.members).tolist(), logits, strict=True):
             if not member.done:
                 member.add(token, own)

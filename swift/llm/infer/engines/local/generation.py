@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from swift.llm.data.rows import Sequence
+from swift.llm.data.rows import Expanded, Sequence
 from swift.llm.infer.messages import Piece, Sampling, Token
 
 _CONTEXT = 4  # A token's text may depend on those before it.
@@ -36,6 +36,12 @@ class Generation:
     def length(self) -> int:
         return len(self.prompt) + len(self.ids)
 
+    @property
+    def prefill_key(self) -> object:
+        """Answers with equal keys need one prefill between them. Requests with equal media get the same `prompt`."""
+        prompt = id(self.prompt) if isinstance(self.prompt, Expanded) else self.prompt.ids.tobytes()
+        return prompt, tuple(self.ids)
+
     @cached_property
     def prompt_tokens(self) -> set[int]:
         return set(self.prompt.ids.tolist())
@@ -55,7 +61,8 @@ class Generation:
         keep = 0 if reason else max(starts, default=0)
         text, self._held = text[: len(text) - keep], text[len(text) - keep :]
         self.done |= reason is not None
-        self.send(Piece(text, self._scored(token, logits), reason, len(self.ids)))
+        ids = (token,) if sampling.return_token_ids else ()
+        self.send(Piece(text, self._scored(token, logits), reason, len(self.ids), ids))
 
     def _new_text(self, flush: bool) -> str:
         options = {"skip_special_tokens": self.sampling.skip_special_tokens, "clean_up_tokenization_spaces": False}

@@ -18,7 +18,7 @@ _KV_CACHE_SHARE = 0.3  # Merging and shrinking batches copies parts of the KV ca
 _FEW_ROWS = range(2, 129)
 
 
-class _WeightFirstLinear(torch.nn.Linear):
+class WeightFirstLinear(torch.nn.Linear):
     """With the few rows of a decoding step, MKL multiplies up to twice as fast when the weight is on the left."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -36,19 +36,27 @@ def load(weights: EngineModel, share: float) -> tuple[Any, int]:
     options = loading_options(settings, source.config(), device, spread=spread)
     options |= {"device_map": {"": device}} if weights.on_gpu and "device_map" not in options else {}
     # An adapter is added to the experts' weights, so MXFP4 is dequantized for it as it is in training.
-    options["to_train"] = any(adapter.config.get("target_parameters") for adapter in weights.adapters)
+    options["to_train"] = weights.is_trained or any(one.config.get("target_parameters") for one in weights.adapters)
     model = load_model(source, dtype, usable_attention(settings.attn_impl, weights.on_gpu), **options)
     grow_vocabulary(model, source)
-    kv_capacity = _KV_CACHE_SHARE * free_bytes(device) * (1 if weights.on_gpu else share)
-    kv_capacity //= kv_cache_bytes_per_token(model.config, dtype.itemsize)
-    model = _with_adapters(model, weights)
+    capacity = kv_capacity(model, weights, share)
+    model = with_adapters(model, weights)
+    if [adapter.name for adapter in weights.adapters] == [None]:
+        _merge_into_experts(model)
     for module in model.modules() if not weights.on_gpu and dtype == torch.float32 else ():
         if type(module) is torch.nn.Linear:
-            module.__class__ = _WeightFirstLinear
-    return model.eval().requires_grad_(False), int(kv_capacity)
+            module.__class__ = WeightFirstLinear
+    return model.eval().requires_grad_(False), capacity
 
 
-def _with_adapters(model: Any, weights: EngineModel) -> Any:
+def kv_capacity(model: Any, weights: EngineModel, share: float) -> int:
+    """The number of tokens that the KV cache may hold, from the memory that is free now."""
+    device, dtype = torch.device("cuda:0" if weights.on_gpu else "cpu"), getattr(torch, str(weights.load.torch_dtype))
+    room = _KV_CACHE_SHARE * free_bytes(device) * (1 if weights.on_gpu else share)
+    return int(room // kv_cache_bytes_per_token(model.config, dtype.itemsize))
+
+
+def with_adapters(model: Any, weights: EngineModel) -> Any:
     is_alone, rows = [adapter.name for adapter in weights.adapters] == [None], vocabulary_rows(model)
     saved = {}
     for adapter in weights.adapters:
@@ -67,8 +75,6 @@ def _with_adapters(model: Any, weights: EngineModel) -> Any:
         except ValueError as error:
             raise UsageError(f"PEFT cannot add the adapter in {own.folder}: {first_line(error)}") from None
         model.load_state_dict(read_weights(model, own, key), strict=False)
-    if is_alone:
-        _merge_into_experts(model)
     return model
 
 

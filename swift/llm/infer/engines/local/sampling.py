@@ -17,14 +17,17 @@ _STRIDE, _MIXING = 0x9E3779B97F4A7C15 - 2**64, ((30, 0xBF58476D1CE4E5B9 - 2**64)
 def choose(logits: Tensor, members: Sequence[Generation]) -> Tensor:
     """Returns a token for each row of `logits`, which are not changed."""
     scores = _penalized(logits, members)
+    if biases := [(row, *pair) for row, member in enumerate(members) for pair in member.sampling.logit_bias]:
+        rows, ids, amounts = (torch.tensor(column, device=logits.device) for column in zip(*biases, strict=True))
+        scores = scores.index_put((rows, ids), amounts.to(scores), accumulate=True)
     tokens = scores.argmax(-1)
     by_settings: defaultdict[tuple[float, int, float], list[int]] = defaultdict(list)
     for row, member in enumerate(members):
         if not member.done and (sampling := member.sampling).temperature >= _MIN_TEMPERATURE:
             by_settings[sampling.temperature, sampling.top_k, sampling.top_p].append(row)
-    for settings, rows in by_settings.items():
-        for start in range(0, len(rows), _AT_ONCE):
-            part = rows[start : start + _AT_ONCE]
+    for settings, alike in by_settings.items():
+        for start in range(0, len(alike), _AT_ONCE):
+            part = alike[start : start + _AT_ONCE]
             tokens[part] = _draw(scores[part], [members[row] for row in part], *settings)
     return tokens
 

@@ -34,7 +34,7 @@ class Scheduler:
         self._waiting_since = self._waiting_since if self._waiting else time.monotonic()
         self._waiting.append(generation)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def step(self) -> None:
         self._preempt()
         newcomers = self._admit()
@@ -74,26 +74,30 @@ class Scheduler:
         return admitted
 
     def _prefill(self, members: list[Generation]) -> None:
-        begun = [DecodeBatch(self._run, group) for group in self._prefill_groups(members)]
+        begun = [DecodeBatch(self._run, groups) for groups in self._prefill_batches(members)]
         if begun and self._run.can_join:
             own = next((batch for batch in self._batches if batch.adapter == begun[0].adapter), None)
             (own or begun[0]).merge(begun if own else begun[1:])
             begun = [] if own else begun[:1]
         self._batches += begun
 
-    def _prefill_groups(self, members: list[Generation]) -> Iterator[list[Generation]]:
-        """Prompts of similar length are prefilled together, so that there is little padding."""
+    def _prefill_batches(self, members: list[Generation]) -> Iterator[list[list[Generation]]]:
+        """Equal prompts are prefilled once, and those of similar length together, so that there is little padding."""
         most = _PREFILL_TOKENS[self._run.device.type] * (1 if self._run.can_join else 8)
-        group: list[Generation] = []
+        groups: dict[object, list[Generation]] = {}
         for member in sorted(members, key=lambda member: -member.length):
-            if isinstance(member.prompt, Expanded):
-                yield [member]
+            # A recurrent state cannot be copied to more rows.
+            groups.setdefault(member.prefill_key if self._run.can_join else member, []).append(member)
+        batch: list[list[Generation]] = []
+        for group in groups.values():
+            if isinstance(group[0].prompt, Expanded):
+                yield [group]
                 continue
-            if group and (len(group) + 1) * group[0].length > most:
-                yield group
-                group = []
-            group.append(member)
-        yield from [group] if group else []
+            if batch and (len(batch) + 1) * batch[0][0].length > most:
+                yield batch
+                batch = []
+            batch.append(group)
+        yield from [batch] if batch else []
 
     def _using(self, adapter: str | None) -> AbstractContextManager[Any]:
         model = self._run.model

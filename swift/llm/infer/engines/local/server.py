@@ -3,15 +3,17 @@
 import asyncio
 import base64
 import hmac
-import json
 import os
 import pickle
 import queue
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 from aiohttp import web
@@ -21,83 +23,119 @@ from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.media.processor import MediaProcessor
 from swift.llm.data.media_references import Media
 from swift.llm.data.rows import Attachment, Sequence
-from swift.llm.infer.engines.backends import KEY, EngineModel, EnginePlacement
+from swift.llm.infer.engines.backends import KEY, EngineModel, EnginePlacement, piece_as_event, request_from_body
 from swift.llm.infer.engines.local.generation import Generation
-from swift.llm.infer.engines.local.loading import load
 from swift.llm.infer.engines.local.scheduler import Scheduler
-from swift.llm.infer.messages import Piece, Sampling
+from swift.llm.infer.engines.local.updates import UpdatableModel
+from swift.llm.infer.messages import Piece, Prompt
 from swift.llm.model.config import is_multimodal
+from swift.llm.model.structure import base_of
 from swift.system.malloc_tuning import reusing_freed_tensors
 
 _GATHER = 0.02  # Seconds that an idle engine waits for the rest of a burst.
 
+Change = tuple[Callable[[], None], Future[None]]
+
 
 class EngineServer:
-    def __init__(self, weights: EngineModel) -> None:
-        source = weights.source
+    def __init__(self, weights: EngineModel, model: UpdatableModel) -> None:
+        source, self._model = weights.source, model
         processor = source.processor() if is_multimodal(source.config()) else None
         self._vision = MediaProcessor(processor, weights.limits) if processor else None
         self._tokenizer = source.tokenizer()
-        self.arrivals: queue.SimpleQueue[Generation] = queue.SimpleQueue()
+        self.arrivals: queue.SimpleQueue[Generation | Change] = queue.SimpleQueue()
+        self._reading: dict[Prompt, asyncio.Future[Sequence]] = {}
 
     async def listen(self, placement: EnginePlacement) -> None:
         app = web.Application(client_max_size=2**31)
         app.add_routes([web.get("/health", self._health), web.post("/generate", self._generate)])
+        app.add_routes([web.post("/{change:weights|sleep|wake_up}", self._change)])
         await (runner := web.AppRunner(app, handler_cancellation=True, access_log=None)).setup()
         await web.TCPSite(runner, placement.host, placement.port, backlog=1024).start()
 
     async def _health(self, request: web.Request) -> web.Response:
         return web.Response()
 
+    async def _change(self, request: web.Request) -> web.Response:
+        _check_key(request)
+        change: Callable[[], None] = self._model.sleep if request.match_info["change"] == "sleep" else self._model.wake
+        if request.match_info["change"] == "weights":
+            body = await request.json()
+            change = partial(self._model.update, Path(body["folder"]), body["is_adapter"])
+        self.arrivals.put((change, done := Future[None]()))
+        await asyncio.shield(asyncio.wrap_future(done))
+        return web.Response()
+
     async def _generate(self, request: web.Request) -> web.StreamResponse:
-        if not hmac.compare_digest(request.headers.get("Authorization", ""), f"Bearer {os.environ[KEY]}"):
-            raise web.HTTPUnauthorized
-        body, loop, pieces = await request.json(), asyncio.get_running_loop(), asyncio.Queue[Piece]()
+        _check_key(request)
+        asked, loop, pieces = (
+            request_from_body(await request.json()),
+            asyncio.get_running_loop(),
+            asyncio.Queue[Piece](),
+        )
         try:
-            prompt = await asyncio.to_thread(self._sequence, body["prompt"])
+            prompt = await self._read_once(asked.prompt)
         except BadRowError as error:
             raise web.HTTPBadRequest(text=str(error)) from None
 
         def send(piece: Piece) -> None:
             loop.call_soon_threadsafe(pieces.put_nowait, piece)
 
-        generation = Generation(prompt, Sampling(**body["sampling"]), body["adapter"], self._tokenizer, send)
+        generation = Generation(prompt, asked.sampling, asked.adapter, self._tokenizer, send)
         self.arrivals.put(generation)
         try:
             await (response := web.StreamResponse()).prepare(request)
             while True:
-                piece = await pieces.get()
-                event = vars(piece) | {"tokens": [(token.text, token.logprob, token.top) for token in piece.tokens]}
-                await response.write(f"data: {json.dumps(event)}\n\n".encode())
+                await response.write(piece_as_event(piece := await pieces.get()))
                 if piece.finish_reason:
                     return response
         finally:
             generation.done = True
 
-    def _sequence(self, prompt: dict[str, Any]) -> Sequence:
-        ids = np.array(prompt["ids"], np.int32)
-        if not prompt["media"] or self._vision is None:
+    async def _read_once(self, prompt: Prompt) -> Sequence:
+        """Requests that come together with the same media get the same sequence."""
+        if not prompt.media:
+            return self._sequence(prompt)
+        if prompt not in self._reading:
+            self._reading[prompt] = asyncio.ensure_future(asyncio.to_thread(self._sequence, prompt))
+            forget = partial(asyncio.get_running_loop().call_later, _GATHER, self._reading.pop, prompt)
+            self._reading[prompt].add_done_callback(lambda _: forget())
+        return await asyncio.shield(self._reading[prompt])
+
+    def _sequence(self, prompt: Prompt) -> Sequence:
+        ids = np.array(prompt.ids, np.int32)
+        if not prompt.media or self._vision is None:
             return Sequence(ids, np.zeros(len(ids), bool))
         with tempfile.TemporaryDirectory() as scratch:
             media = []
-            for number, shown in enumerate(prompt["media"]):
-                paths = {Path(scratch, f"{number}-{frame}"): data for frame, data in enumerate(shown["files"])}
+            for number, shown in enumerate(prompt.media):
+                paths = {Path(scratch, f"{number}-{frame}"): data for frame, data in enumerate(shown.files)}
                 for path, data in paths.items():
                     path.write_bytes(base64.b64decode(data))
-                media.append(Media(shown["kind"], tuple(map(str, paths)), shown["in_frames"]))
+                media.append(Media(shown.kind, tuple(map(str, paths)), shown.in_frames))
             # There are no labels to carry over, so no text need be found again.
-            attachment = Attachment(prompt["text"], tuple(media), (), 0)
+            attachment = Attachment(prompt.text, tuple(media), (), 0)
             return self._vision.expand(Sequence(ids[:0], np.zeros(0, bool), attachment))
+
+
+def _check_key(request: web.Request) -> None:
+    if not hmac.compare_digest(request.headers.get("Authorization", ""), f"Bearer {os.environ[KEY]}"):
+        raise web.HTTPUnauthorized
 
 
 def main(path: Path) -> NoReturn:
     weights, placement = pickle.loads(path.read_bytes())
     path.unlink()
     try:
-        scheduler, server = Scheduler(*load(weights, placement.share)), EngineServer(weights)
+        _serve(weights, placement)
     except UsageError as error:
         print(f"\n{' '.join(str(error).split())}", flush=True)
         sys.exit(error.exit_code)
+
+
+def _serve(weights: EngineModel, placement: EnginePlacement) -> NoReturn:
+    model = UpdatableModel(weights, placement.share)
+    scheduler, server = Scheduler(model.model, model.kv_capacity), EngineServer(weights, model)
     loop = asyncio.new_event_loop()
     loop.run_until_complete(server.listen(placement))
     threading.Thread(target=loop.run_forever, daemon=True).start()
@@ -106,7 +144,13 @@ def main(path: Path) -> NoReturn:
             was_idle = not scheduler.busy
             try:
                 while True:
-                    scheduler.add(server.arrivals.get(block=was_idle, timeout=_GATHER if scheduler.busy else None))
+                    arrival = server.arrivals.get(block=was_idle, timeout=_GATHER if scheduler.busy else None)
+                    if isinstance(arrival, Generation):
+                        scheduler.add(arrival)
+                        continue
+                    del scheduler  # Only abandoned answers can be left, and their KV cache goes with them.
+                    arrival[1].set_result(arrival[0]())
+                    scheduler, was_idle = Scheduler(base_of(model.model), model.kv_capacity), True
             except queue.Empty:
                 scheduler.step()
 

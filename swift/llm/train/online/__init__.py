@@ -1,0 +1,1 @@
+"""A rank's side of training on the model's own completions."""

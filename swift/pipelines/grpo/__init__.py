@@ -1,0 +1,1 @@
+"""GRPO's roles beside the trainer: the rollout engines, and the rewards."""
