@@ -82,7 +82,7 @@ def plan(tiny_model, tmp_path):
         ({}, 9),
         ({"per_device_train_batch_size": 16}, 4),
         ({"per_device_train_batch_size": 4, "steps_per_generation": 4, "num_iterations": 3}, 4 * 4 * 3),
-        ({"gradient_accumulation_steps": 16, "generation_batch_size": 24}, 3),
+        ({"gradient_accumulation_steps": 16, "generation_batch_size": 24}, 2 * 2),
     ],
 )
 def test_an_epoch_has_whole_rollouts(plan, flags, steps):
@@ -111,3 +111,8 @@ def test_a_preview_shows_the_prompt_without_its_answer(tiny_model, tmp_path, cap
     first, second = map(json.loads, capfd.readouterr().out.splitlines())
     assert (first["text"], first["trained"]) == (second["text"], [])
     assert first["text"].endswith("abc<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_a_cell_in_a_table_of_prompts_is_not_taken_for_its_header(plan, tmp_path):
+    (data := tmp_path / "prompts.csv").write_text("prompt,label\nabc,4\ndef,text\nfed,6\n")
+    assert plan(dataset=data, reward_funcs="format")["rows"] == 3

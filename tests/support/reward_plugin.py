@@ -8,6 +8,7 @@ import ctypes
 import itertools
 import json
 import math
+import multiprocessing
 import os
 import random
 import signal
@@ -66,6 +67,11 @@ class Faulty(ORM):
                 json.loads("")  # raises
             case "exits":
                 ctypes.string_at(0)  # exits
+            case "has a child":
+                (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=(3600,))).start()
+                child.join(0.2)
+                child.terminate()
+                child.join()
             case "exits once" if is_first("exited"):
                 os._exit(1)
         odd = {"NaN": [math.nan] * len(completions), "count": [1.0], "text": ["1"] * len(completions)}

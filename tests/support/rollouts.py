@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 from swift import RLHFArguments
 from swift.llm.infer.messages import Answer, Token
 from swift.pipelines.grpo import role
-from swift.pipelines.grpo.sampling import Group
+from swift.pipelines.grpo.sampling import Group, as_rollouts
 from swift.pipelines.launch import launch
 from swift.pipelines.rlhf import task_of
 from swift.pipelines.train import driver
@@ -47,15 +47,16 @@ class FixedCollector:
     def __init__(self, *_):
         pass
 
-    def collect(self, work):
+    def collect(self, work, keep):
         def answer(ids):
             reason = "length" if len(ids) == LONGEST else "stop"
             return Answer(tokens=[Token("", ENGINE_LOGPROB)] * len(ids), finish_reason=reason, ids=ids)
 
-        groups = {row: fixed_group(row) for row in work.rows}
-        return [
-            Group(row, [answer(ids) for ids, _ in own], np.array([[r] for _, r in own])) for row, own in groups.items()
-        ]
+        def group(row):
+            completions, rewards = zip(*fixed_group(row), strict=True)
+            return Group(row, list(map(answer, completions)), np.array(rewards)[:, None])
+
+        return as_rollouts(list(map(group, work.rows)))
 
 
 def run_ours(jobs, data, tuner, ranks=1, **flags):

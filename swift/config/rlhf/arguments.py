@@ -97,6 +97,8 @@ class RLHFArguments(GrpoFlags, TrainArguments):
         self.check_grpo()
         if self.sync_ref_model and self.kl_weight and self.tuner_type != "full":
             raise UsageError("--sync_ref_model mixes whole weights, so it needs --tuner_type full.")
+        if self.min_ranks:
+            raise UsageError("--min_ranks does not work with GRPO, whose engines keep their number of devices.")
         if self.use_vllm and self.new_special_tokens:
             raise UsageError("vLLM cannot take --new_special_tokens. Add them in SFT first, or leave out --use_vllm.")
 

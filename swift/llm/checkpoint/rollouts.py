@@ -27,7 +27,7 @@ class Rollouts:
     rows: NDArray[np.int64]  # These are the places of their prompts in the row store.
     lengths: NDArray[np.int64]
     is_cut: NDArray[np.bool_]
-    engines: NDArray[np.int64]
+    engines: NDArray[np.int64]  # A line has the number of the engine, and if that is a server, of the engine there.
     rewards: NDArray[np.float64]  # It has a column for each reward, with NaN where that is left out.
     ids: NDArray[np.int32]
     sampled: NDArray[np.float32]  # These are the engine's log-probabilities, at a temperature of 1.

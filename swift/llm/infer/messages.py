@@ -86,6 +86,7 @@ class Piece:
     finish_reason: str | None = None
     generated: int | None = None  # This is the number of tokens in the whole answer so far.
     ids: tuple[int, ...] = ()
+    remote_engine: int = 0  # A rollout server says which of its engines answered.
 
 
 @dataclass
@@ -96,6 +97,7 @@ class Answer:
     generated: int = 0
     ids: list[int] = field(default_factory=list)
     engine: int = 0
+    remote_engine: int = 0
 
     @property
     def text(self) -> str:
@@ -105,6 +107,7 @@ class Answer:
         self.texts.append(piece.text)
         self.tokens += piece.tokens
         self.ids += piece.ids
+        self.remote_engine = piece.remote_engine
         self.finish_reason = piece.finish_reason or self.finish_reason
         self.generated = piece.generated or self.generated
 

@@ -5,7 +5,7 @@ import logging
 import secrets
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from swift.config.rlhf.arguments import RLHFArguments
+from swift.llm.checkpoint.rollouts import Rollouts
 from swift.llm.data.store.row_store import RowStore
 from swift.llm.infer.messages import Weights
 from swift.llm.infer.supervision.faults import EngineError, Fault
@@ -22,7 +23,7 @@ from swift.llm.tasks.advantages import Advantages, is_flat
 from swift.llm.train.job import Job
 from swift.pipelines.grpo.engines import RolloutEngines, SamplingInterruptedError
 from swift.pipelines.grpo.rewards import RewardRole
-from swift.pipelines.grpo.sampling import Group, Sampler, completion_text
+from swift.pipelines.grpo.sampling import Group, Sampler, as_rollouts, completion_text
 from swift.pipelines.launch import REWARD_ROLE, ROLLOUT_ROLE
 from swift.pipelines.train.worker import TrainWorker
 from swift.ray import RayHelper
@@ -73,7 +74,8 @@ class Collector:
         for name in () if self._engines.shares_gpus else args.changed("offload_model", "offload_optimizer"):
             logger.warning("--%s has no effect where no engine shares a GPU with the trainer.", name)
 
-    def collect(self, work: RolloutWork) -> list[Group]:
+    def collect(self, work: RolloutWork, keep: Callable[[Rollouts], None]) -> Rollouts:
+        """`keep` gets the rollout before the trainer is called again, which may have died meanwhile."""
         engines = self._engines
         self._activities.post({ROLLOUT_ROLE: "waiting for its engines"})
         engines.run(engines.pool())
@@ -83,10 +85,11 @@ class Collector:
             groups = self._draw(work, sampler, work.rows, 0)
             if self._args.dynamic_sample and work.first_step:
                 self._replace_flat_groups(work, sampler, groups)
+            keep(rollouts := as_rollouts(groups))
             with work.timing("weight_update"):
                 engines.run(engines.rest())
         self._activities.post(dict.fromkeys((ROLLOUT_ROLE, REWARD_ROLE), "waiting for the trainer"))
-        return groups
+        return rollouts
 
     def reject(self, work: RolloutWork, faults: Mapping[int, str]) -> None:
         """Engines with wrong weights are restarted and given them anew. One that is wrong again stops the job."""
@@ -140,6 +143,7 @@ class Collector:
             yield
         except SamplingInterruptedError:
             if shares:  # The trainer is about to save.
+                self._engines.run(self._engines.rest(), to_the_end=True)
                 work.trainer.return_to_the_gpu()
             raise
         if shares:

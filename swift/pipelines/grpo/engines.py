@@ -1,6 +1,7 @@
 """The engines that sample for a training job, under the watch of `swift infer`."""
 
 import asyncio
+import logging
 import os
 import shutil
 from collections.abc import Callable, Coroutine
@@ -29,6 +30,7 @@ from swift.pipelines.launch import ROLE, ROLLOUT_ROLE
 from swift.ray import RayHelper, interrupted
 from swift.system.files import read_json
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _TICK = 0.2
@@ -51,6 +53,8 @@ class RolloutEngines:
         is_apart = args.server_urls or (groups and ROLLOUT_ROLE not in groups.group_of(ROLE).workers)
         self.shares_gpus = job.placement.on_gpu and not is_apart
         self._sleeps = not is_apart and (self.shares_gpus if args.sleep_level is None else args.sleep_level > 0)
+        if is_apart and args.sleep_level is not None and not args.server_urls:
+            logger.warning("--sleep_level has no effect on engines that have devices of their own.")
         self._servers = self._hosts = None
         if args.server_urls:
             self._servers = RolloutServers(args.server_urls, os.environ.get("API_KEY", ""), args.vllm_server_timeout)
@@ -86,10 +90,14 @@ class RolloutEngines:
             await asyncio.gather(*(replica.sleep() for replica in replicas))
             await asyncio.sleep(0 if all(replica.ready for replica in replicas) else _TICK)
 
-    def run(self, work: Coroutine[Any, Any, T], on_tick: Callable[[], None] = lambda: None) -> T:
+    def run(
+        self, work: Coroutine[Any, Any, T], on_tick: Callable[[], None] = lambda: None, to_the_end: bool = False
+    ) -> T:
         """It has a thread of its own, so that a signal never lands inside a task."""
         try:
-            return self._thread.submit(self._loop.run_until_complete, self._watching(work, on_tick)).result()
+            return self._thread.submit(
+                self._loop.run_until_complete, self._watching(work, on_tick, to_the_end)
+            ).result()
         except EngineError as error:
             self.faults.record(error.fault, "failure.json")
             raise
@@ -129,14 +137,14 @@ class RolloutEngines:
             self._pool.set_result(pool)
             await asyncio.Future()
 
-    async def _watching(self, work: Coroutine[Any, Any, T], on_tick: Callable[[], None]) -> T:
+    async def _watching(self, work: Coroutine[Any, Any, T], on_tick: Callable[[], None], to_the_end: bool) -> T:
         task = asyncio.ensure_future(work)
         try:
             while not task.done():
                 await asyncio.wait([task, self._owner], timeout=_TICK, return_when=asyncio.FIRST_COMPLETED)
                 if self._owner.done():
                     self._owner.result()
-                if not task.done() and (self._is_closing or interrupted()):
+                if not task.done() and (self._is_closing or (interrupted() and not to_the_end)):
                     raise SamplingInterruptedError
                 on_tick()
             return task.result()

@@ -3,6 +3,7 @@
 import os
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -39,6 +40,7 @@ class _Worker:
         self._is_async = setup.rewards[rewards[0]].is_async
         self.retries: list[RewardCall] = []
         self._has_died_in: set[int] = set()
+        self._sender = ThreadPoolExecutor(1)  # A process that hangs reads nothing, and must not block its watch.
         self._start()
 
     @property
@@ -52,8 +54,7 @@ class _Worker:
     def send(self, call: RewardCall) -> None:
         # A process with an event loop reports its own overdue calls, unless one of them blocks that loop.
         self._calls[call.number] = call, time.monotonic() + self._setup.args.stall_timeout + self._is_async * 2 * _GRACE
-        with suppress(OSError):  # `collect` finds that it has died.
-            self.child.connection.send(call)
+        self._sender.submit(self.child.connection.send, call)  # If this fails, `collect` finds that it has died.
 
     def collect(self) -> list[RewardOutcome]:
         outcomes = []
@@ -74,7 +75,7 @@ class _Worker:
         variables = environment.without_launchers(os.environ) | {"PYTHONUNBUFFERED": "1"}
         variables |= {name: os.environ[name] for name in ("LOCAL_RANK", environment.GROUP_MARK)}
         self.child = ChildProcess(f"{serve.__module__}:serve", env=variables, log=self._log)
-        self.child.connection.send((self._setup, self.rewards))
+        self._sender.submit(self.child.connection.send, (self._setup, self.rewards))
         self._calls: dict[int, tuple[RewardCall, float]] = {}
         self._start_timeout = max(self._setup.args.stall_timeout, 60)
         if self._setup.rewards[self.rewards[0]].model:

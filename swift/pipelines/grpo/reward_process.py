@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -83,9 +84,7 @@ def serve(parent: Connection) -> None:
     signal.signal(WHERE_ARE_YOU, lambda *_: parent.send(Blocking(_running.get())))
     faulthandler.register(WHERE_ARE_YOU, chain=True)
     faulthandler.enable()
-    signal.signal(
-        signal.SIGTERM, signal.SIG_IGN
-    )  # A scheduler signals all of a job's processes, and the driver decides.
+    signal.signal(signal.SIGTERM, partial(_outlast_sigterm, os.getpid()))
     logging.basicConfig(level=logging.INFO)
     with suppress(EOFError, ConnectionError):
         setup, indices = parent.recv()
@@ -109,6 +108,13 @@ def serve(parent: Connection) -> None:
             except (Exception, SystemExit) as error:
                 parent.send(_raised(call.number, error))
     return None
+
+
+def _outlast_sigterm(own: int, number: int, _: object) -> None:
+    """A scheduler signals all of a job's processes, and the driver decides. A reward's own children must still end."""
+    if os.getpid() != own:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
 
 
 async def _serve_many(parent: Connection, functions: Mapping[int, Callable[[RewardCall], Any]], timeout: float) -> None:

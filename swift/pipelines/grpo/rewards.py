@@ -94,8 +94,8 @@ class RewardRole(Role):
             return host
 
         self._folder, self._host = record.folder, self._thread.submit(build)
-        # The trainer sizes its micro-batches for the memory that reward models leave.
-        while self._args.reward_model and not self._host.result().is_ready():
+        # A reward that cannot be built is found now, and the trainer will see the memory that reward models leave.
+        while not self._host.result().is_ready():
             self._settle(self._exchange([]))
 
     def stop(self) -> None:

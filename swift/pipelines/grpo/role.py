@@ -6,6 +6,7 @@ import logging
 import math
 import shutil
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,6 @@ from swift.pipelines.grpo.collector import Collector, RolloutWork, scratch_folde
 from swift.pipelines.grpo.engines import SamplingInterruptedError
 from swift.pipelines.grpo.report import COMPLETIONS, RolloutReport
 from swift.pipelines.grpo.rewards import RewardRole
-from swift.pipelines.grpo.sampling import as_rollouts
 from swift.pipelines.grpo.scoring import Gap, Scoring, usual_tolerance
 from swift.pipelines.launch import ROLLOUT_ROLE
 from swift.pipelines.terminal import Terminal
@@ -117,19 +117,17 @@ class RolloutRole(Role):
         if is_begun:  # The weights that sampled it are gone, and it was checked against them.
             return rollouts, self._as_rows(work, rollouts), []
         checked = self._checked(work, rollouts)
-        if any(gap.mean > self._tolerance for gap in checked[2]):
+        if any(gap.exceeds(self._tolerance) for gap in checked[2]):
             logger.warning("The journal's step %d came from other weights, so it is sampled anew.", work.first_step)
             return None
         return checked
 
     def _sampled(self, work: RolloutWork) -> _Checked:
         assert self._collector is not None
+        keep = partial(self._journal.write, work.first_step) if work.first_step else lambda _: None
         while True:
-            rollouts = as_rollouts(self._collector.collect(work))
-            if work.first_step:  # The trainer may have died meanwhile, which only its next step shows.
-                self._journal.write(work.first_step, rollouts)
-            checked = self._checked(work, rollouts)
-            if not (wrong := [gap for gap in checked[2] if gap.mean > self._tolerance]):
+            checked = self._checked(work, self._collector.collect(work, keep))
+            if not (wrong := [gap for gap in checked[2] if gap.exceeds(self._tolerance)]):
                 return checked
             self._collector.reject(work, {gap.engine: gap.describe(work.trained, self._tolerance) for gap in wrong})
 

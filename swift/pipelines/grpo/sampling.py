@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,6 +18,8 @@ from swift.llm.infer.messages import Answer, Request, RequestError, Weights
 from swift.llm.infer.prompts import Prompter
 from swift.llm.infer.supervision.pool import EnginePool
 from swift.pipelines.grpo.rewards import RewardRole
+
+_OPEN_THOUGHT, _TOKENS_OF_A_TAG = re.compile(r"<think>\s*$"), 12
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,9 @@ class Sampler:
         request = self.prompter.request(row.source, prompt, logprobs=0, return_token_ids=True, logit_bias=self._bans)
         request = replace(request, weights=self.weights, group=int(seeds[0]), decode=None)
         answers = await asyncio.gather(*(self._answer(pool, request, seed, room) for seed in seeds.tolist()))
-        texts = [completion_text(self.prompter, answer.ids) for answer in answers]
+        # Some templates open the reasoning in the prompt, and rewards for a format expect it in the completion.
+        opened = _OPEN_THOUGHT.search(self.prompter.preprocessor.tokenizer.decode(prompt.ids[-_TOKENS_OF_A_TAG:]))
+        texts = [(opened[0] if opened else "") + completion_text(self.prompter, answer.ids) for answer in answers]
         columns = self._columns(json.loads(row.columns), index, answers, texts, seeds.tolist())
         return Group(index, answers, await self.rewards.score(row.source, texts, columns, self.trainer_state))
 
@@ -132,7 +137,7 @@ def as_rollouts(groups: list[Group]) -> Rollouts:
         rows=np.array([group.row for group in groups for _ in group.answers]),
         lengths=np.array([len(answer.ids) for answer in answers]),
         is_cut=np.array([answer.finish_reason == "length" for answer in answers]),
-        engines=np.array([answer.engine for answer in answers]),
+        engines=np.array([(answer.engine, answer.remote_engine) for answer in answers]),
         rewards=np.concatenate([group.rewards for group in groups]),
         ids=np.array([token for answer in answers for token in answer.ids], np.int32),
         sampled=np.array([token.logprob for answer in answers for token in answer.tokens], np.float32),

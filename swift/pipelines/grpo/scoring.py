@@ -1,5 +1,6 @@
 """Has the trainer score a rollout's tokens, checks the engines' weights by that, and works out the advantages."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -26,6 +27,9 @@ class Gap:
     tokens: int
     source: str
 
+    def exceeds(self, tolerance: float) -> bool:
+        return math.isnan(self.mean) or self.mean > tolerance
+
     def describe(self, step: int, tolerance: float) -> str:
         """Completes a sentence about the engine."""
         return (
@@ -50,10 +54,10 @@ class Scoring:
         needs_all = is_reused or self.rollout_importance_sampling_mode or (self.kl_weight and self.has_kl_in_reward)
         rows = np.arange(len(store)) if needs_all else self._to_check(rollouts, store)
         by_row, sampled, gaps = score(store, rows, False), rollouts.split(rollouts.sampled), []
-        for engine in np.unique(rollouts.engines).tolist():
-            own = rows[rollouts.engines[rows] == engine].tolist()
+        for engine in np.unique(rollouts.engines, axis=0):
+            own = rows[(rollouts.engines[rows] == engine).all(1)].tolist()
             errors = np.abs(np.concatenate([by_row[row][1] - sampled[row] for row in own]))
-            gaps.append(Gap(engine, float(errors.mean()), len(errors), store.source(own[0])))
+            gaps.append(Gap(int(engine[0]), float(errors.mean()), len(errors), store.source(own[0])))
         if needs_all:
             old, untempered = np.hstack([by_row[row] for row in rows.tolist()])
             rollouts = replace(rollouts, old=old, untempered=untempered)
@@ -91,8 +95,8 @@ class Scoring:
     def _to_check(self, rollouts: Rollouts, store: RowStore) -> NDArray[np.int64]:
         """Of each engine's completions, takes enough of those with the shortest prompts."""
         rows, by_prompt = [], np.lexsort((rollouts.rows, store.tokens - store.trained))
-        for engine in np.unique(rollouts.engines):
-            own = by_prompt[rollouts.engines[by_prompt] == engine]
+        for engine in np.unique(rollouts.engines, axis=0):
+            own = by_prompt[(rollouts.engines[by_prompt] == engine).all(1)]
             rows.append(own[: np.searchsorted(np.cumsum(rollouts.lengths[own]), _TOKENS_TO_CHECK[self.is_exact]) + 1])
         return np.sort(np.concatenate(rows))
 

@@ -116,7 +116,9 @@ class _RolloutRoutes:
                     has_grown.clear()
                     await response.write(piece_as_event(Piece()))
             answer = answering.result()
-            whole = Piece("", tuple(answer.tokens), answer.finish_reason, answer.generated, tuple(answer.ids))
+            whole = Piece(
+                "", tuple(answer.tokens), answer.finish_reason, answer.generated, tuple(answer.ids), answer.engine
+            )
             await response.write(piece_as_event(whole))
         except RequestError as error:
             event = {"error": {"message": str(error), "code": 400}}  # It has been retried here already.

@@ -59,7 +59,7 @@ def score(role, *faults):
     async def all_groups():
         serving = asyncio.ensure_future(role.serve())
         await asyncio.sleep(0)
-        columns = ({"fault": [fault] * 2, "messages": CHATS} for fault in faults)
+        columns = ({"fault": [fault] * 2, "messages": CHATS, "large": [bytes(2**19)] * 2} for fault in faults)
         groups = asyncio.gather(
             *(role.score(f"rows.jsonl:{n}", ["a", "b"], own, None) for n, own in enumerate(columns, 1))
         )
@@ -95,6 +95,10 @@ def test_a_fault_is_named_with_the_plugins_line_and_the_row(rewards, fault, says
 
 def test_none_is_left_out_and_one_crash_is_tried_again(rewards):
     np.testing.assert_equal(score(rewards, "None", "exits once")[:, 0], [[np.nan, 2], [1, 2]])
+
+
+def test_a_reward_can_end_its_own_child(rewards):
+    assert (score(rewards, "has a child") == [1, 2]).all()
 
 
 def test_coroutines_run_at_once(rewards):

@@ -66,6 +66,11 @@ def find_header(rows: Sequence[Sequence[str]], renames: columns.Renames) -> Tabl
     if not (usable := [header for header in headers if header.is_usable]):
         return max(headers[:5], key=lambda header: (header.named > 1, header.known > 0), default=None)
     best = usable[0]
+    for header in headers[: headers.index(best)] if best.known == 1 else ():
+        # Prompts need no answer column, and one of their rows may have a cell such as "text".
+        asks = any(columns.canonical(name, renames) in columns.QUERY for name in header.names)
+        if asks and header.named > 1 and len(header.names) == len(best.names):
+            return header
     for header in usable[1:]:  # A title may happen to read like a header, and then the real one comes next.
         is_as_good = header.known > 1 and header.known >= min(best.known, header.named)
         if header is headers[headers.index(best) + 1] and is_as_good and header.names != best.names:

@@ -88,7 +88,7 @@ class OwnProtocol:
 
     def read(self, event: Mapping[str, Any]) -> Piece:
         tokens = tuple(Token(text, logprob, tuple(map(tuple, top))) for text, logprob, top in event["tokens"])
-        return Piece(event["text"], tokens, event["finish_reason"], event["generated"], tuple(event["ids"]))
+        return Piece(**{**event, "tokens": tokens, "ids": tuple(event["ids"])})
 
     def sleep(self) -> list[Command]:
         return [Command("/sleep")]

@@ -64,7 +64,8 @@ class EnginePool:
             elif on_retry:
                 on_retry()
             # A suspect is retried alone in an engine, so that it is not blamed for another request's fault.
-            alone = alone or attempt.suspect or len(failed_on) > 1
+            # A rollout cannot do without any request, so its own stay together, and only the restarts are counted.
+            alone = request.group is None and (alone or attempt.suspect or len(failed_on) > 1)
         raise RequestError(verdict, 500, SET_ASIDE)
 
     def dispatch(self) -> None:

@@ -34,11 +34,12 @@ def default_accumulation(args: RLHFArguments, ranks: int) -> int:
 
 
 def completions_per_rollout(args: RLHFArguments, ranks: int) -> tuple[int, int]:
-    """Returns what the flags ask for, and that rounded up to whole steps."""
+    """Returns what the flags ask for, and that rounded up to whole steps and groups."""
     batch = args.per_device_train_batch_size * ranks
     accumulation = args.gradient_accumulation_steps or default_accumulation(args, ranks)
     asked = args.generation_batch_size or batch * (args.steps_per_generation or accumulation)
-    return asked, math.lcm(asked, batch * accumulation)
+    unit = math.lcm(batch * accumulation, args.num_generations)
+    return asked, math.ceil(asked / unit) * unit
 
 
 def with_whole_steps(args: RLHFArguments, ranks: int, resumed: Checkpoint | None) -> RLHFArguments:
@@ -48,9 +49,9 @@ def with_whole_steps(args: RLHFArguments, ranks: int, resumed: Checkpoint | None
     if recorded.get("steps_per_generation"):
         steps = recorded["steps_per_generation"] // recorded["gradient_accumulation_steps"]
         return args.filled_in(steps_per_generation=steps * accumulation, generation_batch_size=None)
-    if count % args.num_generations:
+    if math.lcm(asked, per_step) % args.num_generations:
         raise UsageError(
-            f"A rollout of {count} completions has no whole number of groups of {args.num_generations} "
+            f"A rollout of {asked} completions has no whole number of groups of {args.num_generations} "
             "(--num_generations). Its size is --generation_batch_size, or else --per_device_train_batch_size x ranks "
             "x --steps_per_generation, which is --gradient_accumulation_steps unless it is given."
         )

@@ -1,6 +1,7 @@
 """Tracks one answer while it is generated: it turns each token into text, and decides when to stop."""
 
 import random
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +13,7 @@ from swift.llm.data.rows import Expanded, Sequence
 from swift.llm.infer.messages import Piece, Sampling, Token
 
 _CONTEXT = 4  # A token's text may depend on those before it.
+_SEND_INTERVAL = 0.5
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
@@ -29,6 +31,8 @@ class Generation:
         self._window: list[int] = self.prompt.ids[-_CONTEXT:].tolist()
         self._read = len(self._window)
         self._held = ""
+        self._unsent: list[Token] = []
+        self._sent_at = 0.0
         # Each answer has its own generator, so that the rest of the batch cannot change it.
         self.rng = random.Random(self.sampling.seed)
 
@@ -51,6 +55,8 @@ class Generation:
         self.ids.append(token)
         is_end = token in sampling.stop_token_ids and not sampling.ignore_eos
         reason = "stop" if is_end else "length" if len(self.ids) >= sampling.max_tokens else None
+        if sampling.return_token_ids and not sampling.stop:
+            return self._add_without_text(token, logits, reason)
         self._window += [] if is_end else [token]
         text = self._held + self._new_text(flush=reason is not None)
         if stops := [(at, stop) for stop in sampling.stop if (at := text.find(stop)) >= 0]:
@@ -62,7 +68,15 @@ class Generation:
         text, self._held = text[: len(text) - keep], text[len(text) - keep :]
         self.done |= reason is not None
         ids = (token,) if sampling.return_token_ids else ()
-        self.send(Piece(text, self._scored(token, logits), reason, len(self.ids), ids))
+        return self.send(Piece(text, self._scored(token, logits), reason, len(self.ids), ids))
+
+    def _add_without_text(self, token: int, logits: torch.Tensor, reason: str | None) -> None:
+        """A rollout needs no text. Its tokens go out several at a time, since the server's thread slows the model."""
+        self._unsent.append(Token("", max(_LEAST_LOGPROB, logits.log_softmax(-1)[token].item())))
+        self.done |= reason is not None
+        if reason or time.monotonic() - self._sent_at > _SEND_INTERVAL:
+            self.send(Piece("", tuple(self._unsent), reason, len(self.ids), tuple(self.ids[-len(self._unsent) :])))
+            self._unsent, self._sent_at = [], time.monotonic()
 
     def _new_text(self, flush: bool) -> str:
         options = {"skip_special_tokens": self.sampling.skip_special_tokens, "clean_up_tokenization_spaces": False}

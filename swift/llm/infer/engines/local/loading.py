@@ -8,6 +8,7 @@ from peft.tuners.lora.layer import ParamWrapper
 
 from swift.config.errors import UsageError, first_line
 from swift.llm.infer.engines.backends import EngineModel
+from swift.llm.infer.engines.local.attention import use_grouped_decoding
 from swift.llm.model.adapters.files import read_weights
 from swift.llm.model.adapters.tuning import prepare_for
 from swift.llm.model.config import kv_cache_bytes_per_token, usable_attention
@@ -39,6 +40,8 @@ def load(weights: EngineModel, share: float) -> tuple[Any, int]:
     options["to_train"] = weights.is_trained or any(one.config.get("target_parameters") for one in weights.adapters)
     model = load_model(source, dtype, usable_attention(settings.attn_impl, weights.on_gpu), **options)
     grow_vocabulary(model, source)
+    if weights.is_trained:
+        use_grouped_decoding(model)
     capacity = kv_capacity(model, weights, share)
     model = with_adapters(model, weights)
     if [adapter.name for adapter in weights.adapters] == [None]:

@@ -4,12 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from swift.llm.infer.engines.local.generation import Generation
 
 _MIN_TEMPERATURE = 1e-5
 _SHORTLIST = 256  # The top-p nucleus mostly fits in this many tokens, which spares sorting the vocabulary.
+_BLOCK = 256
 _AT_ONCE = 32  # This many rows are sampled at once, since a sort needs several times the memory of its input.
 _STRIDE, _MIXING = 0x9E3779B97F4A7C15 - 2**64, ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
@@ -60,8 +62,23 @@ def _draw(scores: Tensor, members: list[Generation], temperature: float, top_k: 
     probabilities = (scores / temperature).softmax(-1)
     if top_p < 1:
         probabilities.masked_fill_(probabilities < _least_in_nucleus(probabilities, top_p), 0)
+    # The faster way gives other tokens for the same seed, which only rollouts may.
+    if scores.shape[1] > _BLOCK and ids is every_id and all(member.sampling.return_token_ids for member in members):
+        return _draw_by_blocks(probabilities, members)
     winners = (probabilities / _exponential_noise(members, ids)).argmax(-1, keepdim=True)
     return ids.gather(1, winners)[:, 0]
+
+
+def _draw_by_blocks(probabilities: Tensor, members: list[Generation]) -> Tensor:
+    """Draws a block of the vocabulary by its total, and then a token in it, which needs far less noise."""
+
+    def winners(weights: Tensor) -> Tensor:
+        places = torch.arange(weights.shape[1], device=weights.device).expand_as(weights)
+        return (weights / _exponential_noise(members, places)).argmax(-1)
+
+    blocks = F.pad(probabilities, (0, -probabilities.shape[1] % _BLOCK)).view(len(members), -1, _BLOCK)
+    chosen = winners(blocks.sum(-1))
+    return chosen * _BLOCK + winners(blocks[torch.arange(len(members)), chosen])
 
 
 def _exponential_noise(members: list[Generation], ids: Tensor) -> Tensor:
