@@ -45,7 +45,7 @@ class RolloutWork:
     prompts: RowStore = field(compare=False)
     rows: list[int] = field(compare=False)
     group_size: int
-    seconds: dict[str, float] = field(default_factory=partial(dict.fromkeys, _STAGES, 0.0), compare=False)
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_STAGES, 0.0), compare=False)
     sampler: Sampler | None = field(default=None, compare=False)
     wrong_engines: set[int] = field(default_factory=set, compare=False)
 

@@ -22,6 +22,7 @@ from swift.system.resources import free_memory
 
 KEY = "VLLM_API_KEY"
 _BASE = "base"
+_EXTENSION = Path(__file__).with_name("vllm_extension")
 # The prompt is rendered already, with its placeholders.
 _VERBATIM = "{% for part in messages[0].content %}{% if part.type == 'text' %}{{ part.text }}{% endif %}{% endfor %}"
 
@@ -188,6 +189,9 @@ class Vllm:
             variables |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
         if not self.weights.on_gpu:
             options |= self._for_cpus(placement)
+            if self.takes_weights:
+                options["worker_extension_cls"] = "swift_cpu_worker.HeadRefresh"
+                variables["PYTHONPATH"] = os.pathsep.join(filter(None, [self.python_path, str(_EXTENSION)]))
             variables["VLLM_CPU_OMP_THREADS_BIND"] = os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         options |= {name.replace("-", "_"): value for name, value in (self.vllm_engine_kwargs or {}).items()}
         # vLLM's compilers and helper programs are in its own folder.
@@ -240,6 +244,8 @@ class Vllm:
         if not weights.is_adapter or (held and not held.is_adapter):
             path = str(self.weights.source.folder if weights.is_adapter else weights.folder)
             commands.append(Command("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}}))
+            if not self.weights.on_gpu:
+                commands.append(Command("/collective_rpc", {"method": "refresh_head"}))
             commands.append(Command("/reset_prefix_cache"))
         if weights.is_adapter:
             named = {"lora_name": weights.folder.name, "lora_path": str(weights.folder), "load_inplace": True}

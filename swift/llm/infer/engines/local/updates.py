@@ -30,7 +30,8 @@ class _FrozenLinear(torch.nn.Module):
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        self._lora, self._base = (layer, layer.base_layer) if isinstance(layer, lora.Linear) else (None, layer)
+        self._lora: Any = layer if isinstance(layer, lora.Linear) else None
+        self._base: Any = getattr(layer, "base_layer", layer)
         self.weight, self.bias, self._packed = self._base.weight, self._base.bias, None
         has_fbgemm = "fbgemm" in torch.backends.quantized.supported_engines
         if has_fbgemm and (self.weight - self.weight.half()).abs().max() <= _FLOAT16_ERROR:
