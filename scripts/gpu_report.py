@@ -55,13 +55,13 @@ class Outcome:
 
 
 PARTS = (
-    Part("Fast path against the plain one", (*PYTEST, "tests/llm/model", "tests/llm/train/test_gpu_training.py"), 55),
+    Part("Fast path against the plain one", (*PYTEST, "tests/llm/model", "tests/llm/train/test_gpu_training.py"), 45),
     Part("Sizing against real memory", (*PYTEST, "tests/llm/train/memory/test_memory_needs.py"), 30),
     Part("Compiled layers against uncompiled", (*PYTEST, "tests/llm/train/test_speed_choices.py"), 55),
-    Part("1.7B benchmark", (sys.executable, "benchmarks/speed.py", "1.7B", "--short"), 80),
+    Part("1.7B benchmark", (sys.executable, "benchmarks/speed.py", "1.7B", "--short"), 65),
     Part("1.7B DPO benchmark", (sys.executable, "benchmarks/dpo.py", "1.7B", "--short"), 45),
-    Part("DPO and GRPO", (*PYTEST, "tests/llm/tasks", "tests/pipelines/grpo"), 90),
-    Part("Fault suite on NCCL", (*PYTEST, "tests/swift_ray/lockstep"), 205),
+    Part("DPO and GRPO", (*PYTEST, "tests/llm/tasks", "tests/pipelines/grpo"), 60),
+    Part("Fault suite on NCCL", (*PYTEST, "tests/swift_ray/lockstep"), 175),
 )
 
 

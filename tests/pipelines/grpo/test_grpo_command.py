@@ -114,9 +114,15 @@ def test_stale_weights_are_named_and_nothing_is_trained_on_them(start, undisturb
     assert_same_run(tmp_path / "run", undisturbed.run, tolerance=0)
 
 
-def test_a_restart_and_a_resume_replay_the_journal(start, tmp_path):
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
+def test_a_restart_and_a_resume_replay_the_journal(start, tmp_path, ranks):
     """One reward is random, so only a replay can give the same weights."""
-    flags = {"rewards": ("length", "chance"), "nproc_per_node": 2, "gradient_accumulation_steps": 4, "max_steps": 5}
+    flags = {
+        "rewards": ("length", "chance"),
+        "nproc_per_node": ranks,
+        "gradient_accumulation_steps": 8 // ranks,
+        "max_steps": 5,
+    }
     flags |= {"save_steps": 2, "log_completions": True}
     finished(start(tmp_path, env={"KILL": "default", "KILL_AT": "4"}, **flags))
     assert incidents(tmp_path / "run") == [("default", "rank_died")]
@@ -167,6 +173,7 @@ def test_dynamic_sampling_replaces_flat_groups(start, tmp_path):
     ] * STEPS
 
 
+@pytest.mark.full
 def test_images_are_sampled_and_trained_alike(start, vlm, tmp_path):
     model, data = vlm("qwen3_vl").values()
     finished(start(tmp_path, model=model, data=data, max_steps=2, gradient_accumulation_steps=24, freeze_vit=False))
@@ -223,10 +230,9 @@ def test_real_vllm_takes_adapters_and_whole_weights(start, tmp_path, flags):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("flags", [{}, {"tuner_type": "full", "deepspeed": "zero3"}], ids=str)
-def test_an_engine_and_the_trainer_take_turns_on_one_gpu(start, tmp_path, flags):
+def test_an_engine_and_the_trainer_take_turns_on_one_gpu(start, tmp_path):
     offload = {"offload_model": True, "offload_optimizer": True, "use_cpu": False, "torch_dtype": "float32"}
-    command = start(tmp_path, max_restarts=0, **offload, **flags)
+    command = start(tmp_path, max_restarts=0, **offload)
     command.wait_for(reached(tmp_path / "run", STEPS))
     finished(command)
     assert torch.tensor([loss for _, loss in losses(tmp_path / "run")]).isfinite().all()

@@ -23,6 +23,7 @@ from transformers import (
 from swift import TrainArguments, export_main, infer_main
 from swift.config.errors import UsageError
 from swift.llm.model.adapters.tuning import tune
+from swift.llm.model.settings import TuningSettings
 
 MLP = ["gate_proj", "up_proj", "down_proj"]
 FUSED = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
@@ -76,7 +77,11 @@ def train_plainly(model, folder, data, scratch):
 
 
 def adapted_weights(family, **flags):
-    model = tune(tiny_causal_lm(family, **TEXT[family]), TrainArguments(model="m", dataset="d", **flags), None).model
+    model = tune(
+        tiny_causal_lm(family, **TEXT[family]),
+        TrainArguments(model="m", dataset="d", **flags).settings(TuningSettings),
+        None,
+    ).model
     return {
         name.partition("layers.")[2].replace(".base_layer", "") + f".{getattr(layer, 'parameter_name', 'weight')}"
         for name, layer in model.named_modules()

@@ -16,6 +16,7 @@ from swift.llm.data.batching.micro_batch import collate
 from swift.llm.data.rows import Sequence
 from swift.llm.model.adapters.tuning import tune
 from swift.llm.model.objective import ForwardPath, Objective
+from swift.llm.model.settings import TuningSettings
 from swift.llm.tasks.sft import Sft
 from swift.llm.train.memory import planner, probe
 from swift.llm.train.memory.sizing import Footprint, SizingLimits, choose_sizing
@@ -56,7 +57,8 @@ def predicted(footprint, tokens):
 
 @pytest.mark.parametrize("tuner", ["lora", "full"])
 def test_the_footprint_holds_the_copies_of_fused_experts_that_lora_makes(tuner):
-    model = tune(tiny_causal_lm("qwen3_moe", **EXPERTS), TrainArguments(model="m", dataset="d", tuner_type=tuner), None)
+    settings = TrainArguments(model="m", dataset="d", tuner_type=tuner).settings(TuningSettings)
+    model = tune(tiny_causal_lm("qwen3_moe", **EXPERTS), settings, None)
     objective = Objective(model.model, Sft())
     objective.take(ForwardPath(False, "fused"))
     trial_pass = lambda batch: (objective(batch)[0] * 0).backward()  # noqa: E731
