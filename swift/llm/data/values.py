@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,8 @@ from swift.llm.data.records import FloatLiteral, decode_json
 Json = Mapping[str, Any]
 
 _LONGEST_LITERAL = 1_000_000
+# NumPy prints no commas between items. Strings are matched whole, so that nothing inside them is changed.
+_ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|\})(\s+(?=['"{]))?""")
 
 
 def is_missing(value: object) -> bool:
@@ -70,15 +73,16 @@ def as_objects(value: object, what: str) -> tuple[Json, ...]:
 
 
 def decode_nested(value: object, what: str) -> Any:
-    """Exporters often keep a nested value as a string: of JSON, or from pandas, of Python's own notation."""
+    """Exporters often keep a nested value as a string: of JSON, or from pandas, as Python or NumPy prints it."""
     if not isinstance(value, str):
         return value
     try:
         return decode_json(value)
     except ValueError as error:
+        literal = _ITEM_END.sub(lambda end: end[1] + ("," if end[2] else ""), value.strip()[:_LONGEST_LITERAL])
         try:
             with warnings.catch_warnings(action="ignore"):
-                return decode_json(json.dumps(ast.literal_eval(value.strip()[:_LONGEST_LITERAL])))
+                return decode_json(json.dumps(ast.literal_eval(literal)))
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             raise BadRowError(f"{what} is text that is not valid JSON ({error}). Write it as JSON.") from None
 

@@ -1,6 +1,7 @@
 """Reads preference rows in the layouts of ms-swift, TRL and LLaMA-Factory."""
 
 import math
+import re
 from contextlib import suppress
 from dataclasses import replace
 
@@ -14,8 +15,13 @@ from swift.llm.data.values import Json, as_objects, as_text, decode_nested, is_m
 
 _CHOSEN = ("chosen", "chosen_response", "chosen_messages")
 _REJECTED = ("rejected_response", "rejected")
-_SIDE_COLUMNS = ("images", "videos", "tools")
+_COMPLETION = ("response", "output", "completion")
+_MEDIA = ("image", "images", "video", "videos")
+_SIDE_COLUMNS = (*_MEDIA, "tools")
 _TEXT_COLUMNS = {*columns.CHAT, *columns.QUERY, *columns.RESPONSE, "history"}
+_MESSAGE_COLUMNS = {*_TEXT_COLUMNS, *_CHOSEN, *_REJECTED}
+_MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
+_NAMES_A_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|assistant|human|gpt)["']""")
 _LABELS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "good", "desirable", "chosen"), True),
     **dict.fromkeys(("false", "0", "0.0", "-1", "no", "bad", "undesirable", "rejected"), False),
@@ -24,36 +30,42 @@ _LABELS = {
 
 def read_pair(row: Json, parse: Parse) -> tuple[Conversation, Conversation]:
     """Returns the chosen and the rejected conversation."""
-    row = _with_listed_answers({columns.plain(name): value for name, value in row.items()})
-    own = {name: row[f"rejected_{name}"] for name in _SIDE_COLUMNS if not is_missing(row.get(f"rejected_{name}"))}
+    row = _with_listed_answers(_with_decoded_cells(row))
     chosen, rejected = layouts.first_of(row, _CHOSEN), layouts.first_of(row, _REJECTED)
-    if is_whole := not is_missing(row.get("rejected_messages")):
-        if chosen:
-            row = _with_messages(row, _messages(row[chosen], chosen))
+    if whole := as_objects(row.get("rejected_messages"), '"rejected_messages"'):
+        first = _with_messages(row, _answered(_prompt(row), _messages(row[chosen], chosen))) if chosen else row
         # As in ms-swift, whole messages inherit neither media nor tools.
-        rest = {name: value for name, value in row.items() if name.removesuffix("s") + "s" not in _SIDE_COLUMNS}
-        sides = parse(row), parse(_with_messages(rest | own, _messages(row["rejected_messages"], "rejected_messages")))
+        rest = {name: value for name, value in row.items() if name not in _SIDE_COLUMNS}
+        sides = parse(first), parse(_with_messages(_for_rejected(rest), list(whole)))
     elif chosen and rejected:
-        sides = _from_two_columns(row, row[chosen], row[rejected], own, parse)
+        sides = _from_two_columns(row, row[chosen], row[rejected], parse)
     elif rejected and row.keys() & {*columns.CHAT, *columns.RESPONSE} and not row.keys() & {*_CHOSEN}:
-        messages = layouts.messages_of(row)
-        sides = parse(row), parse(_with_messages(row | own, _answered(messages, _messages(row[rejected], rejected))))
-    elif own.keys() & {"images", "videos"} and not chosen:
-        sides = parse(row), parse({**row, **own})
+        prompt = _up_to(layouts.messages_of(row), "user")
+        second = _answered(prompt, _messages(row[rejected], rejected))
+        sides = parse(row), parse(_with_messages(_for_rejected(row), second))
+    elif layouts.first_of(row, tuple(f"rejected_{name}" for name in _MEDIA)) and not chosen:
+        sides = parse(row), parse(_for_rejected(row))
     else:
         raise _lacking_side(row, "chosen" if rejected else "rejected")
     for name, side in zip(("chosen", "rejected"), sides, strict=True):
-        last = side.messages[-1]
-        if last.role == "user" or not (last.content.strip() or last.reasoning or last.tool_calls):
-            raise BadRowError(f"the {name} side {'does not end in an answer' if is_whole else 'has no answer'}.")
-    if sides[0] == sides[1]:
+        if not _ends_in_an_answer(side):
+            raise BadRowError(f"the {name} side {'does not end in an answer' if whole else 'has no answer'}.")
+        if not _asks(side) and any(map(_asks, sides)):
+            raise BadRowError(f"the {name} side has no prompt, and the other has one. Give both the whole chat.")
+    if sides[0] == replace(sides[1], unused_columns=sides[0].unused_columns):
         raise BadRowError("the chosen and the rejected side are equal, so there is nothing to prefer. Remove the row.")
-    return sides
+    return _with_unused_columns(sides[0], row), sides[1]
 
 
 def read_answer(row: Json, parse: Parse) -> Conversation:
     """Reads one conversation, whose prompt and answer may be messages in a table's cells."""
-    return parse({name: _decoded(value) if name in _TEXT_COLUMNS else value for name, value in row.items()})
+    row = joined = _with_decoded_cells(row)
+    if (name := layouts.first_of(row, _COMPLETION)) and (prompt := _prompt(row)):
+        is_answered = layouts.first_of(row, columns.CHAT) and layouts.messages_of(row) != prompt
+        joined = row if is_answered else _with_messages(row, _answered(prompt, _messages(row[name], name)))
+    if not _ends_in_an_answer(conversation := parse(joined)):
+        raise BadRowError("the chat does not end in an answer, so its label is about nothing. Add the answer.")
+    return _with_unused_columns(conversation, row)
 
 
 def read_label(row: Json) -> bool:
@@ -91,64 +103,118 @@ def _with_listed_answers(row: Json) -> dict[str, object]:
     return dict(row)
 
 
-def _from_two_columns(
-    row: Json, chosen: object, rejected: object, own: Json, parse: Parse
-) -> tuple[Conversation, Conversation]:
-    first, second = _messages(chosen, "chosen"), _messages(rejected, "rejected")
-    if all(any(message["role"] == "user" for message in side) for side in (first, second)) and (
-        first[0] == second[0] or not layouts.first_of(row, columns.QUERY)
-    ):
-        # Each side repeats the prompt. As in TRL, all that follows their common part is trained.
-        shared = shared_length(first, second)
-        first, second = ([*side[:shared], *map(_trained, side[shared:])] for side in (first, second))
-    elif layouts.first_of(row, (*columns.CHAT, *columns.QUERY, "image", "images", "video", "videos")):
-        asked = {name: value for name, value in row.items() if name not in columns.RESPONSE}
-        if name := layouts.first_of(row, columns.QUERY):
-            asked[name] = _decoded(row[name])
-        prompt = layouts.messages_of(asked, needs_answer=False)
-        first, second = _answered(prompt, first, replacing=False), _answered(prompt, second, replacing=False)
-    elif isinstance(chosen, str) and isinstance(rejected, str):
-        return _from_two_texts(chosen, rejected, parse)
-    else:
+def _with_decoded_cells(row: Json) -> Json:
+    """A table keeps lists as text, in which `[]` is an empty list of media, but may be a whole answer."""
+    cells = {columns.plain(name): value for name, value in row.items()}
+    decoded = {name: _decoded(cells[name], name) for name in cells.keys() & _MESSAGE_COLUMNS}
+    lists = [f"rejected_{name}" for name in (*_SIDE_COLUMNS, "messages")]
+    if any(decoded[name] is not cells[name] for name in decoded.keys() & {*_CHOSEN, *_REJECTED}):
+        lists += [*_CHOSEN, *_REJECTED]  # One side is a list in a cell, so the other is too.
+    return cells | decoded | {name: None for name in lists if cells.get(name) == "[]"}
+
+
+def _decoded(value: object, name: str) -> object:
+    """An answer that is JSON of anything but messages stays text."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    try:
+        items = as_objects(value, f'"{name}"')
+    except BadRowError:
+        if _NAMES_A_ROLE.search(value):
+            raise
+        return value
+    return list(items) if items and all(any(keys <= {*item} for keys in _MESSAGE_KEYS) for item in items) else value
+
+
+def _for_rejected(row: Json) -> Json:
+    """The row with `rejected_images` in place of `image` and `images`, and so on."""
+    own = {name: value for name in _SIDE_COLUMNS if not is_missing(value := row.get(f"rejected_{name}"))}
+    kinds = {name.removesuffix("s") for name in own}
+    return {name: value for name, value in row.items() if name.removesuffix("s") not in kinds} | own
+
+
+def _from_two_columns(row: Json, chosen: object, rejected: object, parse: Parse) -> tuple[Conversation, Conversation]:
+    prompt = _prompt(row)
+    first, second = (_answered(prompt, _messages(*side)) for side in ((chosen, "chosen"), (rejected, "rejected")))
+    if not any(message["role"] == "user" for message in (*first, *second)):
+        if empty := next((name for name in (*columns.CHAT, *columns.QUERY) if name in row), None):
+            raise BadRowError(f'the question in "{empty}" is empty. Fill it in, or remove the row.')
+        if isinstance(chosen, str) and isinstance(rejected, str):
+            return _from_two_texts(row, chosen, rejected, parse)
         raise BadRowError('the pair has no prompt. Add "prompt", or begin both sides with the user\'s message.')
-    return parse(_with_messages(row, first)), parse(_with_messages({**row, **own}, second))
+    # As in TRL, all that follows the common part is trained.
+    shared = shared_length(first, second)
+    first, second = ([*side[:shared], *map(_trained, side[shared:])] for side in (first, second))
+    return parse(_with_messages(row, first)), parse(_with_messages(_for_rejected(row), second))
 
 
-def _from_two_texts(chosen: str, rejected: str, parse: Parse) -> tuple[Conversation, Conversation]:
+def _from_two_texts(row: Json, chosen: str, rejected: str, parse: Parse) -> tuple[Conversation, Conversation]:
     """Two whole texts are trained as raw text. Their prompt is what they share, up to the start of a word."""
     shared = chosen[: shared_length(chosen, rejected)]
-    if not (prompt := shared[: max(0, shared.rfind(" "), shared.rfind("\n"))] or shared).strip():
-        raise BadRowError('the pair has no "prompt", and its two texts do not begin alike. Add the prompt.')
-    first, second = (parse({"query": prompt, "response": text[len(prompt) :]}) for text in (chosen, rejected))
-    return _as_raw_text(first), _as_raw_text(second)
+    prompt = shared[: max(0, shared.rfind(" "), shared.rfind("\n"))]
+    if not (prompt := prompt or ("" if shared.isascii() else shared)).strip():  # Some scripts have no spaces.
+        found = ", ".join(map(quote, list(row)[:12]))
+        raise BadRowError(
+            f'the pair has no "prompt", and its two texts do not begin alike. Columns found: {found}. Add the prompt, '
+            """or rename a column: --columns '{"yours": "prompt"}'."""
+        )
+    # Any other text may be the prompt under a name that is not known.
+    others = [name for name, value in row.items() if isinstance(value, str) and " " in value.strip()]
+    unused = tuple(name for name in others if name not in (*_CHOSEN, *_REJECTED))
+    first, second = (
+        replace(side, messages=side.messages[-2:], is_plain_text=True, unused_columns=unused)
+        for side in (parse({"query": prompt, "response": text[len(prompt) :]}) for text in (chosen, rejected))
+    )
+    return first, second
 
 
-def _as_raw_text(conversation: Conversation) -> Conversation:
-    return replace(conversation, messages=conversation.messages[-2:], is_plain_text=True)
+def _prompt(row: Json) -> list[Json]:
+    """The messages that the row has apart from its answers, if any."""
+    if layouts.first_of(row, columns.CHAT):
+        return _up_to(layouts.messages_of(row), "system", "user", "tool")
+    if not layouts.first_of(row, (*columns.QUERY, *_MEDIA)):
+        return []
+    asked = {name: value for name, value in row.items() if name not in columns.RESPONSE}
+    return layouts.messages_of(asked, needs_answer=False)
 
 
-def _answered(messages: list[Json], answer: list[Json], replacing: bool = True) -> list[Json]:
-    """Puts the answer behind the last user message, or unless `replacing`, behind a tool's result that ends them."""
-    ends = ("user",) if replacing else ("user", "tool")
-    last = max((index for index, message in enumerate(messages) if message["role"] in ends), default=-1)
-    return [*messages[: last + 1], *answer]
+def _answered(prompt: list[Json], side: list[Json]) -> list[Json]:
+    """Joins a prompt and a side, which may be a whole chat that repeats it."""
+    if side[0]["role"] not in ("system", "user"):
+        if prompt and prompt[-1]["role"] == "assistant":
+            begun = quote(prompt[-1].get("content"))
+            raise BadRowError(
+                f"the prompt ends in an assistant's message, {begun}. Move it to the start of each answer."
+            )
+        return [*prompt, *side]
+    questions = [message.get("content") for message in prompt if message["role"] == "user"]
+    repeats = any(message["role"] == "user" and message.get("content") in questions for message in side)
+    if not repeats and prompt and prompt[-1]["role"] != "user" and side[0]["role"] == "user":
+        return [*prompt, *side]
+    return side if side[0]["role"] == "system" else [*(one for one in prompt[:1] if one["role"] == "system"), *side]
 
 
-def _decoded(value: object) -> object:
-    """A table keeps messages as JSON text. An answer that is JSON of anything else stays text."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(BadRowError):
-            items = as_objects(decode_nested(value, "it"), "it")
-            if items and all({"role", "content"} <= {*item} or {"from", "value"} <= {*item} for item in items):
-                return list(items)
-    return value
+def _up_to(messages: list[Json], *roles: str) -> list[Json]:
+    return messages[: max((end for end, message in enumerate(messages, 1) if message["role"] in roles), default=0)]
 
 
 def _messages(value: object, name: str) -> list[Json]:
-    value = _decoded(value)
     if isinstance(value, list | dict):
         return layouts.messages_of({"messages": list(as_objects(value, f'"{name}"'))})
     return [{"role": "assistant", "content": as_text(value, f'"{name}"')}]
+
+
+def _asks(side: Conversation) -> bool:
+    return any(message.role == "user" for message in side.messages)
+
+
+def _ends_in_an_answer(side: Conversation) -> bool:
+    last = side.messages[-1]
+    return last.role != "user" and bool(last.content.strip() or last.reasoning or last.tool_calls)
+
+
+def _with_unused_columns(side: Conversation, row: Json) -> Conversation:
+    return replace(side, unused_columns=side.unused_columns or tuple(layouts.unused_columns(row)))
 
 
 def _trained(message: Json) -> Json:

@@ -4,12 +4,15 @@ import csv
 import io
 import json
 
+import numpy as np
 import pyarrow
 import pytest
 from pyarrow import parquet
 from tiny import write_rows
 
 from swift.cli.main import main
+from swift.llm.data.chat.conversation import parse_conversation
+from swift.llm.tasks.preference_rows import read_pair
 
 
 def turns(*texts):
@@ -32,6 +35,11 @@ PAIRS = {
     "TRL with text answers": {"prompt": turns("Hi", "Ho", "Q"), "chosen": "yes", "rejected": "no"},
     "TRL without a prompt": WHOLE,
     "UltraFeedback": {"prompt": "Hi", "messages": WHOLE["chosen"], **WHOLE},
+    "a whole chat in rejected": {"messages": WHOLE["chosen"], "rejected": WHOLE["rejected"]},
+    "one side whole": {"prompt": turns("Hi", "Ho", "Q"), "chosen": "yes", "rejected": WHOLE["rejected"]},
+    "chosen and rejected_messages": {"prompt": "Q", "chosen": "yes", "rejected_messages": WHOLE["rejected"], **HISTORY},
+    "sides of two rounds": {"prompt": turns("Hi"), **{side: chat[1:] for side, chat in WHOLE.items()}},
+    "sides that ask": {"prompt": turns("Hi", "Ho"), **{side: chat[2:] for side, chat in WHOLE.items()}},
     "alpaca": {"Instruction": "Q", "input": "", "Chosen": "yes", " Rejected": "no", **HISTORY},
     "listed answers": {"instruction": "Q", "output": ["yes", "no"], **HISTORY},
     "sharegpt": {
@@ -84,6 +92,41 @@ def test_two_whole_texts_train_what_follows_their_common_start(preview, tmp_path
     assert [side["trained"][0].split("<")[0] for side in (row, row["rejected"])] == [" blue.", " black."]
 
 
+@pytest.mark.parametrize("question", ["Q", "It's {'a'} {\"b\"}\n {c} " * 4 + "Q"])
+def test_cells_as_the_datasets_library_writes_them(preview, tmp_path, question):
+    sides = {"chosen": turns(question, "yes"), "rejected": turns(question, "no")}
+    printed = {name: str(np.array(side, dtype=object)) for name, side in sides.items()}
+    (row,), _ = preview(as_file(printed, tmp_path, "csv"))
+    assert f"user\n{question}<|im_end|>" in row["text"]
+    assert (row["trained"], row["rejected"]["trained"]) == (["yes<|im_end|>"], ["no<|im_end|>"])
+
+
+@pytest.mark.parametrize(
+    ("row", "unread"),
+    [
+        ({"prompt": "Translate", "input": "bonjour", "chosen": "a", "rejected": "b"}, "input"),
+        ({"ask": "Which city?", "chosen": "It is Paris.", "rejected": "It is Rome."}, "ask"),
+    ],
+)
+def test_a_column_that_may_belong_to_the_prompt_is_named(preview, tmp_path, row, unread):
+    _, err = preview(write_rows(tmp_path / "rows.jsonl", [row]))
+    assert unread in err
+    assert "not read" in err
+
+
+@pytest.mark.parametrize(
+    ("media", "seen"),
+    [
+        ({"image": "a.png", "rejected_images": ["b.png"]}, "b.png"),
+        ({"images": ["a.png"], "Rejected_Image": "b.png"}, "b.png"),
+        ({"images": '["a.png"]', "rejected_images": "[]"}, "a.png"),
+    ],
+)
+def test_the_rejected_side_has_its_own_image_or_the_chosen_one(media, seen):
+    sides = read_pair({"prompt": "Q", "chosen": "yes", "rejected": "no", **media}, parse_conversation)
+    assert [[item.sources for item in side.messages[0].media] for side in sides] == [[("a.png",)], [(seen,)]]
+
+
 def test_an_answer_that_is_json_stays_text(preview, tmp_path):
     (row,), _ = preview(as_file({"prompt": "Q", "chosen": '{"a": 1}', "rejected": "[1]"}, tmp_path, "csv"))
     assert (row["trained"], row["rejected"]["trained"]) == (['{"a": 1}<|im_end|>'], ["[1]<|im_end|>"])
@@ -100,6 +143,13 @@ def test_an_answer_that_is_json_stays_text(preview, tmp_path):
         ({"prompt": "Q", "chosen": " ", "rejected": "no"}, "chosen side has no answer"),
         ({"messages": WHOLE["chosen"], "rejected_messages": turns("Hi", "Ho", "Q")}, "does not end in an answer"),
         (ANSWERS, "no prompt"),
+        ({"prompt": "", "chosen": "It is Paris.", "rejected": "It is Rome."}, 'question in "prompt" is empty'),
+        ({"ask": "Is it?", "chosen": "Yes", "rejected": "You know"}, "Columns found: 'ask'"),
+        ({"messages": WHOLE["chosen"], "rejected_messages": ANSWERS["rejected"]}, "rejected side has no prompt"),
+        ({"messages": WHOLE["chosen"], "rejected_messages": "[]"}, 'side in "rejected_messages" is empty'),
+        ({"prompt": "Q", "chosen": json.dumps(ANSWERS["chosen"]), "rejected": "[]"}, 'side in "rejected" is empty'),
+        ({"prompt": "Q", "chosen": "yes", "rejected": json.dumps(ANSWERS["rejected"])[:-4]}, "not valid JSON"),
+        ({"prompt": turns("Q", "The sky is"), **ANSWERS}, "ends in an assistant's message"),
     ],
 )
 def test_a_bad_pair_is_named_and_dropped(preview, tmp_path, row, cause):
@@ -130,6 +180,8 @@ def test_a_pair_that_loses_its_difference_to_truncation_is_named(preview, tmp_pa
         ({"prompt": "Q", "completion": "A", "Label": "TRUE"}, 1),
         ({"prompt": turns("Q"), "completion": turns("", "A")[1:], "label": 0}, 0),
         ({"instruction": "Q", "output": "A", "kto_tag": True}, 1),
+        ({"prompt": "Q", "completion": turns("", "A")[1], "label": 1}, 1),
+        ({"messages": turns("Hi", "Ho", "Q"), "completion": "A", "label": 1}, 1),
     ],
 )
 def test_every_layout_of_a_labelled_answer(preview, tmp_path, row, label, suffix):
@@ -144,6 +196,7 @@ def test_every_layout_of_a_labelled_answer(preview, tmp_path, row, label, suffix
         (GOOD, "kto", "It is a pair"),
         ({"messages": turns("Q", "A"), "label": "maybe"}, "kto", "Use true or false"),
         ({"messages": turns("Q", "A"), "label": True}, "dpo", "are for --rlhf_type kto"),
+        ({"prompt": turns("Hi", "Ho", "Q"), "completion": "", "label": 0}, "kto", "does not end in an answer"),
         (GOOD | {"margin": "wide"}, "rm", "must be a number"),
     ],
 )

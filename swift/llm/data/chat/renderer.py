@@ -71,7 +71,10 @@ class Renderer:
         if self.raw:
             return notices
         if conversation.is_plain_text:
-            return ["Rows without a question are trained as raw text, as by `swift pt`."]
+            notices = [
+                f'The column "{name}" is not read. If it is the question, name it with --columns.' for name in unused
+            ]
+            return ["Rows without a question are trained as raw text, as by `swift pt`.", *notices]
         if self.template.system_place == "first" and conversation.messages[0].role == "system":
             notices.append("The chat template has no system role: system prompts open the first user message.")
         if not self.template.reasoning_key and any(message.reasoning for message in conversation.messages):
