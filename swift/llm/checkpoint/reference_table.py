@@ -1,8 +1,9 @@
 """`reference.npz`: the reference model's log-probabilities of a run's rows, which are computed once and then kept."""
 
+import hashlib
 import logging
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from swift.config.errors import UsageError, first_line
 from swift.llm.data.batching.step_plan import RowOrder
+from swift.llm.data.store.cache import file_identity
 from swift.llm.data.store.row_store import RowStore
 from swift.system.files import replacing
 
@@ -21,17 +23,29 @@ FILE = "reference.npz"
 FORMAT_VERSION = 1
 
 
+def media_digest(store: RowStore) -> str:
+    """A store's fingerprint has only the names of its images and videos. This tells apart what is in them."""
+    attached = (sequence.attachment for row in (store if store.kinds else ()) for sequence in row.sequences)
+    paths = dict.fromkeys(path for one in attached if one for item in one.media for path in item.sources)
+    identities = [file_identity(Path(path)) for path in paths]
+    return f"-{hashlib.sha256(repr(identities).encode()).hexdigest()[:16]}" if paths else ""
+
+
 @dataclass(frozen=True)
 class ReferenceTable:
     digest: str
     """Identifies the reference's weights, and all else that its log-probabilities depend on besides the tokens."""
     by_fingerprint: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+    media_digests: Mapping[Path, str] = field(default_factory=dict)  # These are by the path of a store.
+
+    def key(self, store: RowStore) -> str:
+        return store.fingerprint + self.media_digests.get(store.path, "")
 
     def of(self, store: RowStore) -> NDArray[np.float32]:
         """Returns the store's array, with shape (rows, roles). NaN stands for what has not been computed."""
-        if store.fingerprint not in self.by_fingerprint:
-            self.by_fingerprint[store.fingerprint] = np.full((len(store), store.roles), np.nan, np.float32)
-        return self.by_fingerprint[store.fingerprint]
+        if (key := self.key(store)) not in self.by_fingerprint:
+            self.by_fingerprint[key] = np.full((len(store), store.roles), np.nan, np.float32)
+        return self.by_fingerprint[key]
 
     def steps_to_score(self, store: RowStore, order: RowOrder, steps: Iterable[int]) -> list[int]:
         """Those of `steps` that are the first to take a row whose values are unknown."""
@@ -57,7 +71,7 @@ class ReferenceTable:
         try:
             with np.load(path) as saved:
                 version, digest = int(saved["format_version"]), str(saved["digest"])
-                found = {store.fingerprint: saved[store.fingerprint] for store in stores if store.fingerprint in saved}
+                found = {key: saved[key] for key in map(self.key, stores) if key in saved}
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             logger.warning("%s is damaged, so its values are computed again: %s.", path, first_line(error).rstrip("."))
             return

@@ -8,6 +8,7 @@ import torch
 from jobs import ENGINES, ROWS_PER_STEP, cells
 from oracle import vision_collator
 from peft import PeftModel
+from PIL import Image
 from preferences import run_ours
 from tiny import write_rows
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -59,6 +60,18 @@ def test_dpo_validates_as_the_plain_model_does(alone, job, family):
     expected = -torch.nn.functional.logsigmoid(0.1 * (policy - reference)).mean().item()
     assert run.column("eval_loss") == pytest.approx([expected], abs=1e-4)
     assert expected < math.log(2) - 1e-3
+
+
+def test_other_images_of_the_same_name_get_their_own_reference(alone, vlm, tmp_path):
+    files = []
+    for colour in "red", "blue":
+        (folder := tmp_path / colour).mkdir()
+        Image.new("RGB", (64, 64), colour).save(folder / "0.png")
+        rows = [{"prompt": "what", "chosen": "good", "rejected": "bad bad", "images": ["0.png"]}] * ROWS_PER_STEP
+        files.append(write_rows(folder / "pairs.jsonl", rows))
+    flags = {"model": vlm("qwen3_vl")["model"], "rlhf_type": "dpo", "max_steps": 1, "learning_rate": 1e-12}
+    run = alone.run(dataset=files[0], val_dataset=files[1], tuner_type="full", **flags)
+    assert run.column("loss") + run.column("eval_loss") == pytest.approx([math.log(2)] * 2, abs=1e-5)
 
 
 def test_kto_puts_another_rows_answer_behind_a_prompt_with_media(alone, job):

@@ -66,6 +66,18 @@ def test_an_adapter_is_its_own_reference_only_when_that_is_asked_for(one_process
     assert both.column("loss")[0] == pytest.approx(math.log(2), abs=1e-6) != alone.column("loss")[0]
 
 
+def test_starting_from_a_checkpoint_warns_that_it_is_not_the_reference(one_process, pairs, tuned, caplog):
+    flags = {"resume_from_checkpoint": tuned[0], "resume_only_model": True, "ignore_data_skip": True}
+    run_ours(one_process, pairs, "lora", rlhf_type="dpo", max_steps=1, **flags)
+    assert f"add --ref_adapters {tuned[0]}" in caplog.text
+
+
+def test_attention_dropout_is_turned_off_too(one_process, tiny_model, pairs, tmp_path):
+    model = save_tiny_model(tmp_path / "model", AutoModelForCausalLM.from_pretrained(tiny_model, attention_dropout=0.5))
+    run = run_ours(one_process, pairs, "full", rlhf_type="dpo", model=model, max_steps=1)
+    assert run.column("loss") == pytest.approx([math.log(2)], abs=1e-5)
+
+
 @pytest.mark.parametrize("kind", ["dpo", "kto"])
 def test_a_resume_reuses_the_log_probabilities_and_is_exact(one_process, pairs, kind, capfd):
     flags = {"rlhf_type": kind, "val_dataset": pairs, "train_dataloader_shuffle": True, "dataset_shuffle": True}
@@ -99,7 +111,7 @@ def test_a_reference_with_another_tokenizer_is_refused(one_process, pairs, tmp_p
 
 def test_format_1_is_read_by_its_own_reference_alone_and_damage_is_survived(tmp_path, caplog):
     def read(folder, digest):
-        (table := ReferenceTable(digest)).read(folder, [SimpleNamespace(fingerprint="rows")])
+        (table := ReferenceTable(digest)).read(folder, [SimpleNamespace(fingerprint="rows", path=folder)])
         return {key: values[0].tolist() for key, values in table.by_fingerprint.items()}
 
     assert (read(FIXTURE, "weights"), read(FIXTURE, "others")) == ({"rows": [-1.5, -2.25]}, {})

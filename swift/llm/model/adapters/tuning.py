@@ -53,6 +53,8 @@ def tune(model: Any, settings: TuningSettings, adapter: SavedAdapter | None, fsd
     for module in model.modules() if settings.disable_dropout else ():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
+        elif isinstance(getattr(module, "attention_dropout", None), float):  # Attention keeps a rate, not a layer.
+            module.attention_dropout = 0.0
     if settings.tuner_type != "full":
         # With lora_llm even a frozen language model gets an adapter, so that the checkpoint is still one.
         config = adapter.config if adapter else new_config(model, settings, in_full or frozen)

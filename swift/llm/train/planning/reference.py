@@ -8,7 +8,7 @@ from pathlib import Path
 
 from swift.config.errors import UsageError
 from swift.config.train import TrainArguments
-from swift.llm.checkpoint.reference_table import ReferenceTable
+from swift.llm.checkpoint.reference_table import ReferenceTable, media_digest
 from swift.llm.data.store.row_store import RowStore, RowWriter
 from swift.llm.model.config import is_multimodal
 from swift.llm.model.loading.source import ModelSource, check_trainable, find_model
@@ -40,7 +40,8 @@ def with_reference(job: Job, args: TrainArguments, max_length: int) -> Job:
             companions[store.path] = RowStore(path)
     job = replace(job, companions=companions)
     if found := find_reference(job, args):
-        job = replace(job, reference=Reference(*found, ReferenceTable(_digest(job, *found))))
+        media = {store.path: media_digest(store) for store, _, _ in job.splits()}
+        job = replace(job, reference=Reference(*found, ReferenceTable(_digest(job, *found), media_digests=media)))
     if job.reference and job.resume:
         job.reference.table.read(job.resume.folder, [store for store, _, _ in job.splits()])
     return job
@@ -51,6 +52,9 @@ def find_reference(job: Job, args: TrainArguments) -> tuple[ModelSource, Path | 
     flags = args.settings(ReferenceFlags)
     if args.adapters and not (flags.ref_model or flags.ref_adapters):
         logger.warning("The reference is --model without --adapters. To start from equal models, add --ref_adapters.")
+    elif job.start.weights and not (job.resume or flags.ref_model or flags.ref_adapters):
+        flag = "--ref_model" if args.tuner_type == "full" else "--ref_adapters"
+        logger.warning("The reference is --model. To start from equal models, add %s %s.", flag, job.start.weights)
     if args.tuner_type == "lora" and not (flags.ref_model or flags.ref_adapters or args.init_changes_the_base):
         return None
     source, adapter = _other_model(job, args, flags) if flags.ref_model else job.source, None
