@@ -104,7 +104,15 @@ class BatchLoader:
         return StepBatches(step, batches, rows, totals, flops, sum(group.saved_tokens for group in sharing))
 
     def _shared(self, rows: Iterable[int]) -> SharedRows:
-        return SharedRows([self.store[row] for row in rows], self.flops)
+        return SharedRows(self._read(rows), self.flops)
+
+    def _read(self, indices: Iterable[int]) -> list[Row]:
+        rows = []
+        for index in indices:
+            self.note(f"reading {self.store.source(index)}")
+            rows.append(self.store[index])
+        self.note("")
+        return rows
 
     def largest_row(self) -> tuple[int, int]:
         """The row that needs the most memory by itself, and at least that need, as a number of tokens."""
@@ -168,8 +176,8 @@ class BatchLoader:
 
     def _collate(self, indices: list[int], totals: StepTotals, shares: bool = False) -> MicroBatch:
         if not indices:
-            return self.assemble([first_tokens(self.store[0].sequences[0], 4)])
-        stored = [self.store[index] for index in indices]
+            return self.assemble([first_tokens(self._read([0])[0].sequences[0], 4)])
+        stored = self._read(indices)
         uses = Counter(one.attachment.media for row in stored for one in row.sequences if one.attachment)
         decoded: dict[tuple[Media, ...], Any] = {}
 
