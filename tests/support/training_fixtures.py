@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 
 
@@ -25,3 +27,12 @@ def trainer_runs(tiny_model, uneven_chats, tmp_path_factory):
 @pytest.fixture(scope="session")
 def reference_runs(one_process):
     return {tuner: one_process.run(tuner_type=tuner, save_steps=2) for tuner in ("lora", "full")}
+
+
+@pytest.fixture
+def forbid_recompiling():
+    """Once this is called, a new graph is an error. `monkeypatch` would delete torch's setting when it undoes it."""
+    from torch._dynamo import config
+
+    with ExitStack() as stack:
+        yield lambda: stack.enter_context(config.patch(error_on_recompile=True))

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import traceback
 from unittest.mock import patch
 
 import numpy as np
@@ -20,6 +21,7 @@ from swift.llm.model.kernels import attention, head
 from swift.llm.model.objective import Objective
 from swift.llm.tasks.sft import Sft
 from swift.llm.train import trainer
+from swift.llm.train.loop import Loop
 from swift.llm.train.memory import probe
 from swift.pipelines.train.worker import TrainWorker
 from swift.ray import RayHelper
@@ -58,6 +60,17 @@ def inductor(fails):
     return build
 
 
+def fails_in_training(in_backward):
+    """Holds from the second graph of that pass in step 1 on, however many graphs ran at the start."""
+    calls = itertools.count()
+
+    def fails(is_backward):
+        is_training = any(frame.f_code is Loop.train.__code__ for frame, _ in traceback.walk_stack(None))
+        return is_training and is_backward == in_backward and next(calls) >= 1
+
+    return fails
+
+
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     yield
@@ -82,9 +95,7 @@ def test_compiled_layers_that_fail_after_the_start_run_uncompiled(
 def test_a_graph_that_fails_as_it_runs_is_finished_operator_by_operator(
     one_process, trainer_runs, monkeypatch, caplog, recompute, in_backward
 ):
-    calls = itertools.count()
-    fails = lambda is_backward: is_backward == in_backward and next(calls) >= 30  # noqa: E731
-    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx_inner", inductor(fails))
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx_inner", inductor(fails_in_training(in_backward)))
     # Attention on each row by itself breaks the graph, and then torch leaves a recomputed layer uncompiled.
     run = one_process.run(torch_compile=True, gradient_checkpointing=recompute, padding_free=not recompute)
     assert json.loads((run.folder / "args.json").read_text())["torch_compile"]
@@ -187,12 +198,12 @@ class FaultyWorker(TrainWorker):
         patch.stopall()
         torch._dynamo.reset()
         patch.object(trainer, "should_compile", lambda *_: True).start()
-        calls, is_faulty = itertools.count(), os.environ["RANK"] == "1"
+        is_faulty = os.environ["RANK"] == "1"
         if how == "missing" and is_faulty:
             patch.dict(os.environ, PATH=cache, TORCHINDUCTOR_CACHE_DIR=cache).start()
             patch.object(config.cpp, "cxx", (None, "g++")).start()
         else:
-            fails = lambda is_backward: is_faulty and is_backward and next(calls) >= 20  # noqa: E731
+            fails = fails_in_training(how == "backward") if is_faulty else lambda _: False
             patch.object(compile_fx, "compile_fx_inner", inductor(fails)).start()
 
     @RayHelper.function(group="default")
@@ -203,6 +214,18 @@ class FaultyWorker(TrainWorker):
     @RayHelper.function(group="default")
     def how_it_ended(self):
         return self.ended
+
+
+@pytest.mark.full
+@pytest.mark.timeout(600)
+def test_zero_reduces_in_one_order_while_only_one_rank_runs_compiled(
+    trainer_runs, tiny_model, uneven_chats, tmp_path_factory
+):
+    with shared_ranks(2, tiny_model, uneven_chats, tmp_path_factory, FaultyWorker, stall_timeout=120) as jobs:
+        for stage in 2, 1:
+            jobs.worker.break_compiler("forward", None)
+            run = jobs.run(deepspeed={"zero_optimization": {"stage": stage, "overlap_comm": True}})
+            assert_same_curves(run, trainer_runs["lora"][1])
 
 
 @pytest.mark.full

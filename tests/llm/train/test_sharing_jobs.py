@@ -102,12 +102,14 @@ def test_a_checkpoint_from_before_sharing_resumes_without_it(jobs, caplog):
 
 @pytest.mark.full
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_traced_layers_share_and_compile_nothing_after_the_start(jobs, separate, monkeypatch, caplog, checkpointing):
+def test_traced_layers_share_and_compile_nothing_after_the_start(
+    jobs, separate, monkeypatch, forbid_recompiling, caplog, checkpointing
+):
     fit = MemoryPlanner.fit
 
     def then_forbid_compiling(self, once_sized):
         sizing = fit(self, once_sized)
-        monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
+        forbid_recompiling()
         return sizing
 
     torch._dynamo.reset()

@@ -90,13 +90,13 @@ def test_a_worst_batch_that_runs_out_of_memory_is_made_smaller(one_process, trai
     "use_cpu", [pytest.param(True, marks=pytest.mark.full), pytest.param(False, marks=pytest.mark.gpu)]
 )
 def test_compiled_layers_give_the_same_losses_and_compile_nothing_after_the_start(
-    one_process, trainer_runs, monkeypatch, use_cpu
+    one_process, trainer_runs, monkeypatch, forbid_recompiling, use_cpu
 ):
     fit = planner.MemoryPlanner.fit
 
     def then_forbid_compiling(self, once_sized):
         sizing = fit(self, once_sized)
-        monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
+        forbid_recompiling()
         return sizing
 
     monkeypatch.setattr(planner.MemoryPlanner, "fit", then_forbid_compiling)

@@ -17,6 +17,7 @@ from swift.llm.model.objective import Objective
 from swift.llm.model.parameters import is_sharded
 from swift.llm.parallel.context import ParallelContext
 from swift.llm.parallel.engines.base import LossScale, Shard
+from swift.llm.parallel.engines.gradient_order import GradientOrder
 from swift.llm.parallel.optimizer import build_optimizer, set_learning_rate
 from swift.llm.parallel.settings import EngineSettings, OptimizerSettings
 
@@ -74,6 +75,8 @@ class DeepSpeedEngine:
             model=objective, optimizer=self.optimizer, config=self._config, dist_init_required=False
         )
         self._zero.loss_scaler.raise_error_at_min_scale = False  # The loop decides when to give up.
+        if not stage3:  # Its layers are never compiled.
+            GradientOrder(self._zero, objective)
 
     def forward(self, batch: MicroBatch, **options: Any) -> torch.Tensor:
         return torch.as_tensor(self._engine(batch.to(self._parallel.device), **options))
