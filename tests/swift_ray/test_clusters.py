@@ -124,7 +124,7 @@ def end_a_job(number, folder):
 
 
 @pytest.mark.parametrize(
-    "number", [signal.SIGINT, signal.SIGKILL, pytest.param(signal.SIGTERM, marks=full), pytest.param(0, marks=full)]
+    "number", [signal.SIGKILL, *(pytest.param(number, marks=full) for number in (signal.SIGINT, signal.SIGTERM, 0))]
 )
 def test_nothing_outlives_the_driver_of_a_private_cluster(short_tmp, tmp_path, number):
     end_a_job(number, tmp_path)

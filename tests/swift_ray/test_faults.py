@@ -156,6 +156,7 @@ def test_a_death_is_not_blamed_on_its_victims(fail, misstep, kind, words):
     assert failure["ranks"][1]["stack"][0].startswith("test_faults.py:")
 
 
+@full
 def test_a_stuck_side_thread_is_shown_with_its_note(fail):
     def load():
         swift.ray.note("reading rows.jsonl:3")

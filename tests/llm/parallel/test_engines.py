@@ -80,7 +80,7 @@ class TestTwoRanks:
         assert "continuing after step 5" in capfd.readouterr().out
         assert run.checkpoint.parent == tmp_path
 
-    @pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp"])
+    @pytest.mark.parametrize("engine", cells(["ddp", "zero2", "zero3", "fsdp"], quick=[("zero3",)]))
     def test_8bit_adam_follows_adam_and_resumes_exactly(self, jobs, trainer_runs, engine):
         flags = {"tuner_type": "full", "optim": "adamw_8bit", **ENGINES[engine]}
         whole = jobs.run(save_steps=2, **flags)

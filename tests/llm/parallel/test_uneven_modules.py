@@ -68,7 +68,8 @@ class TestTwoRanks:
     @pytest.mark.parametrize(
         ("family", "engine", "tuning"),
         [
-            *(("qwen3_vl", engine, tuning) for engine in ("ddp", "zero3", "fsdp") for tuning in ("lora", "full")),
+            *(("qwen3_vl", engine, "full") for engine in ("ddp", "zero3", "fsdp")),
+            *cells(["qwen3_vl"], ["ddp", "zero3", "fsdp"], ["lora"], quick=[("qwen3_vl", "ddp", "lora")]),
             ("qwen3_vl_moe", "zero3", "full"),
             *cells(["qwen3_vl"], ["zero1", "zero2"], ["full"], quick=[]),
             *cells(["qwen2_5_vl", "llava", "internvl", "gemma3"], ["ddp", "zero3", "fsdp"], ["full"], quick=[]),

@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 from commands import Command, swift
+from jobs import cells
 from runs import assert_same_run, failure, flags_for, losses, reached
 from tiny import save_tiny_model, tiny_causal_lm, write_rows
 
@@ -114,8 +115,8 @@ def test_stale_weights_are_named_and_nothing_is_trained_on_them(start, undisturb
     assert_same_run(tmp_path / "run", undisturbed.run, tolerance=0)
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
-def test_a_restart_and_a_resume_replay_the_journal(start, tmp_path, ranks):
+@pytest.mark.parametrize(("ranks", "resumes"), [(1, False), *cells([1, 2], [True], quick=[])])
+def test_a_restart_and_a_resume_replay_the_journal(start, tmp_path, ranks, resumes):
     """One reward is random, so only a replay can give the same weights."""
     flags = {
         "rewards": ("length", "chance"),
@@ -128,11 +129,12 @@ def test_a_restart_and_a_resume_replay_the_journal(start, tmp_path, ranks):
     assert incidents(tmp_path / "run") == [("default", "rank_died")]
     assert [line["step"][0] for line in lines(tmp_path / "run/completions.jsonl")] == [1, 2, 3, 4, 5]
 
-    finished(start(tmp_path, resume_from_checkpoint="run/checkpoint-2", output_dir="again", **flags))
+    if resumes:
+        finished(start(tmp_path, resume_from_checkpoint="run/checkpoint-2", output_dir="again", **flags))
+        assert losses(tmp_path / "again") == losses(tmp_path / "run")[2:]
+        ends = [(tmp_path / name / "checkpoint-5/adapter_model.safetensors").read_bytes() for name in ("run", "again")]
+        assert ends[0] == ends[1]
     assert Counter(call["step"] for call in lines(tmp_path / "calls")) == dict.fromkeys(range(1, 6), 2)
-    assert losses(tmp_path / "again") == losses(tmp_path / "run")[2:]
-    ends = [(tmp_path / name / "checkpoint-5/adapter_model.safetensors").read_bytes() for name in ("run", "again")]
-    assert ends[0] == ends[1]
 
 
 @pytest.mark.full
@@ -193,6 +195,7 @@ def stop(server):
     finished(server, code=143)
 
 
+@pytest.mark.full
 def test_a_rollout_server_gives_the_same_run(start, undisturbed, tiny_model, tmp_path):
     server = serving(tmp_path, tiny_model, "--infer_backend", "transformers", env={"API_KEY": "key"})
     finished(start(tmp_path, use_vllm=True, vllm_server_base_url=server.url, env={"API_KEY": "key"}))

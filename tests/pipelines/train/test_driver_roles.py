@@ -11,6 +11,7 @@ from swift.pipelines.train.driver import run_training
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_role_that_dies_is_restarted_while_the_trainer_lives_on(one_process, reference_runs, tmp_path, capfd):
     args, role = TrainArguments(**one_process.defaults, output_dir=tmp_path), PickerRole()
     run = Run(tmp_path, run_training(args, OnPickedRows(), [role]))

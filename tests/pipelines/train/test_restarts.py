@@ -156,12 +156,10 @@ def test_a_sigterm_for_every_process_of_the_job_still_saves(tiny_model, uneven_c
 
 @slow
 @pytest.mark.timeout(600)
+@full
 @pytest.mark.parametrize(
     "job",
-    [
-        {"rlhf_type": "dpo", "tuner_type": "full"},
-        pytest.param({"rlhf_type": "kto", "deepspeed": "zero3", "lora_dropout": 0.1}, marks=full),
-    ],
+    [{"rlhf_type": "dpo", "tuner_type": "full"}, {"rlhf_type": "kto", "deepspeed": "zero3", "lora_dropout": 0.1}],
     ids=["dpo", "kto"],
 )
 def test_preference_training_ends_on_the_same_weights_after_a_rank_is_killed(tiny_model, tmp_path, job):

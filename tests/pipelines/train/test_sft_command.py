@@ -61,6 +61,7 @@ def test_a_signal_ends_the_job_and_all_its_processes(tiny_model, uneven_chats, t
     assert "Traceback" not in command.err
 
 
+@pytest.mark.full
 def test_deepspeed_runs_in_one_process(tiny_model, uneven_chats, tmp_path):
     flags = ["--model", tiny_model, "--dataset", uneven_chats, "--max_steps", 2, "--use_cpu"]
     done = swift("sft", *flags, "--deepspeed", "zero3", cwd=tmp_path, program=[SWIFT])
