@@ -16,6 +16,8 @@ from rollouts import (
     write_prompts,
 )
 
+pytestmark = pytest.mark.slow
+
 TWICE = {"num_iterations": 2}
 
 
@@ -139,7 +141,6 @@ def test_on_a_gpu_the_losses_are_those_of_trl(one_process, tiny_model, prompts):
     assert_same_curves(run, trained_by_trl(tiny_model, prompts, "lora", passes=2))
 
 
-@pytest.mark.slow
 class TestTwoRanks:
     @pytest.mark.parametrize(
         ("engine", "tuner"),

@@ -7,6 +7,8 @@ from preferences import run_ours, trained_by_trl, write_preferences
 from tiny import save_tiny_model
 from transformers import AutoModelForSequenceClassification
 
+pytestmark = pytest.mark.slow
+
 DPO = ["sigmoid", "hinge", "ipo", "nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down", "discopop", "sft"]
 SMOOTHED = {"label_smoothing": 0.2}
 MIXED = {"loss_type": ["sigmoid", "bco_pair", "sft"], "loss_weights": [0.8, 0.2, 1.0], "beta": 0.3}
@@ -81,7 +83,6 @@ def test_full_training_of_one_padded_row_at_a_time_equals_trl(one_process, compa
     assert case != "kto" or max(run.column("kl")) > 0
 
 
-@pytest.mark.slow
 class TestTwoRanks:
     @pytest.mark.parametrize(
         ("case", "engine", "tuner"),

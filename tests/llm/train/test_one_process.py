@@ -15,6 +15,8 @@ from swift.config.errors import UsageError
 from swift.llm.train.loop import DivergedError
 from swift.ray import WorkerError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("tuner", ["lora", "full"])
 def test_losses_and_norms_equal_transformers_trainer(reference_runs, trainer_runs, tuner):

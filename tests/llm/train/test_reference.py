@@ -17,6 +17,8 @@ from transformers import AutoModelForCausalLM
 from swift.config.errors import UsageError
 from swift.llm.checkpoint.reference_table import ReferenceTable
 
+pytestmark = pytest.mark.slow
+
 FIXTURE = Path(__file__).parents[2] / "fixtures/reference-v1"
 
 
@@ -121,7 +123,6 @@ def test_format_1_is_read_by_its_own_reference_alone_and_damage_is_survived(tmp_
     assert "is damaged" in caplog.text
 
 
-@pytest.mark.slow
 class TestTwoRanks:
     def test_a_reference_that_is_loaded_first_goes_through_zero3(self, two_ranks, tiny_model, pairs, tuned):
         run = run_ours(two_ranks(), pairs, "full", rlhf_type="dpo", ref_model=tuned[1], deepspeed=ZERO3)
