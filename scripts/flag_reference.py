@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from swift.cli.parser import describe, sections
+from swift.config.export.arguments import ExportArguments
 from swift.config.flags import Flags
-from swift.config.infer import DeployArguments, ExportArguments, InferArguments
+from swift.config.infer import DeployArguments, InferArguments
 from swift.config.launch import RunArguments
 from swift.config.rlhf.arguments import RLHFArguments
 from swift.config.rlhf.rollout import RolloutArguments

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
         rollout_main,
         sft_main,
     )
-    from swift.config.infer import DeployArguments, ExportArguments, InferArguments
+    from swift.config.export.arguments import ExportArguments
+    from swift.config.infer import DeployArguments, InferArguments
     from swift.config.rlhf.arguments import RLHFArguments
     from swift.config.rlhf.rollout import RolloutArguments
     from swift.config.train import PretrainArguments, TrainArguments

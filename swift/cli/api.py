@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from swift.cli.parser import parse, read_flags
+from swift.config.export.arguments import ExportArguments
 from swift.config.flags import Flags
-from swift.config.infer import DeployArguments, ExportArguments, InferArguments
+from swift.config.infer import DeployArguments, InferArguments
 from swift.config.rlhf.arguments import RLHFArguments, RLHFPreviewArguments
 from swift.config.rlhf.rollout import RolloutArguments
 from swift.config.train import PretrainArguments, PreviewArguments, TrainArguments
@@ -84,7 +85,7 @@ def deploy_main(args: DeployArguments | Sequence[str] | None = None) -> None:
 def export_main(args: ExportArguments | Sequence[str] | None = None) -> Path:
     """Runs `swift export`, and returns the merged folder."""
     args = _flags(ExportArguments, args, "export", "Merge a LoRA adapter into its base model.")
-    from swift.pipelines.export import export
+    from swift.pipelines.export.command import export
 
     return export(args)
 

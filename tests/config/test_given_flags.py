@@ -11,7 +11,8 @@ from swift import TrainArguments
 from swift.cli.main import main
 from swift.cli.parser import parse
 from swift.config.errors import UsageError
-from swift.config.infer import DeployArguments, ExportArguments, InferArguments
+from swift.config.export.arguments import ExportArguments
+from swift.config.infer import DeployArguments, InferArguments
 from swift.config.rlhf.arguments import RLHFArguments
 from swift.config.train import PretrainArguments, PreviewArguments
 from swift.llm.train.planning.deepspeed_config import adopt_settings, check_schedule

@@ -27,7 +27,7 @@ from swift.llm.model.loading.score_head import new_score_weight
 from swift.llm.model.loading.weight_files import model_writer
 from swift.llm.model.objective import Objective
 from swift.llm.parallel.context import ParallelContext
-from swift.llm.parallel.engines.base import Engine, LossScale
+from swift.llm.parallel.engines.base import Engine, GradScale
 from swift.llm.parallel.engines.ddp import DdpEngine
 from swift.llm.parallel.engines.deepspeed import DeepSpeedEngine
 from swift.llm.parallel.engines.fsdp import FsdpEngine
@@ -249,4 +249,4 @@ class Trainer:
                 load_foreign_state(self.model, optimizer, shards, resume.folder / FOREIGN_OPTIMIZER)
             self.loop.step, self.loop.skipped_in_a_row = resume.state.global_step, resume.state.skipped_in_a_row
             if resume.state.loss_scale:
-                self.engine.loss_scale = LossScale(**resume.state.loss_scale)
+                self.engine.loss_scale = GradScale(**resume.state.loss_scale)

@@ -1,7 +1,6 @@
 """The driver's side of the rewards: which they are, their calls, and what follows when one fails."""
 
 import asyncio
-import difflib
 import inspect
 import itertools
 import json
@@ -32,6 +31,7 @@ from swift.pipelines.terminal import Terminal
 from swift.pipelines.train.roles import Role
 from swift.rewards import orms, rm_plugins
 from swift.system.files import read_json, write_json
+from swift.system.plugins import registered_as
 
 logger = logging.getLogger(__name__)
 
@@ -78,10 +78,10 @@ class RewardRole(Role):
         args = self._args
         plugins = ModelOverrides(plugins=ModelOverrides.of(args.settings(SourceSettings)).plugins)
         plugins.run_plugins()
-        rewards = [_described(key, _registered(orms, key, "--reward_funcs")) for key in args.reward_funcs]
+        rewards = [_described(key, registered_as(orms, key, "--reward_funcs")) for key in args.reward_funcs]
         for number, model in enumerate(args.reward_model):
             key = args.reward_model_plugin[number] if args.reward_model_plugin else "default"
-            reward = _described(key, _registered(rm_plugins, key, "--reward_model_plugin"))
+            reward = _described(key, registered_as(rm_plugins, key, "--reward_model_plugin"))
             rewards.append(replace(reward, name=Path(model).name, is_async=False, model=self._find(number, key)))
         names = [reward.name for reward in rewards]
         for index, name in enumerate(names):
@@ -186,15 +186,6 @@ class RewardRole(Role):
                 f"--reward_model {name} is {'a' if scores else 'no'} classifier. Use --reward_model_plugin {remedy}."
             )
         return replace(source, overrides=ModelOverrides(plugins=source.overrides.plugins), scores=scores)
-
-
-def _registered(registry: Mapping[str, Any], key: str, flag: str) -> Any:
-    if key not in registry:
-        advice = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(key, list(registry), n=1))
-        raise UsageError(
-            f"{flag} {key} is unknown.{advice} These are known: {', '.join(registry)}. --external_plugins adds more."
-        )
-    return registry[key]
 
 
 def _described(key: str, registered: Any) -> Reward:

@@ -13,7 +13,7 @@ from swift.llm.infer.engines.backends import find_vllm
 from swift.llm.infer.engines.splits import EngineLayout, check_split
 from swift.llm.infer.trained import Adapter
 from swift.llm.model.config import is_classifier
-from swift.pipelines.export import merged_copy
+from swift.pipelines.export.merge import merged_copy
 from swift.pipelines.launch import ROLE, planned_ranks
 from swift.pipelines.launch_role import LaunchRole
 from swift.pipelines.recorded_flags import find_adapters, source_for, with_recorded

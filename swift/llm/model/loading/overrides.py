@@ -3,18 +3,14 @@
 import json
 import logging
 import math
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
-from importlib.machinery import SourceFileLoader
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from traceback import walk_tb
 from typing import Any, Self
 
-from swift.config.errors import UsageError, first_line
+from swift.config.errors import UsageError
 from swift.llm.model.settings import SourceSettings
+from swift.system.plugins import run_plugins
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +40,7 @@ class ModelOverrides:
         return cls(template, tuple(dict.fromkeys(tokens)), _rope(settings.rope_scaling, length), length, plugins)
 
     def run_plugins(self) -> None:
-        for path in self.plugins:
-            _run_once(path)
+        run_plugins(self.plugins)
 
     def change_tokenizer(self, tokenizer: Any) -> None:
         tokenizer.chat_template = self.chat_template or tokenizer.chat_template
@@ -119,17 +114,3 @@ def _read(flag: str, name: str) -> str:
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", error)
         raise UsageError(f"--{flag} {name[:200]}: cannot read that file: {cause}.") from None
-
-
-@cache
-def _run_once(path: Path) -> None:
-    try:
-        sys.path.append(str(path.parent))
-        spec: Any = spec_from_file_location(path.stem, path, loader=SourceFileLoader(path.stem, str(path)))
-        sys.modules.setdefault(path.stem, module := module_from_spec(spec))
-        spec.loader.exec_module(module)
-    except Exception as error:
-        advice = " Of ms-swift's registries, only those of swift.rewards exist here." if "swift" in str(error) else ""
-        lines = [line for frame, line in walk_tb(error.__traceback__) if frame.f_code.co_filename == str(path)]
-        cause = f"{type(error).__name__}: {first_line(error)}{f' (line {lines[-1]})' if lines else ''}"
-        raise UsageError(f"--external_plugins {path} failed: {cause}.{advice}") from None

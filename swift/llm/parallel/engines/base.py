@@ -12,7 +12,7 @@ from swift.llm.model.objective import Objective
 
 
 @dataclass(frozen=True)
-class LossScale:
+class GradScale:
     """float16's loss scale, and the number of steps since it last changed."""
 
     scale: float
@@ -42,7 +42,7 @@ class Engine(Protocol):
     optimizer: torch.optim.Optimizer
     autocast: torch.dtype | None
     sharded: bool  # Ranks exchange their parts of the state as the model runs, so all must run the same modules.
-    loss_scale: LossScale | None
+    loss_scale: GradScale | None
 
     def writable(self, parameter: torch.Tensor) -> AbstractContextManager[Any]:
         """Makes a parameter whole, to be written, before the model is attached."""

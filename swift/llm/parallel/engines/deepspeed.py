@@ -16,7 +16,7 @@ from swift.llm.model.experts import expert_blocks, tie_gradients
 from swift.llm.model.objective import Objective
 from swift.llm.model.parameters import is_sharded
 from swift.llm.parallel.context import ParallelContext
-from swift.llm.parallel.engines.base import LossScale, Shard
+from swift.llm.parallel.engines.base import GradScale, Shard
 from swift.llm.parallel.engines.gradient_order import GradientOrder
 from swift.llm.parallel.optimizer import build_optimizer, set_learning_rate
 from swift.llm.parallel.settings import EngineSettings, OptimizerSettings
@@ -96,12 +96,12 @@ class DeepSpeedEngine:
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.nan
 
     @property
-    def loss_scale(self) -> LossScale | None:
+    def loss_scale(self) -> GradScale | None:
         scaler = self._zero.loss_scaler
-        return LossScale(scaler.cur_scale, scaler.cur_iter - scaler.last_overflow_iter - 1) if scaler.dynamic else None
+        return GradScale(scaler.cur_scale, scaler.cur_iter - scaler.last_overflow_iter - 1) if scaler.dynamic else None
 
     @loss_scale.setter
-    def loss_scale(self, value: LossScale | None) -> None:
+    def loss_scale(self, value: GradScale | None) -> None:
         scaler = self._zero.loss_scaler
         if value and scaler.dynamic:
             scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = value.scale, value.steady_steps, -1

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from swift.llm.parallel.context import ParallelContext
-from swift.llm.parallel.engines.base import LossScale
+from swift.llm.parallel.engines.base import GradScale
 from swift.llm.parallel.optimizer import set_learning_rate
 from swift.llm.parallel.settings import OptimizerSettings
 
@@ -21,7 +21,7 @@ class TorchEngine:
 
     def __init__(self, optimizer: OptimizerSettings, parallel: ParallelContext, dtype: torch.dtype) -> None:
         self._settings, self._parallel, self._dtype = optimizer, parallel, dtype
-        self.loss_scale = LossScale(_FIRST_SCALE, 0) if dtype == torch.float16 else None
+        self.loss_scale = GradScale(_FIRST_SCALE, 0) if dtype == torch.float16 else None
 
     @property
     def _scale(self) -> float:
@@ -53,9 +53,9 @@ class TorchEngine:
         return norm
 
 
-def _next_scale(now: LossScale, overflowed: bool) -> LossScale:
+def _next_scale(now: GradScale, overflowed: bool) -> GradScale:
     if overflowed:
-        return LossScale(max(1.0, now.scale / 2), 0)
+        return GradScale(max(1.0, now.scale / 2), 0)
     if now.steady_steps + 1 == _STEPS_TO_DOUBLE:
-        return LossScale(now.scale * 2, 0)
-    return LossScale(now.scale, now.steady_steps + 1)
+        return GradScale(now.scale * 2, 0)
+    return GradScale(now.scale, now.steady_steps + 1)

@@ -13,7 +13,8 @@ from safetensors import SafetensorError
 
 from swift.config.data import ReadingFlags
 from swift.config.errors import UsageError
-from swift.config.infer import ExportArguments, TrainedFlags
+from swift.config.export.arguments import ExportArguments
+from swift.config.infer import TrainedFlags
 from swift.llm.checkpoint.run_folder import check_writable
 from swift.llm.data.chat.renderer import Renderer, chosen_tool_format
 from swift.llm.data.chat.template import ChatTemplate
@@ -23,7 +24,7 @@ from swift.llm.infer.trained import Adapter, template_variables, weights_identit
 from swift.llm.model.config import quantized_by
 from swift.llm.model.loading.preprocessor import GENERATION_CONFIG, Preprocessor
 from swift.llm.model.loading.source import ModelSource
-from swift.pipelines.recorded_flags import find_adapters, source_for, with_recorded
+from swift.pipelines.recorded_flags import source_for, with_recorded
 from swift.pipelines.terminal import Terminal
 from swift.system.files import cannot_write, draft_folder, read_json, sync, write_json
 from swift.system.text import without_secrets
@@ -40,16 +41,6 @@ _PROMPT_FLAGS = ("system", "use_chat_template", "agent_template")
 _RAW_TEXT = "The model was trained on raw text. In other programs, prompt it with no chat template."
 
 
-def export(args: ExportArguments) -> Path:
-    with Terminal() as terminal:
-        for text in args.idle_flags():
-            terminal.notice(text)
-        args, adapters = find_adapters(args)
-        if len(adapters) != 1:
-            raise UsageError("--merge_lora needs one adapter. Give its folder with --adapters.")
-        return _merge(args, adapters[0], terminal)
-
-
 def merged_copy(flags: TrainedFlags, adapter: Adapter, terminal: Terminal) -> Path:
     """Returns the merged folder. An earlier one is reused if it was made from the same weights."""
     names = [field.name for field in fields(TrainedFlags) if not field.name.startswith("quant_")]
@@ -60,10 +51,10 @@ def merged_copy(flags: TrainedFlags, adapter: Adapter, terminal: Terminal) -> Pa
             return target
     if target.exists():
         raise UsageError(f"{target} was merged from other weights, or in another precision. Move it away.")
-    return _merge(args, adapter, terminal)
+    return merge(args, adapter, terminal)
 
 
-def _merge(given: ExportArguments, adapter: Adapter, terminal: Terminal) -> Path:
+def merge(given: ExportArguments, adapter: Adapter, terminal: Terminal) -> Path:
     args, target = with_recorded(given, adapter, quantized=False), _target(given, adapter)
     if target.exists() and not (target.is_dir() and (args.exist_ok or not any(target.iterdir()))):
         raise UsageError(f"{target} exists already. Move it, or export with another --output_dir or --exist_ok true.")

@@ -1,0 +1,1 @@
+"""`swift export`: one module for each kind of result."""
