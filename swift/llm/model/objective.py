@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -111,11 +112,17 @@ class Objective(torch.nn.Module):
 
     def forward(
         self,
-        batch: MicroBatch,
+        batch: MicroBatch | Callable[[], Any],
         returns: Literal["sums", "outputs", "logits"] = "sums",
         statistic: Statistic | None = None,
-    ) -> torch.Tensor:
-        """The sums are the loss, then the total of each of the task's metrics, and then the count of each."""
+    ) -> Any:
+        """The sums are the loss, then the total of each of the task's metrics, and then the count of each.
+
+        A function that calls the model itself may stand in for a batch, since engines gather weights in this call.
+        """
+        if callable(batch):
+            with torch.autocast(next(self.parameters()).device.type, self.autocast, enabled=self.autocast is not None):
+                return batch()
         settings = self.settings if self.training else LossSettings()
         per_token, statistic = self.task.outputs is LogProbabilities, statistic or self.task.statistic
         request = HeadRequest(batch.targets, per_token, settings.enable_dft_loss, self.task.temperature, statistic)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -55,6 +56,9 @@ class ModelRunner:
         # Keys and values can be cut and joined by row. A recurrent state can only lose rows.
         is_stateful = getattr(self.base, "_is_stateful", False)
         self.can_join = {*kinds} <= {"full_attention", "sliding_attention"} and not is_stateful
+
+    def without_gradients(self) -> AbstractContextManager[Any]:
+        return torch.inference_mode()
 
     def __call__(self, **inputs: Any) -> Any:
         inputs |= {"logits_to_keep": 1} if "logits_to_keep" in self.accepts else {}

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
-
 from swift.llm.data.rows import Expanded
 from swift.llm.infer.engines.local.decode_batch import DecodeBatch, ModelRunner
 from swift.llm.infer.engines.local.generation import Generation
@@ -19,8 +17,8 @@ _PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}
 class Scheduler:
     """The KV cache may hold `kv_capacity` tokens."""
 
-    def __init__(self, model: Any, kv_capacity: int) -> None:
-        self._run, self._kv_capacity = ModelRunner(model), kv_capacity
+    def __init__(self, model: Any, kv_capacity: int, run: ModelRunner | None = None) -> None:
+        self._run, self._kv_capacity = run or ModelRunner(model), kv_capacity
         self._batches: list[DecodeBatch] = []
         self._waiting: list[Generation] = []
         self._waiting_since = 0.0
@@ -34,8 +32,11 @@ class Scheduler:
         self._waiting_since = self._waiting_since if self._waiting else time.monotonic()
         self._waiting.append(generation)
 
-    @torch.inference_mode()
     def step(self) -> None:
+        with self._run.without_gradients():
+            self._step()
+
+    def _step(self) -> None:
         self._preempt()
         newcomers = self._admit()
         for adapter in {member.adapter for member in newcomers} | {batch.adapter for batch in self._batches}:

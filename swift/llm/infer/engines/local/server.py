@@ -1,13 +1,11 @@
 """The engine's process. The model runs on the main thread, and the server on another."""
 
 import asyncio
-import base64
 import hmac
 import os
 import pickle
 import queue
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -15,16 +13,15 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-import numpy as np
 from aiohttp import web
 
 from swift.config.errors import UsageError
 from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.media.processor import MediaProcessor
-from swift.llm.data.media_references import Media
-from swift.llm.data.rows import Attachment, Sequence
+from swift.llm.data.rows import Sequence
 from swift.llm.infer.engines.backends import KEY, EngineModel, EnginePlacement, piece_as_event, request_from_body
 from swift.llm.infer.engines.local.generation import Generation
+from swift.llm.infer.engines.local.inputs import as_sequence
 from swift.llm.infer.engines.local.scheduler import Scheduler
 from swift.llm.infer.engines.local.updates import UpdatableModel
 from swift.llm.infer.messages import Piece, Prompt
@@ -95,27 +92,12 @@ class EngineServer:
     async def _read_once(self, prompt: Prompt) -> Sequence:
         """Requests that come together with the same media get the same sequence."""
         if not prompt.media:
-            return self._sequence(prompt)
+            return as_sequence(prompt, self._vision)
         if prompt not in self._reading:
-            self._reading[prompt] = asyncio.ensure_future(asyncio.to_thread(self._sequence, prompt))
+            self._reading[prompt] = asyncio.ensure_future(asyncio.to_thread(as_sequence, prompt, self._vision))
             forget = partial(asyncio.get_running_loop().call_later, _GATHER, self._reading.pop, prompt)
             self._reading[prompt].add_done_callback(lambda _: forget())
         return await asyncio.shield(self._reading[prompt])
-
-    def _sequence(self, prompt: Prompt) -> Sequence:
-        ids = np.array(prompt.ids, np.int32)
-        if not prompt.media or self._vision is None:
-            return Sequence(ids, np.zeros(len(ids), bool))
-        with tempfile.TemporaryDirectory() as scratch:
-            media = []
-            for number, shown in enumerate(prompt.media):
-                paths = {Path(scratch, f"{number}-{frame}"): data for frame, data in enumerate(shown.files)}
-                for path, data in paths.items():
-                    path.write_bytes(base64.b64decode(data))
-                media.append(Media(shown.kind, tuple(map(str, paths)), shown.in_frames))
-            # There are no labels to carry over, so no text need be found again.
-            attachment = Attachment(prompt.text, tuple(media), (), 0)
-            return self._vision.expand(Sequence(ids[:0], np.zeros(0, bool), attachment))
 
 
 def _check_key(request: web.Request) -> None:
