@@ -1,37 +1,57 @@
 """What `swift export` writes, and where."""
 
+import inspect
 import re
 from dataclasses import dataclass
 
+from swift.config.data import DataFlags, ReadingFlags
 from swift.config.errors import UsageError
+from swift.config.export.cached_dataset import CachedDatasetFlags
 from swift.config.export.quantization import QuantizationFlags
-from swift.config.flags import needless, neutral_flag, unsupported
+from swift.config.flags import Flags, needless, neutral_flag, unsupported
 from swift.config.infer import TrainedFlags
 
+PROMPT_FLAGS = ("system", "use_chat_template", "agent_template")
+"""Every exported model has these written into its files."""
+
 _SIZE = re.compile(r"(?P<number>\d+(\.\d+)?)\s*((?P<prefix>[KMG])(?P<binary>I)?)?B?")
+_MEGATRON = "there is no Megatron here"
+_TRAINING_ORDER = "dataset_shuffle train_dataloader_shuffle dataloader_drop_last dataloader_num_workers"
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportArguments(QuantizationFlags, TrainedFlags):
-    """The merged folder"""
+class ExportArguments(CachedDatasetFlags, QuantizationFlags, DataFlags, TrainedFlags):
+    """The exported folder"""
 
-    output_dir: str | None = neutral_flag(None, "The merged folder. Unset: <adapter>-merged.")
-    exist_ok: bool = neutral_flag(False, "Replace the model in a folder that exists.")
+    output_dir: str | None = neutral_flag(None, "Unset: the checkpoint's folder, with -merged or the like added.")
+    exist_ok: bool = neutral_flag(False, "Replace the export in a folder that exists.")
     max_shard_size: str = neutral_flag("5GB", "Size of each file of weights, and about the memory that merging takes.")
     safe_serialization: bool = unsupported("weights are written only as safetensors", harmless=True)
     push_to_hub: bool = unsupported("nothing is uploaded", harmless=False)
-    to_cached_dataset: bool = unsupported("training caches its prepared rows by itself", harmless=False)
-    to_ollama: bool = unsupported("the only export is --merge_lora", harmless=False)
-    device_map: str | None = needless("merging runs on the CPU, a shard at a time")
+    to_ollama: bool = unsupported("there is no export for Ollama", harmless=False)
+    to_peft_format: bool | None = needless("adapters are always in PEFT's format")
+    device_map: str | None = needless("merging runs on the CPU, and quantization on a GPU where there is one")
+    to_mcore: bool = unsupported(_MEGATRON, harmless=False)
+    to_hf: bool = unsupported(_MEGATRON, harmless=False)
+    mcore_model: str | None = unsupported(_MEGATRON)
+    mcore_adapter: str | None = unsupported(_MEGATRON, aliases=("mcore_adapters",))
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.bits:
-            raise UsageError("--quant_method and --quant_bits are not supported in an export, which only merges.")
-        if not self.merge_lora:
-            raise UsageError("The only export is --merge_lora true.")
+        kinds = {"--quant_method": self.quantizes, "--to_cached_dataset": self.to_cached_dataset}
+        asked = [name for name, is_asked in kinds.items() if is_asked]
+        if self.to_cached_dataset and self.merge_lora:
+            asked.append("--merge_lora")
+        if len(asked) > 1:
+            raise UsageError(f"{asked[0]} and {asked[1]} are two exports. Run one command for each.")
+        if not (asked or self.merge_lora):
+            raise UsageError(f"Say what to export: --merge_lora, {', '.join(kinds)}.")
         if not self.shard_bytes:
             raise UsageError(f"--max_shard_size takes a size such as 5GB or 500MB, not {self.max_shard_size!r}.")
+
+    @property
+    def quantizes(self) -> bool:
+        return bool(self.quant_method or self.quant_bits)
 
     @property
     def shard_bytes(self) -> int:
@@ -40,4 +60,15 @@ class ExportArguments(QuantizationFlags, TrainedFlags):
         return int(float(size["number"]) * (1024 if size["binary"] else 1000) ** " KMG".index(size["prefix"] or " "))
 
     def idle_flags(self) -> list[str]:
-        return super().idle_flags() + self.without_effect((True, "on merging", "attn_impl experts_impl"))
+        reads_rows = self.quantizes or self.to_cached_dataset
+        rows = [name for name in _flags_of(DataFlags, ReadingFlags) if name not in PROMPT_FLAGS]
+        return super().idle_flags() + self.without_effect(
+            (not reads_rows, "in an export that reads no rows", " ".join(rows)),
+            (reads_rows, "outside training", _TRAINING_ORDER),
+            (not self.quantizes, "in an export that runs no model", "attn_impl experts_impl"),
+            (self.to_cached_dataset, "on a data set", "max_shard_size"),
+        )
+
+
+def _flags_of(*sections: type[Flags]) -> list[str]:
+    return [name for section in sections for name in inspect.get_annotations(section) if section.works(name)]
