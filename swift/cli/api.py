@@ -24,7 +24,7 @@ def sft_main(args: TrainArguments | Sequence[str] | None = None) -> dict[str, An
     from swift.llm.tasks.sft import Sft
     from swift.pipelines.train.driver import run_training
 
-    return run_training(args, Sft())
+    return run_training(args, args.settings(Sft))
 
 
 def pt_main(args: PretrainArguments | Sequence[str] | None = None) -> dict[str, Any]:

@@ -43,7 +43,6 @@ class UnsupportedFlags(Flags):
 
     num_labels: int | None = unsupported(_GENERATIVE)
     problem_type: str | None = unsupported(_GENERATIVE)
-    loss_type: str | None = unsupported("the loss is cross-entropy, or its DFT form with --enable_dft_loss")
     sequence_parallel_size: int = unsupported("a row stays on one rank; sequence parallelism is absent", harmless=1)
     deepspeed_autotp_size: int | None = unsupported("there is no tensor parallelism in training; use zero3")
     use_galore: bool = unsupported("GaLore is absent; --optim adamw_8bit also saves memory", harmless=False)

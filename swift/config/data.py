@@ -1,12 +1,13 @@
 """Flags that say how data files are read, and what is trained of their rows."""
 
 import io
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from swift.config.errors import UsageError
-from swift.config.flags import flag, needless, neutral_flag, order_flag, tokens_flag, validation_flag
+from swift.config.flags import flag, needless, neutral_flag, order_flag, tokens_flag, validation_flag, weights_flag
 from swift.config.model import HubFlags
 
 _SCOPES = ("default", "last_round", "all")
@@ -43,7 +44,7 @@ class DataFlags(ReadingFlags):
 
     dataset: tuple[str, ...] = tokens_flag((), "Files, folders, globs or hub ids. NAME#N draws N rows.")
     val_dataset: tuple[str, ...] = validation_flag((), "The same, for validation.")
-    cached_dataset: tuple[str, ...] = tokens_flag((), "Folders that ms-swift has exported, read as more of dataset.")
+    cached_dataset: tuple[str, ...] = tokens_flag((), "Folders from `swift export --to_cached_dataset`, or NAME#N.")
     cached_val_dataset: tuple[str, ...] = validation_flag((), "The same, for validation.")
     split_dataset_ratio: float = tokens_flag(0.0, "Share held out if val_dataset is unset.", at_least=0, below=1)
     streaming: bool = order_flag(False, "Read, and download, only the first rows: as many as max_steps takes.")
@@ -51,7 +52,11 @@ class DataFlags(ReadingFlags):
     truncation_strategy: Literal["delete", "left", "right", "split"] = tokens_flag(
         "delete", "What happens to a row over max_length: it is dropped, cut on that side, or if raw text, split."
     )
-    loss_scale: str = tokens_flag("default", "What is trained: default, last_round or all. Add +ignore_empty_think.")
+    loss_scale: str = tokens_flag(
+        "default", "What is trained: default, last_round or all. Add +ignore_empty_think, or weights such as +hermes."
+    )
+    is_binary_loss_scale: bool | None = tokens_flag(None, "True makes every token weight above 0 count as 1.")
+    loss_type: str | None = weights_flag(None, "A per-token loss that a plug-in registers. Unset: cross-entropy.")
     model_name: tuple[str, ...] = tokens_flag((), "Fills {{NAME}} in rows: one form, or a Chinese and an English one.")
     model_author: tuple[str, ...] = tokens_flag((), "The same for {{AUTHOR}}.")
     dataset_shuffle: bool = order_flag(True, "Shuffle the rows once, before training.")
@@ -68,13 +73,7 @@ class DataFlags(ReadingFlags):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        words = self._loss_words()
-        if unknown := words - {*_SCOPES, _SKIP_EMPTY_THINK}:
-            raise UsageError(
-                f"--loss_scale {min(unknown)} is not supported: a token is trained or not, and has no weight. "
-                f"Use one of {', '.join(_SCOPES)}, with or without +{_SKIP_EMPTY_THINK}."
-            )
-        if len(words & {*_SCOPES}) > 1:
+        if len({*self._loss_words()} & {*_SCOPES}) > 1:
             raise UsageError(f"--loss_scale {self.loss_scale} names two of {', '.join(_SCOPES)}. Keep one.")
         if self.truncation_strategy == "split" and self.use_chat_template:
             raise UsageError("--truncation_strategy split is for raw text. Use `swift pt`, or another strategy.")
@@ -97,11 +96,18 @@ class DataFlags(ReadingFlags):
 
     @property
     def loss_scope(self) -> str:
-        return min(self._loss_words() & {*_SCOPES}, default="default")
+        return min({*self._loss_words()} & {*_SCOPES}, default="default")
 
     @property
     def skips_empty_think(self) -> bool:
         return _SKIP_EMPTY_THINK in self._loss_words()
 
-    def _loss_words(self) -> set[str]:
-        return set(self.loss_scale.lower().replace("_with_", "+").split("+"))
+    @property
+    def loss_scale_names(self) -> tuple[str, ...]:
+        """The scales that weigh tokens, in the order in which they are applied."""
+        return tuple(word for word in self._loss_words() if word not in (*_SCOPES, _SKIP_EMPTY_THINK))
+
+    def _loss_words(self) -> list[str]:
+        """A plug-in's name keeps its letter case."""
+        words = re.split(rf"\+|_with_(?={_SKIP_EMPTY_THINK})", self.loss_scale, flags=re.IGNORECASE)
+        return [word.lower() if word.lower() in (*_SCOPES, _SKIP_EMPTY_THINK) else word for word in words]

@@ -66,7 +66,7 @@ def preview(args: PreviewArguments, task: Task[Any]) -> None:
 def _report_unused(args: PreviewArguments, terminal: Terminal) -> None:
     for text in ModelFlags.idle_flags(args):
         terminal.notice(text)
-    used = {field.name for field in dataclasses.fields(DataFlags)} - {*_ORDER_FLAGS.split()}
+    used = {field.name for field in dataclasses.fields(DataFlags)} - {*_ORDER_FLAGS.split(), "loss_type"}
     used |= {*_MODEL_FLAGS.split(), *_LENGTH_FLAGS.split()} - ({"rows"} if args.json else set())
     others = (field.name for field in dataclasses.fields(args) if field.metadata["state"] == "works")
     if unused := args.changed(*(name for name in others if name in args.given - used)):
@@ -78,7 +78,9 @@ def _as_json(row: Row, task: Task[Any], tokenizer: Any) -> dict[str, Any]:
 
     def of_side(role: int) -> dict[str, Any]:
         pieces = marked_pieces(row.side(role), tokenizer)
-        return {"text": "".join(text for text, _ in pieces), "trained": [text for text, trained in pieces if trained]}
+        side = {"text": "".join(text for text, _ in pieces), "trained": [text for text, weight in pieces if weight]}
+        weights = [float(f"{weight:g}") for _, weight in pieces if weight]
+        return side | {"weights": weights} if {*weights} - {1} else side
 
     others = {name: of_side(role) for role, name in enumerate(task.role_names) if role}
     return {"source": row.source, **of_side(0), **others, **dict(zip(task.target_names, row.targets, strict=False))}
@@ -92,8 +94,9 @@ def _shown(row: Row, task: Task[Any], tokenizer: Any) -> Text:
             part = [f"sequence {number} of {len(sequences)}"] if len(sequences) > 1 else []
             title = ", ".join([printable(row.source), *task.role_names[role : role + 1], *targets, *part])
             shown.append(f"{title}: {len(sequence):,} tokens, {sequence.trained.sum():,} trained in [[ ]]\n", "bold")
-            for text, trained in marked_pieces(Row((sequence,), row.source), tokenizer):
-                shown.append(f"[[{printable(text)}]]" if trained else printable(text), "green" if trained else "dim")
+            for text, weight in marked_pieces(Row((sequence,), row.source), tokenizer):
+                shown.append(f"[[{printable(text)}]]" if weight else printable(text), "green" if weight else "dim")
+                shown.append("" if weight in (0, 1) else f"x{weight:g}", "bold")
             shown.append("\n")
     return shown
 

@@ -95,7 +95,6 @@ def test_a_flag_without_effect_is_reported():
         "--task_type seq_cls",
         "--use_galore",
         "--sequence_parallel_size 2",
-        "--loss_scale hermes",
         "--optimizer muon",
         "--init_weights loftq",
     ],

@@ -1,6 +1,9 @@
 import json
+import textwrap
+import uuid
 from datetime import datetime
 from itertools import count
+from unittest.mock import patch
 
 import pytest
 
@@ -31,3 +34,16 @@ def prepare(tmp_path_factory):
         return prepare_data(request)
 
     return prepare
+
+
+@pytest.fixture
+def plugin(tmp_path):
+    """Writes a plug-in under a name of its own, and forgets its data sets afterwards."""
+    from swift.dataset import DATASET_MAPPING
+
+    def plugin(text):
+        (path := tmp_path / f"plugin_{uuid.uuid4().hex}.py").write_text(textwrap.dedent(text).lstrip("\n"))
+        return path
+
+    with patch.dict(DATASET_MAPPING):
+        yield plugin

@@ -11,6 +11,7 @@ UNKNOWN_COLUMNS = "unknown columns"
 BAD_CONTENT = "missing or malformed content"
 BAD_MEDIA = "unusable image or video"
 REFUSED_BY_TEMPLATE = "not expressible in the chat template"
+FAILED_IN_PLUGIN = "a plug-in failed on it"
 
 
 class BadRowError(Exception):

@@ -19,6 +19,7 @@ class Record:
     text: str  # This is the row as JSON.
     fault: str | None = None  # This says why the row could not be read.
     within: str = ""  # This tells apart the rows that share a line.
+    reason: str = INVALID_SYNTAX  # A row with a fault is counted by this.
 
     @classmethod
     def of(cls, source: str, cells: Mapping[str, object], fault: str | None = None) -> Self:
@@ -29,7 +30,7 @@ class Record:
 
     def decode(self) -> object:
         if self.fault:
-            raise BadRowError(self.fault, INVALID_SYNTAX)
+            raise BadRowError(self.fault, self.reason)
         try:
             return decode_json(self.text)
         except ValueError as error:

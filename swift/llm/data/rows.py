@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,23 @@ class Sequence:
     ids: NDArray[np.int32]
     trained: NDArray[np.bool_]
     attachment: Attachment | None = None
+    weights: NDArray[np.float32] | None = None
+    """The weight of each token's loss, and 1 for an untrained token. It is None wherever all would be 1."""
+
+    def __post_init__(self) -> None:
+        if self.weights is not None:
+            weights = np.where(self.trained, self.weights, np.float32(1))
+            object.__setattr__(self, "weights", weights if (weights != 1).any() else None)
+
+    @classmethod
+    def weighted(cls, ids: NDArray[np.int32], weights: NDArray[np.float32], **others: Any) -> Self:
+        """The tokens with a weight of 0 are not trained."""
+        return cls(ids, weights > 0, weights=weights, **others)
+
+    @property
+    def loss_weights(self) -> NDArray[np.float32]:
+        """The weight of each token's loss, and 0 for an untrained token."""
+        return self.trained.astype(np.float32) if self.weights is None else self.trained * self.weights
 
     def __len__(self) -> int:
         """The number of tokens that the model will see."""
@@ -48,7 +65,7 @@ class Sequence:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Sequence):
             return NotImplemented
-        same_tokens = np.array_equal(self.ids, other.ids) and np.array_equal(self.trained, other.trained)
+        same_tokens = np.array_equal(self.ids, other.ids) and np.array_equal(self.loss_weights, other.loss_weights)
         return same_tokens and self.attachment == other.attachment
 
 

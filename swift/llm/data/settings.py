@@ -10,6 +10,7 @@ from swift.llm.hub import HubSettings
 class ReaderSettings(HubSettings):
     encoding: str | None = None
     columns: Mapping[str, str] | None = None
+    external_plugins: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,8 @@ class DataSettings(ReaderSettings):
     use_chat_template: bool
     agent_template: str | None
     loss_scope: str
+    loss_scale_names: tuple[str, ...]
+    is_binary_loss_scale: bool | None
     skips_empty_think: bool
     truncation_strategy: str
     model_name: tuple[str, ...]
@@ -30,3 +33,8 @@ class DataSettings(ReaderSettings):
     dataset_num_proc: int | None
     load_from_cache_file: bool
     cache_key: str
+
+    @property
+    def loss_scale(self) -> str:
+        """The flag's value in one spelling."""
+        return "+".join([self.loss_scope, *self.loss_scale_names, *["ignore_empty_think"] * self.skips_empty_think])

@@ -40,6 +40,8 @@ class PathCheck:
 
     def choose(self, kernel: Kernel = "sdpa", why_padded: str | None = None, whole_logits: bool = False) -> ForwardPath:
         expected, head = _plain_forward(self.objective, self._logits)
+        if self.objective.token_loss:
+            self.objective.token_loss.check(expected)
         head = "everywhere" if whole_logits else head
         trial: HeadMode = "everywhere" if head == "everywhere" else "trained"
         why_padded = why_padded or _why_not_padding_free(self.objective, bool(self.with_media))

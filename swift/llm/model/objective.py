@@ -44,6 +44,7 @@ class Objective(torch.nn.Module):
         self.multimodal = is_multimodal(self.base.config)
         self.accepts = frozenset(inspect.signature(self._backbone.forward).parameters)
         self.plain_attention: str = self._attending.config._attn_implementation
+        self.token_loss = task.token_loss()
         self.path = ForwardPath()
         self.failures = Failures()
         self.uncompiled: list[torch.nn.Module] = []
@@ -126,6 +127,7 @@ class Objective(torch.nn.Module):
         settings = self.settings if self.training else LossSettings()
         per_token, statistic = self.task.outputs is LogProbabilities, statistic or self.task.statistic
         request = HeadRequest(batch.targets, per_token, settings.enable_dft_loss, self.task.temperature, statistic)
+        request = replace(request, weights=batch.target_weights, token_loss=self.token_loss)
         from_model = self._run_model(batch, request, settings)
         if self.task.outputs is Scores:
             with torch.autocast(batch.input_ids.device.type, self.autocast, enabled=self.autocast is not None):

@@ -10,6 +10,7 @@ from swift.llm.data.batching.step_plan import RowOrder
 from swift.llm.data.rows import Row, StepTotals
 from swift.llm.data.store.examples import RowFormat
 from swift.llm.data.store.row_store import RowStore
+from swift.llm.tasks.token_loss import TokenLoss
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -85,6 +86,10 @@ class Task(RowFormat, Protocol[Outputs]):
 
     def loss(self, outputs: Outputs, rows: BatchRows) -> Sums:
         """Returns sums over one micro-batch. It takes no mean and issues no collective, so any layout trains alike."""
+
+    def token_loss(self) -> TokenLoss | None:
+        """May replace the cross-entropy in `CrossEntropy.total`. Each rank calls this once."""
+        return None
 
     def check_data(self, store: RowStore, order: RowOrder) -> None:
         """May warn of the training rows as a whole, or refuse them."""

@@ -25,6 +25,7 @@ class Pairs:
     """The rows and the denominator of a task on pairs."""
 
     role_names: tuple[str, ...] = ("chosen", "rejected")
+    template_mode = "rlhf"
 
     @property
     def cache_key(self) -> str:

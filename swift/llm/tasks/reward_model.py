@@ -20,6 +20,7 @@ class RewardModel(Pairs, Task[Scores]):
     name = "rm"
     outputs = Scores
     is_scored = True
+    template_mode = "rm"
     target_names = ("margin",)
 
     center_rewards_coefficient: float | None

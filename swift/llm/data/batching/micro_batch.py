@@ -92,6 +92,8 @@ class MicroBatch:
     """None for a filler, which only keeps this rank in step with the others, and for a start-up check."""
     paths: KeyPaths | None = None
     """Only a batch with shared prefixes has them."""
+    target_weights: torch.Tensor | None = None
+    """The weight of each target's loss, unless all are 1."""
 
     @property
     def weight(self) -> float:
@@ -143,6 +145,7 @@ def collate(sequences: list[Sequence], *, padded: bool) -> MicroBatch:
         targets=torch.from_numpy(ids[trained]),
         target_positions=torch.from_numpy(np.flatnonzero(trained)),
         media=_join_media(sequences, starts, input_ids),
+        target_weights=_target_weights(sequences),
     )
     if padded:
         return replace(batch, attention_mask=(torch.arange(width) < torch.tensor(lengths)[:, None]).long())
@@ -184,6 +187,12 @@ def share_prefixes(batch: MicroBatch, sequences: list[Sequence]) -> MicroBatch:
         media={name: line[:, kept] for name, line in batch.media.items() if name not in per_media} | per_media,
         paths=KeyPaths(torch.from_numpy(np.concatenate(paths)), path_lengths, _boundaries(path_lengths)),
     )
+
+
+def _target_weights(sequences: list[Sequence]) -> torch.Tensor | None:
+    if all(sequence.weights is None for sequence in sequences):
+        return None
+    return torch.from_numpy(np.concatenate([sequence.loss_weights[sequence.trained] for sequence in sequences]))
 
 
 def _boundaries(lengths: tuple[int, ...]) -> torch.Tensor:

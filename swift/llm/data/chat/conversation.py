@@ -1,6 +1,7 @@
 """Parses a row into a conversation. Whatever would change what is learned is kept or refused, never ignored."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from swift.llm.data import columns, media_references
@@ -11,13 +12,16 @@ from swift.llm.data.values import Json, as_object, as_objects, as_text, is_missi
 
 __all__ = ["Conversation", "Json", "Message", "ParseOptions", "parse_conversation"]
 
+MAX_WEIGHT = 1_000_000
+Weight = float | None  # A weight of 0 trains nothing, and None leaves the weight to --loss_scale.
+
 _MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _LOSS_KEYS = ("loss", "weight", "loss_scale")
 _INTERPRETED_KEYS = frozenset({"role", "content", "tool_calls", *_LOSS_KEYS, *_REASONING_KEYS})
 _GROUNDING_TAGS = ("<ref-object>", "<bbox>")
-_BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
+_BOOLEANS = {"true": "1", "false": "0"}
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,8 @@ class Message:
     extras: Json = field(default_factory=dict)
     """These are keys such as `name` and `tool_call_id`, which only the chat template reads."""
     media: tuple[Media, ...] = ()  # These are the images and videos that the marks in `content` stand for.
-    untrained_parts: frozenset[int] = frozenset()
-    """These parts of a trained answer get no loss. Part 0 is its text, and its tool calls count from 1."""
+    part_weights: tuple[Weight, ...] = ()
+    """Where a trained answer states any, the weight of each part: of its text, and then of each tool call."""
     part_ends: tuple[int, ...] = ()
     """Once tool calls are written into `content`, these are the offsets at which all parts but the last end."""
 
@@ -133,8 +137,8 @@ def _message(item: Json, where: str, trains: bool) -> Message:
         raise BadRowError(f'{where} has "{key}". Make that a column of the row, or a part of "content".')
     reasoning = next((as_text(item[key], f'"{key}" of {where}') for key in _REASONING_KEYS if item.get(key)), "")
     calls = as_objects(item.get("tool_calls"), f'"tool_calls" of {where}')
-    trained = _trained(item, where, default=role == "assistant" and trains)
-    if role != "assistant" and (reasoning or calls or trained):
+    weight = _weight(item, where, default=None if role == "assistant" and trains else 0)
+    if role != "assistant" and (reasoning or calls or weight != 0):
         raise BadRowError(
             f"{where} is a {role} message, and only an assistant's can have reasoning, tool calls or a loss. "
             "Remove that key, or change the role."
@@ -146,26 +150,26 @@ def _message(item: Json, where: str, trains: bool) -> Message:
     if media and role == "assistant":
         raise BadRowError(f"{where} is an answer with a part of type {media[0].kind!r}. Answers can hold only text.")
     tool_calls = tuple(_tool_call(call, where) for call in calls)
-    message = Message(role, content, trained, reasoning, tool_calls, as_object(extras, where), media)
-    mask = [trained, *(_trained(call, where, trained) for call in calls)]
-    return _with_loss_mask(message, mask) if calls else message
+    message = Message(role, content, False, reasoning, tool_calls, as_object(extras, where), media)
+    return _with_weights(message, [weight, *(_weight(call, where, weight) for call in calls)])
 
 
 def _joined(answer: Message, calls: Message) -> Message:
     """ms-swift writes each tool call as a message of its own, but chat templates expect them in the answer."""
-    mask = [*_loss_mask(answer), *_loss_mask(calls)[1:]]
-    return _with_loss_mask(replace(answer, tool_calls=answer.tool_calls + calls.tool_calls), mask)
+    weights = [*_weights(answer), *_weights(calls)[1:]]
+    return _with_weights(replace(answer, tool_calls=answer.tool_calls + calls.tool_calls), weights)
 
 
-def _loss_mask(message: Message) -> list[bool]:
-    return [message.trained and part not in message.untrained_parts for part in range(len(message.tool_calls) + 1)]
+def _weights(message: Message) -> list[Weight]:
+    return [*message.part_weights] or [None if message.trained else 0] * (len(message.tool_calls) + 1)
 
 
-def _with_loss_mask(message: Message, mask: list[bool]) -> Message:
-    if not message.content and not message.reasoning:
-        mask[0] = mask[1]
-    untrained_parts = frozenset(part for part, on in enumerate(mask) if not on and any(mask))
-    return replace(message, trained=any(mask), untrained_parts=untrained_parts)
+def _with_weights(message: Message, weights: list[Weight]) -> Message:
+    if {*weights} == {0}:
+        return replace(message, trained=False, part_weights=()) if message.trained else message
+    if message.tool_calls and not message.content and not message.reasoning and weights[0] != weights[1]:
+        return _with_weights(message, [weights[1], *weights[1:]])
+    return replace(message, trained=True, part_weights=() if {*weights} == {None} else tuple(weights))
 
 
 def _content(content: object, where: str) -> tuple[str, tuple[Media, ...]]:
@@ -187,14 +191,23 @@ def _content(content: object, where: str) -> tuple[str, tuple[Media, ...]]:
     return "".join(texts), tuple(media)
 
 
-def _trained(item: Json, where: str, default: bool) -> bool:
-    """ms-swift's `loss` and `loss_scale`, and OpenAI's `weight`, all turn a message's loss off."""
-    keys = [key for key in _LOSS_KEYS if not is_missing(item.get(key))]
-    given = {key: _BOOLEANS.get(str(item[key]).lower(), item[key]) for key in keys}
-    for key, value in given.items():
-        if value not in (True, False):
-            raise BadRowError(f'"{key}" of {where} is {quote(value)}. Use true or false, or 1 or 0.')
-    return all(given.values()) if given else default
+def _weight(item: Json, where: str, default: Weight) -> Weight:
+    """ms-swift's `loss` and `loss_scale`, and OpenAI's `weight`, all turn a message's loss on or off."""
+    given = {key: _number(item[key], key, where) for key in _LOSS_KEYS if not is_missing(item.get(key))}
+    if not given or not all(given.values()):
+        return 0 if given else default
+    # OpenAI's weight of 1 only says that the message is trained.
+    return given.get("loss_scale") or (given["weight"] if given.get("weight", 1) != 1 else default or None)
+
+
+def _number(value: object, key: str, where: str) -> float:
+    with suppress(ValueError):
+        number = float(_BOOLEANS.get(text := str(value).lower(), text))
+        if number in (0, 1) or (key != "loss" and 0 < number <= MAX_WEIGHT):
+            return number
+    advice = f"a number from 0 to {MAX_WEIGHT:,}"
+    advice = 'true or false, or 1 or 0. A weight goes in "loss_scale"' if key == "loss" else advice
+    raise BadRowError(f'"{key}" of {where} is {quote(value)}. Use {advice}.')
 
 
 def _tool_call(call: Json, where: str) -> Json:

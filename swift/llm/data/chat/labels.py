@@ -24,7 +24,8 @@ _SEPARATOR = "\ue000"
 def tokenize(labeled_texts: list[LabeledText], tokenizer: PreTrainedTokenizerBase) -> list[Sequence]:
     """Tokenizes each text whole, unless it has a `cut`, after which the answer is tokenized alone.
 
-    The template has already written every special token, so the tokenizer adds none.
+    The template has already written every special token, so the tokenizer adds none. A token that holds
+    characters of several spans has the highest of their weights.
     """
     if not labeled_texts:
         return []
@@ -34,46 +35,52 @@ def tokenize(labeled_texts: list[LabeledText], tokenizer: PreTrainedTokenizerBas
     greedy = {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.rstrip}
     sequences = []
     for index, (labeled, ids) in enumerate(zip(labeled_texts, batch["input_ids"], strict=True)):
-        trained = np.zeros(len(ids), np.bool_)
-        for span in ((start, min(stop, len(texts[index]))) for start, stop in labeled.spans):
-            if span[0] >= span[1]:
+        weights = np.zeros(len(ids), np.float32)
+        for start, stop, weight, _ in labeled.spans:
+            if start >= (stop := min(stop, len(texts[index]))) or weight == 0:
                 continue
             if tokenizer.is_fast:
-                trained[_by_offsets(span, ids, batch["offset_mapping"][index], greedy)] = True
+                tokens = _by_offsets((start, stop), ids, batch["offset_mapping"][index], greedy)
             else:
-                trained[_by_prefixes(span, ids, labeled.text, tokenizer)] = True
+                tokens = _by_prefixes((start, stop), ids, labeled.text, tokenizer)
+            weights[tokens] = np.maximum(weights[tokens], weight or 1)
         if labeled.cut is not None:
             answer = _after_cut(labeled, labeled.cut, tokenizer)
-            ids, trained = ids + answer.ids.tolist(), np.concatenate([trained, answer.trained])
-        trained[:1] = False
-        sequences.append(Sequence(np.array(ids, np.int32), trained))
+            ids, weights = ids + answer.ids.tolist(), np.concatenate([weights, answer.loss_weights])
+        weights[:1] = 0
+        sequences.append(Sequence.weighted(np.array(ids, np.int32), weights))
     return sequences
 
 
 def truncate(sequence: Sequence, max_length: int, side: str) -> Sequence | None:
     """Cuts tokens from one side until `max_length` remain. Returns None if the cut would reach an image."""
-    excess, size = max(0, len(sequence) - max_length), len(sequence.ids)
-    start, stop = (excess, size) if side == "left" else (0, size - excess)
+    excess, size, attached = max(0, len(sequence) - max_length), len(sequence.ids), sequence.attachment
+    left, right = attached.cut if attached else (0, 0)
+    start, stop = (left + excess, size - right) if side == "left" else (left, size - right - excess)
     trained = sequence.trained & (np.arange(size) > start) & (np.arange(size) < stop)
-    if (attached := sequence.attachment) is None:
-        return Sequence(sequence.ids[start:stop], trained[start:stop])
+    if attached is None:
+        return _part(replace(sequence, trained=trained), slice(start, stop))
     # The tokens on each side of a placeholder may be the image's own markers.
     if (start and start >= attached.places[0]) or (stop < size and stop <= attached.places[-1] + 1):
         return None
-    return Sequence(sequence.ids, trained, replace(attached, cut=(start, size - stop)))
+    return replace(sequence, trained=trained, attachment=replace(attached, cut=(start, size - stop)))
 
 
 def split(sequence: Sequence, max_length: int) -> list[Sequence] | None:
     """Splits a sequence into pieces of at most `max_length` tokens. Returns None if it has images."""
     if sequence.attachment:
         return None
-    trained, starts = sequence.trained.copy(), range(0, len(sequence), max_length)
-    trained[::max_length] = False
-    return [Sequence(sequence.ids[at : at + max_length], trained[at : at + max_length]) for at in starts]
+    whole = replace(sequence, trained=sequence.trained & (np.arange(len(sequence)) % max_length > 0))
+    return [_part(whole, slice(start, start + max_length)) for start in range(0, len(sequence), max_length)]
 
 
-def marked_pieces(row: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str, bool]]:
-    """Decodes a row into pieces of text, each with whether it is trained."""
+def _part(sequence: Sequence, tokens: slice) -> Sequence:
+    weights = None if sequence.weights is None else sequence.weights[tokens]
+    return Sequence(sequence.ids[tokens], sequence.trained[tokens], weights=weights)
+
+
+def marked_pieces(row: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str, float]]:
+    """Decodes a row into pieces of text, each with its weight, which is 0 where it is not trained."""
 
     def decode(ids: list[int]) -> str:
         return str(tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
@@ -82,12 +89,12 @@ def marked_pieces(row: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[st
     for sequence in row.sequences:
         ids, stop, shown = sequence.ids.tolist(), 0, 0
         whole = decode(ids)
-        for trained, run in groupby(sequence.trained.tolist()):
+        for weight, run in groupby(sequence.loss_weights.tolist()):
             stop += len(list(run))
             # Decoding starts at the first token, because SentencePiece drops a leading space, and a token may end
             # in the middle of a character.
             end = len(whole) if stop == len(ids) else max(shown, shared_length(decode(ids[:stop]), whole))
-            pieces.append((whole[shown:end], trained))
+            pieces.append((whole[shown:end], weight))
             shown = end
     return pieces
 
@@ -95,10 +102,10 @@ def marked_pieces(row: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[st
 def _after_cut(labeled: LabeledText, cut: int, tokenizer: PreTrainedTokenizerBase) -> Sequence:
     """SentencePiece puts a space before a text, so the answer is tokenized behind a character that merges with none."""
     shift = len(_SEPARATOR) - cut
-    spans = tuple((max(start, cut) + shift, stop + shift) for start, stop in labeled.spans if stop > cut)
+    spans = tuple(span._replace(start=max(span.start, cut)).moved(shift) for span in labeled.spans if span.stop > cut)
     (answer,) = tokenize([LabeledText(_SEPARATOR + labeled.text[cut:], spans)], tokenizer)
     start = shared_length(tokenizer.encode(_SEPARATOR, add_special_tokens=False), answer.ids.tolist())
-    return Sequence(answer.ids[start:], answer.trained[start:])
+    return _part(answer, slice(start, None))
 
 
 def _by_offsets(span: tuple[int, int], ids: list[int], offsets: list[tuple[int, int]], greedy: Set[int]) -> slice:

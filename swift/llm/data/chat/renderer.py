@@ -5,11 +5,14 @@ import re
 from dataclasses import dataclass, replace
 from typing import Self
 
+from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.chat import tool_formats
 from swift.llm.data.chat.conversation import Conversation
 from swift.llm.data.chat.spans import LabeledText, Truncation, label_conversation
 from swift.llm.data.chat.template import ChatTemplate
-from swift.llm.data.chat.turns import check_prompt
+from swift.llm.data.chat.turns import Span, check_prompt
+from swift.llm.data.chat.weights import Weigher
+from swift.llm.data.media_references import Media
 from swift.llm.data.settings import DataSettings
 
 logger = logging.getLogger(__name__)
@@ -24,11 +27,13 @@ class Renderer:
     trains_prompts: bool = False
     skips_empty_think: bool = False
     tool_format: tool_formats.ToolFormat | None = None
+    weigher: Weigher | None = None
 
     @classmethod
     def of(cls, settings: DataSettings, template: ChatTemplate) -> Self:
         trains_prompts, tools = settings.loss_scope == "all", chosen_tool_format(settings.agent_template, template)
-        return cls(template, not settings.use_chat_template, trains_prompts, settings.skips_empty_think, tools)
+        weigher = Weigher(settings) if settings.loss_scale_names or settings.is_binary_loss_scale else None
+        return cls(template, not settings.use_chat_template, trains_prompts, settings.skips_empty_think, tools, weigher)
 
     def render(self, conversation: Conversation, limit: Truncation | None = None) -> list[LabeledText]:
         if form := self.tool_format_for(conversation):
@@ -37,7 +42,9 @@ class Renderer:
             labeled_texts = self._as_raw_text(conversation)
         else:
             labeled_texts = label_conversation(conversation, self.template, self.trains_prompts, limit)
-        return list(map(_without_empty_think, labeled_texts)) if self.skips_empty_think else labeled_texts
+        if self.skips_empty_think:
+            labeled_texts = list(map(_without_empty_think, labeled_texts))
+        return [self.weigher(one, self.template.stops) for one in labeled_texts] if self.weigher else labeled_texts
 
     def whole(self, conversation: Conversation) -> LabeledText:
         """Renders a conversation as `apply_chat_template` does, with all of it marked as trained."""
@@ -45,7 +52,7 @@ class Renderer:
             conversation = form.apply(conversation)
         is_raw = self.raw or conversation.is_plain_text
         text = self._as_raw_text(conversation)[0].text if is_raw else self.template.render(conversation, prompt=False)
-        return LabeledText(text, ((0, len(text)),), tuple(item for one in conversation.messages for item in one.media))
+        return LabeledText(text, (Span(0, len(text)),), _media(conversation))
 
     def prompt(self, conversation: Conversation) -> LabeledText:
         """Renders the text that an answer to the conversation would follow in training."""
@@ -55,7 +62,7 @@ class Renderer:
             return self._as_raw_text(conversation)[0]
         prompt = self.template.render(conversation, prompt=True)
         check_prompt(conversation, prompt, self.template, start=0)
-        return LabeledText(prompt, (), tuple(item for one in conversation.messages for item in one.media))
+        return LabeledText(prompt, (), _media(conversation))
 
     def tool_format_for(self, conversation: Conversation) -> tool_formats.ToolFormat | None:
         # The prompt for a first call has no call in it yet, and must be the same as in training.
@@ -87,13 +94,17 @@ class Renderer:
         return notices
 
     def _as_raw_text(self, conversation: Conversation) -> list[LabeledText]:
-        text, spans = self.template.text_start, []
+        text, spans, before = self.template.text_start, [], None
         for message in conversation.messages:
             start, is_answer = len(text), message.role == "assistant"
             text += self.template.as_raw_text(message)
+            weights = {*message.part_weights} - {0}
+            if len({weight or 1 for weight in weights}) > 1:
+                raise BadRowError("in raw text, an answer and its tool calls cannot have different weights.")
             if message.trained or (self.trains_prompts and not is_answer):
-                spans.append((start, len(text)))
-        return [LabeledText(text, tuple(spans), tuple(item for one in conversation.messages for item in one.media))]
+                spans.append(Span(start, len(text), next(filter(None, weights), None), before if is_answer else None))
+            before = message.content
+        return [LabeledText(text, tuple(spans), _media(conversation))]
 
 
 def chosen_tool_format(agent_template: str | None, template: ChatTemplate) -> tool_formats.ToolFormat | None:
@@ -107,9 +118,10 @@ def chosen_tool_format(agent_template: str | None, template: ChatTemplate) -> to
     return None
 
 
+def _media(conversation: Conversation) -> tuple[Media, ...]:
+    return tuple(item for message in conversation.messages for item in message.media)
+
+
 def _without_empty_think(labeled: LabeledText) -> LabeledText:
-    spans: list[tuple[int, int]] = []
-    for start, stop in labeled.spans:
-        block = _EMPTY_THINK.match(labeled.text, start, stop)
-        spans.append((block.end() if block else start, stop))
-    return replace(labeled, spans=tuple(spans))
+    blocks = ((span, _EMPTY_THINK.match(labeled.text, span.start, span.stop)) for span in labeled.spans)
+    return replace(labeled, spans=tuple(span._replace(start=block.end()) if block else span for span, block in blocks))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from swift.llm.data.chat.conversation import Conversation, Json, Message
 from swift.llm.data.chat.probes import shared_length
 from swift.llm.data.chat.template import ChatTemplate
-from swift.llm.data.chat.turns import Turn, check_answer, check_prompt, render_turn, trained_parts
+from swift.llm.data.chat.turns import Span, Turn, check_answer, check_prompt, render_turn, trained_parts
 from swift.llm.data.media_references import Media
 
 _SHORT_HISTORY = 16  # Up to this many messages, rendering all of them again for each answer is cheap.
@@ -15,10 +15,10 @@ _MIN_GROWTH, _MAX_GROWTH = 1.1, 1.5  # Tokens are counted again only when the te
 
 @dataclass(frozen=True)
 class LabeledText:
-    """Holds the text of one sequence, and its trained spans as ranges of characters."""
+    """Holds the text of one sequence, and its trained spans."""
 
     text: str
-    spans: tuple[tuple[int, int], ...]
+    spans: tuple[Span, ...]
     media: tuple[Media, ...] = ()
     cut: int | None = None  # The text is tokenized in two parts, cut here, if a token would span the last prompt's end.
     variables: tuple[Json, ...] = ()  # These are the template variables of each of its answers.
@@ -45,7 +45,7 @@ class _Draft:
     index: int
     is_stitched: bool
     cut: int | None = None
-    spans: list[tuple[int, int]] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
     variables: list[Json] = field(default_factory=list)
 
 
@@ -98,8 +98,8 @@ class _Labeler:
                 if self._skips_oldest_rounds(turn, index):
                     turn, stitched = render_turn(*self._whole(index), self._template), None
                 draft = _Draft(turn, index, bool(stitched))
-            draft.spans += [(start, len(turn.prompt))] if self._trains_prompts else []
-            draft.spans += [(len(turn.prompt) + begin, len(turn.prompt) + end) for begin, end in parts]
+            draft.spans += [Span(start, len(turn.prompt))] if self._trains_prompts else []
+            draft.spans += [part.moved(len(turn.prompt)) for part in parts]
             draft.variables.append(turn.variables)
             draft.cut = len(turn.prompt) if self._template.merges_across(turn.prompt, turn.answer) else None
             if index != answers[-1] and self._rest_is_truncated(turn, index):
@@ -117,7 +117,7 @@ class _Labeler:
         messages = (*self._conversation.messages[: self._head], *messages)
         return replace(self._conversation, messages=messages), len(messages) - 1
 
-    def _checked(self, part: Conversation, last: int, previous: int | None) -> tuple[Turn, list[tuple[int, int]]]:
+    def _checked(self, part: Conversation, last: int, previous: int | None) -> tuple[Turn, list[Span]]:
         """Returns a turn and its trained spans. `previous` is the offset from this answer to the one before it."""
         turn = render_turn(part, last, self._template)
         history = Conversation(part.messages[:last], part.tools, turn.variables)
@@ -125,7 +125,7 @@ class _Labeler:
         check_answer(part.messages[last], turn.answer, self._template)
         return turn, trained_parts(part, last, turn.answer, self._template)
 
-    def _stitched(self, draft: _Draft, index: int) -> tuple[Turn, list[tuple[int, int]]] | None:
+    def _stitched(self, draft: _Draft, index: int) -> tuple[Turn, list[Span]] | None:
         """Appends an answer to the draft's text. Returns None if the template rewrites the previous answer."""
         messages, question = self._conversation.messages, self._questions[draft.index]
         opening = messages[question : question + 1] if question < draft.index else ()

@@ -3,11 +3,24 @@
 import re
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import NamedTuple
 
 from swift.llm.data.bad_rows import BadRowError, quote
-from swift.llm.data.chat.conversation import Conversation, Json, Message
+from swift.llm.data.chat.conversation import Conversation, Json, Message, Weight
 from swift.llm.data.chat.probes import shared_length
 from swift.llm.data.chat.template import THINK_CLOSE, THINK_OPEN, ChatTemplate
+
+
+class Span(NamedTuple):
+    """A range of characters that is trained, unless its weight is 0."""
+
+    start: int
+    stop: int
+    weight: Weight = None
+    query: str | None = None  # For an answer, this is the text of the message before it.
+
+    def moved(self, by: int) -> "Span":
+        return self._replace(start=self.start + by, stop=self.stop + by)
 
 
 @dataclass(frozen=True)
@@ -48,16 +61,17 @@ def render_turn(conversation: Conversation, index: int, template: ChatTemplate) 
     )
 
 
-def trained_parts(conversation: Conversation, index: int, answer: str, template: ChatTemplate) -> list[tuple[int, int]]:
+def trained_parts(conversation: Conversation, index: int, answer: str, template: ChatTemplate) -> list[Span]:
     """A tool call begins where the answer without it would end. The stop token goes with the last one."""
-    message = conversation.messages[index]
-    if not message.untrained_parts:
-        return [(0, len(answer))] if message.trained else []
+    message, query = conversation.messages[index], conversation.messages[index - 1].content if index else None
+    if len(weights := {*message.part_weights} or {None}) == 1:
+        return [Span(0, len(answer), weights.pop(), query)] if message.trained else []
     edges = [0]
     for shorter in message.first_parts():
         turn = render_turn(replace(conversation, messages=(*conversation.messages[:index], shorter)), index, template)
         edges.append(shared_length(template.stops.without(turn.answer), answer))
-    return [span for part, span in enumerate(pairwise([*edges, len(answer)])) if part not in message.untrained_parts]
+    parts = zip(pairwise([*edges, len(answer)]), message.part_weights, strict=True)
+    return [Span(start, stop, weight, query) for (start, stop), weight in parts if weight != 0]
 
 
 def check_prompt(history: Conversation, prompt: str, template: ChatTemplate, start: int) -> None:

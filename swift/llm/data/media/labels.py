@@ -18,10 +18,10 @@ def mask_media(trained: NDArray[np.bool_], places: tuple[int, ...]) -> None:
         trained[max(0, place - _BESIDE_MEDIA) : place + _BESIDE_MEDIA + 1] = False
 
 
-def align(sequence: Sequence, expanded: NDArray[np.int32]) -> NDArray[np.bool_]:
-    """Carries the labels over to the tokens with expanded placeholders, by finding the text between them."""
+def align(sequence: Sequence, expanded: NDArray[np.int32]) -> NDArray[np.float32]:
+    """Carries the loss weights over to the tokens with expanded placeholders, by finding the text between them."""
     assert sequence.attachment is not None
-    trained, haystack, cursor = np.zeros(len(expanded), np.bool_), expanded.astype("<i4").tobytes(), 0
+    weights, haystack, cursor = np.zeros(len(expanded), np.float32), expanded.astype("<i4").tobytes(), 0
     for before, after in pairwise((-1, *sequence.attachment.places, len(sequence.ids))):
         targets = np.flatnonzero(sequence.trained[before + 1 : after]) + before + 1
         start, stop = min([before + 1 + _BESIDE_MEDIA, *targets[:1]]), max([after - _BESIDE_MEDIA, *targets[-1:] + 1])
@@ -32,5 +32,5 @@ def align(sequence: Sequence, expanded: NDArray[np.int32]) -> NDArray[np.bool_]:
         if found < 0:
             raise BadRowError("the model's processor rewrites the text between media, so its answers cannot be found.")
         cursor = (found + len(needle)) // 4
-        trained[targets - start + found // 4] = True
-    return trained
+        weights[targets - start + found // 4] = sequence.loss_weights[targets]
+    return weights

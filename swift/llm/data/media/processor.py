@@ -120,7 +120,7 @@ class MediaProcessor:
         kept = slice(attached.cut[0], len(ids) - attached.cut[1])
         names = [name for name in outputs if name.endswith("type_ids")]
         per_token = {name: np.pad(outputs.pop(name)[0, of_text].numpy(), (0, attached.tail))[kept] for name in names}
-        return Expanded(
+        return Expanded.weighted(
             ids[kept], align(sequence, ids)[kept], per_token=per_token, per_media=outputs, original=sequence
         )
 

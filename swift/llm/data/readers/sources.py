@@ -17,10 +17,14 @@ import yaml
 from numpy.typing import NDArray
 
 from swift.config.errors import UsageError
+from swift.dataset import RowPreprocessor
 from swift.llm import hub
 from swift.llm.data.readers import SUFFIXES, read_records, suffix_of
+from swift.llm.data.readers.exported import ExportedFolder
+from swift.llm.data.readers.preprocessing import fresh_copy, preprocessed, resolve
 from swift.llm.data.records import Record
 from swift.llm.data.settings import ReaderSettings
+from swift.system.plugins import run_plugins
 from swift.system.text import without_secrets
 
 logger = logging.getLogger(__name__)
@@ -48,6 +52,9 @@ class HubFile:
         return self.repository.download([glob.escape(self.name)]) / self.name
 
 
+File = Path | HubFile | ExportedFolder
+
+
 @dataclass(frozen=True)
 class Selection:
     """A record is trained on `copies` times per epoch, or is held out for validation."""
@@ -60,13 +67,15 @@ class Selection:
 @dataclass(frozen=True)
 class DataSource:
     name: str
-    files: tuple[Path | HubFile, ...]
+    files: tuple[File, ...]
     settings: ReaderSettings
     sample: int | None = None
+    preprocessor: RowPreprocessor | None = None  # A plug-in has registered this for all the files.
 
     @classmethod
     def parse(cls, spec: str, settings: ReaderSettings) -> Self:
         """Reads `name` or `name#N`. An existing file wins, so a name may contain `#`."""
+        run_plugins(settings.external_plugins)
         name, sample = spec, None
         if not os.path.exists(os.path.expanduser(name)) and "#" in name:
             stem, _, count = name.rpartition("#")
@@ -74,15 +83,35 @@ class DataSource:
                 name, sample = stem, int(count)
             elif os.path.exists(os.path.expanduser(stem)):
                 raise UsageError(f"{spec}: what follows # must be a number of rows above 0, as in {stem}#500.")
-        return cls(name, tuple(locate(name, settings)), settings, sample)
+        place, preprocessor = resolve(name, settings)
+        return cls(name, tuple(locate(place, settings)), settings, sample, preprocessor)
+
+    @property
+    def exports(self) -> list[ExportedFolder]:
+        return [file for file in self.files if isinstance(file, ExportedFolder)]
+
+    @property
+    def preprocessors(self) -> list[RowPreprocessor | None]:
+        """One for each file. A folder or a glob may hold a file that is registered by itself."""
+        return [
+            self.preprocessor or (resolve(str(file), self.settings)[1] if isinstance(file, Path) else None)
+            for file in self.files
+        ]
 
     def paths(self) -> Iterator[Path]:
         """A hub's file is downloaded only when it is reached."""
         return (file if isinstance(file, Path) else file.fetch() for file in self.files)
 
     def records(self) -> Iterator[Record]:
-        for path in self.paths():
-            yield from read_records(path, self.settings.encoding, self.settings.columns)
+        copies, renames = dict[int, RowPreprocessor](), self.settings.columns or {}
+        for path, preprocessor in zip(self.paths(), self.preprocessors, strict=True):
+            if preprocessor is None:
+                yield from read_records(path, self.settings.encoding, renames)
+                continue
+            if id(preprocessor) not in copies:
+                copies[id(preprocessor)] = fresh_copy(preprocessor)
+            records = read_records(path, self.settings.encoding, {**preprocessor.columns, **renames})
+            yield from preprocessed(records, copies[id(preprocessor)], renames)
 
     def selections(self, held_out_ratio: float, seed: int) -> Iterator[Selection]:
         """Yields the sampled records in file order."""
@@ -128,7 +157,7 @@ def draw(size: int, wanted: int, held_out_ratio: float, seed: int) -> tuple[NDAr
     return copies, held_out
 
 
-def locate(name: str, settings: hub.HubSettings) -> Sequence[Path | HubFile]:
+def locate(name: str, settings: hub.HubSettings) -> Sequence[File]:
     """A path that exists wins over every other reading, so a file's name may hold any character."""
     path = os.path.expanduser(name)
     if os.path.exists(path):
@@ -152,7 +181,11 @@ def _starts_in_a_folder(name: str) -> bool:
     return name not in _ON_HUGGING_FACE and os.path.isdir(name.partition("/")[0])
 
 
-def _at(path: Path) -> list[Path]:
+def _at(path: Path) -> Sequence[File]:
+    if ExportedFolder.is_at(path):
+        return [ExportedFolder(path)]
+    if ExportedFolder.is_at(path / "train"):
+        raise UsageError(f"{path} is a whole export. Give {path / 'train'} for training, and its val for validation.")
     if path.is_dir():
         return _in_folder(path)
     if not path.is_file():  # A pipe could block for ever, and cannot be read twice.

@@ -10,7 +10,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib.metadata import version
 from logging.handlers import BufferingHandler
@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from swift.llm.data.chat.template import freeze_time
-from swift.llm.data.store.examples import RowFormat
+from swift.llm.data.chat.weights import Weigher
+from swift.llm.data.store.exports import open_exports
 from swift.llm.data.store.inputs import Inputs, read_system_prompt
 from swift.llm.data.store.prepare import DataRequest, PreparedData, prepare_data
 from swift.llm.data.store.row_store import RowStore
@@ -31,17 +32,21 @@ KEPT_BYTES = 50 * 2**30
 
 _SUMMARY = "summary.json"
 _HASHED_WHOLE = 256 * 2**20
+_Copy = Callable[[Path, Path], object]
 
 
 def prepare_cached(request: DataRequest, shared: bool = False) -> PreparedData:
     """Rows with images are not cached, since their files have to be checked anew, and nor are streams."""
+    inputs, folder = Inputs.of(request.settings, request.row_format), request.folder
+    # Ranks on other machines could not follow a link into this one's cache.
+    instead_of_linking: _Copy = shutil.copyfile if shared else os.symlink
+    if exported := _as_exported(request, inputs, instead_of_linking):
+        return exported
     if request.limit or not request.settings.load_from_cache_file:
         return prepare_data(request)
-    inputs, folder = Inputs.of(request.settings, request.row_format), request.folder
     files = _identities(inputs)
-    entry = cache_folder("rows") / _key(request, files)
-    # Ranks on other machines could not follow a link into this one's cache.
-    if cached := _fetch(entry, folder, shutil.copyfile if shared else os.symlink):
+    entry = cache_folder("rows") / _key(request, inputs, files)
+    if cached := _fetch(entry, folder, instead_of_linking):
         return cached
     notices = BufferingHandler(capacity=2**30)
     logging.getLogger("swift.llm.data").addHandler(notices)
@@ -59,12 +64,34 @@ def prepare_cached(request: DataRequest, shared: bool = False) -> PreparedData:
     return data
 
 
-def _key(request: DataRequest, files: list[object]) -> str:
+def _as_exported(request: DataRequest, inputs: Inputs, instead_of_linking: _Copy) -> PreparedData | None:
+    """Takes exported stores as they are, unless their rows must be chosen, joined or cut."""
+    sides = {"train": inputs.train, "validation": inputs.validation}
+    is_whole = not (request.limit or inputs.held_out_ratio or any(source.sample for source in inputs.sources))
+    if not is_whole or not inputs.is_all_exported or len(inputs.exports) != sum(map(bool, sides.values())):
+        return None
+    if any(one.manifest.has_media or one.manifest.longest > request.max_length for one in inputs.exports):
+        return None
+    open_exports(request, inputs)
+    stores = []
+    for side, export in zip(sides, inputs.exports, strict=False):
+        (path := request.folder / side).mkdir(parents=True)
+        for name in export.manifest.files:
+            _link_file(export.path.absolute() / name, path / name, instead_of_linking)
+        stores.append(RowStore(path))
+    variables = inputs.exports[0].manifest.template_variables
+    return PreparedData(stores[0], stores[1] if stores[1:] else None, {}, cached=True, template_variables=variables)
+
+
+def _key(request: DataRequest, inputs: Inputs, files: list[object]) -> str:
     settings, tokenizer, vision = request.settings, request.tokenizer, request.vision
     own = tokenizer.chat_template
     templates = [freeze_time(text or "", request.now) for text in (own.values() if isinstance(own, dict) else [own])]
+    preprocessors = [one for source in inputs.sources for one in source.preprocessors if one]
     facts = [
-        [settings.cache_key, files, _described(request.row_format)],
+        [settings.cache_key, files, request.row_format.cache_key, _code_of(request.row_format)],
+        [(vars(plugin), _code_of(plugin)) for plugin in (*preprocessors, *Weigher(settings).scales)],
+        [path.read_bytes() for path in _plugin_files(settings.external_plugins)],
         [request.max_length, read_system_prompt(settings.system), vision and vision.placeholders],
         [templates, time.time() if "strftime_now" in "".join(templates) else None],
         [type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens],
@@ -75,17 +102,27 @@ def _key(request: DataRequest, files: list[object]) -> str:
     return hashlib.sha256(repr(facts).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
-def _described(row_format: RowFormat) -> object:
-    """A task's code may lie outside this package, and may be edited between runs."""
+def _code_of(instance: object) -> object:
+    """The code of a task or a plug-in may lie outside this package, and may be edited between runs."""
     try:
-        modules = [sys.modules[cls.__module__] for cls in type(row_format).__mro__[:-1]]
-        return row_format.cache_key, [inspect.getsource(module) for module in modules]
-    except (OSError, TypeError):  # A notebook's code has no file, so its rows are never found again.
+        return [inspect.getsource(sys.modules[cls.__module__]) for cls in type(instance).__mro__[:-1]]
+    except (OSError, TypeError, KeyError):  # A notebook's code has no file, so its rows are never found again.
         return time.time()
 
 
+def _plugin_files(plugins: Iterable[str]) -> Iterator[Path]:
+    """Each plug-in, and the modules beside it that have been imported."""
+    for plugin in (Path(name).expanduser().absolute() for name in plugins):
+        yield plugin
+        beside = {path.stem for path in plugin.parent.iterdir()} - {"swift", "__main__"}
+        for name in sorted(name for name in list(sys.modules) if name.partition(".")[0] in beside):
+            if (file := Path(getattr(sys.modules[name], "__file__", None) or "")).is_relative_to(plugin.parent):
+                yield file
+
+
 def _identities(inputs: Inputs) -> list[object]:
-    return [[(str(path), file_identity(path)) for path in source.paths()] for source in inputs.sources]
+    files = [[(str(path), file_identity(path)) for path in source.paths()] for source in inputs.sources]
+    return [*files, *(export.manifest for export in inputs.exports)]
 
 
 def file_identity(path: Path) -> object:
@@ -97,7 +134,7 @@ def file_identity(path: Path) -> object:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _fetch(entry: Path, folder: Path, instead_of_linking: Callable[[Path, Path], object]) -> PreparedData | None:
+def _fetch(entry: Path, folder: Path, instead_of_linking: _Copy) -> PreparedData | None:
     try:
         summary = json.loads((entry / _SUMMARY).read_bytes())
         if _files(entry) != summary["files"]:
@@ -142,13 +179,17 @@ def _files(folder: Path) -> dict[str, int]:
     return {str(path.relative_to(folder)): path.stat().st_size for path in paths}
 
 
-def _link(names: dict[str, int], source: Path, target: Path, instead: Callable[[Path, Path], object]) -> None:
+def _link(names: Iterable[str], source: Path, target: Path, instead: _Copy) -> None:
     for name in names:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         if "/" not in name:  # The held-out rows go to the user, who may edit them.
             shutil.copyfile(source / name, target / name)
-            continue
-        try:
-            os.link(source / name, target / name)
-        except OSError:
-            instead(source / name, target / name)
+        else:
+            _link_file(source / name, target / name, instead)
+
+
+def _link_file(source: Path, target: Path, instead: _Copy) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        instead(source, target)

@@ -8,7 +8,7 @@ from typing import TextIO
 
 from swift.config.errors import UsageError
 from swift.llm.data import columns
-from swift.llm.data.bad_rows import BAD_CONTENT, UNKNOWN_COLUMNS, BadRowError
+from swift.llm.data.bad_rows import BAD_CONTENT, FAILED_IN_PLUGIN, UNKNOWN_COLUMNS, BadRowError
 from swift.llm.data.records import Record
 
 TOO_LONG = "longer than max_length"
@@ -18,6 +18,8 @@ NOTHING_TRAINED = "no answer to train on"
 SAME_TOKENS = "both sides of the pair have the same tokens"
 CONTROL_TOKEN = "holds a control token of the chat template"
 
+FOR_LENGTH = (TOO_LONG, ANSWER_CUT_OFF, CUT_IN_MEDIA)
+
 LISTING = "dropped_rows.jsonl"
 MOST_UNREADABLE = 0.1
 _EXAMPLES = 3
@@ -26,7 +28,7 @@ _REMEDIES = {
     ANSWER_CUT_OFF: "Raise --max_length (now {max_length}), or set --truncation_strategy to left.",
     CUT_IN_MEDIA: "Raise --max_length (now {max_length}), or lower --max_pixels.",
     SAME_TOKENS: "If truncation cut off their difference, raise --max_length (now {max_length}).",
-    NOTHING_TRAINED: 'A row needs an assistant message without "loss": false.',
+    NOTHING_TRAINED: 'A row needs an assistant message without "loss": false, and a weight above 0.',
 }
 
 
@@ -90,7 +92,11 @@ class DropLog:
             raise UsageError("\n".join([*self.explain("Unreadable:"), verdict, *self._columns()]))
 
     def _columns(self) -> list[str]:
-        return [] if UNKNOWN_COLUMNS in self.counts else [columns.found_and_expected(self._found)]
+        return (
+            []
+            if self.counts.keys() & {UNKNOWN_COLUMNS, FAILED_IN_PLUGIN}
+            else [columns.found_and_expected(self._found)]
+        )
 
     def explain(self, verb: str = "Dropped") -> list[str]:
         """Returns a text for each reason, with the number of rows, examples and the remedy."""

@@ -28,6 +28,13 @@ class RowFormat(Protocol):
     """Each conversation is rendered whole, and its one trained token is where a classifier reads its score."""
     is_prompt: bool = False
     """Each conversation is rendered up to the answer that is to be sampled, and none of it is trained."""
+    takes_weights: bool = False
+    """Tokens may have weights other than 0 and 1. Only the `CrossEntropy` of a task has them applied."""
+
+    @property
+    def template_mode(self) -> str:
+        """Formats that give the same value here can train on each other's exported rows."""
+        return self.cache_key
 
     @property
     def cache_key(self) -> str:

@@ -11,6 +11,9 @@ from typing import Self
 from swift.config.errors import UsageError
 from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.chat.conversation import ParseOptions
+from swift.llm.data.chat.weights import Weigher
+from swift.llm.data.readers.exported import ExportedFolder
+from swift.llm.data.readers.preprocessing import namesake
 from swift.llm.data.readers.sources import DataSource, Selection
 from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.dropped_rows import DropLog, Dropped
@@ -48,6 +51,14 @@ class Inputs:
     def sources(self) -> tuple[DataSource, ...]:
         return self.train + self.validation
 
+    @property
+    def exports(self) -> list[ExportedFolder]:
+        return [folder for source in self.sources for folder in source.exports]
+
+    @property
+    def is_all_exported(self) -> bool:
+        return all(len(source.exports) == len(source.files) for source in self.sources)
+
     def training_selections(self, streaming: bool = False) -> Iterator[Selection]:
         """Streams are interleaved, since a run may end before the first of them does."""
         if streaming:
@@ -63,6 +74,7 @@ class Inputs:
 def check_files(settings: DataSettings, row_format: RowFormat) -> None:
     """Finds missing files, and bad rows near the start of each source, before anything slow is loaded."""
     inputs = Inputs.of(settings, row_format)
+    _ = Weigher(settings).scales  # Building them refuses unknown names.
     for sources, label in (inputs.train, ""), (inputs.validation, "Validation: "):
         drops = DropLog(0, settings.strict)
         whole = min([_look_through(source, inputs.read, drops) for source in sources], default=True)
@@ -74,8 +86,14 @@ def check_files(settings: DataSettings, row_format: RowFormat) -> None:
 
 def _look_through(source: DataSource, read: ExampleReader, drops: DropLog) -> bool:
     """Returns whether it got to the end."""
-    rows = characters = 0
-    unseen = {name.strip().lower() for name in read.parsing.columns}
+    if source.exports:  # Their rows were checked when they were exported.
+        for folder in source.exports:
+            folder.fetch()
+        return False
+    rows, characters, is_preprocessed = 0, 0, any(source.preprocessors)
+    if not is_preprocessed and (other := namesake(source.name)):
+        logger.warning("%s is read with no preprocessor: the one that is registered is for %s.", source.name, other)
+    unseen = set() if is_preprocessed else {name.strip().lower() for name in read.parsing.columns}
     for rows, record in enumerate(source.records(), start=1):
         drops.look_at(record)
         try:
@@ -89,7 +107,7 @@ def _look_through(source: DataSource, read: ExampleReader, drops: DropLog) -> bo
         if characters >= QUICK_CHECK_CHARACTERS or rows >= QUICK_CHECK_ROWS:
             return False
     if not rows:
-        raise UsageError(f"{source.name}: there are no rows in it.")
+        raise UsageError(f"{source.name}: there are no rows in it{' that its preprocessor keeps' * is_preprocessed}.")
     if unseen:
         logger.warning("--columns renames %r, which %s does not have.", min(unseen), source.name)
     return True

@@ -22,9 +22,10 @@ from swift.llm.data.media.files import MediaFiles
 from swift.llm.data.media_references import MediaKind
 from swift.llm.data.readers.sources import Selection
 from swift.llm.data.rows import Row, Sequence
-from swift.llm.data.store.dropped_rows import LISTING, DropLog, Dropped
+from swift.llm.data.store.dropped_rows import FOR_LENGTH, LISTING, DropLog, Dropped
 from swift.llm.data.store.encoder import Encoder, Kept
 from swift.llm.data.store.examples import RowFormat
+from swift.llm.data.store.exports import open_exports
 from swift.llm.data.store.inputs import Inputs
 from swift.llm.data.store.row_store import RowStore, RowWriter
 from swift.system.parallel_map import parallel_map
@@ -55,6 +56,7 @@ class PreparedData:
     cached: bool = False
     template_variables: Json = field(default_factory=dict)
     """The chat template's variables under which most answers are trained."""
+    too_long: int = 0  # This many rows have just been dropped or cut for their length.
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class DataRequest:
     """The time shown to templates that print the date. A resumed run passes the original's."""
     vision: MediaProcessor | None = None
     limit: StreamLimit | None = None
+    for_export: bool = False  # The stores then keep their records and their media.
 
 
 class Preparation:
@@ -85,6 +88,7 @@ class Preparation:
         settings, tokenizer, vision = request.settings, request.tokenizer, request.vision
         self.inputs, self._settings, self._limit = Inputs.of(settings, request.row_format), settings, request.limit
         self.dropped: Counter[str] = Counter()
+        self.cut = 0
         self.variables = VariableCounts()
         image_root = os.environ.get("ROOT_IMAGE_DIR")
         self.encoder = Encoder(
@@ -96,7 +100,9 @@ class Preparation:
             settings.truncation_strategy,
             vision,
             MediaFiles(request.folder / "media", image_root, vision.limits.url_timeout) if vision else None,
+            open_exports(request, self.inputs),
         )
+        self._weights: set[float | None] = set()
         self._said: set[str] = set()
         self._placeholders: set[str] = set()
 
@@ -107,6 +113,13 @@ class Preparation:
             yield from self._usable(self.inputs.validation_selections(), listing, for_validation=True)
         if notice := self.variables.notice():
             logger.warning("%s", notice)
+        if not self.inputs.is_all_exported:
+            self._warn_of_idle_flags()
+
+    def _warn_of_idle_flags(self) -> None:
+        names, row_format = self._settings.loss_scale_names, self.inputs.read.row_format
+        if names and self._weights <= {None, 1} and not (row_format.is_prompt or row_format.is_scored):
+            logger.warning("--loss_scale %s has no effect: it gives every token the weight 1.", "+".join(names))
         for flag in ("model_name", "model_author"):
             is_given, placeholder = getattr(self._settings, flag), flag.removeprefix("model_").upper()
             if is_given and flag not in self._placeholders:
@@ -128,6 +141,7 @@ class Preparation:
                     drops.add(outcome, selection.copies)
                     continue
                 drops.keep(selection.record.source, outcome.control_token)
+                self.cut += outcome.is_cut
                 if not selection.held_out:
                     self.variables.add(outcome.variables, selection.copies)
                 for row in outcome.rows:
@@ -154,9 +168,12 @@ class Preparation:
                     logger.warning("%s", notice)
                 self._said |= encoded.notices
                 self._placeholders |= encoded.placeholders
+                self._weights |= encoded.weights
                 yield from zip(batch, encoded.outcomes, strict=True)
 
     def _processes(self, limit: StreamLimit | None) -> int:
+        if self.inputs.is_all_exported:  # Sending rows between processes costs as much as reading them.
+            return 1
         if self._settings.dataset_num_proc:
             return self._settings.dataset_num_proc
         if limit:
@@ -171,17 +188,20 @@ def prepare_data(request: DataRequest) -> PreparedData:
     preparation, folder = Preparation(request), request.folder
     splits, last = preparation.inputs.held_out_ratio, None
     with ExitStack() as stack:
-        train_writer = stack.enter_context(RowWriter(folder / "train"))
-        validation_writer = stack.enter_context(RowWriter(folder / "validation"))
+        train_writer = stack.enter_context(RowWriter(folder / "train", request.for_export))
+        validation_writer = stack.enter_context(RowWriter(folder / "validation", request.for_export))
         split, listing = (
             stack.enter_context((folder / name).open("w", encoding="utf-8", errors="backslashreplace"))
             for name in (HELD_OUT, LISTING)
         )
         for selection, row in stack.enter_context(closing(preparation.rows(listing))):
+            writer = validation_writer if selection.held_out else train_writer
+            if selection is not last and (selection.held_out or request.for_export):
+                writer.keep_record((last := selection).record)
+                if splits and selection.held_out:
+                    split.write(selection.record.text + "\n")
             for _ in range(selection.copies):
-                (validation_writer if selection.held_out else train_writer).append(row)
-            if splits and selection.held_out and selection is not last:
-                split.write((last := selection).record.text + "\n")
+                writer.append(row)
 
     for name in (HELD_OUT, LISTING):
         if not (folder / name).stat().st_size:
@@ -193,7 +213,8 @@ def prepare_data(request: DataRequest) -> PreparedData:
         if splits:
             logger.warning("--split_dataset_ratio left no usable row for validation, so there will be none.")
     dropped, variables = dict(preparation.dropped), preparation.variables.defaults()
-    return PreparedData(train, validation or None, dropped, dummies, template_variables=variables)
+    too_long = preparation.cut + sum(preparation.dropped[reason] for reason in FOR_LENGTH)
+    return PreparedData(train, validation or None, dropped, dummies, template_variables=variables, too_long=too_long)
 
 
 def _batches(selections: Iterable[Selection]) -> Iterator[list[Selection]]:

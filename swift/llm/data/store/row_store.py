@@ -1,26 +1,32 @@
 """Tokenized rows on disk: written as a stream, read through memory maps.
 
-A store is a folder of flat arrays that names no path of its own, so it can be moved.
+A store is a folder of flat arrays that names no path of its own, so it can be moved. Exports keep stores, so a
+change to the arrays needs a new format version in `readers/exported.py`.
 """
 
 import hashlib
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TextIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from swift.llm.data.media_references import Media, MediaKind
+from swift.llm.data.readers.exported import RECORDS
+from swift.llm.data.records import Record
 from swift.llm.data.rows import Attachment, Row, Sequence, StepTotals
 
 _HEADER = "store.json"
 _ARRAYS: dict[str, np.dtype[Any]] = {
     "ids": np.dtype("<i4"),
     "trained": np.dtype("?"),
+    # These lie at the same places as their tokens. Sequences without weights leave zeros, or nothing at the end.
+    "weights": np.dtype("<f4"),
     "attachments": np.dtype("u1"),
     "columns": np.dtype("u1"),
     "column_bytes": np.dtype("<i8"),  # Each row has a start and a stop in `columns`.
@@ -30,6 +36,7 @@ _ARRAYS: dict[str, np.dtype[Any]] = {
     "sequences": np.dtype([(field, "<i8") for field in ("start", "stop", "first_byte", "end_byte", "role")]),
     # A row is a range of sequences, with the totals that planning needs without touching a token.
     "rows": np.dtype([(field, "<i8") for field in ("start", "stop", "tokens", "trained", "file", "line")]),
+    "record_starts": np.dtype("<i8"),  # This is the first row of each record, if the store keeps its records.
 }
 
 
@@ -42,6 +49,8 @@ class RowStore:
         self._files: list[str] = header["files"]
         self._ids = self._map("ids")
         self._trained = self._map("trained")
+        self._weights = self._map("weights")
+        self._record_starts = self._map("record_starts")
         self._sequences = self._map("sequences")
         self._attachments = self._map("attachments")
         self._rows = self._map("rows")
@@ -62,10 +71,8 @@ class RowStore:
     def __getitem__(self, index: int) -> Row:
         row = self._rows[index]
         entries = self._sequences[row["start"] : row["stop"]]
-        # The arrays are copied, because torch warns about read-only memory.
         sequences = tuple(
-            Sequence(self._ids[start:stop].copy(), self._trained[start:stop].copy(), self._attachment(first, end))
-            for start, stop, first, end, _ in entries.tolist()
+            self._sequence(slice(start, stop), first, end) for start, stop, first, end, _ in entries.tolist()
         )
         roles, targets = tuple(entries["role"].tolist()), tuple(self.targets[index].tolist())
         columns = self._columns[slice(*self._column_bytes[index])].tobytes().decode()
@@ -85,11 +92,35 @@ class RowStore:
         row = self._rows[index]
         return f"{self._files[row['file']]}:{row['line']}"
 
+    @property
+    def longest_sequence(self) -> int:
+        """This does not count the tokens that placeholders of media grow into."""
+        return int((self._sequences["stop"] - self._sequences["start"]).max())
+
+    def records(self) -> Iterator[Record]:
+        """The JSON that the rows were made from, after any preprocessor. Validation and exported stores keep it."""
+        with (self.path / RECORDS).open(encoding="utf-8", newline="\n") as lines:
+            for start, line in zip(self._record_starts.tolist(), lines, strict=True):
+                yield Record(self.source(start), line.removesuffix("\n"))
+
+    def rows_of_record(self, number: int) -> list[Row]:
+        start, stop, *_ = *self._record_starts[number : number + 2].tolist(), len(self)
+        return [self[index] for index in range(start, stop)]
+
+    def _sequence(self, tokens: slice, first_byte: int, end_byte: int) -> Sequence:
+        """The arrays are copied, because torch warns about read-only memory."""
+        weights = self._weights[tokens] if len(self._weights) and self._weights[tokens].any() else None
+        attachment = self._attachment(first_byte, end_byte)
+        return Sequence(self._ids[tokens].copy(), self._trained[tokens].copy(), attachment, weights)
+
     def _attachment(self, start: int, stop: int) -> Attachment | None:
         if start == stop:
             return None
         saved = json.loads(self._attachments[start:stop].tobytes())
-        media = tuple(Media(item["kind"], tuple(item["sources"]), item["in_frames"]) for item in saved["media"])
+        media = tuple(
+            Media(item["kind"], tuple(str(self.path / source) for source in item["sources"]), item["in_frames"])
+            for item in saved["media"]
+        )
         places, cut = tuple(saved["places"]), tuple(saved["cut"])
         return Attachment(saved["text"], media, places, saved["extra_tokens"], cut, saved["tail"], saved["replaced"])
 
@@ -103,16 +134,20 @@ class RowStore:
 class RowWriter:
     """Appends rows to a new store. The header is written last, so a store that was cut short cannot be opened."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, copies_media: bool = False) -> None:
         path.mkdir(parents=True)
-        self._path = path
+        self._path, self._copies_media = path, copies_media
         with ExitStack() as stack:
             self._arrays = {name: stack.enter_context((path / f"{name}.bin").open("wb")) for name in _ARRAYS}
+            self._records: TextIO = stack.enter_context(
+                (path / RECORDS).open("w", encoding="utf-8", errors="backslashreplace")
+            )
             self._open_files = stack.pop_all()
         self._files: dict[str, int] = {}
+        self._media_folders: dict[Path, int] = {}
         self._hash = hashlib.sha256()
         self._kinds: set[MediaKind] = set()
-        self._tokens = self._sequences = 0
+        self._tokens = self._sequences = self._rows = 0
         self._shape: dict[str, int] = {}
 
     def __enter__(self) -> Self:
@@ -124,6 +159,11 @@ class RowWriter:
             header = {"files": list(self._files), "fingerprint": self._hash.hexdigest(), "kinds": sorted(self._kinds)}
             (self._path / _HEADER).write_text(json.dumps({"roles": 1, "targets": 0} | self._shape | header))
 
+    def keep_record(self, record: Record) -> None:
+        """Call it before appending the record's rows."""
+        self._write("record_starts", self._rows)
+        self._records.write(record.text.replace("\r", " ").replace("\n", " ") + "\n")  # JSON's strings hold neither.
+
     def append(self, row: Row) -> None:
         shape = {"roles": max(row.roles) + 1, "targets": len(row.targets)}
         if shape != (self._shape or shape):
@@ -134,6 +174,9 @@ class RowWriter:
             self._hash.update(self._write("sequences", (*tokens, *self._attach(sequence.attachment), role))[:16])
             self._hash.update(self._write("ids", sequence.ids))
             self._hash.update(self._write("trained", sequence.trained))
+            if sequence.weights is not None:
+                self._arrays["weights"].seek(self._tokens * _ARRAYS["weights"].itemsize)
+                self._hash.update(self._write("weights", sequence.weights))
             self._tokens += len(sequence.ids)
             self._sequences += 1
         self._hash.update(self._sequences.to_bytes(8, "little") + bytes(row.roles).lstrip(b"\0"))
@@ -148,6 +191,7 @@ class RowWriter:
         self._write("trained_by_role", trained)
         length = sum(map(len, row.sequences))
         self._write("rows", (first_sequence, self._sequences, length, trained.sum(), file_index, int(line)))
+        self._rows += 1
 
     def _attach(self, attached: Attachment | None) -> tuple[int, int]:
         if attached is None:
@@ -156,8 +200,19 @@ class RowWriter:
         # Only the names are hashed, so that data which has moved is still the same data.
         names = [Path(source).name for item in attached.media for source in item.sources]
         self._hash.update(json.dumps([names, attached.extra_tokens, attached.cut]).encode())
+        if self._copies_media:
+            media = (replace(item, sources=tuple(map(self._copy, item.sources))) for item in attached.media)
+            attached = replace(attached, media=tuple(media))
         start = self._arrays["attachments"].tell()
         return start, start + self._arrays["attachments"].write(json.dumps(asdict(attached)).encode())
+
+    def _copy(self, source: str) -> str:
+        """Returns the copy's path within the store. It keeps its name, which the fingerprint has."""
+        folder = self._media_folders.setdefault(Path(source).parent, len(self._media_folders))
+        if not (copy := self._path / "media" / str(folder) / Path(source).name).exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, copy)
+        return str(copy.relative_to(self._path))
 
     def _write(self, name: str, values: object) -> bytes:
         data = np.asarray(values, _ARRAYS[name]).tobytes()

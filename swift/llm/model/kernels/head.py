@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from swift.config.errors import SwiftError
 from swift.llm.model.kernels.failures import Failures, is_out_of_memory
 from swift.llm.model.parameters import full_shape
 from swift.llm.tasks.base import Statistic
+from swift.llm.tasks.token_loss import TokenLoss
 
 _LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
 _CPU_BLOCK = 512
+_SMALLER_UNDER_AUTOGRAD = 4  # A plug-in's graph keeps several float32 copies of the logits.
 Scorer = Callable[..., tuple[Tensor, Tensor]]
 
 
@@ -28,14 +30,29 @@ class HeadRequest:
     dft: bool = False  # This weighs each token's loss by its probability.
     temperature: float = 1.0
     statistic: Statistic = "mean_logit"
+    weights: Tensor | None = None  # These multiply the tokens' losses, and have no effect on `LogProbabilities`.
+    token_loss: TokenLoss | None = None
+
+    @property
+    def needs_logits(self) -> bool:
+        return self.token_loss is not None and self.token_loss.needs_logits
+
+    def of_chunk(self, chunk: slice) -> "HeadRequest":
+        return replace(self, targets=self.targets[chunk], weights=None if self.weights is None else self.weights[chunk])
+
+    def total(self, logprobs: Tensor, logits: Tensor | None) -> Tensor:
+        if self.token_loss:
+            return self.token_loss.total(self.targets, logprobs, logits, self.weights)
+        losses = -logprobs * logprobs.detach().exp() if self.dft else -logprobs
+        return (losses if self.weights is None else losses * self.weights).sum()
 
     def from_logits(self, logits: Tensor) -> Tensor:
         logits = logits if self.temperature == 1 else logits.float() / self.temperature
-        losses = F.cross_entropy(logits.float(), self.targets, reduction="none")
+        logprobs = -F.cross_entropy(in_float32 := logits.float(), self.targets, reduction="none")
         if self.per_token:
-            return torch.stack([-losses, self.statistics(logits.detach(), self.targets)])
-        loss = (losses * losses.detach().neg().exp() if self.dft else losses).sum()
-        return torch.stack([loss, (logits.argmax(-1) == self.targets).sum().float()])
+            return torch.stack([logprobs, self.statistics(logits.detach(), self.targets)])
+        correct = (logits.argmax(-1) == self.targets).sum().float()
+        return torch.stack([self.total(logprobs, in_float32).float(), correct])
 
     def statistics(self, logits: Tensor, targets: Tensor) -> Tensor:
         """`logits` have been divided by the temperature."""
@@ -73,7 +90,7 @@ class LossHead(torch.nn.Linear):
             return super().forward(hidden)
         hidden, result = hidden.flatten(0, -2), None
         function = _ChunkedLogProbabilities if request.per_token else _ChunkedLoss
-        scorer = self._score_tokens if request.per_token else partial(self._score, dft=request.dft)
+        scorer = self._score_tokens if request.per_token else self._score_chunk
         scoring = _Scoring(request, torch.is_grad_enabled(), scorer)
         # Dividing the head's input divides its logits, and costs far less.
         scaled, bias = (
@@ -82,13 +99,32 @@ class LossHead(torch.nn.Linear):
         try:
             result = function.apply(scaled, self.weight, bias, scoring)
         except Exception as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or isinstance(error, SwiftError):
                 raise
             self.failures.record("head", error)
         if result is None:
             result = request.from_logits(super().forward(hidden))
         # The model expects the three axes of logits.
         return torch.as_tensor(result).view(1, 2, -1)
+
+    def _score_chunk(self, logits: Tensor, request: HeadRequest) -> tuple[Tensor, Tensor]:
+        """Returns the fields of `CrossEntropy`, and the gradient of the loss with respect to the logits."""
+        if request.weights is None and request.token_loss is None:
+            return self._score(logits, request.targets, dft=request.dft)
+        if request.needs_logits:
+            return _with_gradient(request.from_logits, logits)
+        correct = (logits.argmax(-1) == request.targets).sum()
+        logprobs, gradient = self._score_tokens(logits, request.targets)
+        total, slopes = _with_gradient(lambda leaf: request.total(leaf, None)[None], logprobs[:, 0])
+        return torch.stack([total[0].float(), correct.float()]), gradient.mul_(-slopes[:, None]).to(logits.dtype)
+
+
+def _with_gradient(function: Callable[[Tensor], Tensor], at: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the function's values, and the gradient of the first."""
+    # The graph ends with this call, so the memory probe's hooks must not count it.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+        values = function(leaf := at.detach().requires_grad_())
+        return values.detach(), torch.autograd.grad(values[0], leaf)[0]
 
 
 def working_bytes(head: LossHead, device: torch.device) -> int:
@@ -97,8 +133,8 @@ def working_bytes(head: LossHead, device: torch.device) -> int:
     return 10 * min(_LOGITS_PER_CHUNK[device.type], 4096 * head.out_features) + 8 * gradient
 
 
-def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    size = max(1, _LOGITS_PER_CHUNK[hidden.device.type] // len(weight))
+def _chunks(hidden: Tensor, weight: Tensor, smaller_by: int = 1) -> list[slice]:
+    size = max(1, _LOGITS_PER_CHUNK[hidden.device.type] // smaller_by // len(weight))
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 
@@ -118,11 +154,11 @@ def _compute_dtype(weight: Tensor) -> torch.dtype:
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """A linear layer's summed cross-entropy. Each chunk's gradient is taken at once, so its logits can be dropped."""
+    """A linear layer's summed loss. Each chunk's gradient is taken at once, so its logits can be dropped."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, scoring: _Scoring) -> Tensor:
-        targets, training, scorer = scoring.request.targets, scoring.training, scoring.scorer
+        request, training, scorer = scoring
         dtype = _compute_dtype(weight)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         gradients = [
@@ -131,8 +167,8 @@ class _ChunkedLoss(torch.autograd.Function):
         ]
         grad_hidden, grad_weight, grad_bias = gradients
         totals = torch.zeros(2, device=hidden.device)
-        for chunk in _chunks(hidden, weight):
-            chunk_totals, grad_logits = scorer(F.linear(hidden[chunk], weight, bias), targets[chunk])
+        for chunk in _chunks(hidden, weight, _SMALLER_UNDER_AUTOGRAD if request.needs_logits else 1):
+            chunk_totals, grad_logits = scorer(F.linear(hidden[chunk], weight, bias), request.of_chunk(chunk))
             totals += chunk_totals
             if grad_hidden is not None:
                 grad_hidden[chunk] = grad_logits @ weight

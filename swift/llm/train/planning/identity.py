@@ -11,8 +11,9 @@ from swift.config.train import TrainArguments
 from swift.config.tuning import ADAPTER_FLAGS
 from swift.config.values import number_from_text
 from swift.llm.checkpoint.integrity import sampled_checksum
-from swift.llm.data.readers.sources import DataSource, HubFile
-from swift.llm.data.settings import ReaderSettings
+from swift.llm.data.readers.exported import ExportedFolder
+from swift.llm.data.readers.sources import DataSource, File, HubFile
+from swift.llm.data.settings import DataSettings, ReaderSettings
 from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.model.loading.source import ModelSource, missing_file
 from swift.llm.tasks.base import Task
@@ -70,7 +71,7 @@ def plain_flags(args: TrainArguments) -> Identity:
         "quant_method": args.bits and "bnb",
         "quant_bits": args.bits,
         "rope_scaling": args.rope_scaling or None,
-        "loss_scale": args.loss_scope + ("+ignore_empty_think" if args.skips_empty_think else ""),
+        "loss_scale": args.settings(DataSettings).loss_scale,
         "split_dataset_ratio": 0.0 if args.validation_specs else args.split_dataset_ratio,
         "streaming": args.streaming and args.max_steps > 0,
         "packing_length": (args.packing_length or args.max_length) if args.packing else None,
@@ -109,12 +110,15 @@ def plugins_digest(plugins: Iterable[Path]) -> str | None:
 
 def _data_facts(spec: str, args: TrainArguments) -> object:
     source = DataSource.parse(spec, args.settings(ReaderSettings))
-    if not (args.streaming and args.max_steps > 0):
-        return source.sample, [_hashed(path) for path in source.paths()]
-    # A stream is neither downloaded nor read to its end.
-    return source.sample, [
-        (file.repository.id, file.name) if isinstance(file, HubFile) else _sampled(file) for file in source.files
-    ]
+    return source.sample, [_file_facts(file, args.streaming and args.max_steps > 0) for file in source.files]
+
+
+def _file_facts(file: File, is_streamed: bool) -> object:
+    if isinstance(file, ExportedFolder):
+        return file.manifest.files
+    if is_streamed:  # A stream is neither downloaded nor read to its end.
+        return (file.repository.id, file.name) if isinstance(file, HubFile) else _sampled(file)
+    return _hashed(file.fetch() if isinstance(file, HubFile) else file)
 
 
 def _hashed(path: Path) -> str:

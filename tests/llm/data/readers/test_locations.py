@@ -100,8 +100,8 @@ class Hub(BaseHTTPRequestHandler):
 
 def test_only_the_hub_files_that_are_read_are_downloaded(tmp_path):
     script = (
-        "from swift.config.data import DataFlags; from swift.llm.data.readers.sources import DataSource;"
-        "print(next(DataSource.parse('some/set:en', DataFlags()).records()).text)"
+        "from swift.llm.data.readers.sources import DataSource, ReaderSettings;"
+        "print(next(DataSource.parse('some/set:en', ReaderSettings()).records()).text)"
     )
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
