@@ -3,17 +3,19 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from swift.config.choices import Attention, Dtype
 from swift.config.errors import UsageError
 from swift.config.flags import Flags, needless, neutral_flag, rounding_flag, tokens_flag, unsupported, weights_flag
 from swift.config.media import MediaLimits
+from swift.config.values import without_none
 
 ExpertsKernel = Literal["grouped_mm", "batched_mm", "eager"]
 PackedDtype = Literal["uint8", "bfloat16", "float16", "float32"]
 DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "auto": "none"}
 FOUR_BIT_FLAGS = "bnb_4bit_compute_dtype bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_quant_storage"
+_EXPORT_METHODS = ("fp8", "gptq", "gptq_v2", "awq")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +68,13 @@ class ModelFlags(HubFlags):
     task_type: str = unsupported("only generative models (causal_lm) are", harmless="causal_lm")
 
     def __post_init__(self) -> None:
+        method = str(self.quant_method).lower()
+        taken = get_args(without_none(self.__dataclass_fields__["quant_method"].type))
+        if method in _EXPORT_METHODS and method not in taken:
+            raise UsageError(
+                f"--quant_method {method} is only for `swift export`, and `swift infer` reads its result with no "
+                "such flag. Training and inference quantize weights as they load only with --quant_method bnb."
+            )
         super().__post_init__()
         if self.quant_bits not in (None, 4, 8):
             raise UsageError(f"--quant_bits takes 4 or 8, not {self.quant_bits}.")

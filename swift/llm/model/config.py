@@ -53,15 +53,20 @@ def has_experts(config: Any) -> bool:
     return any("expert" in name and value for name, value in config.get_text_config(decoder=True).to_dict().items())
 
 
-def default_dtype(config: Any, on_gpu: bool) -> Dtype:
-    """Most CPUs emulate 16-bit arithmetic, many times slower, and GPUs before Ampere emulate bfloat16."""
+def own_dtype(config: Any) -> Dtype:
     own: Any = str(config.dtype or config.get_text_config().dtype).removeprefix("torch.")
     if own == "None" and is_mxfp4(config):  # Such a config may name no precision, and the rest of it is bfloat16.
-        own = "bfloat16"
+        return "bfloat16"
+    return own if own in ("bfloat16", "float16") else "float32"
+
+
+def default_dtype(config: Any, on_gpu: bool) -> Dtype:
+    """Most CPUs emulate 16-bit arithmetic, many times slower, and GPUs before Ampere emulate bfloat16."""
+    own = own_dtype(config)
     if on_gpu and own == "bfloat16" and _a_gpu_emulates_bfloat16():
         logger.warning("This GPU has no bfloat16, so float16 is used. If that overflows, set --torch_dtype float32.")
         return "float16"
-    return own if on_gpu and own in ("bfloat16", "float16") else "float32"
+    return own if on_gpu else "float32"
 
 
 def _a_gpu_emulates_bfloat16() -> bool:

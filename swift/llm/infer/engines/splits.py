@@ -10,6 +10,7 @@ Config = Mapping[str, Any]
 
 _WITHOUT_STAGES = ("idefics3", "smolvlm")
 _TOWER_IS_ALWAYS_SHARDED = ("llava", "llava_next", "llava_onevision", "gemma3", "paligemma", *_WITHOUT_STAGES)
+_UNQUANTIZED_KEYS = ("modules_to_not_convert", "ignored_layers", "dynamic", "ignore")
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,12 @@ def working_layouts(config: Config, devices: int, with_tower: bool = True) -> li
     return [one for one in possible if not any(problem.certain for problem in split_problems(config, one, with_tower))]
 
 
+def tensor_parallel_sizes(config: Config) -> list[int]:
+    """Lists the sizes that are free of any problem, certain or not."""
+    sizes = range(1, max(1, _first(_text(config), "num_attention_heads", "n_head")) + 1)
+    return [size for size in sizes if not any(split_problems(config, EngineLayout(size)))]
+
+
 def split_problems(config: Config, layout: EngineLayout, with_tower: bool = True) -> Iterator[SplitProblem]:
     text, parts = _text(config), layout.tensor
     heads, shared = _first(text, "num_attention_heads", "n_head"), _first(text, "num_key_value_heads")
@@ -101,7 +108,13 @@ def _quantized_problems(settings: Config, sizes: Mapping[str, tuple[int, bool]],
         )
     blocks = settings.get("weight_block_size") if method == "fp8" else None
     unit, name = (max(blocks), "FP8 blocks") if blocks else (group, f"{method.upper()} groups")
-    spared = str(settings.get("modules_to_not_convert") or settings.get("ignored_layers") or settings.get("dynamic"))
+    if method == "compressed-tensors":
+        unit, name = _compressed_unit(settings), "quantization groups"
+    if method == "bitsandbytes" and parts > 1:
+        yield SplitProblem(
+            "it is stored as bitsandbytes packs it, which cannot be split", remedy="Or quantize it by another method."
+        )
+    spared = [str(layer) for key in _UNQUANTIZED_KEYS for layer in settings.get(key) or ()]
     for what, (size, certain) in sizes.items() if unit > 0 and parts > 1 else ():
         if size % parts == 0 and size // parts % unit:
             padded = -(-size // (unit * parts)) * unit * parts
@@ -109,9 +122,22 @@ def _quantized_problems(settings: Config, sizes: Mapping[str, tuple[int, bool]],
             groups = f"with groups of {smaller}, or " if smaller else ""
             yield SplitProblem(
                 f"its {what} {size:,} / {parts} = {size // parts:,} is no multiple of its {name} of {unit}",
-                certain and not any(word in spared for word in ("down_proj", "o_proj", "'mlp'", "'self_attn'")),
+                certain and not any(map(_spares_a_split_layer, spared)),
                 f"Or quantize it again {groups}after padding the {what} to {padded:,}.",
             )
+
+
+def _spares_a_split_layer(name: str) -> bool:
+    """Tells whether leaving this out may spare a layer of the language model whose inputs are split."""
+    is_split = "down_proj" in name or "o_proj" in name or name in ("mlp", "self_attn")
+    return is_split and not ("visual" in name or "vision" in name)
+
+
+def _compressed_unit(settings: Config) -> int:
+    """Returns the inputs that share a scale, or 0 where each row has one. With several sizes, the smallest."""
+    schemes = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
+    units = [max(one.get("block_structure") or [_first(one, "group_size")]) for one in schemes]
+    return int(min(units, default=0))
 
 
 def _as_flags(layout: EngineLayout) -> str:

@@ -51,7 +51,13 @@ def _transposing_by_whole_shapes() -> Iterator[None]:
 @_transposing_by_whole_shapes()
 @returning_freed_tensors()
 def load_model(
-    source: ModelSource, dtype: torch.dtype, attention: str | None, *, to_train: bool = False, **options: Any
+    source: ModelSource,
+    dtype: torch.dtype,
+    attention: str | None,
+    *,
+    to_train: bool = False,
+    must_be_whole: bool = False,
+    **options: Any,
 ) -> Any:
     """Passes `options` on to transformers' `from_pretrained`."""
     config = source.config()
@@ -75,6 +81,8 @@ def load_model(
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
     if missing := sorted({*report["missing_keys"]} - {"score.weight"}):
+        if must_be_whole:
+            raise UsageError(f"transformers finds no {missing[0]} in {source.name}, of {len(missing)} that it lacks.")
         logger.warning("%s lacks %d weights, such as %s. They start random.", source.name, len(missing), missing[0])
     return model
 
@@ -97,18 +105,22 @@ def loading_options(settings: LoadSettings, config: Any, device: torch.device, s
     if settings.experts_impl and has_experts(config):
         options["experts_implementation"] = settings.experts_impl
     if settings.bits and not quantized_by(config):
-        options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=settings.bits == 4,
-            load_in_8bit=settings.bits == 8,
-            llm_int8_skip_modules=_outside_the_language_layers(config),
-            bnb_4bit_compute_dtype=settings.bnb_4bit_compute_dtype or settings.torch_dtype,
-            bnb_4bit_quant_type=settings.bnb_4bit_quant_type,
-            bnb_4bit_use_double_quant=settings.bnb_4bit_use_double_quant,
-            bnb_4bit_quant_storage=settings.bnb_4bit_quant_storage,
-        )
+        options["quantization_config"] = bitsandbytes_config(settings, _outside_the_language_layers(config))
     if spread or settings.bits or quantized_by(config):  # Weights are quantized on the device that keeps them.
         options["device_map"] = "balanced" if spread else {"": device}
     return options
+
+
+def bitsandbytes_config(settings: LoadSettings, unquantized: list[str] | None) -> Any:
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=settings.bits == 4,
+        load_in_8bit=settings.bits == 8,
+        llm_int8_skip_modules=unquantized,
+        bnb_4bit_compute_dtype=settings.bnb_4bit_compute_dtype or settings.torch_dtype,
+        bnb_4bit_quant_type=settings.bnb_4bit_quant_type,
+        bnb_4bit_use_double_quant=settings.bnb_4bit_use_double_quant,
+        bnb_4bit_quant_storage=settings.bnb_4bit_quant_storage,
+    )
 
 
 def _outside_the_language_layers(config: Any) -> list[str] | None:

@@ -1,0 +1,1 @@
+"""Quantizes a model's weights for an export, and measures what that costs."""
