@@ -14,7 +14,7 @@ from typing import Any
 from aiohttp import web
 
 from swift.llm.data.bad_rows import BadRowError, quote
-from swift.llm.data.chat.conversation import ParseOptions, parse_conversation
+from swift.llm.data.chat.conversation import Conversation, ParseOptions, parse_conversation
 from swift.llm.infer.messages import Answer, Piece, Prompt, Request, RequestError
 from swift.llm.infer.prompts import Prompter
 from swift.llm.infer.supervision.pool import SET_ASIDE, EnginePool
@@ -86,7 +86,7 @@ class OpenAIServer:
         name, prompter = self._model(body.model)
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.")
-        tools = body.tools if body.tool_choice == "auto" else []
+        tools = [] if body.tool_choice == "none" else body.tools
         row = body.model_dump(include={"messages", "images", "videos", "chat_template_kwargs"}) | {"tools": tools}
         conversation = parse_conversation(row, prompter.system, ParseOptions(needs_answer=False))
         parser_for = partial(prompter.parser, conversation, separates=body.separate_reasoning)
@@ -94,7 +94,7 @@ class OpenAIServer:
         logprobs = body.top_logprobs if body.logprobs else None
         overrides = {"max_tokens": body.max_completion_tokens or body.max_tokens, "logprobs": logprobs}
         makers = [partial(prompter.of_conversation, conversation)]
-        return await self._reply(request, body, replies, makers, overrides)
+        return await self._reply(request, body, replies, makers, overrides, conversation)
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
         body = CompletionBody.read(await read_body(request))
@@ -107,7 +107,13 @@ class OpenAIServer:
         return await self._reply(request, body, Replies(name, body.logprobs is not None), makers, overrides)
 
     async def _reply(
-        self, request: web.Request, body: RequestBody, replies: Replies, makers: list[Any], overrides: Json
+        self,
+        request: web.Request,
+        body: RequestBody,
+        replies: Replies,
+        makers: list[Any],
+        overrides: Json,
+        conversation: Conversation | None = None,
     ) -> web.StreamResponse:
         count, most = body.n * len(makers), self._pool.capacity + self._settings.max_queue
         if (overrides["logprobs"] or 0) > self._settings.max_logprobs:
@@ -118,8 +124,12 @@ class OpenAIServer:
             raise RequestError("The queue is full. Try again later.", 429, "rate_limit_exceeded")
         self._in_flight += count
         try:
+            prompter, constraints = self._models[replies.head["model"]], body.constraints()
             prompts = replies.prompts = [await asyncio.to_thread(make) for make in makers]
-            asked = _requests(body, self._models[replies.head["model"]], prompts, overrides, replies.head["id"])
+            separates = body.separate_reasoning if isinstance(body, ChatBody) else None
+            replies.grammar = await prompter.grammar(constraints, conversation, prompts[0], separates)
+            overrides |= {"grammar": replies.grammar, "logit_bias": constraints.logit_bias}
+            asked = _requests(body, prompter, prompts, overrides, replies.head["id"])
             if body.stream:
                 return await self._stream(request, replies, asked, bool(body.stream_options.include_usage))
             answers = await self._answers(asked)

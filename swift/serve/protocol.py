@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr, ValidationError, model_validator
 
+from swift.llm.infer.constraints.options import FIELDS, Constraints
 from swift.llm.infer.messages import RequestError
 
 _Stop = Annotated[str, Field(max_length=256)]
@@ -31,13 +32,15 @@ class _Common(BaseModel):
     ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    # `constraints` checks these.
+    response_format: Any = None
+    logit_bias: Any = None
     # These fields do not affect the answer, or accept only the value that asks for nothing.
     user: str | None = None
     metadata: dict[str, Any] | None = None
     store: Literal[False] = False
     num_beams: Literal[1] = 1
     best_of: Literal[1] = 1
-    logit_bias: dict[str, float] = Field({}, max_length=0)
 
     @model_validator(mode="before")
     @classmethod
@@ -53,9 +56,8 @@ class _Common(BaseModel):
             cause = "it is not supported" if first["type"] == "extra_forbidden" else first["msg"]
             raise RequestError(f"{first['loc'][0] if first['loc'] else 'The body'}: {cause}.") from None
 
-
-class _TextOnly(BaseModel):
-    type: Literal["text"]
+    def constraints(self) -> Constraints:
+        return Constraints.read({name: getattr(self, name) for name in self.model_fields_set if name in FIELDS})
 
 
 class ChatBody(_Common):
@@ -64,9 +66,8 @@ class ChatBody(_Common):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0)
     tools: list[dict[str, Any]] = []
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
-    response_format: _TextOnly | None = None
     chat_template_kwargs: dict[str, Any] = {}
     separate_reasoning: bool | None = None
     images: list[Any] = []

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from swift.llm.infer.constraints.grammars import Grammar
 from swift.llm.infer.messages import Answer, Piece, Prompt, Token, as_openai_logprobs
 from swift.llm.infer.parsing.reply import Reply, ReplyParser
 
@@ -21,6 +22,7 @@ class Replies:
     def __init__(self, model: str, logprobs: bool) -> None:
         self.head: Json = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self.prompts: Sequence[Prompt] = ()
+        self.grammar: Grammar | None = None
         self._logprobs = logprobs
         self._offsets: dict[int, int] = {}
 
@@ -56,7 +58,7 @@ class ChatReplies(Replies):
     prefix, whole_type, chunk_type = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(
-        self, model: str, logprobs: bool, parser_for: Callable[[Prompt], ReplyParser], most_calls: int | None
+        self, model: str, logprobs: bool, parser_for: Callable[..., ReplyParser], most_calls: int | None
     ) -> None:
         super().__init__(model, logprobs)
         self._parser_for, self._most_calls = parser_for, most_calls
@@ -79,7 +81,7 @@ class ChatReplies(Replies):
 
     def _parse(self, index: int, piece: Piece) -> Reply:
         if index not in self._parsers:
-            self._parsers[index] = self._parser_for(self.prompts[0])
+            self._parsers[index] = self._parser_for(self.prompts[0], grammar=self.grammar)
         return self._parsers[index].feed(piece.text, is_last=piece.finish_reason is not None)
 
     def _choice(self, index: int, piece: Piece, reply: Reply) -> Json:

@@ -95,7 +95,7 @@ class TestTransformers:
             ({"messages": [{"role": "robot", "content": "Q"}]}, 400),
             ({"messages": chat("Q" * 2000)["messages"]}, 400),
             ({"messages": chat("Q" * 200_000)["messages"]}, 413),
-            ({"response_format": {"type": "json_object"}}, 400),
+            ({"response_format": {"type": "xml"}}, 400),
             ({"extra_headers": {"Authorization": "Bearer wrong"}}, 401),
         ],
     )

@@ -57,3 +57,49 @@ def tool(name, **types):
 
 def call(name, **arguments):
     return {"type": "function", "id": f"{name:_<9}"[:9], "function": {"name": name, "arguments": arguments}}
+
+
+def with_calls(before, each, between, after, reasoning=("<think>", "</think>")):
+    """A ChatML template that writes calls and reasoning in a form of its own."""
+    return (
+        "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        f"{{% if m.reasoning_content %}}{reasoning[0]}{{{{ m.reasoning_content }}}}{reasoning[1]}{{% endif %}}"
+        f"{{{{ m.content }}}}{{% if m.tool_calls %}}{before}{{% for c in m.tool_calls %}}"
+        f"{{% set f = c.function %}}{each}"
+        f"{{% if not loop.last %}}{between}{{% endif %}}{{% endfor %}}{after}{{% endif %}}<|im_end|>\n{{% endfor %}}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+
+
+EACH = "{% for k, v in f.arguments.items() %}"
+UNSEEN = {
+    "a list with ids": with_calls(
+        "[CALLS] [", '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}, "id": "{{ c.id }}"}', ", ", "]"
+    ),
+    "other keys": with_calls(
+        "<|act|>[\n", '{{ {"tool_name": f.name, "input": f.arguments} | tojson }}', ",\n", "\n]<|/act|>"
+    ),
+    "a name and an id": with_calls(
+        "", "[CALL]{{ f.name }}[ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}", "", "", ("[THINK]", "[/THINK]")
+    ),
+    "numbered": with_calls(
+        "<|calls|>",
+        "<|call|>functions.{{ f.name }}:{{ loop.index0 }}<|with|>{{ f.arguments | tojson }}<|done|>",
+        "",
+        "<|over|>",
+    ),
+    "typed tags": with_calls(
+        "\n<calls>\n",
+        f'<invoke name="{{{{ f.name }}}}">\n{EACH}<arg name="{{{{ k }}}}" string="{{{{ (v is string) | tojson }}}}">'
+        "{{ v if v is string else v | tojson }}</arg>\n{% endfor %}</invoke>",
+        "{{ '\\n' }}",
+        "{{ '\\n' }}</calls>",
+        ("<x:think>", "</x:think>"),
+    ),
+    "Python with escapes": with_calls(
+        "[",
+        f"{{{{ f.name }}}}({EACH}{{{{ k }}}}={{{{ v | tojson }}}}{{{{ ', ' if not loop.last }}}}{{% endfor %}})",
+        ", ",
+        "]",
+    ),
+}

@@ -50,6 +50,7 @@ class Sampling:
     logprobs: int | None = None  # This many of the likeliest alternatives are given with each token's log-probability.
     logit_bias: tuple[tuple[int, float], ...] = ()
     return_token_ids: bool = False
+    grammar: str | None = None  # The answer must match this grammar, in llguidance's Lark.
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class Request:
     hidden: tuple[str, ...] = ()  # These stop and padding tokens are removed from the text.
     weights: Weights | None = None  # An engine takes these over before it answers.
     group: int | None = None  # Requests of one group have one prompt, and go to one engine, which computes it once.
+    is_complete: Callable[[str], bool] | None = None  # An answer that stops by itself and fails this is an error.
 
 
 @dataclass(frozen=True)

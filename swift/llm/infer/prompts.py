@@ -25,7 +25,10 @@ from swift.llm.data.media_references import MARKS, Media
 from swift.llm.data.rows import Sequence
 from swift.llm.data.store.encoder import MOST_CHARACTERS_A_TOKEN
 from swift.llm.data.store.inputs import read_system_prompt
+from swift.llm.infer.constraints.grammars import AnswerForm, Grammar, Grammars
+from swift.llm.infer.constraints.options import Constraints
 from swift.llm.infer.messages import EncodedMedia, Prompt, Request, RequestError, Sampling
+from swift.llm.infer.parsing.calls import HERMES, REACT, Syntax
 from swift.llm.infer.parsing.parsers import Parsers
 from swift.llm.infer.parsing.reply import ReplyParser
 from swift.llm.infer.trained import Adapter, template_variables
@@ -34,6 +37,7 @@ from swift.llm.model.loading.preprocessor import NO_LENGTH_LIMIT, Preprocessor
 from swift.llm.model.loading.source import ModelSource
 
 _FALLBACK_CONTEXT = 4096
+_TEXT_CALLS: dict[str, Syntax] = {"hermes": HERMES, "react": REACT}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,19 +93,47 @@ class Prompter:
             fetches_urls=settings.allow_media_urls,
         )
         self._tokenizing = threading.Lock()
+        self._grammars = Grammars(preprocessor.tokenizer, self.sampling.stop_token_ids)
+        self._template_reasons = self.parsers.markup.reasoning_close in str(preprocessor.tokenizer.chat_template)
+        # A tokenizer may have tokens that the model lacks, unless the model is grown to fit it.
+        rows = getattr(preprocessor.config.get_text_config(decoder=True), "vocab_size", None)
+        size = len(preprocessor.tokenizer)
+        self._vocabulary = size if source.overrides.new_tokens else min(size, rows or size)
 
-    def request(self, label: str, prompt: Prompt, **overrides: Any) -> Request:
+    async def grammar(
+        self, constraints: Constraints, conversation: Conversation | None, prompt: Prompt, separates: bool | None = None
+    ) -> Grammar | None:
+        """Checks the constraints against the model. Returns None if they leave the answer's form free."""
+        if unknown := [token for token, _ in constraints.logit_bias if token >= self._vocabulary]:
+            raise RequestError(f"logit_bias: there is no token {unknown[0]}. The last is {self._vocabulary - 1}.")
+        if constraints.schema is None and constraints.tool_choice != "required":
+            return None
+        if conversation is None:
+            return await self._grammars.build(constraints, (), AnswerForm())
+        return await self._grammars.build(constraints, conversation.tools, self._form(conversation, prompt, separates))
+
+    def request(self, label: str, prompt: Prompt, grammar: Grammar | None = None, **overrides: Any) -> Request:
         """Overrides that are None leave the default sampling as it is."""
+        overrides["grammar"] = grammar and grammar.source
         sampling = replace(self.sampling, **{name: value for name, value in overrides.items() if value is not None})
         sampling = replace(sampling, max_tokens=min(sampling.max_tokens, self.context - prompt.length))
         decode = partial(self.preprocessor.tokenizer.decode, skip_special_tokens=sampling.skip_special_tokens)
-        return Request(label, prompt, sampling, self.adapter.key if self.adapter else None, decode, self._hidden)
+        request = Request(label, prompt, sampling, self.adapter.key if self.adapter else None, decode, self._hidden)
+        if grammar and sampling.ignore_eos:
+            raise RequestError(
+                "ignore_eos cannot go with response_format or a required tool call, which end an answer."
+            )
+        # A stop word may end an answer anywhere.
+        return replace(request, is_complete=grammar.is_complete) if grammar and not sampling.stop else request
 
-    def parser(self, conversation: Conversation, prompt: Prompt, separates: bool | None = None) -> ReplyParser:
+    def parser(
+        self, conversation: Conversation, prompt: Prompt, separates: bool | None = None, grammar: Grammar | None = None
+    ) -> ReplyParser:
         """Returns the parser of one answer. `separates` overrules --separate_reasoning."""
-        separates = self._settings.separates_reasoning if separates is None else separates
+        if grammar:
+            return grammar.parser()
         in_text = self._renderer.tool_format_for(conversation) is not None
-        return self.parsers.for_answer(prompt.ids, conversation.tools, separates, in_text)
+        return self.parsers.for_answer(prompt.ids, conversation.tools, self._separates(separates), in_text)
 
     def of_conversation(self, conversation: Conversation, source: str = "") -> Prompt:
         """Relative paths of media start beside the file in `source`."""
@@ -144,6 +176,20 @@ class Prompter:
             with suppress(RequestError):  # If this prompt is too long, every prompt with an image is.
                 prompt = self.of_conversation(Conversation((question,)))
         return self.request("the start-up request", prompt, max_tokens=2, ignore_eos=True, temperature=0.0, stop=())
+
+    def _form(self, conversation: Conversation, prompt: Prompt, separates: bool | None) -> AnswerForm:
+        markup, in_text = self.parsers.markup, self._renderer.tool_format_for(conversation)
+        calls = _TEXT_CALLS[in_text.name] if in_text else markup.calls or HERMES
+        # Whoever asks for reasoning to be separated expects some, even if the template shows none.
+        reasons = self._separates(separates) or self._template_reasons or not markup.has_think_tags
+        # Where text has a header, reasoning closes as a new turn opens, and so does every prompt.
+        is_closed = not markup.text_open and self.parsers.ends_in(prompt.ids, markup.reasoning_close)
+        return AnswerForm(
+            markup, calls, reasons and not is_closed, self.parsers.ends_in(prompt.ids, markup.reasoning_open)
+        )
+
+    def _separates(self, asked: bool | None) -> bool:
+        return self._settings.separates_reasoning if asked is None else asked
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if len(text) > (most := MOST_CHARACTERS_A_TOKEN * self._limit):

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
@@ -15,6 +16,7 @@ from swift.llm.infer.batch.results import ResultFile
 from swift.llm.infer.messages import Answer, Piece, RequestError
 from swift.llm.infer.prompts import Prompter
 from swift.llm.infer.supervision.pool import EnginePool
+from swift.pipelines.infer.constraints import constraints_of
 from swift.pipelines.terminal import Terminal
 from swift.system.resources import usable_cores
 from swift.system.text import printable
@@ -69,12 +71,17 @@ class BatchRunner:
         reply = None
         try:
             if question.conversation:
+                constraints = constraints_of(flags, question.constraints)
+                conversation = question.conversation
+                conversation = replace(conversation, tools=()) if constraints.tool_choice == "none" else conversation
                 prompt = await asyncio.get_running_loop().run_in_executor(
-                    self._threads, prompter.of_conversation, question.conversation, question.source
+                    self._threads, prompter.of_conversation, conversation, question.source
                 )
+                grammar = await prompter.grammar(constraints, conversation, prompt)
                 seed, logprobs = flags.seed << 32 | index, flags.top_logprobs if flags.logprobs else None
+                overrides = {"seed": seed % 2**63, "logprobs": logprobs, "logit_bias": constraints.logit_bias}
                 request = prompter.request(
-                    question.source, prompt, seed=seed % 2**63, logprobs=logprobs, include_stop_str_in_output=True
+                    question.source, prompt, grammar, **overrides, include_stop_str_in_output=True
                 )
                 if flags.stream:
                     self._terminal.line(f"row {index + 1}", question.conversation.messages[-1].content)
@@ -82,7 +89,8 @@ class BatchRunner:
                 else:
                     outcome = await pool.answer(request)
                 self._tokens += outcome.generated
-                reply = prompter.parser(question.conversation, prompt).feed(outcome.text, is_last=True)
+                reply = prompter.parser(conversation, prompt, grammar=grammar).feed(outcome.text, is_last=True)
+                reply = reply if constraints.parallel_tool_calls else replace(reply, calls=reply.calls[:1])
         except (BadRowError, RequestError) as error:
             outcome = str(error)
         if isinstance(outcome, str) and flags.strict:

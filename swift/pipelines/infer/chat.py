@@ -4,6 +4,7 @@ import asyncio
 import sys
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from swift.config.infer import InferArguments
@@ -14,6 +15,7 @@ from swift.llm.infer.messages import Piece, RequestError
 from swift.llm.infer.parsing.reply import Reply, ReplyParser
 from swift.llm.infer.prompts import Prompter
 from swift.llm.infer.supervision.pool import EnginePool
+from swift.pipelines.infer.constraints import constraints_of
 from swift.pipelines.terminal import Terminal
 from swift.system.text import printable
 
@@ -26,6 +28,9 @@ _HELP = (
 async def chat(pool: EnginePool, prompter: Prompter, flags: InferArguments, terminal: Terminal) -> None:
     lines, system, multi_line = _InputLines(terminal), prompter.system, False
     row: dict[str, list[Any]] = {"messages": [], "images": [], "videos": []}
+    constraints = replace(constraints_of(flags), tool_choice="auto", tool_name=None)
+    for text in flags.without_effect((True, "in a chat, which offers no tools", "tool_choice parallel_tool_calls")):
+        terminal.notice(text)
     terminal.line("chat", f"{_HELP} Write <image> where one belongs." if prompter.preprocessor.vision else _HELP)
 
     with suppress(EOFError):
@@ -43,9 +48,17 @@ async def chat(pool: EnginePool, prompter: Prompter, flags: InferArguments, term
                 try:
                     conversation = parse_conversation(asked, system, ParseOptions(needs_answer=False))
                     prompt = prompter.of_conversation(conversation)
-                    printer = _AnswerPrinter(prompter.parser(conversation, prompt), terminal)
+                    grammar = await prompter.grammar(constraints, conversation, prompt)
+                    printer = _AnswerPrinter(prompter.parser(conversation, prompt, grammar=grammar), terminal)
                     seed = flags.seed + len(asked["messages"]) if "seed" in flags.given else None
-                    request = prompter.request("the chat", prompt, seed=seed, include_stop_str_in_output=True)
+                    request = prompter.request(
+                        "the chat",
+                        prompt,
+                        grammar,
+                        seed=seed,
+                        logit_bias=constraints.logit_bias,
+                        include_stop_str_in_output=True,
+                    )
                     answer = await pool.answer(request, None if flags.stream is False else printer.add)
                 except (BadRowError, RequestError) as error:
                     terminal.err.print(printable(f"No answer: {error}"), style="yellow")

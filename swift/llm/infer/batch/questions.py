@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any, Self
 
@@ -14,6 +14,8 @@ from swift.llm.data.chat.conversation import Conversation, Json, Message, ParseO
 from swift.llm.data.readers.sources import DataSource, draw
 from swift.llm.data.records import Record
 from swift.llm.data.settings import ReaderSettings
+from swift.llm.data.values import is_missing
+from swift.llm.infer.constraints.options import FIELDS
 from swift.llm.infer.messages import Answer, as_openai_logprobs
 from swift.llm.infer.parsing.calls import USUAL, find_calls
 from swift.llm.infer.parsing.reply import Reply
@@ -28,6 +30,7 @@ class Question:
     kept: dict[str, Any]  # This is the part of the result line that does not depend on the answer.
     conversation: Conversation | None = None
     fault: str = ""
+    constraints: dict[str, Any] = field(default_factory=dict)  # These are the row's columns such as response_format.
 
     @classmethod
     def of(cls, record: Record, parsing: ParseOptions, system: str | None) -> Self:
@@ -47,7 +50,8 @@ class Question:
         if (own := layouts.first_of(renamed, columns.SYSTEM)) and items[0]["role"] != "system":
             items.insert(0, {"role": "system", "content": renamed[own]})
         kept = _other_columns(row, label) | {"labels": label, "messages": items}
-        return cls(record.source, kept, replace(conversation, messages=asked))
+        constraints = {name: renamed[name] for name in FIELDS if not is_missing(renamed.get(name))}
+        return cls(record.source, kept, replace(conversation, messages=asked), constraints=constraints)
 
     def line(self, outcome: Answer | str, logprobs: bool = False, reply: Reply | None = None) -> dict[str, Any]:
         """Builds the result line. `outcome` is the answer or an error message, and `reply` is the parsed answer."""
@@ -136,4 +140,5 @@ def _with_calls(text: str, functions: list[Json]) -> str:
 
 def _has_usual_calls(text: str, reply: Reply) -> bool:
     offered = dict.fromkeys(call.name for call in reply.calls)
-    return any(find_calls(text, syntax, offered, is_start=True) for syntax in USUAL)
+    found = (find_calls(text, syntax, offered, is_start=True) for syntax in USUAL)
+    return any(one and len(one[1]) == len(reply.calls) for one in found)

@@ -170,6 +170,8 @@ class Vllm:
             "disable_custom_all_reduce": self.vllm_disable_custom_all_reduce or None,
             "trust_remote_code": self.trust_remote_code or None,
             "generation_config": "vllm",  # Each request carries its own sampling settings.
+            # A request's grammar covers its reasoning too.
+            "structured_outputs_config": {"backend": "guidance", "enable_in_reasoning": True},
             "quantization": "bitsandbytes" if self.weights.load.bits else None,
             "enable_sleep_mode": (self.sleeps and self.weights.on_gpu) or None,
             **self.options,
@@ -212,6 +214,8 @@ class Vllm:
         adapter = request.weights.folder.name if request.weights and request.weights.is_adapter else request.adapter
         body = vars(sampling) | {"model": adapter or _BASE, "spaces_between_special_tokens": False}
         body |= {"logit_bias": dict(sampling.logit_bias) or None}
+        if grammar := body.pop("grammar"):
+            body["structured_outputs"] = {"grammar": grammar}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         body |= {"add_special_tokens": False, "return_token_ids": True}
         body |= {"stop_token_ids": ()} if sampling.ignore_eos else {}

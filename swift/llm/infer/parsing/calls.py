@@ -41,6 +41,7 @@ class JsonObjects:
     end: str
     name_key: str = "name"
     arguments_key: str = "arguments"
+    in_list: bool = False
 
     def read(self, text: str, at: int, offered: Offered) -> tuple[list[Call], int]:
         calls = []
@@ -116,7 +117,12 @@ class KeysAndValues:
     def _read_value(self, text: str, before: re.Match[str], parameters: object) -> tuple[Any, re.Match[str]]:
         at, is_string = before.end(), before["string"] is not None
         if self.before_value == self.before_string:
-            found = _must(self._next(self.after_value, "").search(text, at))
+            end = at
+            # A string inside a list or an object may hold the closing markup.
+            if text.startswith(("[", "{"), at) and typed("[]", before["key"], parameters) != "[]":
+                with suppress(ValueError):
+                    end = read_json_value(text, at)[1]
+            found = _must(self._next(self.after_value, "").search(text, end))
             return typed(text[at : found.start()], before["key"], parameters), found
         if is_string and not self.escapes_strings:
             found = _must(self._next(self.after_value, self.after_string).search(text, at))
@@ -135,10 +141,11 @@ class KeysAndValues:
         return re.compile(rf"{re.escape(quote)}(?:(?P<link>{link}(?=\w))|{argument}|{end})")
 
 
-HERMES = JsonObjects("<tool_call>", "</tool_call> <tool_call>", "</tool_call>")
+HERMES = JsonObjects("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
+REACT = NamedJson("Action: ", None, "", "\nAction Input: ")
 USUAL: tuple[Syntax, ...] = (
     HERMES,
-    NamedJson("Action:", None, "", "\nAction Input:"),
+    REACT,
     JsonObjects("<|python_tag|>", None, ""),
     JsonObjects("", None, ""),
 )

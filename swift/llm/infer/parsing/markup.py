@@ -108,10 +108,10 @@ def _learn_calls(probes: _Probes, markup: Markup) -> Syntax:
         call = value[0] if isinstance(value, list) else value
         if not _holds(call):
             raise ValueError("the call is nested in a way that is not known")
-        keys = [next(key for key in call if call[key] == wanted) for wanted in (_NAME, numbers)]
+        name_key, arguments_key = (next(key for key in call if call[key] == wanted) for wanted in (_NAME, numbers))
         first, second = _json_around(two, _NAME), _json_around(two, _SECOND_NAME)
         link = two[first[2] : second[0]] if first and second and first[2] <= second[0] else None
-        return JsonObjects(one[:start], link, one[end:], *keys)
+        return JsonObjects(one[:start], link, one[end:], name_key, arguments_key, in_list=isinstance(value, list))
 
     opening, _, rest = one.rpartition(_NAME)
     opening = opening.replace(_NAME, ANY)

@@ -39,7 +39,7 @@ class Parsers:
         functions = [function for tool in tools if isinstance(function := tool.get("function"), dict)]
         offered = {str(function.get("name")): function.get("parameters") for function in functions}
         markup, body = self.markup, BodyParser(self.markup, self._syntaxes, offered)
-        is_open = self._decode(prompt[-_PROMPT_END:]).rstrip().endswith(markup.reasoning_open)
+        is_open = self.ends_in(prompt, markup.reasoning_open)
         separates = separates or not markup.has_think_tags
         behind_reasoning = partial(ReasoningParser, markup, is_open, separates, body.triggers)
         if not self._schema or tools_in_text:
@@ -56,6 +56,9 @@ class Parsers:
         if any(THINK_CLOSE not in field for field in reasoning):
             return behind_reasoning(by_schema(self._decode(prompt), body))
         return behind_reasoning(by_schema("", body) if offered else body)
+
+    def ends_in(self, prompt: Sequence[int], marker: str) -> bool:
+        return self._decode(prompt[-_PROMPT_END:]).rstrip().endswith(marker)
 
     def _decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))

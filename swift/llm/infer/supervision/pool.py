@@ -44,7 +44,7 @@ class EnginePool:
     ) -> Answer:
         """A request is not retried once text has gone to `on_piece`, unless `on_retry` can take that back."""
         failed_on, drops, alone = list[Replica](), 0, False
-        while not (verdict := self._set_aside.get(hash(request.prompt)) if self._set_aside else None):
+        while not (verdict := self._set_aside.get(_identity(request)) if self._set_aside else None):
             attempt = RequestAttempt(request, on_piece, alone)
             replica, failure = await self._send(attempt, first=bool(failed_on or drops))
             if failure is None:
@@ -54,7 +54,7 @@ class EnginePool:
             else:
                 drops += 1
             if alone and failure == "engine_failed":
-                self._set_aside[hash(request.prompt)] = (
+                self._set_aside[_identity(request)] = (
                     f"set aside, since it has brought the engine down twice: it {attempt.why}."
                 )
                 for replica in failed_on if self.settings.serves_clients else ():
@@ -96,6 +96,11 @@ class EnginePool:
             for replica in self.replicas:
                 replica.attempts.discard(attempt)
             self.dispatch()
+
+
+def _identity(request: Request) -> int:
+    """A prompt is not blamed for a constraint that another request has put on it."""
+    return hash((request.prompt, request.sampling.grammar, request.sampling.logit_bias))
 
 
 @asynccontextmanager

@@ -287,6 +287,9 @@ class Replica:
         piece = replace(piece, text=_without(attempt.request.hidden, piece.text))
         attempt.answer.add(piece)
         attempt.last_token_at, self._silence = time.monotonic(), 0.0
+        is_complete = attempt.request.is_complete
+        if piece.finish_reason == "stop" and is_complete and not is_complete(attempt.answer.text):
+            raise RequestError("the answer broke off where its schema allows nothing, or is too complex to follow.")
         if attempt.on_piece:
             attempt.on_piece(piece)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from swift.llm.data.rows import Expanded, Sequence
+from swift.llm.infer.engines.local.token_masks import Matcher
 from swift.llm.infer.messages import Piece, Sampling, Token
 
 _CONTEXT = 4  # A token's text may depend on those before it.
@@ -26,6 +27,7 @@ class Generation:
     send: Callable[[Piece], None]
     done: bool = False  # The answer is finished, or its client has left.
     ids: list[int] = field(default_factory=list)
+    matcher: Matcher | None = None
 
     def __post_init__(self) -> None:
         self._window: list[int] = self.prompt.ids[-_CONTEXT:].tolist()
@@ -53,6 +55,8 @@ class Generation:
     def add(self, token: int, logits: torch.Tensor) -> None:
         sampling = self.sampling
         self.ids.append(token)
+        if self.matcher:
+            self.matcher.state.consume_token(token)
         is_end = token in sampling.stop_token_ids and not sampling.ignore_eos
         reason = "stop" if is_end else "length" if len(self.ids) >= sampling.max_tokens else None
         if sampling.return_token_ids and not sampling.stop:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swift.llm.infer.engines.local.generation import Generation
+from swift.llm.infer.engines.local.token_masks import masked
 
 _MIN_TEMPERATURE = 1e-5
 _SHORTLIST = 256  # The top-p nucleus mostly fits in this many tokens, which spares sorting the vocabulary.
@@ -22,6 +23,8 @@ def choose(logits: Tensor, members: Sequence[Generation]) -> Tensor:
     if biases := [(row, *pair) for row, member in enumerate(members) for pair in member.sampling.logit_bias]:
         rows, ids, amounts = (torch.tensor(column, device=logits.device) for column in zip(*biases, strict=True))
         scores = scores.index_put((rows, ids), amounts.to(scores), accumulate=True)
+    if any(matchers := [None if member.done else member.matcher for member in members]):
+        scores = masked(scores, matchers)
     tokens = scores.argmax(-1)
     by_settings: defaultdict[tuple[float, int, float], list[int]] = defaultdict(list)
     for row, member in enumerate(members):

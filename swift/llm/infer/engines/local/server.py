@@ -23,6 +23,7 @@ from swift.llm.infer.engines.backends import KEY, EngineModel, EnginePlacement, 
 from swift.llm.infer.engines.local.generation import Generation
 from swift.llm.infer.engines.local.inputs import as_sequence
 from swift.llm.infer.engines.local.scheduler import Scheduler
+from swift.llm.infer.engines.local.token_masks import Matcher, Matchers
 from swift.llm.infer.engines.local.updates import UpdatableModel
 from swift.llm.infer.messages import Piece, Prompt
 from swift.llm.model.config import is_multimodal
@@ -40,6 +41,7 @@ class EngineServer:
         processor = source.processor() if is_multimodal(source.config()) else None
         self._vision = MediaProcessor(processor, weights.limits) if processor else None
         self._tokenizer = source.tokenizer()
+        self._matchers = Matchers(self._tokenizer)
         self.arrivals: queue.SimpleQueue[Generation | Change] = queue.SimpleQueue()
         self._reading: dict[Prompt, asyncio.Future[Sequence]] = {}
 
@@ -72,13 +74,14 @@ class EngineServer:
         )
         try:
             prompt = await self._read_once(asked.prompt)
+            matcher = await self._matcher(asked.sampling.grammar)
         except BadRowError as error:
             raise web.HTTPBadRequest(text=str(error)) from None
 
         def send(piece: Piece) -> None:
             loop.call_soon_threadsafe(pieces.put_nowait, piece)
 
-        generation = Generation(prompt, asked.sampling, asked.adapter, self._tokenizer, send)
+        generation = Generation(prompt, asked.sampling, asked.adapter, self._tokenizer, send, matcher=matcher)
         self.arrivals.put(generation)
         try:
             await (response := web.StreamResponse()).prepare(request)
@@ -88,6 +91,12 @@ class EngineServer:
                     return response
         finally:
             generation.done = True
+
+    async def _matcher(self, grammar: str | None) -> Matcher | None:
+        try:
+            return await asyncio.to_thread(self._matchers.new, grammar) if grammar else None
+        except ValueError as error:
+            raise web.HTTPBadRequest(text=f"this model's answers cannot be held to the schema: {error}") from None
 
     async def _read_once(self, prompt: Prompt) -> Sequence:
         """Requests that come together with the same media get the same sequence."""
