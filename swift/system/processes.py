@@ -3,6 +3,7 @@
 import ctypes
 import fcntl
 import os
+import signal
 import struct
 import sys
 import time
@@ -13,7 +14,7 @@ from pathlib import Path
 import psutil
 
 _SECONDS_TO_DIE = 5.0
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
 _PIDFD_INFO = struct.Struct("=Q52xi")  # The mask and the exit status in `struct pidfd_info`.
 
@@ -22,6 +23,12 @@ def adopt_orphans() -> None:
     """Stay the ancestor of every descendant, also of one whose parent dies or that makes itself a daemon."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill this process, whatever it is doing, when the thread that started it ends."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 class ExitStatus:

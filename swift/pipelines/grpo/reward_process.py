@@ -11,12 +11,13 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
-from swift.config.errors import first_line
+from swift.config.errors import UsageError, first_line
 from swift.config.rlhf.arguments import RLHFArguments
 from swift.llm.model.loading.overrides import ModelOverrides
 from swift.llm.model.loading.source import ModelSource
@@ -24,8 +25,10 @@ from swift.ray.lockstep import stacks
 from swift.ray.lockstep.snapshot import Frame
 from swift.rewards import orms, rm_plugins
 from swift.rewards.rm_plugin import RewardTemplate
+from swift.system.processes import die_with_parent
 
 WHERE_ARE_YOU = signal.SIGUSR1  # The process answers with its stack in its log, and with the call that it is in.
+_CALLERS = tuple(f"{Path(__file__).parents[2] / name}/" for name in ("pipelines", "system"))
 _running: ContextVar[int | None] = ContextVar("running", default=None)
 
 
@@ -37,12 +40,24 @@ class Reward:
     is_async: bool = False
     model: ModelSource | None = None
 
+    noun: ClassVar[str] = "reward"
+
+    def build(self, args: RLHFArguments) -> Callable[["RewardCall"], Any]:
+        if self.model:
+            return _build_model(self.model, rm_plugins[self.key], args)
+        function = built(orms[self.key], args)
+        return lambda call: function(call.completions, **accepted(function, call.named))
+
+    def outcome(self, call: "RewardCall", result: Any) -> "RewardOutcome":
+        return _checked(call, result)
+
 
 @dataclass(frozen=True)
 class RewardSetup:
     rewards: tuple[Reward, ...]
     plugins: ModelOverrides
     args: RLHFArguments
+    is_tied: bool = False  # The process dies with its parent, since no rank's monitor would end one that hangs.
 
 
 @dataclass(frozen=True)
@@ -53,6 +68,10 @@ class RewardCall:
     columns: Mapping[str, Any]  # Each has a value for every completion.
     trainer_state: object
 
+    @property
+    def named(self) -> dict[str, Any]:
+        return {**self.columns, "trainer_state": self.trainer_state}
+
 
 @dataclass(frozen=True)
 class RewardOutcome:
@@ -61,6 +80,7 @@ class RewardOutcome:
     fault: str = ""  # This completes a sentence about the reward.
     place: str = ""
     is_stall: bool = False
+    scores: Mapping[str, float] = field(default_factory=dict)  # A metric gives these, in place of `values`.
 
 
 @dataclass(frozen=True)
@@ -68,11 +88,42 @@ class Blocking:
     number: int | None
 
 
-def place_in(stack: Iterable[Frame]) -> str:
-    """The innermost line that is neither a library's nor this module's."""
-    own = (
-        frame for frame in stack if not frame.library and frame.file != __file__ and "child_process" not in frame.file
+def described(key: str, registered: Any) -> Reward:
+    kind = registered if isinstance(registered, type) else type(registered)
+    function = (
+        registered
+        if inspect.isroutine(registered)
+        else next((vars(owner)["__call__"] for owner in kind.__mro__ if "__call__" in vars(owner)), None)
     )
+    if function is None:
+        raise UsageError(
+            f"The reward {key} cannot be called. Give {kind.__name__} a method __call__(completions, **kwargs)."
+        )
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    name = registered.__name__ if hasattr(registered, "__name__") else kind.__name__
+    place = f"{code.co_filename}:{code.co_firstlineno}" if code else key
+    return Reward(key, name if name.isidentifier() else key, place, inspect.iscoroutinefunction(function))
+
+
+def built(registered: Any, args: object) -> Any:
+    """A class is instantiated, with the job's flags if it takes them."""
+    if not isinstance(registered, type):
+        return registered
+    takes = inspect.signature(registered).parameters
+    takes_args = "args" in takes and takes["args"].kind != inspect.Parameter.VAR_POSITIONAL
+    return registered(args=args) if takes_args or "kwargs" in takes else registered()
+
+
+def accepted(function: Any, given: Mapping[str, Any], positional: int = 1) -> dict[str, Any]:
+    """Returns those of `given` that the function takes by name, after its first `positional` arguments."""
+    takes = inspect.signature(function).parameters
+    takes_all, taken = any(one.kind == one.VAR_KEYWORD for one in takes.values()), list(takes)[:positional]
+    return {name: value for name, value in given.items() if name not in taken and (takes_all or name in takes)}
+
+
+def place_in(stack: Iterable[Frame]) -> str:
+    """The innermost line that is neither a library's nor of the code that calls the reward."""
+    own = (frame for frame in stack if not frame.library and not frame.file.startswith(_CALLERS))
     return next((f"{frame.file}:{frame.line}" for frame in own), "")
 
 
@@ -88,11 +139,13 @@ def serve(parent: Connection) -> None:
     logging.basicConfig(level=logging.INFO)
     with suppress(EOFError, ConnectionError):
         setup, indices = parent.recv()
+        if setup.is_tied:
+            die_with_parent()
         functions = {}
         for index in indices:
             try:
                 setup.plugins.run_plugins()
-                functions[index] = _build(setup.rewards[index], setup.args)
+                functions[index] = setup.rewards[index].build(setup.args)
             except Exception as error:
                 failed = _raised(None, error)
                 return parent.send(
@@ -100,11 +153,11 @@ def serve(parent: Connection) -> None:
                 )
         parent.send(RewardOutcome(None))
         if setup.rewards[indices[0]].is_async:
-            asyncio.run(_serve_many(parent, functions, setup.args.stall_timeout))
+            asyncio.run(_serve_many(parent, functions, setup))
         while True:
             call = parent.recv()
             try:
-                parent.send(_checked(call, functions[call.reward](call)))
+                parent.send(setup.rewards[call.reward].outcome(call, functions[call.reward](call)))
             except (Exception, SystemExit) as error:
                 parent.send(_raised(call.number, error))
     return None
@@ -117,11 +170,15 @@ def _outlast_sigterm(own: int, number: int, _: object) -> None:
         signal.raise_signal(number)
 
 
-async def _serve_many(parent: Connection, functions: Mapping[int, Callable[[RewardCall], Any]], timeout: float) -> None:
+async def _serve_many(
+    parent: Connection, functions: Mapping[int, Callable[[RewardCall], Any]], setup: RewardSetup
+) -> None:
+    timeout = setup.args.stall_timeout
+
     async def run(call: RewardCall) -> RewardOutcome:
         _running.set(call.number)
         try:
-            return _checked(call, await functions[call.reward](call))
+            return setup.rewards[call.reward].outcome(call, await functions[call.reward](call))
         except (Exception, SystemExit) as error:
             return _raised(call.number, error)
 
@@ -142,23 +199,6 @@ async def _serve_many(parent: Connection, functions: Mapping[int, Callable[[Rewa
                 os._exit(0)
 
 
-def _build(reward: Reward, args: RLHFArguments) -> Callable[[RewardCall], Any]:
-    if reward.model:
-        return _build_model(reward.model, rm_plugins[reward.key], args)
-    function = orms[reward.key]
-    if isinstance(function, type):
-        takes = inspect.signature(function).parameters
-        takes_args = "args" in takes and takes["args"].kind != inspect.Parameter.VAR_POSITIONAL
-        function = function(args=args) if takes_args or "kwargs" in takes else function()
-    return lambda call: function(call.completions, **_accepted(function, call))
-
-
-def _accepted(function: Any, call: RewardCall) -> dict[str, Any]:
-    given, takes = {**call.columns, "trainer_state": call.trainer_state}, inspect.signature(function).parameters
-    takes_all = any(one.kind == one.VAR_KEYWORD for one in takes.values())
-    return {name: value for name, value in given.items() if name != next(iter(takes)) and (takes_all or name in takes)}
-
-
 def _build_model(source: ModelSource, plugin_class: Any, args: RLHFArguments) -> Callable[[RewardCall], Any]:
     import torch
 
@@ -175,7 +215,7 @@ def _build_model(source: ModelSource, plugin_class: Any, args: RLHFArguments) ->
     def score(call: RewardCall) -> Any:
         rows = [dict(zip(call.columns, values, strict=True)) for values in zip(*call.columns.values(), strict=True)]
         with torch.no_grad():
-            return plugin(rows, **_accepted(plugin, call))
+            return plugin(rows, **accepted(plugin, call.named))
 
     return score
 

@@ -1,7 +1,6 @@
 """The driver's side of the rewards: which they are, their calls, and what follows when one fails."""
 
 import asyncio
-import inspect
 import itertools
 import json
 import logging
@@ -25,7 +24,7 @@ from swift.llm.model.loading.source import ModelSource, find_model
 from swift.llm.model.settings import SourceSettings
 from swift.llm.train.tracking.run_record import RunRecord
 from swift.pipelines.grpo.reward_host import RewardHost
-from swift.pipelines.grpo.reward_process import Reward, RewardCall, RewardOutcome, RewardSetup
+from swift.pipelines.grpo.reward_process import RewardCall, RewardOutcome, RewardSetup, described
 from swift.pipelines.launch import REWARD_ROLE
 from swift.pipelines.terminal import Terminal
 from swift.pipelines.train.roles import Role
@@ -78,10 +77,10 @@ class RewardRole(Role):
         args = self._args
         plugins = ModelOverrides(plugins=ModelOverrides.of(args.settings(SourceSettings)).plugins)
         plugins.run_plugins()
-        rewards = [_described(key, registered_as(orms, key, "--reward_funcs")) for key in args.reward_funcs]
+        rewards = [described(key, registered_as(orms, key, "--reward_funcs")) for key in args.reward_funcs]
         for number, model in enumerate(args.reward_model):
             key = args.reward_model_plugin[number] if args.reward_model_plugin else "default"
-            reward = _described(key, registered_as(rm_plugins, key, "--reward_model_plugin"))
+            reward = described(key, registered_as(rm_plugins, key, "--reward_model_plugin"))
             rewards.append(replace(reward, name=Path(model).name, is_async=False, model=self._find(number, key)))
         names = [reward.name for reward in rewards]
         for index, name in enumerate(names):
@@ -186,20 +185,3 @@ class RewardRole(Role):
                 f"--reward_model {name} is {'a' if scores else 'no'} classifier. Use --reward_model_plugin {remedy}."
             )
         return replace(source, overrides=ModelOverrides(plugins=source.overrides.plugins), scores=scores)
-
-
-def _described(key: str, registered: Any) -> Reward:
-    kind = registered if isinstance(registered, type) else type(registered)
-    function = (
-        registered
-        if inspect.isroutine(registered)
-        else next((vars(owner)["__call__"] for owner in kind.__mro__ if "__call__" in vars(owner)), None)
-    )
-    if function is None:
-        raise UsageError(
-            f"The reward {key} cannot be called. Give {kind.__name__} a method __call__(completions, **kwargs)."
-        )
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    name = registered.__name__ if hasattr(registered, "__name__") else kind.__name__
-    place = f"{code.co_filename}:{code.co_firstlineno}" if code else key
-    return Reward(key, name if name.isidentifier() else key, place, inspect.iscoroutinefunction(function))

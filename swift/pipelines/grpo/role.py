@@ -23,7 +23,7 @@ from swift.pipelines.grpo.collector import Collector, RolloutWork, scratch_folde
 from swift.pipelines.grpo.engines import SamplingInterruptedError
 from swift.pipelines.grpo.report import COMPLETIONS, RolloutReport
 from swift.pipelines.grpo.rewards import RewardRole
-from swift.pipelines.grpo.scoring import Gap, Scoring, usual_tolerance
+from swift.pipelines.grpo.scoring import Gap, RolloutScoring, usual_tolerance
 from swift.pipelines.launch import ROLLOUT_ROLE
 from swift.pipelines.terminal import Terminal
 from swift.pipelines.train.roles import Role
@@ -52,7 +52,9 @@ class RolloutRole(Role):
         args, job, advantages = self._args, record.job, self._args.settings(Advantages)
         assert job.rollouts is not None
         self._job, self._plan, self._journal, self._reported = job, job.rollouts, _journal_of(record), job.first_step
-        self._scoring = args.settings(Scoring, advantages=advantages, is_exact=job.loading.torch_dtype == "float32")
+        self._scoring = args.settings(
+            RolloutScoring, advantages=advantages, is_exact=job.loading.torch_dtype == "float32"
+        )
         self._tolerance = args.rollout_logprob_tolerance or usual_tolerance(job)
         self._collector = Collector(args, job, record.folder, self._rewards)
         terminal.line("engines", self._collector.description)

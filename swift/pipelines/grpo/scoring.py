@@ -40,7 +40,7 @@ class Gap:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scoring:
+class RolloutScoring:
     advantages: Advantages
     kl_weight: float
     has_kl_in_reward: bool
