@@ -29,7 +29,7 @@ class TrainedFlags(ModelFlags):
     """Trained weights"""
 
     adapters: tuple[str, ...] = answers_flag(
-        (), "A LoRA folder; deploy also takes several NAME=FOLDER.", aliases=("lora_modules", "adapter_name_or_path")
+        (), "LoRA folders, or NAME=FOLDER. infer compares several.", aliases=("lora_modules", "adapter_name_or_path")
     )
     ckpt_dir: str | None = answers_flag(None, "A checkpoint of either kind: an adapter, or a whole model.")
     load_args: bool = answers_flag(True, "Take the base model, its precision and the prompt's settings from args.json.")
@@ -44,7 +44,7 @@ class TrainedFlags(ModelFlags):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not (self.model or self.adapters or self.ckpt_dir):
+        if not (self.model or self.adapters or self.ckpt_dir or getattr(self, "checkpoints", ())):
             raise UsageError("Give --model, or --adapters with a checkpoint's folder.")
 
 
@@ -177,17 +177,33 @@ class InferArguments(ConstraintFlags, ServingFlags):
     val_dataset_sample: int | None = answers_flag(None, "Answer only this many rows, drawn by data_seed.", at_least=1)
     load_data_args: bool = answers_flag(False, "Answer training's validation rows.", aliases=("load_dataset_config",))
     result_path: str | None = neutral_flag(None, "Unset: infer_result/<time>.jsonl, in the checkpoint or result/.")
-    metric: Literal["acc", "rouge"] | None = neutral_flag(None, "Score the answers against the rows' labels.")
+    retry_failed: bool = neutral_flag(False, "Ask again the rows whose lines in the result file have an error.")
+    metric: tuple[str, ...] = neutral_flag(
+        (), "Scores: acc, exact_match, rouge, bleu, nlg, json, tool_call, a reward of GRPO, or a plug-in's metric."
+    )
+    checkpoints: tuple[str, ...] = neutral_flag(
+        (), "Compare these adapters or whole models. A run folder stands for all of its checkpoints."
+    )
+    compare_base: bool = neutral_flag(False, "Also answer with the model that was fine-tuned, and compare.")
     logprobs: bool = answers_flag(False, "Record each token's log-probability.")
     top_logprobs: int = answers_flag(0, "Also record this many likeliest tokens.", at_least=0, below=21)
     stream: bool | None = neutral_flag(None, "Print answers as they come, one row at a time. Unset: only in a chat.")
     write_batch_size: int | None = needless("each answer is written as it finishes")
     remove_unused_columns: bool | None = needless("a row's other columns are always kept")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.metric in (("none",), ("None",), ("null",)):
+            object.__setattr__(self, "metric", ())
+
+    @property
+    def compares(self) -> bool:
+        return len(self.adapters) > 1 or bool(self.checkpoints) or self.compare_base
+
     def idle_flags(self) -> list[str]:
         row_flags = "val_dataset_sample result_path metric logprobs top_logprobs columns encoding strict data_seed"
         return super().idle_flags() + self.without_effect(
-            (not self.val_dataset and not self.load_data_args, "in a chat", row_flags),
+            (not self.val_dataset and not self.load_data_args, "in a chat", f"{row_flags} retry_failed"),
             (not self.logprobs, "without --logprobs", "top_logprobs"),
             (self.val_dataset, "beside --val_dataset", "load_data_args"),
         )

@@ -1,12 +1,13 @@
 """Runs the user's metrics and GRPO's rewards in reward processes, where a hang or a crash costs no answer."""
 
+import inspect
 import itertools
 import math
 import pickle
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
 from multiprocessing.connection import wait
@@ -33,6 +34,7 @@ from swift.pipelines.grpo.reward_process import (
 )
 from swift.pipelines.grpo.reward_worker import RewardWorker
 from swift.rewards import orms
+from swift.system.plugin_lines import defined_at
 
 Line = Mapping[str, Any]
 
@@ -45,7 +47,7 @@ _TAKEN_NAMES = ("rows", "failed", "result_path", "results", "loss", "token_acc",
 class MetricError(SwiftError):
     def __init__(self, text: str, is_stall: bool = False) -> None:
         super().__init__(text)
-        self.exit_code = 3 if is_stall else 1
+        self.is_stall, self.exit_code = is_stall, 3 if is_stall else 1
 
 
 @dataclass(frozen=True)
@@ -99,9 +101,16 @@ def as_metric(key: str) -> Reward:
     metric = eval_metrics_map[key]
     if issubclass(metric if isinstance(metric, type) else type(metric), EvalMetrics):
         return SetMetric(**vars(described(key, metric.compute_metrics)) | {"name": key})
-    if "__call__" not in dir(metric):
-        raise UsageError(f"The metric {key} must be a function of (response, label), or a subclass of EvalMetrics.")
+    if "__call__" not in dir(metric) or (inspect.isfunction(metric) and not _takes_two(metric)):
+        what = f"{key} ({defined_at(metric)})" if inspect.isfunction(metric) else key
+        raise UsageError(f"The metric {what} must be a function of (response, label), or a subclass of EvalMetrics.")
     return RowMetric(**vars(described(key, metric)) | {"name": key})
+
+
+def _takes_two(function: Callable[..., Any]) -> bool:
+    with suppress(TypeError):
+        return bool(inspect.signature(function).bind_partial("", ""))
+    return False
 
 
 def columns_of(line: Line, renames: Mapping[str, str]) -> dict[str, Any]:

@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 1000
 _MOST_FIELDS = 50  # Labels whose keys are data, such as names, would otherwise give a score for each row.
+_NO_SCORE = {True: "no row has an answer of its own", False: "it gave no row a score"}
 _UNTRAINED = SimpleNamespace(global_step=0, max_steps=1, epoch=0.0)
 
 
@@ -40,7 +41,7 @@ def metric_for(key: str) -> str | None:
     """Returns the name of the metric that gives a score such as `rouge-l`. Run the plug-ins first."""
     if key.startswith(FIELD_PREFIX):
         return "json"
-    return next((name for name in _registered() if key in _keys_of(name)), None)
+    return next((name for name in _registered() if key.lower() in map(str.lower, _keys_of(name))), None)
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Scoring:
     ) -> None:
         run_plugins(plugins if names else ())
         self._names = list(dict.fromkeys(_resolved(name, flag) for name in names))
-        self._flags, self._source = flags or {}, source
+        self._flag, self._flags, self._source = flag, flags or {}, source
         self._absent: dict[str, Any] = {}
         if "soft_overlong" in self._names and not self._flags.get("soft_cache_length"):
             raise UsageError(f"{flag} soft_overlong needs the --soft_cache_length of a GRPO run.")
@@ -93,7 +94,7 @@ class Scoring:
     def may_give(self, key: str) -> bool:
         """A user's metric that declares no `keys` may return a dict with any names."""
         is_open = any(not hasattr(eval_metrics_map[name], "keys") for name in self._names if name in eval_metrics_map)
-        return is_open or key in self.keys or metric_for(key) in self._names
+        return is_open or key.lower() in map(str.lower, self.keys) or metric_for(key) in self._names
 
     def means(self, lines: Iterable[Line], trainer_state: object = None) -> dict[str, float]:
         """A score that no row has is absent. Raises `MetricError` if the user's code fails, and can then run again."""
@@ -119,6 +120,8 @@ class Scoring:
             given = {"label_ids": [row["labels"] for row in rows], "inputs": rows}
             call = self._processes.call(index, responses, given, None)
             by_metric[one.key] = dict(self._processes.run([(call, f"all {len(rows):,} rows")])[0])
+        for name in (name for name, scores in by_metric.items() if not scores):
+            logger.warning("%s %s has no effect: %s.", self._flag, name, _NO_SCORE[name in self._builtin])
         ranking = next(filter(None, (tally.ranking() for tally in tallies.values())), (None, ()))
         return ScoreSheet(self._joined(by_metric), *ranking)
 

@@ -6,6 +6,8 @@ import psutil
 import pytest
 
 from swift.config.errors import UsageError
+from swift.llm.model.loading.source import ModelSource
+from swift.metrics import eval_metrics_map
 from swift.pipelines.metric_process import MetricError
 from swift.pipelines.scoring import Scoring, metric_for
 
@@ -40,6 +42,29 @@ def test_scores_name_their_metric_and_unknown_names_are_refused():
         Scoring(["rogue"], (), "--metric")
 
 
+@pytest.mark.parametrize("registered", [lambda completions, **columns: [1], (len, None)], ids=["reward", "tuple"])
+def test_what_is_no_metric_is_refused_at_once(monkeypatch, registered):
+    monkeypatch.setitem(eval_metrics_map, "mine", registered)
+    with pytest.raises(UsageError, match=r"must be a function of \(response, label\)"):
+        Scoring(["mine"], (), "--metric")
+
+
+@pytest.mark.full
+def test_the_example_plugin():
+    lines = [line("Yes.", "yes"), line("yes", "no"), line("no", "no"), line("no", "no")]
+    with Scoring(["same_words", "macro_f1"], [PLUGIN.parents[2] / "examples/plugins/metric.py"], "--metric") as scoring:
+        assert scoring.means(lines) == pytest.approx({"same_words": 3 / 4, "macro_f1": (2 / 3 + 4 / 5) / 2})
+
+
+@pytest.mark.full
+def test_rewards_of_length_count_the_answers_tokens(tiny_model):
+    source = ModelSource("tiny", tiny_model)
+    count = len(source.tokenizer().encode("Hello there", add_special_tokens=False))
+    flags = {"max_completion_length": count + 1, "soft_cache_length": 2}
+    with Scoring(["soft_overlong"], (), "--metric", flags=flags, source=source) as scoring:
+        assert scoring.means([line("Hello there", None)]) == {"soft_overlong": -0.5}
+
+
 def test_labels_with_endless_keys_get_a_bounded_number_of_scores():
     lines = [line("{}", f'{{"id": 1, "key{number}": 2}}') for number in range(200)]
     means = Scoring(["json"], (), "--metric").means(lines)
@@ -66,7 +91,7 @@ def test_the_users_metrics_and_rewards_get_the_rows_columns():
     ("fault", "says", "mark", "code"),
     [
         ("holds the GIL", "gave no answer in 1 s", "holds the GIL", 3),
-        ("raises", "raised KeyError: 'b'", "raises", 1),
+        pytest.param("raises", "raised KeyError: 'b'", "raises", 1, marks=pytest.mark.full),
         pytest.param("sleeps", "gave no answer in 1 s", "sleeps", 3, marks=pytest.mark.full),
         pytest.param("crashes", "ended its process", "crashes", 1, marks=pytest.mark.full),
         pytest.param("NaN", "returned nan", "definition", 1, marks=pytest.mark.full),

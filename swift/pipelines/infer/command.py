@@ -1,55 +1,104 @@
-"""`swift infer`: answers a file of rows, or chats in the terminal."""
+"""`swift infer`: answers a file of rows with one model or several, or chats in the terminal."""
 
 import json
-import os
-import time
-from contextlib import closing
-from dataclasses import replace
-from itertools import islice
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from swift.config.errors import SwiftError, UsageError
+from swift.config.errors import UsageError
 from swift.config.infer import InferArguments
+from swift.config.rlhf.grpo import RewardFlags
 from swift.llm.data.store.prepare import HELD_OUT
 from swift.llm.infer.batch.questions import Questions, QuestionSettings
-from swift.llm.infer.batch.results import ResultFile, score, unfinished_in
 from swift.llm.infer.prompts import Prompter
-from swift.pipelines.infer.batch import BatchRunner
+from swift.llm.infer.supervision.pool import EnginePool
+from swift.pipelines.infer.candidates import Candidate, find_candidates, shared_plan
 from swift.pipelines.infer.chat import chat
-from swift.pipelines.infer.engine_plan import EnginePlan, after_merging, make_plan
+from swift.pipelines.infer.comparison import show_comparison
+from swift.pipelines.infer.engine_plan import EnginePlan, after_merging
 from swift.pipelines.infer.engines import Prompters, joining, with_engines
-from swift.pipelines.infer.job_identity import job_identity
+from swift.pipelines.infer.jobs import InferJob
+from swift.pipelines.launch_role import LaunchRole
+from swift.pipelines.recorded_flags import recorded_args, source_for
+from swift.pipelines.scoring import Scoring
 from swift.pipelines.terminal import Terminal
 from swift.system.files import read_json
+
+_METRICS_TO_COMPARE = ("rouge", "exact_match")
 
 
 def infer(args: InferArguments) -> dict[str, Any]:
     with Terminal() as terminal:
-        plan = make_plan(args, terminal)
-        if len(plan.adapters) > 1:
-            raise UsageError("--adapters takes one folder here. `swift deploy` serves several.")
+        candidates = find_candidates(args, terminal)
+        plan = candidates[args.compare_base].plan  # The base comes first, and knows nothing of the training.
+        scoring = _scoring(plan, args.metric or _METRICS_TO_COMPARE * args.compares)
         if args.dry_run:
-            plan.show(terminal)
+            for group in _by_engine(candidates):
+                shared_plan(group).show(terminal)
             terminal.line("dry run", "no weights were loaded, and no rows were read")
             return {}
-        with joining(plan) as part:
+        with joining(plan) as part, ExitStack() as stack:
             if not part.drives:
                 return {}
-            if not (flags := _with_data(plan)).val_dataset:
+            if not (flags := _with_data(plan, terminal)).val_dataset:
                 merged = after_merging(plan, terminal)
                 with_engines(merged, part, terminal, lambda pool, each: chat(pool, _last(each), flags, terminal))
                 return {}
-            questions = Questions(flags.settings(QuestionSettings))
-            job = job_identity(plan.flags, plan.adapters, questions)
-            with closing(ResultFile(_result_path(plan, job), job)) as results:
-                batch = BatchRunner(flags, questions, results, terminal)
-                batch.check_earlier_lines()
-                if results.written < questions.count:
-                    merged = after_merging(plan, terminal)
-                    with_engines(merged, part, terminal, lambda pool, each: batch.run(pool, _last(each)))
-                results.finish()
-                return _conclude(flags, results, terminal)
+            if args.compares and flags is not plan.flags:
+                terminal.line("rows", f"all models answer those of {', '.join(flags.val_dataset)}")
+            questions, jobs = Questions(flags.settings(QuestionSettings)), list[InferJob]()
+            for candidate in candidates:
+                jobs.append(job := InferJob(candidate, questions, terminal))
+                stack.enter_context(closing(job.results))
+                job.resume()
+            stack.enter_context(scoring)
+            _answer([job for job in jobs if not job.is_answered], part, terminal)
+            return _compare(jobs, scoring, terminal) if args.compares else _conclude(jobs[0], scoring, terminal)
+
+
+def _answer(jobs: Sequence[InferJob], part: LaunchRole, terminal: Terminal) -> None:
+    by_name, groups = {job.name: job for job in jobs}, _by_engine([job.candidate for job in jobs])
+    if part.head and len(groups) > 1:
+        raise UsageError(
+            f"{groups[0][0].name} and {groups[1][0].name} need an engine each, and the nodes of NNODES start only one. "
+            "Answer with each alone first, or use a Ray cluster with --use_ray true."
+        )
+    for group in groups:
+
+        async def work(pool: EnginePool, prompters: Prompters, group: list[Candidate] = group) -> None:
+            for candidate in group:
+                if candidate.name:
+                    terminal.line("answering", candidate.name)
+                key = candidate.name if candidate.plan.adapters else None
+                await by_name[candidate.name].batch.run(pool, prompters[key] if group[1:] else _last(prompters))
+
+        with_engines(after_merging(shared_plan(group), terminal), part, terminal, work)
+
+
+def _conclude(job: InferJob, scoring: Scoring, terminal: Terminal) -> dict[str, Any]:
+    job.finish()
+    scores = job.score(scoring).means if scoring.keys else {}
+    if scores:
+        terminal.line("metric", json.dumps({key: round(value, 6) for key, value in scores.items()}, ensure_ascii=False))
+    terminal.line("results", str(job.results.path))
+    return job.summary(scores)
+
+
+def _compare(jobs: Sequence[InferJob], scoring: Scoring, terminal: Terminal) -> dict[str, Any]:
+    for job in jobs:
+        job.finish()
+    sheets = {job: job.score(scoring) for job in jobs}
+    show_comparison(sheets, terminal)
+    return {"results": {job.name: job.summary(sheet.means) for job, sheet in sheets.items()}}
+
+
+def _by_engine(candidates: Sequence[Candidate]) -> list[list[Candidate]]:
+    groups: dict[Hashable, list[Candidate]] = {}
+    for candidate in candidates:
+        groups.setdefault(candidate.engine if len(candidates) > 1 else None, []).append(candidate)
+    return list(groups.values())
 
 
 def _last(prompters: Prompters) -> Prompter:
@@ -57,41 +106,34 @@ def _last(prompters: Prompters) -> Prompter:
     return [*prompters.values()][-1]
 
 
-def _with_data(plan: EnginePlan[InferArguments]) -> InferArguments:
+def _scoring(plan: EnginePlan[InferArguments], names: Sequence[str]) -> Scoring:
+    """Built-in rewards take their settings from the GRPO run that trained the checkpoint."""
+    flags, adapter = plan.flags, next(iter(plan.adapters), None)
+    recorded = {"max_completion_length": flags.max_new_tokens} | recorded_args(flags, adapter)
+    settings = ["max_completion_length", *(field.name for field in fields(RewardFlags))]
+    if flags.load_data_args and not flags.val_dataset and not flags.columns:
+        settings.append("columns")
+    return Scoring(
+        names,
+        flags.external_plugins,
+        "--metric",
+        flags=vars(flags) | {name: recorded[name] for name in settings if recorded.get(name) is not None},
+        source=source_for(flags, adapter, with_weights=False) if names else None,
+        logs=Path(flags.output_dir, "logs").expanduser() if flags.output_dir else None,
+    )
+
+
+def _with_data(plan: EnginePlan[InferArguments], terminal: Terminal) -> InferArguments:
     flags = plan.flags
     if flags.val_dataset or not flags.load_data_args:
         return flags
     if plan.checkpoint is None or not (plan.checkpoint / "args.json").is_file():
         raise UsageError("--load_data_args needs a checkpoint with an args.json.")
     recorded, held_out = read_json(plan.checkpoint / "args.json"), plan.checkpoint.parent / HELD_OUT
-    if not (specs := recorded.get("val_dataset") or ([str(held_out)] if held_out.is_file() else None)):
+    specs = [*(recorded.get("val_dataset") or ()), *(recorded.get("cached_val_dataset") or ())]
+    if not specs and not held_out.is_file():
         raise UsageError(f"The run of {plan.checkpoint} had no validation rows. Give --val_dataset.")
+    if recorded.get("val_dataset") and recorded.get("external_plugins") and not flags.external_plugins:
+        terminal.notice("The run had --external_plugins. If one of them preprocesses the rows, give it here too.")
     kept: dict[str, Any] = {name: getattr(flags, name) or recorded.get(name) for name in ("columns", "encoding")}
-    return replace(flags, val_dataset=tuple(specs), **kept)
-
-
-def _result_path(plan: EnginePlan[InferArguments], job: dict[str, str]) -> Path:
-    if plan.flags.result_path:
-        return Path(plan.flags.result_path).expanduser().absolute()
-    writable = plan.checkpoint if plan.checkpoint and os.access(plan.checkpoint, os.W_OK) else None
-    folder = (writable or Path("result", plan.name)).absolute() / "infer_result"
-    return unfinished_in(folder, job) or folder / f"{time.strftime('%Y%m%d-%H%M%S')}.jsonl"
-
-
-def _conclude(flags: InferArguments, results: ResultFile, terminal: Terminal) -> dict[str, Any]:
-    errors = (line["error"] for line in results.lines() if "error" in line)
-    first = list(islice(errors, 3))
-    failed = len(first) + sum(1 for _ in errors)
-    if failed:
-        summary = f'{failed:,} of {results.written:,} rows failed, and their lines have "error":'
-        terminal.notice("\n  ".join([summary, *first]))
-    scores = score(results.lines(), flags.metric) if flags.metric else {}
-    if scores:
-        terminal.line("metric", json.dumps({name: round(value, 6) for name, value in scores.items()}))
-    elif flags.metric:
-        terminal.notice("--metric has no effect: no row has an answer of its own.")
-    if failed == results.written:
-        results.discard()  # Otherwise the same command would find nothing left to do.
-        raise SwiftError("No row got an answer, so no results are kept.")
-    terminal.line("results", str(results.path))
-    return {"result_path": str(results.path), "rows": results.written, "failed": failed, **scores}
+    return replace(flags, val_dataset=tuple(specs or [str(held_out)]), **kept)

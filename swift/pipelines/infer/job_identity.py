@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
 
 from swift.config.infer import InferArguments
@@ -41,4 +42,15 @@ def job_identity(flags: InferArguments, adapters: tuple[Adapter, ...], questions
     }
     if flags.separates_reasoning:
         facts["--separate_reasoning"] = True
-    return {name: hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16] for name, value in facts.items()}
+    return {name: _digest(value) for name, value in facts.items()}
+
+
+def continues(flags: InferArguments, job: Mapping[str, str], earlier: Mapping[str, str]) -> bool:
+    """Rows that failed for their length may be asked again with other limits, which change no answer that exists."""
+    if flags.retry_failed and not flags.rope_scaling and earlier.get("--truncation_strategy") == _digest("delete"):
+        earlier = {**earlier, **{name: job[name] for name in ("--max_length", "--truncation_strategy")}}
+    return earlier == job
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

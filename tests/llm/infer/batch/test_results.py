@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from swift.config.errors import UsageError
-from swift.llm.infer.batch.results import ResultFile, rouge, score
+from swift.llm.infer.batch.results import ResultFile
 
 JOB = {"the model": "a"}
 
@@ -43,10 +43,28 @@ def test_another_jobs_file_is_left_alone(tmp_path):
     assert path.read_text() == "precious"
 
 
-def test_scores():
-    assert rouge("the cat sat down", "The cat lay down.") == pytest.approx(
-        {"rouge-1": 75, "rouge-2": 100 / 3, "rouge-l": 75}
-    )
-    assert rouge("你好", "好你")["rouge-l"] == 50
-    lines = [{"response": "a", "labels": "a"}, {"response": None, "labels": "b"}, {"response": "c", "labels": None}]
-    assert score(lines, "acc") == {"acc": 0.5}
+@settings(max_examples=40)
+@given(st.sets(st.integers(0, 7)), st.permutations(range(8)), st.sets(st.integers(0, 8)), st.booleans())
+def test_failed_rows_are_replaced_in_place_with_any_kills(tmp_path_factory, failed, order, kills, was_whole):
+    path = tmp_path_factory.mktemp("results") / "out.jsonl"
+    results = ResultFile(path, JOB)
+    answered = {*range(8)} - ({3} if not was_whole else set())
+    for index in answered:
+        results.add(index, {"id": index, "error": "no"} if index in failed else {"id": index, "try": 1})
+    assert results.reopen_failed() == len(failed & answered)
+    due = failed | {*range(8)} - answered
+    for index in filter(due.copy().__contains__, order):
+        results.add(index, {"id": index, "try": 2})
+        due.remove(index)
+        if index in kills:
+            results.close()
+            (results := ResultFile(path, JOB)).reopen_failed()
+        assert {index for index in range(8) if not results.has(index)} == due
+    if 8 in kills:  # A command without --retry_failed keeps the new answers too.
+        results.close()
+        results = ResultFile(path, JOB)
+    results.finish()
+    assert list(results.lines()) == [{"id": n, "try": 1 if n in answered - failed else 2} for n in range(8)]
+    with pytest.raises(UsageError, match="Another job is writing"):
+        ResultFile(path, JOB)
+    results.close()
