@@ -53,6 +53,8 @@ class ResponsePreprocessor(RowPreprocessor):
 
     def preprocess(self, row: Cells) -> Cells | list[Cells] | None:
         """Turns `system`, `history`, `query` and `response` into `messages`."""
+        if "query" not in row and (found := [name for name in self._other_names["query"] if row.get(name)]):
+            raise ValueError(f"{' and '.join(found)} could be the query. Name one with `columns`")
         response = row.pop("response", None)
         last = row.pop("query", None), response[0] if isinstance(response, list | tuple) else response
         turns = [("system", row.pop("system", None))]

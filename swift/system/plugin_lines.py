@@ -20,7 +20,8 @@ def failure(error: BaseException) -> str:
 
 def defined_at(function: Any) -> str:
     """Where a function, a method or a callable object's `__call__` begins, as `file:line`."""
-    code = getattr(inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__), "__code__", 0)
+    routine = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
+    code = getattr(routine, "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else type(function).__name__
 
 

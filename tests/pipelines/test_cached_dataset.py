@@ -121,6 +121,11 @@ def test_folders_are_sampled_split_and_joined_as_their_sources_are(export, load,
     assert list(data.validation.records()) == list(expected.validation.records())
 
 
+def test_exported_records_have_their_columns_renamed(export, load, write):
+    folder = export(write([{"q": "Q", "a": "A"}]), columns={"q": "query", "a": "response"}) / "train"
+    assert load(dataset=[folder / "rows.jsonl"]).train.fingerprint == load(folder).train.fingerprint
+
+
 def test_the_first_format_opens_whole(load):
     data = load(FIXTURE / "train", cached_val_dataset=FIXTURE / "val", system="Be brief.")
     assert [trained(row) for row in data.train] == [["Hello<|im_end|>"], ["a<|im_end|>", "b<|im_end|>"]]

@@ -24,7 +24,7 @@ from swift.pipelines.recorded_flags import find_adapters
 from swift.pipelines.rlhf import task_of
 from swift.pipelines.terminal import Terminal
 
-_RLHF_TYPES = {"rlhf": "dpo", "kto": "kto", "rm": "rm"}
+_RLHF_TYPES: dict[str, Any] = {"rlhf": "dpo", "kto": "kto", "rm": "rm"}
 
 
 def export_cached_dataset(args: ExportArguments, terminal: Terminal) -> Path:

@@ -146,7 +146,7 @@ def _loss(value: float | None) -> str:
     return "not finite" if value is None else f"{value:.4f}"
 
 
-def _sample(pieces: list[tuple[str, bool]]) -> Text:
+def _sample(pieces: list[tuple[str, float]]) -> Text:
     sample = Text()
     for text, trained in pieces[:_PIECES]:
         if len(text) > _PIECE_WIDTH:

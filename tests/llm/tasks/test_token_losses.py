@@ -184,7 +184,7 @@ def test_the_guard_names_a_collective_that_one_rank_issues(tiny_model, uneven_ch
     alone = "len(tokens.targets) > 8 and torch.distributed.get_rank() and torch.distributed.all_reduce(torch.ones(3))"
     path = plugin(LOSS.format(CALL, f"{alone}; return -tokens.logprobs"))
     words = "--model", tiny_model, "--dataset", uneven_chats, "--loss_type", "mine", "--external_plugins", path
-    command = swift("sft", *words, "--nproc_per_node", 2, "--use_cpu", "true", cwd=tmp_path, code=1)
+    command = swift("sft", *words, "--nproc_per_node", 2, "--use_cpu", "true", cwd=tmp_path, code=3)
     assert re.search(rf"rank 1.*{path.name}:5", command.err, re.S), command.err
 
 

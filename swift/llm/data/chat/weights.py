@@ -4,7 +4,6 @@ import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from inspect import isclass
 from typing import Any
 
 from swift.config.errors import UsageError
@@ -55,8 +54,9 @@ class Weigher:
 
 def _build(name: str, scope: str) -> LossScale:
     entry = registered_as(loss_scale_map, name, "--loss_scale")
+    arguments = (scope,) if isinstance(entry, type) and accepts(entry, scope) else ()
     try:
-        scale = entry(scope) if isclass(entry) and accepts(entry, scope) else entry() if isclass(entry) else entry
+        scale = entry(*arguments) if isinstance(entry, type) else entry
     except Exception as error:
         raise UsageError(f"--loss_scale {name} raised {failure(error)}.") from None
     if not isinstance(scale, LossScale):

@@ -54,7 +54,7 @@ def made_with(request: DataRequest, has_media: bool) -> dict[str, Any]:
 
 def open_exports(request: DataRequest, inputs: Inputs) -> dict[str, tuple[RowStore, Json]]:
     """Returns each exported store with its template variables, by the file of its records."""
-    opened = {}
+    opened: dict[str, tuple[RowStore, Json]] = {}
     for export in dict.fromkeys(inputs.exports):
         _refuse_differences(export, request, inputs.is_all_exported)
         _warn_of_lengths(export, request)

@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from swift.config.errors import UsageError
-from swift.llm.data.chat.conversation import Json
+from swift.llm.data.chat.conversation import Json, named_columns
 from swift.llm.data.chat.renderer import Renderer
 from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.data.chat.variables import SelfCognition, VariableCounts
 from swift.llm.data.media.files import MediaFiles
 from swift.llm.data.media_references import MediaKind
 from swift.llm.data.readers.sources import Selection
+from swift.llm.data.records import Record
 from swift.llm.data.rows import Row, Sequence
 from swift.llm.data.store.dropped_rows import FOR_LENGTH, LISTING, DropLog, Dropped
 from swift.llm.data.store.encoder import Encoder, Kept
@@ -197,7 +198,7 @@ def prepare_data(request: DataRequest) -> PreparedData:
         for selection, row in stack.enter_context(closing(preparation.rows(listing))):
             writer = validation_writer if selection.held_out else train_writer
             if selection is not last and (selection.held_out or request.for_export):
-                writer.keep_record((last := selection).record)
+                writer.keep_record(_as_kept((last := selection).record, request))
                 if splits and selection.held_out:
                     split.write(selection.record.text + "\n")
             for _ in range(selection.copies):
@@ -215,6 +216,13 @@ def prepare_data(request: DataRequest) -> PreparedData:
     dropped, variables = dict(preparation.dropped), preparation.variables.defaults()
     too_long = preparation.cut + sum(preparation.dropped[reason] for reason in FOR_LENGTH)
     return PreparedData(train, validation or None, dropped, dummies, template_variables=variables, too_long=too_long)
+
+
+def _as_kept(record: Record, request: DataRequest) -> Record:
+    """Training from an export is not given `--columns` again, so there the records have their new names."""
+    if not (request.for_export and request.settings.columns):
+        return record
+    return Record.of(record.source, named_columns(record.decode(), request.settings.columns))
 
 
 def _batches(selections: Iterable[Selection]) -> Iterator[list[Selection]]:

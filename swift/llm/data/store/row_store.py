@@ -104,8 +104,9 @@ class RowStore:
                 yield Record(self.source(start), line.removesuffix("\n"))
 
     def rows_of_record(self, number: int) -> list[Row]:
-        start, stop, *_ = *self._record_starts[number : number + 2].tolist(), len(self)
-        return [self[index] for index in range(start, stop)]
+        starts = self._record_starts
+        stop = starts[number + 1] if number + 1 < len(starts) else len(self)
+        return [self[index] for index in range(starts[number], stop)]
 
     def _sequence(self, tokens: slice, first_byte: int, end_byte: int) -> Sequence:
         """The arrays are copied, because torch warns about read-only memory."""

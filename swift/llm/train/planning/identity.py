@@ -72,6 +72,7 @@ def plain_flags(args: TrainArguments) -> Identity:
         "quant_bits": args.bits,
         "rope_scaling": args.rope_scaling or None,
         "loss_scale": args.settings(DataSettings).loss_scale,
+        "is_binary_loss_scale": bool(args.is_binary_loss_scale),
         "split_dataset_ratio": 0.0 if args.validation_specs else args.split_dataset_ratio,
         "streaming": args.streaming and args.max_steps > 0,
         "packing_length": (args.packing_length or args.max_length) if args.packing else None,

@@ -96,6 +96,7 @@ def test_inference_asks_the_rewritten_rows(register):
         ("return row['b']", r"rows.jsonl:1: Mine raised KeyError: 'b' \(.*plugin_\w+\.py:4\)"),
         ("return 'text'", r"rows.jsonl:1: preprocess \(.*\.py:3\) returned no row: 'text' is not a dict"),
         ("return {'query': {1}}", r"\{1\} cannot be written as JSON"),
+        ("return super().preprocess({'prompt': 1, 'input': 2})", "prompt and input could be the query"),
         ("return None", "no rows in it that its preprocessor keeps"),
     ],
 )
