@@ -127,7 +127,7 @@ class OpenAIServer:
             prompter, constraints = self._models[replies.head["model"]], body.constraints()
             prompts = replies.prompts = [await asyncio.to_thread(make) for make in makers]
             separates = body.separate_reasoning if isinstance(body, ChatBody) else None
-            replies.grammar = await prompter.grammar(constraints, conversation, prompts[0], separates)
+            replies.grammar = await prompter.grammar(constraints, conversation, prompts[0], separates, count)
             overrides |= {"grammar": replies.grammar, "logit_bias": constraints.logit_bias}
             asked = _requests(body, prompter, prompts, overrides, replies.head["id"])
             if body.stream:

@@ -101,16 +101,20 @@ class Prompter:
         self._vocabulary = size if source.overrides.new_tokens else min(size, rows or size)
 
     async def grammar(
-        self, constraints: Constraints, conversation: Conversation | None, prompt: Prompt, separates: bool | None = None
+        self,
+        constraints: Constraints,
+        conversation: Conversation | None,
+        prompt: Prompt,
+        separates: bool | None = None,
+        answers: int = 1,
     ) -> Grammar | None:
         """Checks the constraints against the model. Returns None if they leave the answer's form free."""
         if unknown := [token for token, _ in constraints.logit_bias if token >= self._vocabulary]:
             raise RequestError(f"logit_bias: there is no token {unknown[0]}. The last is {self._vocabulary - 1}.")
         if constraints.schema is None and constraints.tool_choice != "required":
             return None
-        if conversation is None:
-            return await self._grammars.build(constraints, (), AnswerForm())
-        return await self._grammars.build(constraints, conversation.tools, self._form(conversation, prompt, separates))
+        form = self._form(conversation, prompt, separates) if conversation else AnswerForm()
+        return await self._grammars.build(constraints, conversation.tools if conversation else (), form, answers)
 
     def request(self, label: str, prompt: Prompt, grammar: Grammar | None = None, **overrides: Any) -> Request:
         """Overrides that are None leave the default sampling as it is."""

@@ -1,8 +1,10 @@
 """A script that reads named grammars as JSON and prints the first fault in them. It dies if it passes its limits."""
 
 import json
+import os
 import re
 import resource
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -27,14 +29,15 @@ def first_fault(grammars: dict[str, str]) -> str:
     return ""
 
 
-def main(seconds: int, gibibytes: int) -> None:
-    limits = {resource.RLIMIT_CPU: seconds, resource.RLIMIT_DATA: gibibytes * 2**30, resource.RLIMIT_CORE: 0}
-    for kind, most in limits.items():
-        resource.setrlimit(kind, (most, most))
+def main(seconds: float, gibibytes: int) -> None:
+    os.nice(5)  # The engines come first.
+    resource.setrlimit(resource.RLIMIT_DATA, (gibibytes * 2**30,) * 2)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.setitimer(signal.ITIMER_PROF, seconds)  # This counts CPU time, and its signal ends the process.
     threading.stack_size(_STACK)
     with ThreadPoolExecutor(1) as thread:
         sys.stdout.buffer.write(thread.submit(first_fault, json.load(sys.stdin)).result().encode())
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(float(sys.argv[1]), int(sys.argv[2]))

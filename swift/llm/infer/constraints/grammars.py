@@ -63,10 +63,12 @@ class Grammars:
         markers = {one.content: index for index, one in added if one.special or one.content.startswith(("<", "["))}
         self._markers, self._stops, self._checker = MarkerTokens(markers), stop_token_ids, GrammarChecker()
 
-    async def build(self, constraints: Constraints, offered: Sequence[Json], form: AnswerForm) -> Grammar:
-        """The grammar is known to compile."""
+    async def build(
+        self, constraints: Constraints, offered: Sequence[Json], form: AnswerForm, answers: int = 1
+    ) -> Grammar:
+        """The grammar is known to compile quickly enough for this many answers."""
         grammar, parts = await asyncio.to_thread(self._write, constraints, offered, form)
-        await self._checker.check(parts | {"the answer": grammar.source})
+        await self._checker.check(parts | {"the answer": grammar.source}, answers)
         return grammar
 
     def _write(

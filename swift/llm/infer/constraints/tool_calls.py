@@ -30,17 +30,19 @@ def calls_grammar(lark: Lark, syntax: Syntax, tools: Mapping[str, Json], several
     if isinstance(syntax, KeysAndValues):
         return f"{opening} {_KeysAndValues(lark, syntax, several).calls(tools)}"
     assert isinstance(syntax, JsonObjects | NamedJson)
-    link, brackets = syntax.link, ("", "")
+    call = lark.rule(either(_json_call(lark, syntax, *tool) for tool in tools.items()))
+    if isinstance(syntax, JsonObjects) and syntax.in_list:
+        more = f'("," {lark.space()} {call})*' if several else ""
+        return f'{opening} "[" {lark.space()} {call} {more} {lark.space()} "]" {lark.markup(syntax.end)}'
+    more = f"({lark.markup(syntax.link)} {call})*" if several and syntax.link is not None else ""
+    return f"{opening} {call} {more} {lark.markup(syntax.end)}"
+
+
+def _json_call(lark: Lark, syntax: JsonObjects | NamedJson, name: str, schema: Json) -> str:
     if isinstance(syntax, NamedJson):
-        calls = [f"{lark.markup(name + syntax.after_name)} {lark.json(schema)}" for name, schema in tools.items()]
-    else:
-        starts = (json.dumps({syntax.name_key: name, syntax.arguments_key: 0}, ensure_ascii=False) for name in tools)
-        pairs = zip(starts, tools.values(), strict=True)
-        calls = [f'{json.dumps(start.removesuffix("0}"))} {lark.json(schema)} "}}"' for start, schema in pairs]
-        link, brackets = (", ", ('"["', '"]"')) if syntax.in_list else (link, brackets)
-    call = lark.rule(either(calls))
-    more = f"({lark.markup(link)} {call})*" if several and link is not None else ""
-    return f"{opening} {brackets[0]} {call} {more} {brackets[1]} {lark.markup(syntax.end.rstrip())}"
+        return f"{lark.markup(name + syntax.after_name)} {lark.json(schema)}"
+    start = json.dumps({syntax.name_key: name, syntax.arguments_key: 0}, ensure_ascii=False).removesuffix("0}")
+    return f'{json.dumps(start)} {lark.json(schema)} "}}"'
 
 
 class _KeysAndValues:
@@ -71,7 +73,7 @@ class _KeysAndValues:
             raise InexpressibleError
 
         def continuations(ways: Continuations, written: str) -> tuple[str, str]:
-            ending = ways.end.rstrip() if is_last else str(ways.link)
+            ending = ways.end if is_last else str(ways.link)
             return lark.markup(ways.before_key.removeprefix(written)), lark.markup(ending.removeprefix(written))
 
         first, bare_end = continuations(self._syntax.after_name, "")
