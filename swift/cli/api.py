@@ -83,8 +83,8 @@ def deploy_main(args: DeployArguments | Sequence[str] | None = None) -> None:
 
 
 def export_main(args: ExportArguments | Sequence[str] | None = None) -> Path:
-    """Runs `swift export`, and returns the merged folder."""
-    args = _flags(ExportArguments, args, "export", "Merge a LoRA adapter into its base model.")
+    """Runs `swift export`, and returns the folder that it wrote or uploaded."""
+    args = _flags(ExportArguments, args, "export", "Merge, quantize, convert or upload a model, or prepare rows.")
     from swift.pipelines.export.command import export
 
     return export(args)

@@ -21,7 +21,7 @@ COMMANDS: dict[str, tuple[Callable[[Sequence[str]], object], str]] = {
     "preview": (preview_main, "show rows as the model will see them, and what is trained"),
     "infer": (infer_main, "answer the rows of a file, or chat in the terminal"),
     "deploy": (deploy_main, "serve a model over OpenAI's API"),
-    "export": (export_main, "merge a LoRA adapter into its base model"),
+    "export": (export_main, "merge, quantize or upload a model, or write it for Ollama or llama.cpp"),
     "merge-lora": (lambda words: export_main([*words, "--merge_lora"]), "the same as export --merge_lora"),
     "run": (run_main, "run any script on several ranks, under the guard, in place of torchrun"),
     "status": (status_main, "show where each rank of a job is"),

@@ -1,18 +1,20 @@
-"""Downloads from Hugging Face and ModelScope. No other module contacts a hub."""
+"""Downloads from Hugging Face and ModelScope, and uploads to them. No other module contacts a hub."""
 
 import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from swift.config.errors import UsageError, first_line
+from swift.config.errors import SwiftError, UsageError, first_line
 from swift.config.values import convert
 
 PREFIXES = ("hf::", "ms::")
 ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_DENIED = (401, 403)
+_NEEDS_MODELSCOPE = "ModelScope needs `pip install 'swift-lockstep[modelscope]'`."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,10 +78,103 @@ class Repository:
         try:
             yield
         except ModuleNotFoundError:
-            raise UsageError(f"{self.id}: ModelScope needs `pip install 'swift-lockstep[modelscope]'`.") from None
+            raise UsageError(f"{self.id}: {_NEEDS_MODELSCOPE}") from None
         except Exception as error:  # A hub's errors share no base class with its HTTP client's.
             cause = first_line(error).replace(self.token or "\0", "...").rstrip(".")
             raise UsageError(
                 f"{self.id} is not a local {'folder' if self.kind == 'model' else 'file'}, and {hub} did not provide "
                 f"it: {cause}. For the other hub, set --use_hf {other}."
             ) from None
+
+
+@dataclass(frozen=True)
+class Destination:
+    """A model repository to upload to. The hubs' clients may wait for ever, so callers must watch these calls."""
+
+    repository: Repository
+    private: bool = False
+
+    def create(self) -> Self:
+        """Creates the repository unless it exists, checks that it may be written, and returns it with its full id."""
+        with self._reporting_errors(UsageError):
+            create = self._create_on_modelscope if self.repository.on_modelscope else self._create_on_hugging_face
+            full_id, is_public = create()
+        if self.private and is_public:
+            raise UsageError(f"{full_id} exists and is public. Make it private, or give another --hub_model_id.")
+        return replace(self, repository=replace(self.repository, id=full_id))
+
+    def upload(self, folder: Path, message: str, replaces: Sequence[str]) -> str:
+        """Returns the model's address. On Hugging Face, the same commit deletes other files that match `replaces`."""
+        target = self.repository
+        with self._reporting_errors(SwiftError):
+            api = self._client()
+            if target.on_modelscope:
+                api.upload_folder(target.id, "model", folder, commit_message=message, revision=target.revision)
+                return f"{target.id} on ModelScope"
+            from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+
+            names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+            others = [name for name in target.listing() or () if name not in names and "/" not in name]
+            changes: list[Any] = [
+                CommitOperationDelete(name) for name in others if any(map(Path(name).match, replaces))
+            ]
+            changes += [CommitOperationAdd(name, folder / name) for name in names]
+            api.create_commit(target.id, changes, commit_message=message, revision=target.revision)
+            return f"{api.endpoint}/{target.id}"
+
+    def _create_on_hugging_face(self) -> tuple[str, bool]:
+        from huggingface_hub.errors import HfHubHTTPError
+
+        api = self._client()
+        full_id = api.create_repo(self.repository.id, private=self.private or None, exist_ok=True).repo_id
+        try:
+            api.auth_check(full_id, write=True)
+        except HfHubHTTPError as error:
+            if _status(error) in _DENIED:  # A mirror may lack this route.
+                raise
+        if self.repository.revision:
+            api.create_branch(full_id, branch=self.repository.revision, exist_ok=True)
+        with suppress(HfHubHTTPError):
+            return full_id, self.private and api.model_info(full_id).private is False
+        return full_id, False
+
+    def _create_on_modelscope(self) -> tuple[str, bool]:
+        api, name = self._client(), self.repository.id
+        user = api.whoami().username
+        full_id = name if "/" in name else f"{user}/{name}"
+        if api.repo_exists(full_id, "model"):
+            return full_id, self.private and not api.get_repo(full_id, "model").private
+        api.create_repo(full_id, "model", visibility="private" if self.private else "public")
+        return full_id, False
+
+    def _client(self) -> Any:
+        """Neither client logs in, which would store the token."""
+        if self.repository.on_modelscope:
+            from modelscope_hub import HubApi
+
+            return HubApi(token=self.repository.token)
+        from huggingface_hub import HfApi
+
+        return HfApi(token=self.repository.token)
+
+    @contextmanager
+    def _reporting_errors(self, kind: type[SwiftError]) -> Iterator[None]:
+        from huggingface_hub import get_token
+
+        on_modelscope = self.repository.on_modelscope
+        hub, variable = ("ModelScope", "MODELSCOPE_API_TOKEN") if on_modelscope else ("Hugging Face", "HF_TOKEN")
+        try:
+            yield
+        except ModuleNotFoundError:
+            raise UsageError(f"{self.repository.id}: {_NEEDS_MODELSCOPE}") from None
+        except Exception as error:  # A hub's errors share no base class with its HTTP client's.
+            cause = getattr(error, "server_message", None) or first_line(error)
+            tokens = (self.repository.token, os.environ.get(variable), None if on_modelscope else get_token())
+            for secret in " ".join(filter(None, tokens)).split():
+                cause = cause.replace(secret, "...")
+            advice = f" Set {variable} to a token that may write there." if _status(error) in _DENIED else ""
+            raise kind(f"Cannot upload to {self.repository.id} on {hub}: {cause.rstrip('.')}.{advice}") from None
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", error), "status_code", None) or getattr(error, "status_code", None)

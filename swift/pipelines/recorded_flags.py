@@ -20,6 +20,7 @@ F = TypeVar("F", bound=TrainedFlags)
 BASE_MODEL_FLAGS = ("model", "model_revision", "use_hf", "rope_scaling", "max_model_len")
 _PROMPT_FLAGS = ("system", "use_chat_template", "agent_template", "max_pixels", "model_kwargs", "new_special_tokens")
 _QUANTIZATION_FLAGS = ("quant_method", "quant_bits", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
+RESTORED_FLAGS = (*BASE_MODEL_FLAGS, *_PROMPT_FLAGS, *_QUANTIZATION_FLAGS, "torch_dtype")
 _TRAINING_DEFAULTS: dict[str, Any] = {
     "use_chat_template": ReadingFlags.use_chat_template,
     "bnb_4bit_quant_type": ModelFlags.bnb_4bit_quant_type,

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from swift.config.data import DataFlags, ReadingFlags
 from swift.config.errors import UsageError
 from swift.config.export.cached_dataset import CachedDatasetFlags
+from swift.config.export.hub import PushFlags
+from swift.config.export.ollama import OllamaFlags
 from swift.config.export.quantization import QuantizationFlags
 from swift.config.flags import Flags, needless, neutral_flag, unsupported
 from swift.config.infer import TrainedFlags
@@ -16,42 +18,54 @@ PROMPT_FLAGS = ("system", "use_chat_template", "agent_template")
 
 _SIZE = re.compile(r"(?P<number>\d+(\.\d+)?)\s*((?P<prefix>[KMG])(?P<binary>I)?)?B?")
 _MEGATRON = "there is no Megatron here"
+_WRITING = "output_dir exist_ok max_shard_size torch_dtype chat_template rope_scaling"
 _TRAINING_ORDER = "dataset_shuffle train_dataloader_shuffle dataloader_drop_last dataloader_num_workers"
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportArguments(CachedDatasetFlags, QuantizationFlags, DataFlags, TrainedFlags):
+class ExportArguments(PushFlags, OllamaFlags, CachedDatasetFlags, QuantizationFlags, DataFlags, TrainedFlags):
     """The exported folder"""
 
     output_dir: str | None = neutral_flag(None, "Unset: the checkpoint's folder, with -merged or the like added.")
     exist_ok: bool = neutral_flag(False, "Replace the export in a folder that exists.")
     max_shard_size: str = neutral_flag("5GB", "Size of each file of weights, and about the memory that merging takes.")
     safe_serialization: bool = unsupported("weights are written only as safetensors", harmless=True)
-    push_to_hub: bool = unsupported("nothing is uploaded", harmless=False)
-    to_ollama: bool = unsupported("there is no export for Ollama", harmless=False)
     to_peft_format: bool | None = needless("adapters are always in PEFT's format")
     device_map: str | None = needless("merging runs on the CPU, and quantization on a GPU where there is one")
     to_mcore: bool = unsupported(_MEGATRON, harmless=False)
     to_hf: bool = unsupported(_MEGATRON, harmless=False)
     mcore_model: str | None = unsupported(_MEGATRON)
+    test_convert_precision: bool = unsupported(_MEGATRON, harmless=False)
     mcore_adapter: str | None = unsupported(_MEGATRON, aliases=("mcore_adapters",))
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        kinds = {"--quant_method": self.quantizes, "--to_cached_dataset": self.to_cached_dataset}
-        asked = [name for name, is_asked in kinds.items() if is_asked]
-        if self.to_cached_dataset and self.merge_lora:
-            asked.append("--merge_lora")
-        if len(asked) > 1:
-            raise UsageError(f"{asked[0]} and {asked[1]} are two exports. Run one command for each.")
-        if not (asked or self.merge_lora):
-            raise UsageError(f"Say what to export: --merge_lora, {', '.join(kinds)}.")
+        kinds = {
+            "--quant_method": self.quantizes,
+            "--to_ollama" if self.to_ollama else "--to_gguf": self.to_ollama or self.to_gguf,
+            "--to_cached_dataset": self.to_cached_dataset,
+            "--merge_lora": self.merge_lora and self.to_cached_dataset,  # The others merge in any case.
+        }
+        if len(asked := [name for name, is_asked in kinds.items() if is_asked]) > 1:
+            advice = "--gguf_type quantizes for Ollama and llama.cpp" if self.to_ollama or self.to_gguf else ""
+            raise UsageError(f"{asked[0]} and {asked[1]} are two exports. {advice or 'Run one command for each'}.")
+        if self.to_cached_dataset and self.push_to_hub:
+            raise UsageError("--push_to_hub uploads models, and never rows. Upload the folder with `hf upload`.")
+        if not (self.writes or self.push_to_hub):
+            raise UsageError(
+                "Say what to export: --merge_lora, --to_ollama, --to_gguf, --quant_method, --to_cached_dataset "
+                "or --push_to_hub."
+            )
         if not self.shard_bytes:
             raise UsageError(f"--max_shard_size takes a size such as 5GB or 500MB, not {self.max_shard_size!r}.")
 
     @property
     def quantizes(self) -> bool:
         return bool(self.quant_method or self.quant_bits)
+
+    @property
+    def writes(self) -> bool:
+        return self.merge_lora or self.quantizes or self.to_ollama or self.to_gguf or self.to_cached_dataset
 
     @property
     def shard_bytes(self) -> int:
@@ -66,7 +80,8 @@ class ExportArguments(CachedDatasetFlags, QuantizationFlags, DataFlags, TrainedF
             (not reads_rows, "in an export that reads no rows", " ".join(rows)),
             (reads_rows, "outside training", _TRAINING_ORDER),
             (not self.quantizes, "in an export that runs no model", "attn_impl experts_impl"),
-            (self.to_cached_dataset, "on a data set", "max_shard_size"),
+            (self.to_cached_dataset or self.to_gguf, "on this export", "max_shard_size"),
+            (not self.writes, "on a checkpoint that is uploaded as it is", f"{_WRITING} {' '.join(PROMPT_FLAGS)}"),
         )
 
 

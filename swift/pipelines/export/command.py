@@ -1,10 +1,11 @@
-"""`swift export`: picks the kind of export."""
+"""`swift export`: picks the kind of export, and uploads its result."""
 
 from pathlib import Path
 
 from swift.config.export.arguments import ExportArguments
 from swift.pipelines.export.merge import merge
 from swift.pipelines.export.trained_model import TrainedModel
+from swift.pipelines.push.upload import Uploader
 from swift.pipelines.terminal import Terminal
 
 
@@ -12,16 +13,26 @@ def export(args: ExportArguments) -> Path:
     with Terminal() as terminal:
         for text in args.idle_flags():
             terminal.notice(text)
-        return _write(args, terminal)
+        if args.to_cached_dataset:
+            from swift.pipelines.export.cached_dataset import export_cached_dataset
+
+            return export_cached_dataset(args, terminal)
+        model = TrainedModel.of(args, needs_base=args.writes)
+        checkpoint = None if args.writes else model.as_it_is()
+        uploader = Uploader.checked(args)
+        folder = checkpoint or _write(args, model, terminal)
+        if uploader:
+            uploader.push(folder, terminal, model.checkpoint)
+        return folder
 
 
-def _write(args: ExportArguments, terminal: Terminal) -> Path:
-    if args.to_cached_dataset:
-        from swift.pipelines.export.cached_dataset import export_cached_dataset
-
-        return export_cached_dataset(args, terminal)
+def _write(args: ExportArguments, model: TrainedModel, terminal: Terminal) -> Path:
     if args.quantizes:
         from swift.pipelines.export.quantized import export_quantized
 
         return export_quantized(args, terminal)
-    return merge(TrainedModel.of(args), terminal)
+    if args.to_ollama or args.to_gguf:
+        from swift.pipelines.export.ollama.command import export_for_ollama
+
+        return export_for_ollama(model, terminal)
+    return merge(model, terminal)

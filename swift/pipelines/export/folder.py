@@ -1,15 +1,15 @@
 """Writes the folder of an export, which is whole or absent whatever stops the job."""
 
+import glob
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from safetensors import SafetensorError
-
-from swift.config.errors import UsageError
+from swift.config.errors import SwiftError, UsageError
 from swift.llm.checkpoint.run_folder import check_writable
 from swift.system.files import cannot_write, draft_folder, sync
+from swift.system.locks import is_locked
 
 MODEL_FILES = (
     "*.safetensors",
@@ -20,6 +20,8 @@ MODEL_FILES = (
     "config.json",
     "*_config.json",
     "tokenizer.*",
+    "added_tokens.json",
+    "special_tokens_map.json",
     "chat_template.*",
 )
 
@@ -54,16 +56,23 @@ def scratch_folder(target: Path) -> Iterator[Path]:
     try:
         with draft_folder(target) as folder:
             yield folder
-    except (OSError, SafetensorError) as error:
+    except Exception as error:
+        # safetensors and tokenizers are written in Rust, and report the system's errors only in their text.
+        if isinstance(error, SwiftError) or not (isinstance(error, OSError) or "(os error" in str(error)):
+            raise
         raise cannot_write(target, error) from None
 
 
 def _move_into_place(draft: Path, target: Path, replaces: Sequence[str]) -> None:
-    earlier = target.rename(draft.with_suffix(".replaced")) if target.exists() else None
+    """Also rescues the user's files from an earlier folder that a killed export had set aside."""
+    own = draft.with_suffix(".replaced")
+    if target.exists():
+        target.rename(own)
     draft.rename(target)
     sync(target.parent)
-    if earlier:
-        for path in list(earlier.iterdir()):
-            if not any(map(path.match, replaces)) and not (target / path.name).exists():
-                path.rename(target / path.name)
-        shutil.rmtree(earlier)
+    for earlier in list(target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.replaced")):
+        if earlier == own or not is_locked(earlier.with_suffix(".lock")):
+            for path in list(earlier.iterdir()):
+                if not any(map(path.match, replaces)) and not (target / path.name).exists():
+                    path.rename(target / path.name)
+            shutil.rmtree(earlier)

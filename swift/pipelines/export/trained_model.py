@@ -17,8 +17,9 @@ from swift.llm.infer.standalone import PromptDefaults
 from swift.llm.infer.trained import Adapter, template_variables
 from swift.llm.model.config import quantized_by
 from swift.llm.model.loading.preprocessor import GENERATION_CONFIG, Preprocessor
-from swift.llm.model.loading.source import ModelSource
+from swift.llm.model.loading.source import ModelSource, missing_file
 from swift.pipelines.export.folder import check_target, scratch_folder
+from swift.pipelines.export.older_readers import spell_out_rope
 from swift.pipelines.recorded_flags import find_adapters, recorded_args, source_for, with_recorded
 from swift.pipelines.terminal import Terminal
 from swift.system.files import read_json, write_json
@@ -33,18 +34,32 @@ class TrainedModel:
     adapter: Adapter | None
 
     @classmethod
-    def of(cls, given: ExportArguments) -> Self:
+    def of(cls, given: ExportArguments, needs_base: bool = True) -> Self:
         args, adapters = find_adapters(given)
         if len(adapters) > 1:
             raise UsageError("An export takes one adapter. Give its folder with --adapters.")
         adapter = adapters[0] if adapters else None
-        return cls(with_recorded(args, adapter, quantized=False), adapter)
+        return cls(with_recorded(args, adapter, quantized=False) if needs_base else args, adapter)
 
     @property
     def checkpoint(self) -> Path | None:
         """The folder that the user named, or None for a hub's model."""
         folder = self.adapter.folder if self.adapter else Path(self.args.model).expanduser()
         return folder.resolve() if folder.is_dir() else None
+
+    @property
+    def recorded(self) -> dict[str, Any]:
+        return recorded_args(self.args, self.adapter)
+
+    def as_it_is(self) -> Path:
+        """Returns the adapter's or the model's own folder, once it is known to hold weights."""
+        if not self.checkpoint:
+            return self.source().folder
+        if not any(any(self.checkpoint.glob(pattern)) for pattern in ("*.safetensors", "*model*.bin", "*.gguf")):
+            raise UsageError(f"{self.checkpoint} holds no weights.")
+        if (self.checkpoint / "config.json").exists() and (missing := missing_file(self.checkpoint)):
+            raise UsageError(f"{self.checkpoint} is not a whole model: {missing} is missing.")
+        return self.checkpoint
 
     def source(self, with_weights: bool = True) -> ModelSource:
         """The base model, with the adapter's tokenizer. Without weights, only small files are downloaded."""
@@ -73,41 +88,51 @@ class TrainedModel:
         with scratch_folder(target) as folder:
             with terminal.divert(Path(os.devnull)):
                 self.write_weights(folder)
-                self._preprocessor().files.save_pretrained(folder)
-                write_json(folder / GENERATION_CONFIG, self._preprocessor().generation_config(source.folder, ())[0])
+                self.preprocessor().files.save_pretrained(folder)
+                write_json(folder / GENERATION_CONFIG, self.preprocessor().generation_config(source.folder, ())[0])
             yield ModelSource(source.name, folder, source.trust_remote_code, scores=source.scores)
+
+    def check_unquantized(self) -> None:
+        if quantized_by((source := self.source(with_weights=False)).config()):
+            raise UsageError(f"{source.name} is quantized, and cannot be merged into. Give the original as --model.")
 
     def write_weights(self, folder: Path) -> None:
         """Writes the merged weights, their config, and the model's own code."""
         import torch
 
-        from swift.llm.model.adapters.merge import Merger  # This is slow to import.
+        from swift.llm.model.adapters.merge import Merger  # These are slow to import.
+        from swift.pipelines.export.plain_weights import copy_weights
 
-        source = self.source()
-        if quantized_by(source.config()):
-            raise UsageError(f"{source.name} is quantized, and cannot be merged into. Give the original as --model.")
-        assert self.adapter
-        dtype = getattr(torch, self.args.torch_dtype) if self.args.torch_dtype else None
-        Merger(source, self.adapter.folder, dtype).write(folder, self.args.shard_bytes)
+        self.check_unquantized()
+        source, dtype = self.source(), getattr(torch, self.args.torch_dtype) if self.args.torch_dtype else None
+        if self.adapter:
+            Merger(source, self.adapter.folder, dtype).write(folder, self.args.shard_bytes)
+        else:
+            copy_weights(source, folder, dtype)
+        spell_out_rope(folder)
         for path in source.folder.glob("*.py"):
             shutil.copyfile(path, folder / path.name)
 
     def write_prompting(self, folder: Path) -> list[str]:
         """Writes the tokenizer and the stop tokens. Returns notices about the prompting that they cannot express."""
-        preprocessor, system = self._preprocessor(), read_system_prompt(self.args.system)
+        preprocessor = self.preprocessor()
         stops: tuple[str, ...] = ()
         notices = [_RAW_TEXT]
         if self.args.use_chat_template:
-            template = ChatTemplate(preprocessor.tokenizer, vision=preprocessor.vision)
-            renderer = Renderer(template, tool_format=chosen_tool_format(self.args.agent_template, template))
-            variables = template_variables(recorded_args(self.args, self.adapter), template)
-            stops, notices = template.stops.tokens, PromptDefaults(renderer, system, variables).write_into(preprocessor)
-        elif system:
+            defaults = self.prompt_defaults(preprocessor)
+            stops, notices = defaults.renderer.template.stops.tokens, defaults.write_into(preprocessor)
+        elif system := read_system_prompt(self.args.system):
             notices.append(f"Begin each text with the training's system prompt: {system!r}")
         preprocessor.files.save_pretrained(folder)
         settings, _ = preprocessor.generation_config(self.source(with_weights=False).folder, stops)
         write_json(folder / GENERATION_CONFIG, settings)
         return notices
+
+    def prompt_defaults(self, preprocessor: Preprocessor) -> PromptDefaults:
+        args, template = self.args, ChatTemplate(preprocessor.tokenizer, vision=preprocessor.vision)
+        tool_format = chosen_tool_format(args.agent_template, template)
+        renderer = Renderer(template, raw=not args.use_chat_template, tool_format=tool_format)
+        return PromptDefaults(renderer, read_system_prompt(args.system), template_variables(self.recorded, template))
 
     def write_args(self, folder: Path, **own: Any) -> None:
         """Hands the checkpoint's `args.json` on, so that `swift infer` prompts the export as training did."""
@@ -119,6 +144,6 @@ class TrainedModel:
         if values := without_secrets(recorded) | given | own:
             write_json(folder / "args.json", values)
 
-    def _preprocessor(self) -> Preprocessor:
+    def preprocessor(self) -> Preprocessor:
         source = self.source(with_weights=False)
         return Preprocessor.of(source, self.args.media_limits, chats=self.args.use_chat_template)

@@ -1,0 +1,1 @@
+"""`swift export --to_ollama` and `--to_gguf`."""

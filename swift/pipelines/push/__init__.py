@@ -1,0 +1,1 @@
+"""`--push_to_hub`, for exports and for training."""
