@@ -67,6 +67,8 @@ def compress(
     compressor.compress_model(model)
     if choice.unquantized_experts:
         repack_moe(model)
+    for name in choice.unquantized_experts:  # The library adds this empty parameter, which no loader knows.
+        model.get_submodule(name).novices = None
     return compressor
 
 

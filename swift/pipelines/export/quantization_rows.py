@@ -37,6 +37,14 @@ _VALIDATION_SOURCES = {"val_dataset", "cached_val_dataset", "split_dataset_ratio
 class _PairFormat(Pairs, RowFormat):
     is_scored: bool
 
+    @property
+    def template_mode(self) -> str:  # type: ignore[override]
+        return "rm" if self.is_scored else "rlhf"
+
+    @property
+    def cache_key(self) -> str:
+        return repr(self)
+
 
 @dataclass(frozen=True)
 class QuantizationRows:
@@ -90,16 +98,16 @@ class RowSources:
     @property
     def _training(self) -> DataSettings:
         ratio = 0.0 if self.args.validation_specs else self.args.split_dataset_ratio
-        flags = replace(self.args, val_dataset=(), cached_val_dataset=(), split_dataset_ratio=ratio)
-        return flags.settings(DataSettings)
+        return self._settings(split_dataset_ratio=ratio)
 
     @property
     def _validation(self) -> DataSettings:
+        """These rows are prepared by themselves, so that the training rows are read only if they are needed."""
         args = self.args
-        sources = {"dataset": args.val_dataset, "cached_dataset": args.cached_val_dataset}
-        return args.filled_in(**sources, val_dataset=(), cached_val_dataset=(), split_dataset_ratio=0.0).settings(
-            DataSettings
-        )
+        return self._settings(dataset=args.val_dataset, cached_dataset=args.cached_val_dataset, split_dataset_ratio=0.0)
+
+    def _settings(self, **sources: Any) -> DataSettings:
+        return self.args.filled_in(val_dataset=(), cached_val_dataset=(), **sources).settings(DataSettings)
 
     def _prepared(
         self,
@@ -119,29 +127,38 @@ class RowSources:
 
 
 def find_rows(model: TrainedModel, calibrated: int) -> RowSources:
-    args = model.args
-    recorded = recorded_args(args, model.adapter) if args.load_data_args else {}
+    """Recorded rows that are gone stop the export only if it has to calibrate on them."""
+    given = RowSources(model.args, calibrated)
+    try:
+        sources = replace(given, args=_with_recorded_data(model)) if model.args.load_data_args else given
+        sources.check()
+    except UsageError as error:
+        if calibrated or (_TRAINING_SOURCES | _VALIDATION_SOURCES) & model.args.given:
+            raise
+        logger.warning("%s", error)
+        return given
+    return sources
+
+
+def _with_recorded_data(model: TrainedModel) -> ExportArguments:
+    args, recorded = model.args, recorded_args(model.args, model.adapter)
     names = {*DataFlags.affecting("tokens", "validation"), "streaming"} - args.given - {*PROMPT_FLAGS}
     for sources in (_TRAINING_SOURCES, _VALIDATION_SOURCES):
         if sources & args.given:
             names -= sources
     values: dict[str, Any] = {name: recorded[name] for name in names if recorded.get(name) is not None}
-    if (
-        values.get("split_dataset_ratio")
-        and model.checkpoint
-        and (split := model.checkpoint.parent / HELD_OUT).is_file()
-    ):
-        values["val_dataset"] = values.get("val_dataset") or (str(split),)
+    split = model.checkpoint and model.checkpoint.parent / HELD_OUT
+    was_split = values.get("split_dataset_ratio") and not (
+        values.get("val_dataset") or values.get("cached_val_dataset")
+    )
+    if was_split and split and split.is_file():
+        values["val_dataset"] = (str(split),)
     with _naming_the_record(True, "its own data flags"):
-        sources = RowSources(args.filled_in(**values), calibrated)
-    try:
-        sources.check()
-    except UsageError as error:
-        if calibrated or (_TRAINING_SOURCES | _VALIDATION_SOURCES) & args.given:
-            raise
-        logger.warning("%s", error)  # The rows would only have served to measure the loss.
-        return RowSources(args, calibrated)
-    return sources
+        args = args.filled_in(**values)
+    if "loss_scale" in args.given or args.cached_dataset or args.cached_val_dataset:
+        return args
+    # The loss here has no token weights, so the plug-in that gave them is not needed.
+    return args.filled_in(loss_scale=args.loss_scope + "+ignore_empty_think" * args.skips_empty_think)
 
 
 @contextmanager

@@ -13,6 +13,8 @@ from swift.llm.infer.engines.splits import EngineLayout, check_split, working_la
 QWEN_72B = {"hidden_size": 8192, "num_attention_heads": 64, "num_key_value_heads": 8, "intermediate_size": 29568}
 GPTQ = {"quant_method": "gptq", "group_size": 128, "desc_act": False}
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+GROUPS = {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": {"group_size": 128}}}}
+ROWS = GROUPS | {"config_groups": {"all": {"weights": {"group_size": None, "block_structure": None}}}}
 TOWER = {"vision_config": {"num_attention_heads": 12}}
 
 
@@ -55,6 +57,11 @@ def test_a_cut_group_is_refused_from_llama_factorys_yaml_with_nothing_heavy_impo
         ({"quantization_config": GPTQ | {"group_size": -1, "desc_act": True}}, EngineLayout(8), None),
         ({"quantization_config": GPTQ | {"desc_act": True}}, EngineLayout(1), "desc_act"),
         ({"quantization_config": FP8}, EngineLayout(2), "FP8 blocks"),
+        ({"quantization_config": GROUPS}, EngineLayout(2), "quantization groups of 128"),
+        ({"quantization_config": GROUPS | {"ignore": ["visual.mlp.down_proj"]}}, EngineLayout(2), "groups of 128"),
+        ({"quantization_config": ROWS}, EngineLayout(8), None),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, EngineLayout(2), "bitsandbytes"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, EngineLayout(1, 2), None),
         ({"model_type": "llava", **TOWER}, EngineLayout(8), "tower's 12 heads"),
         ({"model_type": "qwen2_5_vl", **TOWER}, EngineLayout(8), None),
         ({"model_type": "idefics3"}, EngineLayout(1, 2), "no pipeline stages"),
