@@ -34,7 +34,6 @@ class NeedlessFlags(Flags):
     tf32: bool | None = needless("16-bit runs do not use it, and float32 is kept exact")
     load_args: bool | None = needless("a checkpoint's own settings are always kept")
     do_train: bool | None = needless("this command always trains")
-    max_new_tokens: int | None = needless("validation computes a loss, and generates nothing")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,14 +45,9 @@ class UnsupportedFlags(Flags):
     sequence_parallel_size: int = unsupported("a row stays on one rank; sequence parallelism is absent", harmless=1)
     deepspeed_autotp_size: int | None = unsupported("there is no tensor parallelism in training; use zero3")
     use_galore: bool = unsupported("GaLore is absent; --optim adamw_8bit also saves memory", harmless=False)
-    optimizer: str | None = unsupported("there are no optimizer plug-ins, such as muon; see --optim")
     lorap_lr_ratio: float | None = unsupported("both halves of an adapter learn at one rate")
     lora_bias: str = unsupported("biases stay frozen; --modules_to_save trains whole modules", harmless="none")
     tuner_backend: str = unsupported("adapters are PEFT's", harmless="peft")
-    predict_with_generate: bool = unsupported(
-        "validation computes a loss; score a checkpoint with `swift infer --metric rouge`", harmless=False
-    )
-    eval_metric: str = unsupported("validation reports loss and token accuracy", harmless="acc", aliases=("metric",))
     eval_use_evalscope: bool = unsupported("there is no EvalScope", harmless=False)
     eval_dataset: tuple[str, ...] = unsupported(
         "that names EvalScope's benchmarks; use --val_dataset for files", harmless=(), aliases=("eval_datasets",)

@@ -9,12 +9,14 @@ from swift.config.data import DataFlags
 from swift.config.errors import UsageError
 from swift.config.flags import (
     Flags,
+    answers_flag,
     batch_flag,
     length_flag,
     neutral_flag,
     order_flag,
     rounding_flag,
     tokens_flag,
+    unsupported,
     weights_flag,
 )
 from swift.config.launch import LaunchFlags
@@ -110,6 +112,8 @@ class OptimizerFlags(Flags):
     warmup_ratio: float = weights_flag(0.0, "Share of the steps spent warming up.", at_least=0, below=1)
     warmup_steps: int = weights_flag(0, "Warm-up in steps; overrides warmup_ratio.", at_least=0)
     optim: Optimizer = weights_flag("adamw_torch_fused", "8-bit ones need bitsandbytes.", spellings=_OPTIM_SPELLINGS)
+    optimizer: str | None = weights_flag(None, "An optimizer that --external_plugins registers, in place of optim.")
+    optim_args: str | None = weights_flag(None, "Text for that optimizer to read, as args.optim_args.")
     weight_decay: float = weights_flag(0.1, "Not applied to biases and norms.", at_least=0)
     adam_beta1: float = weights_flag(0.9, "Decay of Adam's mean.", at_least=0, below=1)
     adam_beta2: float = weights_flag(0.95, "Decay of Adam's variance.", at_least=0, below=1)
@@ -136,10 +140,13 @@ class OutputFlags(Flags):
     do_eval: bool | None = neutral_flag(None, "As in transformers, eval_strategy decides, and this does not.")
     eval_steps: float | None = neutral_flag(None, "Steps between validations. Unset: save_steps.", above=0)
     metric_for_best_model: str = neutral_flag(
-        "loss", "The validation metric that picks the best checkpoint, such as token_acc.", spellings=_METRIC_SPELLINGS
+        "loss",
+        "The validation metric that picks the best checkpoint. With predict_with_generate, a score such as rouge-l.",
+        spellings=_METRIC_SPELLINGS,
     )
     greater_is_better: bool | None = neutral_flag(None, "Its direction. Unset: false for a loss, and true otherwise.")
     early_stop_interval: int | None = length_flag(None, "Stop after this many saves since the best.", at_least=0)
+    callbacks: tuple[str, ...] = length_flag((), "Callbacks that --external_plugins registers. They run on every rank.")
     create_checkpoint_symlink: bool = neutral_flag(False, "Keep the links best and last in the run folder.")
     save_strategy: Strategy = neutral_flag("steps", "When to save. The last step is saved too, unless this is `no`.")
     save_steps: float = neutral_flag(500.0, "Steps between checkpoints; below 1, a share of the run.", above=0)
@@ -157,10 +164,47 @@ class OutputFlags(Flags):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PredictionFlags(Flags):
+    """Validation by generating"""
+
+    predict_with_generate: bool = neutral_flag(False, "Also answer the validation rows, and score the answers.")
+    eval_metric: tuple[str, ...] = neutral_flag(
+        (), "Metrics or rewards to log beside ROUGE, BLEU and exact match.", aliases=("metric",)
+    )
+    max_new_tokens: int | None = answers_flag(
+        None, "Token limit of an answer. Unset: twice the longest validation answer, and at least 64.", at_least=1
+    )
+    temperature: float = answers_flag(0.0, "0 is greedy.", at_least=0)
+    top_k: int | None = answers_flag(None, "0 keeps all tokens. Unset: as in generation_config.json.", at_least=-1)
+    top_p: float | None = answers_flag(None, "Nucleus sampling. Unset: as in generation_config.json.", above=0)
+    repetition_penalty: float | None = answers_flag(None, "1 is off. Unset: as in generation_config.json.", above=0)
+    stop_words: tuple[str, ...] = answers_flag((), "More strings that end an answer, and stay in it.")
+    enable_thinking: bool | None = answers_flag(None, "For the chat template. Unset: as in most training rows.")
+    separate_reasoning: bool = answers_flag(False, "Move <think> text out of the answer before it is scored.")
+    num_beams: int = unsupported("there is no beam search", harmless=1, aliases=("generation_num_beams",))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.top_p or 0) > 1:
+            raise UsageError(f"--top_p takes a value of at most 1, not {self.top_p}.")
+        # In ms-swift, acc names the token accuracy, which is always logged.
+        if not self.predict_with_generate and (others := [name for name in self.eval_metric if name != "acc"]):
+            raise UsageError(f"--eval_metric {others[0]} scores generated answers. Add --predict_with_generate true.")
+
+    def idle_sampling_flags(self) -> list[str]:
+        sampling = "max_new_tokens temperature top_k top_p repetition_penalty stop_words enable_thinking"
+        return self.without_effect(
+            (not self.predict_with_generate, "without --predict_with_generate", f"{sampling} separate_reasoning"),
+            (self.predict_with_generate and not self.temperature, "with --temperature 0", "top_k top_p"),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainArguments(
     UnsupportedFlags,
     NeedlessFlags,
     LaunchFlags,
+    PredictionFlags,
     OutputFlags,
     OptimizerFlags,
     SpeedFlags,
@@ -180,6 +224,12 @@ class TrainArguments(
         if self.max_steps == 0:
             raise UsageError("--max_steps 0 would train nothing. Give a positive number, or -1 to count epochs.")
         object.__setattr__(self, "metric_for_best_model", self.metric_for_best_model.lower().removeprefix("eval_"))
+        validates = (self.validation_specs or self.split_dataset_ratio) and self.eval_strategy != "no"
+        if self.predict_with_generate and not validates:
+            raise UsageError(
+                "--predict_with_generate answers the validation rows, and this run validates on none. "
+                "Give --val_dataset or --split_dataset_ratio, and no --eval_strategy no."
+            )
         if self.bf16 and self.fp16:
             raise UsageError("--bf16 and --fp16 are two precisions. Keep one.")
         if (self.bf16 or self.fp16) and not self.torch_dtype:
@@ -226,6 +276,7 @@ class TrainArguments(
             (self.max_steps < 0, "without --max_steps: all rows are read", "streaming"),
             (self.warmup_steps > 0, "beside --warmup_steps", "warmup_ratio"),
             (self.lr_scheduler_type == "constant", "with a constant schedule", "warmup_ratio warmup_steps"),
+            (not self.optimizer, "without --optimizer", "optim_args"),
             (self.optim == "sgd", "with --optim sgd", "adam_beta1 adam_beta2 adam_epsilon"),
             (self.torch_dtype != "bfloat16", "beside --torch_dtype", "bf16"),
             (self.torch_dtype != "float16", "beside --torch_dtype", "fp16"),
@@ -237,7 +288,7 @@ class TrainArguments(
             (not {"wandb", "swanlab"} & {*self.report_to}, "without --report_to wandb or swanlab", "run_name"),
             ("swanlab" not in self.report_to, "without --report_to swanlab", swanlab_flags),
         )
-        return in_effect + super().idle_flags() + idle
+        return in_effect + super().idle_flags() + self.idle_sampling_flags() + idle
 
 
 @dataclass(frozen=True, kw_only=True)

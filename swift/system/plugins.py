@@ -16,9 +16,13 @@ Entry = TypeVar("Entry")
 
 
 def run_plugins(paths: Iterable[str | Path]) -> None:
-    """Each file runs once in a process."""
+    """Each file runs once in a process, and again if it has been edited since."""
     for path in paths:
-        _run_once(Path(path).expanduser().absolute())
+        try:
+            content = (path := Path(path).expanduser().absolute()).read_bytes()
+        except OSError as error:
+            raise UsageError(f"--external_plugins {path}: cannot read that file: {error.strerror}.") from None
+        _run_once(path, content)
 
 
 def registered_as(registry: Mapping[str, Entry], key: str, flag: str) -> Entry:
@@ -30,12 +34,14 @@ def registered_as(registry: Mapping[str, Entry], key: str, flag: str) -> Entry:
 
 
 @cache
-def _run_once(path: Path) -> None:
+def _run_once(path: Path, content: bytes) -> None:
     try:
         sys.path.append(str(path.parent))
         spec: Any = spec_from_file_location(path.stem, path, loader=SourceFileLoader(path.stem, str(path)))
-        sys.modules.setdefault(path.stem, module := module_from_spec(spec))
-        spec.loader.exec_module(module)
+        module, namesake = module_from_spec(spec), sys.modules.get(path.stem)
+        if namesake is None or getattr(namesake, "__file__", None) == str(path):
+            sys.modules[path.stem] = module
+        exec(compile(content, str(path), "exec", dont_inherit=True), vars(module))
     except Exception as error:
         advice = " docs/plugins.md lists what a plug-in can import from swift." if "swift" in str(error) else ""
         lines = [line for frame, line in walk_tb(error.__traceback__) if frame.f_code.co_filename == str(path)]

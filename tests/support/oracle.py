@@ -81,7 +81,9 @@ def with_lora(model, **options):
     return get_peft_model(model, LoraConfig(**settings))
 
 
-def train_with_trainer(model, rows, collate, scratch, *, rows_per_step, steps, learning_rate, save_steps=0):
+def train_with_trainer(
+    model, rows, collate, scratch, *, rows_per_step, steps, learning_rate, save_steps=0, optimizer=None
+):
     """Returns the lines that Trainer logs. `model` is trained in place."""
     args = TrainingArguments(
         output_dir=scratch,
@@ -100,7 +102,7 @@ def train_with_trainer(model, rows, collate, scratch, *, rows_per_step, steps, l
         report_to="none",
         disable_tqdm=True,
     )
-    trainer = Trainer(model=model, args=args, train_dataset=rows, data_collator=collate)
+    trainer = Trainer(model=model, args=args, train_dataset=rows, data_collator=collate, optimizers=(optimizer, None))
     trainer.train()
     return [line for line in trainer.state.log_history if "loss" in line]
 

@@ -69,6 +69,9 @@ class RLHFArguments(GrpoFlags, TrainArguments):
         "that is done wherever the reference is not the adapter turned off"
     )
     max_new_tokens: int | None = needless("GRPO's limit is --max_completion_length")
+    predict_with_generate: bool = unsupported(
+        "GRPO validates on its rewards, and `swift infer --metric` scores any checkpoint", harmless=False
+    )
 
     def __post_init__(self) -> None:
         if (kind := str(self.rlhf_type).lower()) in ("ppo", "gkd"):
@@ -120,6 +123,10 @@ class RLHFArguments(GrpoFlags, TrainArguments):
     @property
     def reward_scale(self) -> float:
         return self.beta or (2.0 if self.rlhf_type == "simpo" else 0.1)
+
+    def idle_sampling_flags(self) -> list[str]:
+        """The other sampling flags are GRPO's here."""
+        return self.without_effect((True, "in swift rlhf", "separate_reasoning"))
 
     def idle_flags(self) -> list[str]:
         kind, losses = self.rlhf_type, {*self.loss_types}

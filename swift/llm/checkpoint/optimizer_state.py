@@ -4,9 +4,13 @@ Each rank writes one safetensors file. A key is `SLOT/OFFSET/PARAMETER`: a flat 
 parameter, starting at element OFFSET. The slots are the optimizer's own, and `master` for float32 weights.
 
 8-bit state is scaled in blocks, which cannot be cut anew. It is saved whole, in a file that is named for the layout.
+
+A plug-in's optimizer may also keep numbers, factors and values for whole groups. Those go into
+`extra-RANK.safetensors`, whose metadata holds them as JSON and refers to the tensors among them by key.
 """
 
 import hashlib
+import json
 import logging
 from collections import defaultdict
 from collections.abc import Callable
@@ -25,17 +29,23 @@ from swift.llm.parallel.engines.base import Shard
 
 logger = logging.getLogger(__name__)
 
-_MASTER, _STEP = "master", "step"
+_MASTER, _STEP, _TENSOR = "master", "step", "$tensor"
+EXTRA_FORMAT_VERSION = 1
 
 
-def copy_state(optimizer: Optimizer, shards: list[Shard], masters: bool, rank: int) -> Callable[[Path], None]:
+def copy_state(
+    optimizer: Optimizer, shards: list[Shard], masters: bool, rank: int, of_plugin: bool = False
+) -> Callable[[Path], None]:
     """Returns a writer for the copy. `masters` keeps the float32 weights too, where the checkpoint's are rounded."""
     tensors = {}
+    others: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     for shard in shards:
         slots = {} if _is_8bit(optimizer) else dict(optimizer.state.get(shard.owner, {}))
         slots |= {_MASTER: shard.owner} if masters else {}
         for slot, value in slots.items():
-            if torch.is_tensor(value):
+            if of_plugin and not (torch.is_tensor(value) and _kind(value) == _kind(shard.owner)):
+                others[shard.name][slot] = value
+            elif torch.is_tensor(value):
                 part = value if slot == _STEP else shard.view(value)
                 tensors[f"{slot}/{shard.offset}/{shard.name}"] = part.to("cpu", copy=True)
     files = {f"rank-{rank}.safetensors": tensors}
@@ -46,10 +56,14 @@ def copy_state(optimizer: Optimizer, shards: list[Shard], masters: bool, rank: i
             for slot, value in optimizer.state.get(owner, {}).items()
         }
 
+    extra = _extra_state(optimizer, others) if of_plugin else None
+
     def write(checkpoint: Path) -> None:
         (checkpoint / OPTIMIZER).mkdir()
         for name, content in files.items():
             save_file(content, checkpoint / OPTIMIZER / name)
+        if extra:
+            save_file(extra[0], checkpoint / OPTIMIZER / f"extra-{rank}.safetensors", extra[1])
 
     return write
 
@@ -69,6 +83,8 @@ def restore_whole(optimizer: Optimizer, shard: Shard, slots: dict[str, Any]) -> 
 def load_state(optimizer: Optimizer, shards: list[Shard], checkpoint: Path) -> None:
     if _is_8bit(optimizer):
         _load_8bit(optimizer, shards, checkpoint)
+    for path in (extras := sorted((checkpoint / OPTIMIZER).glob("extra-*.safetensors"))):
+        _load_extra(optimizer, shards, path)
     with ExitStack() as stack:
         runs: dict[str, dict[str, list[tuple[int, Any, str]]]] = defaultdict(lambda: defaultdict(list))
         for path in sorted((checkpoint / OPTIMIZER).glob("rank-*.safetensors")):
@@ -77,10 +93,52 @@ def load_state(optimizer: Optimizer, shards: list[Shard], checkpoint: Path) -> N
                 slot, offset, name = key.split("/", 2)
                 runs[name][slot].append((int(offset), file, key))
         for shard in shards:
-            if runs and shard.name not in runs:
+            if runs and shard.name not in runs and not extras:
                 raise UsageError(f"{checkpoint} holds no optimizer state for {shard.name}. Is it of another model?")
             for slot, parts in runs.get(shard.name, {}).items():
                 _restore(optimizer, shard, slot, parts, checkpoint)
+
+
+def _kind(tensor: torch.Tensor) -> tuple[torch.Size, torch.dtype]:
+    return tensor.shape, tensor.dtype
+
+
+def _extra_state(optimizer: Optimizer, by_name: dict[str, Any]) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    tensors: dict[str, torch.Tensor] = {}
+
+    def refer_to(value: Any) -> dict[str, Any]:
+        if not torch.is_tensor(value):
+            raise UsageError(
+                f"The optimizer's state holds a {type(value).__name__}, and only tensors, numbers, lists and dicts "
+                "can be saved. Change the plug-in, or add --save_only_model true."
+            )
+        tensors[key := str(len(tensors))] = value.detach().to("cpu", copy=True).contiguous()
+        return {_TENSOR: key, "on_host": value.is_cpu}
+
+    groups = [
+        {name: value for name, value in group.items() if isinstance(value, int | float | torch.Tensor)}
+        for group in optimizer.param_groups
+    ]
+    text = json.dumps({"state": by_name, "groups": groups}, default=refer_to)
+    return tensors, {"format_version": str(EXTRA_FORMAT_VERSION), "values": text}
+
+
+def _load_extra(optimizer: Optimizer, shards: list[Shard], path: Path) -> None:
+    def resolved(value: dict[str, Any]) -> Any:
+        if _TENSOR not in value:
+            return value
+        return file.get_tensor(value[_TENSOR]).to("cpu" if value["on_host"] or not shards else shards[0].owner.device)
+
+    with safe_open(path, "pt") as file:
+        if (version := int(file.metadata()["format_version"])) > EXTRA_FORMAT_VERSION:
+            raise UsageError(f"{path} has format {version}. Upgrade swift-lockstep to read it.")
+        extra = json.loads(file.metadata()["values"], object_hook=resolved)
+    if len(extra["groups"]) != len(optimizer.param_groups):
+        raise UsageError(f"{path} is of an optimizer with other parameter groups. Add --resume_only_model true.")
+    for shard in shards:
+        optimizer.state[shard.owner].update(extra["state"].get(shard.name, {}))
+    for group, saved in zip(optimizer.param_groups, extra["groups"], strict=True):
+        group.update(saved | {"share_of_rate": group["share_of_rate"]})
 
 
 def _is_8bit(optimizer: Optimizer) -> bool:

@@ -7,6 +7,7 @@ import torch
 
 from swift.llm.model.parameters import full_shape
 from swift.llm.model.structure import parts_of
+from swift.llm.parallel.plugin_optimizer import plugin_optimizer
 from swift.llm.parallel.settings import OptimizerSettings
 
 
@@ -14,6 +15,14 @@ def build_optimizer(
     model: torch.nn.Module, settings: OptimizerSettings, shards: Mapping[str, torch.Tensor] | None = None
 ) -> torch.optim.Optimizer:
     """The optimizer steps the trainable parameters, or this rank's `shards` of them."""
+    if settings.optimizer:
+        return plugin_optimizer(model, settings, lambda: _by_flags(model, settings, None), shards)
+    return _by_flags(model, settings, shards)
+
+
+def _by_flags(
+    model: torch.nn.Module, settings: OptimizerSettings, shards: Mapping[str, torch.Tensor] | None
+) -> torch.optim.Optimizer:
     parts, peak = parts_of(model), settings.peak_learning_rate
     rates = {"llm": None, "vit": settings.vit_lr, "aligner": settings.aligner_lr}
     alike: dict[tuple[float, float], list[torch.Tensor]] = {}
@@ -25,7 +34,8 @@ def build_optimizer(
             members = alike.setdefault((settings.weight_decay if decays else 0.0, share), [])
             members += [parameter] if shards is None else [shards[name]] if name in shards else []
     groups: list[dict[str, Any]] = [
-        {"params": members, "weight_decay": decay, "share_of_rate": share} for (decay, share), members in alike.items()
+        {"params": members, "weight_decay": decay, "lr": peak * share, "share_of_rate": share}
+        for (decay, share), members in alike.items()
     ]
     if settings.optim == "sgd":
         return torch.optim.SGD(groups, lr=peak)

@@ -1,6 +1,7 @@
 """What the engines and the optimizer are told. Most fields are named for the flags that they come from."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -35,8 +36,14 @@ class OptimizerSettings:
     adam_beta2: float
     adam_epsilon: float
     max_grad_norm: float
+    optimizer: str | None = None
+    flags: Mapping[str, Any] = field(default_factory=dict)  # Only a plug-in's optimizer reads these.
+    steps_shards: bool = False
+    steps_in_turns: bool = False  # ZeRO-3 calls the optimizer once for each part of the model.
 
     @property
     def state_bytes(self) -> int:
-        """The optimizer's memory per trained parameter."""
+        """The optimizer's memory per trained parameter. A plug-in's is taken to need as much as Adam."""
+        if self.optimizer:
+            return 8
         return 0 if self.optim == "sgd" else 2 if self.optim.endswith("8bit") else 8

@@ -83,7 +83,7 @@ class Job:
     memory: MemorySettings
     saving: SaveSettings
     trackers: TrackerSettings
-    recorded_args: dict[str, Any]  # This is only written to `args.json`, and decides nothing.
+    recorded_args: dict[str, Any]  # This is for `args.json` and for plug-ins, and decides nothing.
     generation_config: dict[str, Any]  # Checkpoints get the model's own, with training's stop tokens.
     new_stop_token: str | None
     """A token that ends answers, that the model does not list as a stop token, and whose weights are not trained."""
@@ -91,6 +91,8 @@ class Job:
     companions: Mapping[Path, RowStore] = field(default_factory=dict)
     """By the path of a store, the rows that `ReferenceTask.companions` gives its rows."""
     rollouts: RolloutPlan | None = None
+    callbacks: tuple[str, ...] = ()
+    events: frozenset[str] = frozenset()  # The callbacks have methods for these, such as on_log.
 
     @property
     def resume(self) -> Checkpoint | None:
@@ -137,7 +139,8 @@ class Job:
         )
         tuning = replace(tuning, lora_rank=1, target_modules=("all-linear",), target_regex=None, modules_to_save=())
         tuning, speed = replace(tuning, use_dora=False), replace(self.speed, torch_compile=False)
-        return replace(self, source=source, start=Start(adapter), tuning=tuning, speed=speed)
+        optimizer = replace(self.optimizer, optimizer=None)
+        return replace(self, source=source, start=Start(adapter), tuning=tuning, speed=speed, optimizer=optimizer)
 
     def on_completions(self) -> "Job":
         """The job with the rows that it trains on at most, where its data are prompts."""
@@ -148,8 +151,11 @@ class Job:
         return replace(self, data=data, order=RowOrder(len(plan.longest), per_step))
 
     def initial_state(self) -> TrainerState:
+        state, metric = self.resume.state if self.resume else TrainerState(), self.saving.metric_for_best_model
+        if self.resume and str(self.resume.args.get("metric_for_best_model") or metric) != metric:
+            state = replace(state, best_metric=None, best_model_checkpoint=None, saves_without_gain=0)
         return replace(
-            self.resume.state if self.resume else TrainerState(),
+            state,
             max_steps=self.schedule.steps,
             rows_per_step=self.order.rows_per_step,
             rows_left_out=self.order.left_out,

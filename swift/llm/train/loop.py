@@ -15,8 +15,9 @@ from swift.llm.model.objective import Objective
 from swift.llm.parallel.context import ParallelContext
 from swift.llm.parallel.device_memory import peak_bytes
 from swift.llm.parallel.engines.base import Engine
+from swift.llm.train.callbacks import Callbacks
 from swift.llm.train.divergence import ADVICE, DivergedError
-from swift.llm.train.metrics import EvalMetrics, StepMetrics
+from swift.llm.train.metrics import StepMetrics, ValidationMetrics
 
 MAX_SKIPPED_IN_A_ROW = 3
 _MAX_RESCALES = 40  # This is enough to halve any float16 loss scale down to 1.
@@ -39,17 +40,23 @@ class Loop:
     peak_flops: float | None = None
     step: int = 0
     skipped_in_a_row: int = 0
+    callbacks: Callbacks | None = None
 
     def train(self, source: StepSource, until: int, sink: Callable[[StepMetrics], None], wants_pause: Vote) -> None:
         started = time.perf_counter()
         for batches in source.batches(range(self.step + 1, until + 1)):
+            if self.callbacks:
+                self.callbacks.before_step(batches.step)
             self.step, rate = batches.step, self.learning_rate(batches.step)
             loss, task_metrics, norm, pause = self._update(batches, rate, wants_pause)
             started, before = time.perf_counter(), started
             seconds, memory, tokens = started - before, peak_bytes(self.parallel.device), batches.totals.tokens
             utilization = batches.flops / seconds / self.parallel.size / (self.peak_flops or math.nan)
-            shared = batches.shared_tokens
-            sink(StepMetrics(self.step, loss, norm, rate, tokens, seconds, memory, utilization, task_metrics, shared))
+            speed = tokens, seconds, memory, utilization
+            metrics = StepMetrics(self.step, loss, norm, rate, *speed, task_metrics, batches.shared_tokens)
+            if self.callbacks:
+                self.callbacks.after_step(metrics)
+            sink(metrics)
             if self.empty_cache_every and self.step % self.empty_cache_every == 0:
                 torch.cuda.empty_cache()
             # The norm is the same on all ranks, so they skip and stop together.
@@ -59,7 +66,7 @@ class Loop:
                     f"Gradients were not finite for {self.skipped_in_a_row} steps in a row, up to step {self.step}"
                     f"{', so nothing was learned' if self.skipped_in_a_row >= self.step else ''}. {ADVICE}"
                 )
-            if pause:
+            if pause or (self.callbacks and self.callbacks.has_requests):
                 return
 
     def _update(
@@ -87,7 +94,7 @@ class Loop:
         return loss, task_metrics, norm, bool(sums[-1] > 0)
 
     @torch.no_grad()
-    def evaluate(self, source: StepSource, steps: int, wants_pause: Vote) -> EvalMetrics | None:
+    def evaluate(self, source: StepSource, steps: int, wants_pause: Vote) -> ValidationMetrics | None:
         self.objective.eval()
         sums: Any = 0
         started, denominator = time.perf_counter(), 0.0
@@ -98,7 +105,7 @@ class Loop:
             for batch in batches.micro_batches:
                 sums += self.engine.forward(batch).double() * batch.weight
         loss, task_metrics = self._means(self.parallel.sum_over_rows(sums), denominator)
-        return EvalMetrics(self.step, loss, time.perf_counter() - started, task_metrics)
+        return ValidationMetrics(self.step, loss, time.perf_counter() - started, task_metrics)
 
     def _means(self, sums: torch.Tensor, denominator: float) -> tuple[float, dict[str, float]]:
         names = self.objective.task.metrics

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, fields
 from statistics import fmean
 from typing import Any
 
+from swift.config.errors import UsageError
 from swift.llm.train.schedule import Schedule
 
 
@@ -54,11 +55,18 @@ class RankChoices:
 
 
 @dataclass(frozen=True)
-class EvalMetrics:
+class ValidationMetrics:
     step: int
     loss: float
     seconds: float
     task_metrics: Mapping[str, float]
+
+    def named(self, name: str) -> float:
+        """Ignores letter case, as --metric_for_best_model does."""
+        values = {"loss": self.loss, **self.task_metrics}
+        if (key := next((key for key in values if key.lower() == name), None)) is None:
+            raise UsageError(f"--metric_for_best_model {name} is none of the validation's: {', '.join(values)}.")
+        return values[key]
 
 
 def step_line(window: list[StepMetrics], schedule: Schedule, elapsed: float) -> dict[str, Any]:
@@ -86,7 +94,7 @@ def step_line(window: list[StepMetrics], schedule: Schedule, elapsed: float) -> 
     return line | ({"skipped_steps": len(window) - len(applied)} if len(applied) < len(window) else {})
 
 
-def eval_line(metrics: EvalMetrics, schedule: Schedule) -> dict[str, Any]:
+def eval_line(metrics: ValidationMetrics, schedule: Schedule) -> dict[str, Any]:
     return {
         "eval_loss": _finite(metrics.loss),
         **{f"eval_{name}": _finite(value) for name, value in metrics.task_metrics.items()},

@@ -30,6 +30,9 @@ class Schedule:
     def logs(self, step: int) -> bool:
         return step == 1 or self._is_due(step, self.log_every)
 
+    def log_after(self, step: int) -> int:
+        return min((step // self.log_every + 1) * self.log_every, self.steps) if step else 1
+
     def pause_after(self, step: int) -> Pause:
         intervals = filter(None, (self.evaluate_every, self.save_every, self.steps))
         step = min((step // every + 1) * every for every in intervals)

@@ -44,10 +44,13 @@ class SaveSettings:
     metric_for_best_model: str
     greater_is_better: bool | None
 
-    def is_better(self, metric: float, best: float | None) -> bool:
+    @property
+    def prefers_greater(self) -> bool:
         is_a_loss = self.metric_for_best_model.endswith("loss")
-        greater = not is_a_loss if self.greater_is_better is None else self.greater_is_better
-        return math.isfinite(metric) and (best is None or (metric > best if greater else metric < best))
+        return not is_a_loss if self.greater_is_better is None else self.greater_is_better
+
+    def is_better(self, metric: float, best: float | None) -> bool:
+        return math.isfinite(metric) and (best is None or (metric > best if self.prefers_greater else metric < best))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,9 @@
 """One rank's side of a job: it assembles the model, the engine and the loop, and moves their state to and from disk."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
+from typing import Any
 
 import torch
 from transformers import set_seed
@@ -32,13 +33,14 @@ from swift.llm.parallel.engines.ddp import DdpEngine
 from swift.llm.parallel.engines.deepspeed import DeepSpeedEngine
 from swift.llm.parallel.engines.fsdp import FsdpEngine
 from swift.llm.tasks.base import ReferenceTask
+from swift.llm.train.callbacks import Callbacks
 from swift.llm.train.compiling import set_up_compiler, should_compile
 from swift.llm.train.fallback import leave_failed_paths, with_working_optimizer
 from swift.llm.train.job import Job
 from swift.llm.train.loop import Loop, Vote, never
 from swift.llm.train.memory.planner import MemoryPlanner
 from swift.llm.train.memory.sizing import Sizing
-from swift.llm.train.metrics import EvalMetrics, RankChoices, StepMetrics
+from swift.llm.train.metrics import RankChoices, StepMetrics, ValidationMetrics
 from swift.llm.train.reference import ReferenceSteps, StepScorer
 from swift.llm.train.schedule import learning_rates
 from swift.system.malloc_tuning import reusing_freed_tensors
@@ -108,9 +110,11 @@ class Trainer:
                 )
                 if not leave_failed_paths(self.objective, self.parallel, self.job.speed.must_compile):
                     break
+                if self.loop.callbacks and self.loop.callbacks.has_requests:
+                    break
         return self.loop.step
 
-    def evaluate(self, wants_pause: Vote = never) -> EvalMetrics | None:
+    def evaluate(self, wants_pause: Vote = never) -> ValidationMetrics | None:
         rows = self.job.data.validation
         assert rows is not None
         order = self.job.validation_order(rows)
@@ -140,11 +144,16 @@ class Trainer:
             writers.append(model_writer(self.model, weights, self.dtype))
         if not job.saving.save_only_model and (rank == 0 or self.engine.sharded):
             masters = self.dtype != torch.float32
-            writers.append(optimizer_state.copy_state(self.engine.optimizer, self.engine.shards(), masters, rank))
+            optimizer, shards, of_plugin = self.engine.optimizer, self.engine.shards(), bool(job.optimizer.optimizer)
+            writers.append(optimizer_state.copy_state(optimizer, shards, masters, rank, of_plugin))
         scale = self.engine.loss_scale
         return RankCopy(
             writers, {"loss_scale": scale and asdict(scale), "skipped_in_a_row": self.loop.skipped_in_a_row}
         )
+
+    def start_callbacks(self, flags: Mapping[str, Any], history: list[dict[str, Any]]) -> None:
+        parts = self.job, self.objective, self.engine.optimizer, self.parallel
+        self.loop.callbacks = Callbacks(*parts, flags, history, self._note)
 
     def close(self) -> None:
         self.engine.close()

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
-from swift.config.errors import SwiftError, first_line
+from swift.config.errors import SwiftError, UsageError, first_line
 from swift.llm.checkpoint.background_writer import SavedFiles
 from swift.llm.parallel.replicas import first_difference
 from swift.llm.train.divergence import ADVICE, DivergedError
@@ -15,8 +15,11 @@ from swift.llm.train.metrics import StepMetrics
 from swift.llm.train.node_check import NodeReport, NodeRequirements, judge_nodes
 from swift.llm.train.tracking.run_record import RunRecord
 from swift.pipelines.launch import ROLE
+from swift.pipelines.metric_process import MetricError
 from swift.pipelines.terminal import Terminal
 from swift.pipelines.train.display import TrainDisplay
+from swift.pipelines.train.events import Events
+from swift.pipelines.train.prediction import Prediction
 from swift.pipelines.train.roles import Roles
 from swift.pipelines.train.worker import Notice, TrainWorker
 from swift.ray import RayHelper, deferring_signals, interrupted, out_of_step
@@ -29,10 +32,13 @@ class Attempt:
     display: TrainDisplay
     terminal: Terminal
     timeout: float | None  # It bounds each collective where no guard watches the ranks. It is None under the guard.
+    prediction: Prediction | None = None
 
     def run(self, new_worker: Callable[[], TrainWorker]) -> dict[str, Any]:
         record, display, job = self.record, self.display, self.record.job
         RayHelper.attach(record.folder, self._receive)
+        if self.prediction:
+            self.prediction.rewind()
         worker = new_worker()
         self._check_nodes(worker)
         if any(unscored := job.steps_to_score()) and (other := job.of_reference()):
@@ -51,8 +57,9 @@ class Attempt:
 
         with deferring_signals(self._ask_ranks_to_stop), display.progress(record.job.first_step):
             try:
-                self._train(worker)
+                self._train(worker, events := Events(record, worker))
                 worker.finish_saving()
+                events.tell("on_train_end")
             except SwiftError as error:
                 if self.roles.roles:  # Another role's fault must not cost a checkpoint that is being written.
                     with suppress(SwiftError):
@@ -78,6 +85,8 @@ class Attempt:
             saves, metric = job.saving.early_stop_interval, job.saving.metric_for_best_model
             period = f"{saves} save{'s' * (saves != 1)}"
             display.line("stopped", f"early: the validation {metric} has not improved in {period}")
+        elif events.wants_stop:
+            display.line("stopped", f"after step {record.log.step}, as a callback asked")
         display.savings()
         if record.best_checkpoint:
             display.line("best", str(record.best_checkpoint))
@@ -101,22 +110,40 @@ class Attempt:
         self.display.line("", ", and before the latest of them ".join(map(str, before)))
         return [f"The last checkpoint before non-finite steps began is {before[0]}."]
 
-    def _train(self, worker: TrainWorker) -> None:
+    def _train(self, worker: TrainWorker, events: Events) -> None:
         record, schedule = self.record, self.record.job.schedule
         step = saved = record.job.first_step
-        while step < schedule.steps and not interrupted() and not record.has_stopped_improving:
+        while step < schedule.steps and not (interrupted() or record.has_stopped_improving or events.wants_stop):
             pause = schedule.pause_after(step)
-            if (until := min(pause.step, self.roles.supply(step + 1, worker))) <= step:
+            if (until := min(pause.step, events.next_after(step), self.roles.supply(step + 1, worker))) <= step:
                 break
             step = worker.train(until, record.seconds_to_save)
-            if step == pause.step and pause.evaluate:
-                self.roles.supply_validation(step, worker)
-                if not interrupted() and (metrics := worker.evaluate()):
-                    self.display.evaluation(record.add_evaluation(metrics))
-            if step < until or (step == pause.step and pause.save) or record.seconds_to_save <= 0:
+            is_cut_short = not events.after_steps() and step < until
+            is_asked = events.takes("should_evaluate") and record.job.data.validation is not None
+            if is_asked or (step == pause.step and pause.evaluate):
+                self._validate(worker, step, events)
+            is_due = (step == pause.step and pause.save) or record.seconds_to_save <= 0
+            if events.takes("should_save") or is_due or is_cut_short:
                 saved = self._save(worker, step)
-        if interrupted() and step > saved:
+                events.after_save()
+        if (interrupted() or (events.wants_stop and schedule.save_every)) and step > saved:
             self._save(worker, step)
+            events.after_save()
+
+    def _validate(self, worker: TrainWorker, step: int, events: Events) -> None:
+        self.roles.supply_validation(step, worker)
+        if interrupted() or not (metrics := worker.evaluate()):
+            return
+        if self.prediction:
+            try:
+                if not (metrics := self.prediction.add_scores(metrics, worker)):
+                    return
+            except (MetricError, UsageError):  # A faulty metric must not cost the steps since the last checkpoint.
+                self._save(worker, step)
+                worker.finish_saving()
+                raise
+        self.display.evaluation(line := self.record.add_evaluation(metrics))
+        events.after_evaluation(line)
 
     def _save(self, worker: TrainWorker, step: int) -> int:
         """Training goes on as soon as the ranks have a copy. `_receive` commits the checkpoint."""

@@ -23,6 +23,7 @@ from swift.llm.train.tracking import trackers
 from swift.pipelines.launch import Ranks, planned_ranks
 from swift.pipelines.terminal import Terminal
 from swift.pipelines.train.display import TrainDisplay, size
+from swift.pipelines.train.prediction import with_best_score
 from swift.pipelines.train.roles import Role
 from swift.system.resources import total_memory
 
@@ -46,6 +47,7 @@ def check_inputs(
     check_files(args.settings(DataSettings), task)
     for role in roles:
         role.check()
+    args = with_best_score(args)
     origin = find_origin(args, task, partial(find_model, with_weights=not args.dry_run), lambda: placement_of(ranks()))
     if origin.start.weights and args.tuner_type != "full":
         from swift.llm.model.adapters.tuning import check_adapter  # It is slow to import.

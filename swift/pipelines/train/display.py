@@ -1,6 +1,6 @@
 """What the user sees of a training job: a summary, the progress, and where the results are."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from swift.pipelines.terminal import Terminal
 
 _PIECE_WIDTH = 240
 _PIECES = 6
+_UNSHOWN = ("loss", "token_acc", "runtime")
 
 
 class TrainDisplay:
@@ -128,6 +129,12 @@ class TrainDisplay:
             if (accuracy := logged.get(key)) is not None:
                 status += f"  {label} {accuracy:.1%}"
         self.line("validation", status)
+        if "eval_exact_match" in logged:
+            shown = {name.removeprefix("eval_"): value for name, value in logged.items() if name.startswith("eval_")}
+            scores = [
+                f"{name} {value:.4g}" for name, value in shown.items() if name not in _UNSHOWN and value is not None
+            ]
+            self.line("", "  ".join(scores))
 
 
 def size(count: float) -> str:
@@ -146,7 +153,7 @@ def _loss(value: float | None) -> str:
     return "not finite" if value is None else f"{value:.4f}"
 
 
-def _sample(pieces: list[tuple[str, float]]) -> Text:
+def _sample(pieces: Sequence[tuple[str, float]]) -> Text:
     sample = Text()
     for text, trained in pieces[:_PIECES]:
         if len(text) > _PIECE_WIDTH:

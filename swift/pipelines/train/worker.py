@@ -9,7 +9,7 @@ from collections import ChainMap
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,10 +20,11 @@ from swift.llm.checkpoint.reference_table import ReferenceTable
 from swift.llm.data.store.row_store import RowStore
 from swift.llm.parallel import replicas
 from swift.llm.train.job import Job
-from swift.llm.train.metrics import EvalMetrics, RankChoices, StepMetrics
+from swift.llm.train.metrics import RankChoices, StepMetrics, ValidationMetrics
 from swift.llm.train.node_check import NodeReport, NodeRequirements, inspect_node
 from swift.llm.train.online.experience import Experience
 from swift.pipelines.launch import ROLE
+from swift.pipelines.train.questions import ValidationQuestions
 from swift.ray import RayHelper, signals
 
 if TYPE_CHECKING:
@@ -108,8 +109,27 @@ class TrainWorker:
         return step
 
     @RayHelper.function(group=ROLE, collect="first")
-    def evaluate(self) -> EvalMetrics | None:
+    def evaluate(self) -> ValidationMetrics | None:
         return self.trainer.evaluate(swift.ray.interrupted)
+
+    @RayHelper.function(group=ROLE, collect=lambda shares: None if None in shares else dict(ChainMap(*shares)))
+    def predict(self, questions: ValidationQuestions) -> dict[int, dict[str, Any]] | None:
+        """Returns the result lines by row, or None if the job is asked to stop."""
+        from swift.pipelines.train.generation import answer_rows
+
+        self._doing = "answering the validation rows"
+        self._note_reading("")
+        lines, self._doing = answer_rows(self.trainer, questions, self._note_reading), ""
+        return lines
+
+    @RayHelper.function(group=ROLE)
+    def start_callbacks(self, flags: dict[str, Any], history: list[dict[str, Any]]) -> None:
+        self.trainer.start_callbacks(flags, history)
+
+    @RayHelper.function(group=ROLE, collect="first")
+    def tell_callbacks(self, event: str | None, state: dict[str, Any], details: dict[str, Any]) -> frozenset[str]:
+        assert self.trainer.loop.callbacks is not None
+        return self.trainer.loop.callbacks.tell(event, state, **details)
 
     @RayHelper.function(group=ROLE)
     def export_weights(self, folder: Path, as_published: bool) -> None:

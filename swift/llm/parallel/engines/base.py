@@ -1,6 +1,6 @@
 """What the training loop needs from an engine."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -52,6 +52,9 @@ class Engine(Protocol):
 
     def forward(self, batch: MicroBatch, **options: Any) -> torch.Tensor:
         """Calls the objective for a micro-batch that needs no gradient."""
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        """Does the same for a function that runs the model once, as a decoding step does."""
 
     def accumulate(self, batch: MicroBatch, weight: float, *, last: bool) -> torch.Tensor:
         """Adds the gradient of `weight` x the loss, summed over ranks. Returns the objective's output."""

@@ -1,6 +1,6 @@
 """Every rank holds the whole model. With one rank this is plain torch."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -42,6 +42,9 @@ class DdpEngine(TorchEngine):
 
     def forward(self, batch: MicroBatch, **options: Any) -> torch.Tensor:
         return torch.as_tensor(self._objective(batch.to(self._parallel.device), **options))
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        return self._objective(call)
 
     def accumulate(self, batch: MicroBatch, weight: float, *, last: bool) -> torch.Tensor:
         with self._ddp.no_sync() if self._ddp and not last else nullcontext():

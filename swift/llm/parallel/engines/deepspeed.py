@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -80,6 +80,9 @@ class DeepSpeedEngine:
 
     def forward(self, batch: MicroBatch, **options: Any) -> torch.Tensor:
         return torch.as_tensor(self._engine(batch.to(self._parallel.device), **options))
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        return self._engine(call)
 
     def accumulate(self, batch: MicroBatch, weight: float, *, last: bool) -> torch.Tensor:
         self._engine.set_gradient_accumulation_boundary(last)

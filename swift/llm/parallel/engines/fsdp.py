@@ -1,7 +1,7 @@
 """torch's FSDP2: every weight is sharded along its first axis, and gathered a layer at a time."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -40,6 +40,11 @@ class FsdpEngine(TorchEngine):
     def forward(self, batch: MicroBatch, **options: Any) -> torch.Tensor:
         output: torch.Tensor = self._objective(batch.to(self._parallel.device), **options)
         self._objective.reshard()  # The root would wait for a backward pass to do this.
+        return output
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        output = self._objective(call)
+        self._objective.reshard()
         return output
 
     def accumulate(self, batch: MicroBatch, weight: float, *, last: bool) -> torch.Tensor:

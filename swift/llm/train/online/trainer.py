@@ -23,7 +23,7 @@ from swift.llm.tasks.base import Statistic
 from swift.llm.tasks.grpo import Grpo
 from swift.llm.train.job import Job
 from swift.llm.train.loop import Vote, never
-from swift.llm.train.metrics import EvalMetrics, RankChoices, StepMetrics
+from swift.llm.train.metrics import RankChoices, StepMetrics, ValidationMetrics
 from swift.llm.train.online.experience import Experience
 from swift.llm.train.online.export import write_shards
 from swift.llm.train.online.steps import RolloutSteps, score_tokens
@@ -74,7 +74,7 @@ class OnlineTrainer(Trainer):
 
         return super().train(until, after_step, wants_pause)
 
-    def evaluate(self, wants_pause: Vote = never) -> EvalMetrics | None:
+    def evaluate(self, wants_pause: Vote = never) -> ValidationMetrics | None:
         experience = self._validation.experience
         if (metrics := self.loop.evaluate(self._validation, experience.steps, wants_pause)) is None:
             return None

@@ -9,15 +9,30 @@ from swift.llm.data.store.prepare import PreparedData
 from swift.llm.model.config import has_experts, is_multimodal, quantized_by
 from swift.llm.model.loading.preprocessor import Preprocessor
 from swift.llm.tasks.base import CrossEntropy, Task
+from swift.optimizers import OptimizerCallback, optimizers_map
+from swift.system.plugin_lines import defined_at
+from swift.system.plugins import registered_as
 
 logger = logging.getLogger(__name__)
 
 
 def check_task(args: TrainArguments, task: Task[Any]) -> None:
-    if args.metric_for_best_model not in (metrics := ("loss", *task.metrics, *task.step_metrics)):
-        raise UsageError(f"--metric_for_best_model takes one of {', '.join(metrics)}, which {task.name} reports.")
+    metrics = ("loss", *task.metrics, *task.step_metrics)
+    if args.metric_for_best_model not in metrics and not args.predict_with_generate:
+        more = " A score of answers needs --predict_with_generate true." * args.works("predict_with_generate")
+        raise UsageError(f"--metric_for_best_model takes one of {', '.join(metrics)}, which {task.name} reports.{more}")
     if args.enable_dft_loss and task.outputs is not CrossEntropy:
         raise UsageError(f"--enable_dft_loss changes the cross-entropy, and the loss of {task.name} is another.")
+
+
+def check_optimizer(name: str) -> None:
+    kind = registered_as(optimizers_map, name, "--optimizer")
+    if not (isinstance(kind, type) and issubclass(kind, OptimizerCallback)):
+        raise UsageError(f"--optimizer {name} must be a subclass of swift.optimizers.OptimizerCallback.")
+    for method in ("create_scheduler", "create_optimizer_and_scheduler"):
+        if hasattr(kind, method):
+            place = defined_at(getattr(kind, method))
+            raise UsageError(f"{method} ({place}) would never be called: --lr_scheduler_type sets the schedule.")
 
 
 def check_engine(args: TrainArguments, config: Any, shards_weights: bool) -> None:

@@ -26,7 +26,7 @@ from swift.llm.parallel.settings import EngineSettings, OptimizerSettings
 from swift.llm.tasks.base import CrossEntropy, Task
 from swift.llm.train.job import Job, Placement, RolloutPlan
 from swift.llm.train.planning import rollouts
-from swift.llm.train.planning.compatibility import check_engine, check_flags
+from swift.llm.train.planning.compatibility import check_engine, check_flags, check_optimizer
 from swift.llm.train.planning.deepspeed_config import adopt_settings, check_schedule, resolve_config
 from swift.llm.train.planning.reference import find_reference, with_reference
 from swift.llm.train.planning.resume import keep_settings, warn_of_changes
@@ -46,6 +46,7 @@ def plan_job(
 ) -> tuple[Job, Preprocessor]:
     """The tokenized rows are written into `scratch`."""
     check_trainable(source, source.config())
+    events = _check_plugins(args)
     preprocessor = Preprocessor.of(source, args.media_limits, args.use_chat_template)
     earlier = start.resume.state if start.resume else TrainerState()
     first_started = datetime.fromisoformat(earlier.first_started) if earlier.first_started else datetime.now()
@@ -78,7 +79,8 @@ def plan_job(
     check_engine(args, preprocessor.config, engine.shards_weights)
 
     must_compile = bool(args.torch_compile and "torch_compile" in args.given and engine.is_sharded)
-    recorded = {"train_type": args.tuner_type, GIVEN_FLAGS: sorted(args.given)}
+    recorded = without_secrets(asdict(args)) | {"train_type": args.tuner_type, GIVEN_FLAGS: sorted(args.given)}
+    stepping = {"steps_shards": engine.is_sharded, "steps_in_turns": engine.zero_stage == 3}
     generation, new_stop_token = _stops(args, source, preprocessor)
     job = Job(
         task=task,
@@ -95,21 +97,34 @@ def plan_job(
         tuning=args.settings(TuningSettings),
         loss=args.settings(LossSettings),
         engine=engine,
-        optimizer=args.settings(OptimizerSettings, optim_was_given="optim" in args.given),
+        optimizer=args.settings(OptimizerSettings, optim_was_given="optim" in args.given, flags=recorded, **stepping),
         rates=args.settings(RateSettings),
         speed=args.settings(SpeedSettings, must_compile=must_compile),
         memory=args.settings(MemorySettings),
         saving=args.settings(SaveSettings),
         trackers=args.settings(TrackerSettings),
-        recorded_args=without_secrets(asdict(args)) | recorded | {TEMPLATE_VARIABLES: data.template_variables},
+        recorded_args=recorded | {TEMPLATE_VARIABLES: data.template_variables},
         generation_config=generation,
         new_stop_token=new_stop_token if task.outputs is CrossEntropy else None,
+        callbacks=args.callbacks,
+        events=events,
     )
     if start.resume:
         warn_of_changes(args, start.resume, job)
     if is_grpo(args):
         job = replace(job, rollouts=_rollout_plan(job, args, preprocessor.config))
     return with_reference(job, args, max_length), preprocessor
+
+
+def _check_plugins(args: TrainArguments) -> frozenset[str]:
+    """Returns the events that callbacks wait for."""
+    if args.optimizer:
+        check_optimizer(args.optimizer)
+    if not args.callbacks and not args.external_plugins:
+        return frozenset()
+    from swift.llm.train.callback_events import checked_events  # It is slow to import.
+
+    return checked_events(args.callbacks)
 
 
 def _rollout_plan(job: Job, args: RLHFArguments, config: Any) -> RolloutPlan:

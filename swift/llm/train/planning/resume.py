@@ -86,9 +86,9 @@ def _check_weights(folder: Path, args: TrainArguments) -> None:
 def _can_keep_optimizer(checkpoint: Checkpoint, args: TrainArguments) -> bool:
     if not has_optimizer(checkpoint.folder):
         return False
-    for name in ("tuner_type", "optim"):
-        now = getattr(args, name)
-        then = checkpoint.args.get(name, now)
+    for name in ("tuner_type", "optim", "optimizer"):
+        now = getattr(args, name) or "unset"
+        then = checkpoint.args.get(name, now) or "unset"
         if then.removesuffix("_fused") != now.removesuffix("_fused"):
             raise UsageError(
                 f"{checkpoint.folder} was trained with --{name} {then}, and cannot go on with {now}. "

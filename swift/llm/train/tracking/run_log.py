@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from swift.llm.checkpoint.format import TrainerState
 from swift.llm.checkpoint.run_folder import set_aside
-from swift.llm.train.metrics import EvalMetrics, StepMetrics, eval_line, step_line
+from swift.llm.train.metrics import StepMetrics, ValidationMetrics, eval_line, step_line
 from swift.llm.train.schedule import Schedule
 from swift.llm.train.tracking.trackers import Trackers
 from swift.system.files import replacing
@@ -43,12 +43,16 @@ class RunLog:
         """Returns the line that was written, if one was due."""
         self.step = metrics.step
         self.window.append(metrics)
-        if not self._schedule.logs(metrics.step):
+        return self.flush() if self._schedule.logs(metrics.step) else None
+
+    def flush(self) -> dict[str, Any] | None:
+        """Writes a line for the steps that are in none yet."""
+        if not self.window:
             return None
         window, self.window = self.window, []
         return self._add(step_line(window, self._schedule, time.monotonic() - self._started))
 
-    def add_evaluation(self, metrics: EvalMetrics) -> dict[str, Any]:
+    def add_evaluation(self, metrics: ValidationMetrics) -> dict[str, Any]:
         return self._add(eval_line(metrics, self._schedule))
 
     def write(self, line: dict[str, Any]) -> None:

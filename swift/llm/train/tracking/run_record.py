@@ -16,7 +16,7 @@ from swift.llm.checkpoint.run_folder import set_aside, version_of
 from swift.llm.model.loading.preprocessor import GENERATION_CONFIG
 from swift.llm.train.divergence import NonFiniteSteps
 from swift.llm.train.job import Job
-from swift.llm.train.metrics import EvalMetrics, RankChoices, StepMetrics
+from swift.llm.train.metrics import RankChoices, StepMetrics, ValidationMetrics
 from swift.llm.train.tracking.run_log import RunLog
 from swift.llm.train.tracking.trackers import Trackers
 from swift.system.files import write_json
@@ -44,7 +44,7 @@ class RunRecord:
         self.must_learn_after = 0 if was_interrupted else self.job.first_step
         self._planned, self._processor = job, processor
         self._state = job.initial_state()
-        self._evaluation: EvalMetrics | None = None
+        self._evaluation: ValidationMetrics | None = None
         self._pending: _Pending | None = None
         self._settled: dict[str, Any] = {}
         self._saved_at = time.monotonic()
@@ -57,10 +57,10 @@ class RunRecord:
         self._inherited = set(self._checkpoints)
         if job.reference and any(job.steps_to_score()):  # An earlier try may have ended before its first checkpoint.
             job.reference.table.read(folder, [store for store, _, _ in job.splits()])
-        trackers = Trackers(job.trackers, folder, self._args())
+        trackers = Trackers(job.trackers, folder, self.flags())
         if not continues_here:
             set_aside(folder / "args.json")
-        write_json(folder / "args.json", self._args())
+        write_json(folder / "args.json", self.flags())
         self.log = RunLog(folder, job.schedule, self._state, trackers, continues_here)
 
     @property
@@ -76,6 +76,10 @@ class RunRecord:
     @property
     def best_checkpoint(self) -> Path | None:
         return Path(self._state.best_model_checkpoint) if self._state.best_model_checkpoint else None
+
+    @property
+    def best_metric(self) -> float | None:
+        return self._state.best_metric
 
     @property
     def has_learned_nothing(self) -> bool:
@@ -103,6 +107,9 @@ class RunRecord:
             ]
         return self._non_finite.checkpoints_before([*self._checkpoints, *filter(Path.exists, earlier)])
 
+    def flags(self) -> dict[str, Any]:
+        return self.job.recorded_args | self._settled | {"output_dir": str(self.folder)}
+
     def settle(self, choices: RankChoices) -> None:
         tokens = choices.tokens_per_micro_batch
         self._state = replace(self._state, max_tokens_per_micro_batch=tokens, compiled=choices.compiled)
@@ -113,7 +120,7 @@ class RunRecord:
             "share_prefixes": choices.shares_prefixes,
         }
         self._saved_at = time.monotonic()
-        write_json(self.folder / "args.json", self._args())
+        write_json(self.folder / "args.json", self.flags())
 
     def keep_reference(self, table: ReferenceTable) -> None:
         """The job's own table is filled in place, so that it outlasts a restart."""
@@ -125,7 +132,7 @@ class RunRecord:
         self._non_finite = self._non_finite.after(metrics.step, finite=not metrics.skipped)
         return self.log.add_step(metrics)
 
-    def add_evaluation(self, metrics: EvalMetrics) -> dict[str, Any]:
+    def add_evaluation(self, metrics: ValidationMetrics) -> dict[str, Any]:
         self._evaluation = metrics
         return self.log.add_evaluation(metrics)
 
@@ -155,7 +162,7 @@ class RunRecord:
                 # The next steps train on the same rollout, which these weights could not sample again.
                 (own / rollouts.FOLDER).mkdir()
                 shutil.copyfile(rollouts.entry(self.folder, first), rollouts.entry(own, first))
-            checkpoint.write_records(own, state, self._args(), JobRecord(self.identity, [*pending.non_finite.steps]))
+            checkpoint.write_records(own, state, self.flags(), JobRecord(self.identity, [*pending.non_finite.steps]))
             checkpoint.commit(pending.staging, target, files | checkpoint.hand_in(own, pending.staging))
         except Exception as error:  # The tokenizer's own code raises a bare Exception on a full disk.
             raise checkpoint.cannot_save(pending.staging, error) from None
@@ -210,9 +217,6 @@ class RunRecord:
         if pending is not None:
             shutil.rmtree(pending.staging, ignore_errors=True)
 
-    def _args(self) -> dict[str, Any]:
-        return self.job.recorded_args | self._settled | {"output_dir": str(self.folder)}
-
     def _state_at(self, step: int, target: Path) -> TrainerState:
         state = replace(
             self._state,
@@ -223,7 +227,7 @@ class RunRecord:
         )
         if self._evaluation is None or self._evaluation.step != step:
             return state
-        metric = {"loss": self._evaluation.loss, **self._evaluation.task_metrics}[self.job.saving.metric_for_best_model]
+        metric = self._evaluation.named(self.job.saving.metric_for_best_model)
         if self.job.saving.is_better(metric, state.best_metric):
             return replace(state, best_metric=metric, best_model_checkpoint=str(target), saves_without_gain=0)
         return replace(state, saves_without_gain=state.saves_without_gain + 1)
