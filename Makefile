@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+QUANTIZE := .venv/quantize
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # Tests also start Ray clusters as users do, and by default those look for cloud metadata.
 ISOLATED := scripts/loopback-only
@@ -28,8 +29,17 @@ test-quick: setup
 test: setup
 	$(PYTEST) -m 'not full'
 
-test-full: setup
+test-full: setup $(QUANTIZE)/.ready
 	$(PYTEST)
+	$(ISOLATED) $(QUANTIZE)/bin/python -m pytest tests/pipelines/export/test_quantized.py
+
+# llm-compressor needs an older transformers, so it gets an environment in front of the main one.
+$(QUANTIZE)/.ready: $(READY)
+	$(BIN)/python -m venv $(QUANTIZE)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(QUANTIZE)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
+	$(QUANTIZE)/bin/pip install llmcompressor==0.15.0
+	touch $@
 
 test-gpu: setup
 	$(ISOLATED) $(BIN)/python scripts/gpu_report.py

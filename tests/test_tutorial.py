@@ -29,7 +29,7 @@ def ask_the_server(deploy, folder):
     """Starts the tutorial's server, runs its client, and returns the reply."""
     server = Command(*deploy, cwd=folder)
     try:
-        server.wait_for(lambda: "http://127.0.0.1:8000/v1 serves router" in server.out)
+        server.wait_for(lambda: "http://127.0.0.1:8000/v1 serves orders" in server.out)
         (client,) = code_blocks(TUTORIAL, "python")
         exec(client, names := {})
     finally:
@@ -43,39 +43,32 @@ def results(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def accuracy(path):
-    rows = results(path)
-    return sum(row["response"].strip() == row["labels"] for row in rows) / len(rows)
-
-
 def test_the_tutorial_runs_on_a_tiny_model(tiny_model, clone):
-    *commands, deploy = swift_commands(TUTORIAL)
-    assert [words[0] for words in commands] == ["preview", "sft", "infer", "infer", "export"]
+    """Only a trained model ends its JSON within the client's limit, so the server is left to the next test."""
+    commands = [words for words in swift_commands(TUTORIAL) if words[0] != "deploy"]
+    assert [words[0] for words in commands] == ["preview", "sft", "infer", "export"]
     out = ""
-    for words in commands:
+    for words in commands[:3]:
         few_steps = ["--max_steps", 2] if words[0] == "sft" else []
         out += swift(*(tiny_model if word == SMOL_LM else word for word in words), *few_steps, cwd=clone).out
-    reply = ask_the_server(deploy, clone)
 
-    assert "[[billing<|im_end|>]]" in out
-    # The page quotes lines that begin with a label, and the commands must still print those labels.
-    quoted = set(re.findall(r"^([a-z]+) ", "".join(code_blocks(TUTORIAL, "text")), re.MULTILINE))
-    assert quoted - {"ready"} <= set(re.findall(r"^([a-z]+) ", out, re.MULTILINE))
-    for name in ("before", "after"):
-        assert [row["response"] is not None for row in results(clone / f"output/{name}.jsonl")] == [True] * 24
-    assert reply.model == "router"
-    assert reply.usage.completion_tokens > 0
+    assert '"count": 1}<|im_end|>]]' in out
+    assert len(results(clone / "output/orders/predict.jsonl")) == 40
+    assert [len(results(path)) for path in clone.glob("output/answers-*.jsonl")] == [40, 40]
 
 
 @pytest.mark.full
 @pytest.mark.timeout(1500)
-def test_the_tutorial_as_typed_teaches_the_model_to_route_tickets(clone):
-    *commands, deploy = swift_commands(TUTORIAL)
-    for words in commands:
-        swift(*words, cwd=clone, timeout=900)
-    assert accuracy(clone / "output/before.jsonl") == 0
-    assert accuracy(clone / "output/after.jsonl") >= 0.75
-    assert ask_the_server(deploy, clone).choices[0].message.content == "shipping"
+def test_the_tutorial_as_typed_teaches_the_model_to_read_orders(clone):
+    *commands, deploy, export = swift_commands(TUTORIAL)
+    out = "".join(swift(*words, cwd=clone, timeout=900).out for words in (*commands, export))
+    # The page quotes lines that begin with a label, and the commands must still print those labels.
+    quoted = set(re.findall(r"^([a-z]+)  +", "".join(code_blocks(TUTORIAL, "text")), re.MULTILINE))
+    assert quoted - {"ready"} <= set(re.findall(r"^([a-z]+) ", out, re.MULTILINE))
+    assert results(clone / "output/orders/logging.jsonl")[-1]["best_metric"] >= 0.75
+    assert not any(row["response"] == row["labels"] for row in results(clone / "output/answers-base.jsonl"))
+    assert ask_the_server(deploy, clone).choices[0].message.parsed.count == 3
+    assert "Give the order as JSON." in (clone / "output/ollama/Modelfile").read_text()
 
 
 def test_the_python_pages_examples_run(tiny_model, clone, capfd):

@@ -57,4 +57,3 @@ class UnsupportedFlags(Flags):
     interleave_prob: str | None = unsupported("weigh data sets with NAME#N")
     stopping_strategy: str | None = unsupported("weigh data sets with NAME#N")
     eval_limit: int | None = unsupported("there is no EvalScope; draw validation rows with NAME#N")
-    push_to_hub: bool = unsupported("nothing is uploaded", harmless=False)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from swift.config.carried_over import NeedlessFlags, UnsupportedFlags
 from swift.config.data import DataFlags
 from swift.config.errors import UsageError
+from swift.config.export.hub import PushFlags
 from swift.config.flags import (
     Flags,
     answers_flag,
@@ -203,6 +204,7 @@ class PredictionFlags(Flags):
 class TrainArguments(
     UnsupportedFlags,
     NeedlessFlags,
+    PushFlags,
     LaunchFlags,
     PredictionFlags,
     OutputFlags,
@@ -230,6 +232,8 @@ class TrainArguments(
                 "--predict_with_generate answers the validation rows, and this run validates on none. "
                 "Give --val_dataset or --split_dataset_ratio, and no --eval_strategy no."
             )
+        if self.push_to_hub and self.save_strategy == "no" and not self.save_minutes:
+            raise UsageError("--push_to_hub uploads a checkpoint, and --save_strategy no saves none.")
         if self.bf16 and self.fp16:
             raise UsageError("--bf16 and --fp16 are two precisions. Keep one.")
         if (self.bf16 or self.fp16) and not self.torch_dtype:

@@ -16,6 +16,7 @@ from swift.llm.train.planning.plan import plan_job
 from swift.llm.train.tracking.run_record import RunRecord
 from swift.pipelines.launch import launch
 from swift.pipelines.launch_role import LaunchRole, taking_part
+from swift.pipelines.push.upload import Uploader
 from swift.pipelines.terminal import Terminal
 from swift.pipelines.train.attempt import Attempt
 from swift.pipelines.train.checks import check_inputs, dry_run, placement_of
@@ -33,7 +34,13 @@ def run_training(args: TrainArguments, task: Task[Any], roles: Sequence[Role] = 
         return dry_run(args, task, roles)
     output = output_folder(args.output_dir, args.model)
     with Terminal() as terminal, taking_part(args, output, terminal.divert) as part, reporting_full_disk(output):
-        return _drive(args, task, roles, part, terminal, output) if part.drives else {}
+        if not part.drives:
+            return {}
+        uploader = Uploader.checked(args)
+        result = _drive(args, task, roles, part, terminal, output)
+        if uploader:  # The ranks have ended, so no GPU waits for the upload.
+            uploader.push(Path(result["best_model_checkpoint"] or result["last_model_checkpoint"]), terminal)
+        return result
 
 
 def _drive(

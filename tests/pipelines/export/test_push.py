@@ -9,6 +9,7 @@ from mock_hub import READ_TOKEN, TOKEN, MockHub
 from transformers import AutoModelForCausalLM
 
 from swift.cli.main import main
+from swift.config.errors import UsageError
 from swift.pipelines.push.model_card import model_card
 
 pytestmark = pytest.mark.full
@@ -103,3 +104,21 @@ def test_a_system_prompt_stays_text_on_the_card(tmp_path):
     card = ModelCard(model_card("me/tuned", tmp_path, {"system": system, "model": "/home/me/base"}, tmp_path))
     assert f"{system}\n" in [token.content for token in MarkdownIt().parse(card.text) if token.type == "fence"]
     assert "/home/me" not in card.content
+
+
+PUSH = {"push_to_hub": True, "hub_model_id": "me/tuned"}
+
+
+def test_training_uploads_its_best_checkpoint_and_records_no_token(hub, one_process, uneven_chats):
+    flags = {"val_dataset": uneven_chats, "save_steps": 2, "greater_is_better": True}
+    run = one_process.run(**PUSH, **flags, hub_token=TOKEN)
+    best = run.folder / "checkpoint-2"
+    assert hub.files["me/tuned"]["adapter_model.safetensors"] == (best / "adapter_model.safetensors").read_bytes()
+    assert "README.md" in hub.files["me/tuned"]
+    assert files_with_token(run.folder) == []
+
+
+def test_a_token_that_cannot_write_is_refused_before_training(hub, one_process, tmp_path):
+    with pytest.raises(UsageError):
+        one_process.run(**PUSH, hub_token=READ_TOKEN, output_dir=tmp_path / "run")
+    assert not (tmp_path / "run").exists()

@@ -67,6 +67,7 @@ def load_model(
         config.get_text_config().pad_token_id = padding  # A classifier finds the end of each row by it.
     try:
         model_class = _auto_class(config, source.scores)
+        _import_parts(config)
         folder: Path | None = source.folder
         if is_mxfp4(config) and (to_train or "quantization_config" in options):
             del config.quantization_config
@@ -85,6 +86,15 @@ def load_model(
             raise UsageError(f"transformers finds no {missing[0]} in {source.name}, of {len(missing)} that it lacks.")
         logger.warning("%s lacks %d weights, such as %s. They start random.", source.name, len(missing), missing[0])
     return model
+
+
+def _import_parts(config: Any) -> None:
+    """ZeRO-3 strips the decorators off any class that is first imported while it builds a model.
+
+    A vision-language model imports its parts as it builds them, and the next model in this process would fail.
+    """
+    for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
+        transformers.MODEL_MAPPING.get(type(part), None)
 
 
 def _dequantized(source: ModelSource, dtype: torch.dtype) -> dict[str, Any]:
