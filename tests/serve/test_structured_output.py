@@ -2,13 +2,15 @@
 
 import json
 import os
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import openai
 import pytest
 from answers import deployed, greedy, read_lines
-from commands import Command, swift
+from commands import SWIFT, Command, swift
+from families import family_tokenizer
 from schemas import ORDER, Item, Order, as_format, function
 from tiny import SIZES, save_tiny_model, tiny_causal_lm, write_rows
 from toy_models import chat, toy_tokenizer
@@ -159,3 +161,26 @@ def test_infer_takes_flags_that_a_rows_columns_overrule(folder, tmp_path):
     changed = Command(*words, f"--response_format={schema}", "--use_cpu", cwd=tmp_path)
     assert changed.finish(60) == 2
     assert "--response_format" in changed.err
+
+
+@pytest.mark.full
+def test_the_chat_of_an_adapter_is_constrained(adapter, tmp_path):
+    words = [SWIFT, "infer", f"--adapters={adapter}", '--response_format={"enum": ["yes", "no"]}', "--use_cpu"]
+    done = subprocess.run(words, input="Hello\nMore\n", capture_output=True, text=True, cwd=tmp_path, timeout=120)
+    assert done.returncode == 0, done.stderr
+    answers = done.stdout.split("<<< ")[1:-1]
+    assert [json.loads(answer) in ("yes", "no") for answer in answers] == [True, True]
+
+
+@pytest.mark.full
+def test_reasoning_that_the_prompt_opens_is_free_and_kept_apart(tmp_path):
+    tokenizer = family_tokenizer("deepseek_r1_distill")
+    tiny_causal_lm(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id).save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    letter, closing = map(str, tokenizer.convert_tokens_to_ids(["z", "</think>"]))
+    with deployed("--model=model", "--use_cpu", cwd=tmp_path) as client:
+        # The penalty wears the first bias down until the second wins.
+        options = {"logit_bias": {letter: 100, closing: 80}, "frequency_penalty": 2, "response_format": Order}
+        (choice,) = client.chat.completions.parse(model="model", messages=HELLO, **options).choices
+    assert set(choice.message.reasoning_content) == {"z"}
+    assert isinstance(choice.message.parsed, Order)

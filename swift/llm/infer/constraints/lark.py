@@ -59,7 +59,7 @@ class Lark:
         return self.terminal(r"/[ \n]{1,4}/") + "?"
 
     def json(self, schema: Json) -> str:
-        return self.rule("%json " + json.dumps(schema | {"x-guidance": _LAYOUT}))
+        return self.rule("%json " + json.dumps({**schema, "x-guidance": _LAYOUT}))
 
     def markup(self, markup: str) -> str:
         pieces = enumerate(self._markers.split(markup))

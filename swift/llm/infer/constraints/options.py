@@ -106,7 +106,8 @@ def _arguments_schema(name: str, parameters: object) -> Json:
         raise RequestError(f"tools: the parameters of {quote(name)} are not the schema of an object.")
     with suppress(TypeError):  # The compiler reports a malformed schema.
         lists_all = {*parameters.get("required", ())} <= {*parameters.get("properties", ())}
-        if lists_all and not parameters.keys() & {"$ref", "allOf", "anyOf", "oneOf", "minProperties"}:
+        has_list = "properties" in parameters or not parameters
+        if has_list and lists_all and not parameters.keys() & {"$ref", "allOf", "anyOf", "oneOf", "minProperties"}:
             return {"type": "object", "additionalProperties": False} | parameters
     return {"type": "object"} | parameters
 
@@ -118,9 +119,9 @@ def _check_size(schema: object, field: str) -> None:
         raise RequestError(f"{field}: the schema is not JSON ({error}).") from None
     if length > _MOST_CHARACTERS:
         raise RequestError(f"{field}: the schema has {length:,} characters, and the limit is {_MOST_CHARACTERS:,}.")
-    level = [schema]
+    level: list[Any] = [schema]
     for _ in range(_MOST_LEVELS):
-        inner = (item for one in level for item in (one.values() if isinstance(one, dict) else one))  # type: ignore[attr-defined]
+        inner = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
         level = [item for item in inner if isinstance(item, dict | list)]
     if level:
         raise RequestError(f"{field}: the schema is nested deeper than the limit of {_MOST_LEVELS} levels.")

@@ -39,7 +39,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "ping"}},
 ]
 EXOTIC = [function("book", ["day", "key"], day=TEXT | {"format": "date"}, key={"type": ["string", "integer"]})]
-QUICK = ("qwen2_5", "qwen3_5_think", "gptoss", "gemma4", "lfm2_2_5", "a list with ids")
+QUICK = ("qwen2_5", "qwen3_5_think", "gptoss")
 FAMILIES = [
     pytest.param(name, marks=pytest.mark.slow if name in QUICK else pytest.mark.full)
     for name in (*NAMES, *UNSEEN)
