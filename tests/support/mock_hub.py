@@ -80,12 +80,13 @@ class MockHub(ThreadingHTTPServer):
         return 200, {}
 
     def _modelscope(self, method, path, body, name):
-        print("MS", method, path, body[:300])
         if path.endswith("/users/me"):
             return 200, {"success": True, "data": {"username": "me"}}
         if path == "/api/v1/models":
             asked = json.loads(body)
-            self._create(f"{asked['Path']}/{asked['Name']}", asked["Visibility"] == 1)
+            if (name := f"{asked['Path']}/{asked['Name']}") in self.files:
+                return 409, {"Message": "The model already exists"}
+            self._create(name, asked["Visibility"] == 1)
             return 200, {"Code": 200, "Data": {}}
         if name not in self.files:
             return 404, {"Message": "Not found"}

@@ -12,9 +12,11 @@ from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.chat import probes
 from swift.llm.data.chat.conversation import Conversation, Json, ParseOptions, parse_conversation
 from swift.llm.data.chat.renderer import Renderer
+from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.data.chat.tool_formats import ToolFormat
 from swift.llm.model.loading.preprocessor import Preprocessor
 
+# llama.cpp's Jinja runs these too, and may lack dict(), \u escapes and filters that take a filter's name.
 # A message's content is text, or a list of parts. These keep a list a list, since it may hold images.
 _HELPERS = """\
 {%- macro swift_text(content) -%}
@@ -22,7 +24,7 @@ _HELPERS = """\
 {%- endmacro -%}
 {%- set swift = namespace(messages=[], role='', done=false) -%}
 {%- if messages and messages[0]['role'] == 'developer' -%}
-{%- set messages = [dict(messages[0], role='system')] + messages[1:] -%}
+{%- set messages = [{'role': 'system', 'content': messages[0]['content']}] + messages[1:] -%}
 {%- endif -%}
 """
 _VARIABLE = "{%- if NAME is not defined -%}{%- set NAME = VALUE -%}{%- endif -%}\n"
@@ -42,18 +44,19 @@ _TOOLS = """\
 {%- endif -%}
 {%- set swift.messages = swift.messages + [{'role': 'user', 'content': CONTENT(swift_result)}] -%}
 {%- elif swift_message['tool_calls'] -%}
-{%- set swift_texts = namespace(all=[swift_text(swift_message['content'])]) -%}
+{%- set swift_texts = namespace(all=swift_text(swift_message['content'])) -%}
 {%- for swift_call in swift_message['tool_calls'] -%}
 {%- set swift_function = swift_call['function'] or swift_call -%}
 {%- set swift_name = swift_function['name'] -%}
 {%- set swift_arguments = swift_function['arguments'] or {} -%}
 {%- set swift_arguments = swift_arguments if swift_arguments is string else swift_arguments | tojson -%}
-{%- set swift_json = '{"name": ' ~ swift_name | tojson ~ ', "arguments": ' ~ swift_arguments ~ '}' -%}
-{%- set swift_texts.all = swift_texts.all + [CALL] -%}
+{%- set swift_json = '{"name": ' ~ (swift_name | tojson) ~ ', "arguments": ' ~ swift_arguments ~ '}' -%}
+{%- set swift_texts.all = swift_texts.all ~ ('\\n' if swift_texts.all else '') ~ CALL -%}
 {%- endfor -%}
-{%- set swift_answer = swift_texts.all | select | join('\\n') -%}
-{%- set swift_rest = dict(swift_message.items() | rejectattr('0', 'eq', 'tool_calls')) -%}
-{%- set swift.messages = swift.messages + [dict(swift_rest, content=CONTENT(swift_answer))] -%}
+{%- set swift_answer = swift_texts.all -%}
+{%- set swift_plain = {'role': 'assistant', 'content': CONTENT(swift_answer)} -%}
+{%- set swift_reasoned = {'role': 'assistant', 'content': CONTENT(swift_answer), THOUGHT: swift_message[THOUGHT]} -%}
+{%- set swift.messages = swift.messages + [swift_reasoned if swift_message[THOUGHT] else swift_plain] -%}
 {%- else -%}
 {%- set swift.messages = swift.messages + [swift_message] -%}
 {%- endif -%}
@@ -61,7 +64,9 @@ _TOOLS = """\
 {%- endfor -%}
 {%- set messages = swift.messages -%}
 {%- if tools -%}
-{%- set swift_offer = OFFER[0] ~ tools | map('tojson') | join('\\n') ~ OFFER[1] -%}
+{%- set swift_tools = namespace(all=[]) -%}
+{%- for swift_tool in tools -%}{%- set swift_tools.all = swift_tools.all + [swift_tool | tojson] -%}{%- endfor -%}
+{%- set swift_offer = OFFER[0] ~ (swift_tools.all | join('\\n')) ~ OFFER[1] -%}
 {%- if messages[0]['role'] == 'system' -%}
 {%- set swift_offer = swift_text(messages[0]['content']) ~ '\\n\\n' ~ swift_offer -%}
 {%- set messages = messages[1:] -%}
@@ -81,7 +86,7 @@ _SYSTEM_IN_QUESTION = """\
 {%- set swift_start = swift_system ~ '\\n\\n' -%}
 {%- set swift_part = {'type': 'text', 'text': swift_start} -%}
 {%- set swift_both = swift_start ~ swift_own if swift_own is string else [swift_part] + swift_own -%}
-{%- set swift.messages = swift.messages + [dict(swift_message, content=swift_both)] -%}
+{%- set swift.messages = swift.messages + [{'role': 'user', 'content': swift_both}] -%}
 {%- set swift.done = true -%}
 {%- else -%}
 {%- set swift.messages = swift.messages + [swift_message] -%}
@@ -92,6 +97,7 @@ _SYSTEM_IN_QUESTION = """\
 """
 _HAS_CALLS = "messages | selectattr('tool_calls') | list"
 _SLOT = "\0"
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
 
 
 @dataclass(frozen=True)
@@ -110,7 +116,7 @@ class PromptDefaults:
                 parts.append(_filled(_VARIABLE, False, NAME=name, VALUE=_literal(value)))
         steps = [_filled(_SYSTEM, template.takes_parts, SYSTEM=_literal(self.system))] if self.system else []
         if form := self.renderer.tool_format_for(_as_conversation(_OFFER)):
-            steps.append(_tools_step(form, self._when_tools_are_text(), template.takes_parts))
+            steps.append(_tools_step(form, self._when_tools_are_text(), template))
         if template.system_place == "first":
             steps.append(_SYSTEM_IN_QUESTION)
         text = "".join([*parts, _HELPERS, *steps] if steps else parts)
@@ -164,11 +170,12 @@ def _as_conversation(row: Json, system: str | None = None) -> Conversation:
     return parse_conversation(row, system, ParseOptions(needs_answer=False))
 
 
-def _tools_step(form: ToolFormat, when: str, takes_parts: bool) -> str:
+def _tools_step(form: ToolFormat, when: str, template: ChatTemplate) -> str:
     call = form.call.format(**{name: f"{_SLOT}swift_{name}{_SLOT}" for name in ("json", "name", "arguments")})
     pieces = (piece if index % 2 else _literal(piece) for index, piece in enumerate(call.split(_SLOT)))
     result, offer = (_literal(text.format(_SLOT).split(_SLOT)) for text in (form.result, form.offer))
-    return _filled(_TOOLS, takes_parts, WHEN=when, CALL=" ~ ".join(pieces), RESULT=result, OFFER=offer)
+    slots = {"CALL": " ~ ".join(pieces), "THOUGHT": _literal(template.reasoning_key or "reasoning_content")}
+    return _filled(_TOOLS, template.takes_parts, WHEN=when, RESULT=result, OFFER=offer, **slots)
 
 
 def _filled(source: str, takes_parts: bool, **slots: str) -> str:
@@ -178,10 +185,10 @@ def _filled(source: str, takes_parts: bool, **slots: str) -> str:
 
 
 def _literal(value: Any) -> str:
-    """Writes a value in Jinja, with escapes that keep programs from finding tags or keywords in users' text."""
+    """Writes a value in Jinja. Text is cut into parts, so that programs find no tags or keywords in users' text."""
     if isinstance(value, str):
-        written = json.dumps(value, ensure_ascii=False)
-        return re.sub(r"[{<]|(?<=strftime)_", lambda found: f"\\u{ord(found[0]):04x}", written)
+        parts = [f'"{part.translate(_ESCAPES)}"' for part in re.split(r"(?<=[{<])|(?<=strftime)", value)]
+        return f"({' '.join(parts)})" if parts[1:] else parts[0]
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
     if isinstance(value, list):

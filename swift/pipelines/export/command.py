@@ -19,6 +19,8 @@ def export(args: ExportArguments) -> Path:
             return export_cached_dataset(args, terminal)
         model = TrainedModel.of(args, needs_base=args.writes)
         checkpoint = None if args.writes else model.as_it_is()
+        if args.writes and args.output_dir:  # A refused folder should not leave an empty repository behind.
+            model.checked_target("")
         uploader = Uploader.checked(args)
         folder = checkpoint or _write(args, model, terminal)
         if uploader:

@@ -94,7 +94,9 @@ class TrainedModel:
 
     def check_unquantized(self) -> None:
         if quantized_by((source := self.source(with_weights=False)).config()):
-            raise UsageError(f"{source.name} is quantized, and cannot be merged into. Give the original as --model.")
+            raise UsageError(
+                f"{source.name} is quantized, and cannot be merged or converted. Give its original as --model."
+            )
 
     def write_weights(self, folder: Path) -> None:
         """Writes the merged weights, their config, and the model's own code."""

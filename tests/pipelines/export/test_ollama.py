@@ -165,6 +165,20 @@ def test_a_quantized_gguf_file_gives_the_answers_in_ollama_and_llama_cpp(ollama,
             assert (answer["choices"][0]["message"]["content"], answer["usage"]["prompt_tokens"]) == expected
 
 
+@real("ollama", "llama-server")
+@pytest.mark.parametrize("family", ["chatml", "gemma"])
+def test_llama_cpp_runs_the_exported_chat_template(ollama, llama, tmp_path, family):
+    """Ollama's import of the tiny model serves as the GGUF file."""
+    ollama.create(folder := with_template(llama, tmp_path, TEMPLATES[family], "--system", AWKWARD))
+    weights = ollama.client.post("/api/show", json={"model": "tuned"}).json()["modelfile"].split("\nFROM ")[1]
+    words = ["llama-server", "-m", weights.splitlines()[0], "--chat-template-file", folder / "chat_template.jinja"]
+    called = [*chat("Oslo?", {"content": "Wait.", "tool_calls": [CALL, CALL]})["messages"], *RESULTS]
+    with closing(Server([*words, "--port", str(port := free_port())], port, "/health", tmp_path / "log")) as server:
+        for request in (*CHATS, {"messages": called, "tools": TOOLS}):
+            answer = server.client.post("/apply-template", json=request).json()
+            assert answer == {"prompt": rendered(folder, **request)}
+
+
 @real("convert_hf_to_gguf.py")
 def test_a_tokenizer_that_llama_cpp_lacks_is_refused_before_the_merge(adapter, tmp_path, capfd, monkeypatch):
     pytest.importorskip("gguf")

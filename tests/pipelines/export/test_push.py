@@ -45,7 +45,7 @@ def test_a_checkpoint_goes_up_with_a_card_and_without_state_rows_or_token(hub, a
     assert push("--adapters", checkpoint, "--hub_model_id=tuned", "--hub_private_repo", f"--use_hf={use_hf}") == 0
     sent = hub.files["me/tuned"]
     model = {"adapter_config.json", "adapter_model.safetensors", "tokenizer.json", "tokenizer_config.json"}
-    assert set(sent) == model | {"chat_template.jinja", "args.json", "README.md"}
+    assert set(sent) == model | {"chat_template.jinja", "generation_config.json", "args.json", "README.md"}
     assert all(sent[name] == (checkpoint / name).read_bytes() for name in model)
     recorded = json.loads(sent["args.json"])
     assert (recorded["system"], "dataset" in recorded, hub.private["me/tuned"]) == ("Be brief.", False, True)

@@ -17,7 +17,7 @@ _CONVERTER, _QUANTIZER = "convert_hf_to_gguf.py", "llama-quantize"
 _CONVERTED_TYPES = ("f32", "f16", "bf16", "q8_0")
 _INSTALL = {
     _CONVERTER: "`git clone https://github.com/ggml-org/llama.cpp`, and add --llama_cpp llama.cpp",
-    _QUANTIZER: "`conda install -c conda-forge llama.cpp`, or use --gguf_type q8_0, which needs no such program",
+    _QUANTIZER: "`conda install -c conda-forge llama.cpp`, in another environment than Ollama's; q8_0 needs none",
 }
 _STALL_SECONDS = 600.0
 

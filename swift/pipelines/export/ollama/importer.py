@@ -1,5 +1,6 @@
 """What `ollama create` needs of a folder of safetensors. It reads the layout that transformers 4 wrote."""
 
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,7 @@ def complete_tokenizer(folder: Path, base: Path, tokenizer: Any, adds_bos: bool)
 def name_nearest_pre_tokenizer(folder: Path) -> list[str]:
     """Ollama knows a pre-tokenizer by the regex of its Split. Without one it cuts punctuation from the space before it.
 
-    Qwen2's is far nearer to SmolLM's. As `Contiguous` it splits nothing in transformers.
+    Qwen2's is far nearer to one that keeps digits apart. As `Contiguous` it splits nothing in transformers.
     """
     if (folder / "tokenizer.model").exists():
         return []
@@ -64,7 +65,7 @@ def name_nearest_pre_tokenizer(folder: Path) -> list[str]:
     steps = (saved["pre_tokenizer"] or {}).get("pretokenizers", [saved["pre_tokenizer"] or {}])
     if any(step.get("type") == "Split" for step in steps):
         return []
-    if any(step.get("individual_digits") for step in steps):
+    if not any(re.search("[0-9]{2}", token) for token in saved["model"]["vocab"]):
         split = {"type": "Split", "pattern": {"Regex": _QWEN2_SPLIT}, "behavior": "Contiguous", "invert": False}
         saved["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [split, *steps]}
         write_json(folder / "tokenizer.json", saved)
