@@ -35,7 +35,7 @@ def _restored(saved: dict[str, Any], published: dict[str, Any]) -> dict[str, Any
 
 def _older_rope(parameters: dict[str, Any]) -> dict[str, Any]:
     rope = dict(parameters)
-    older = {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    older: dict[str, Any] = {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
     if rope.get("rope_type", "default") != "default" or "mrope_section" in rope:
         older["rope_scaling"] = {"type": rope["rope_type"]} | rope
     return older

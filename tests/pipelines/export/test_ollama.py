@@ -168,8 +168,9 @@ def test_a_quantized_gguf_file_gives_the_answers_in_ollama_and_llama_cpp(ollama,
 @real("ollama", "llama-server")
 @pytest.mark.parametrize("family", ["chatml", "gemma"])
 def test_llama_cpp_runs_the_exported_chat_template(ollama, llama, tmp_path, family):
-    """Ollama's import of the tiny model serves as the GGUF file."""
-    ollama.create(folder := with_template(llama, tmp_path, TEMPLATES[family], "--system", AWKWARD))
+    """Ollama's import of the tiny model serves as the GGUF file. llama.cpp's Jinja has no `loop.cycle`."""
+    template = TEMPLATES[family].replace("loop.cycle('user', 'assistant')", "['user', 'assistant'][loop.index0 % 2]")
+    ollama.create(folder := with_template(llama, tmp_path, template, "--system", AWKWARD))
     weights = ollama.client.post("/api/show", json={"model": "tuned"}).json()["modelfile"].split("\nFROM ")[1]
     words = ["llama-server", "-m", weights.splitlines()[0], "--chat-template-file", folder / "chat_template.jinja"]
     called = [*chat("Oslo?", {"content": "Wait.", "tool_calls": [CALL, CALL]})["messages"], *RESULTS]

@@ -55,7 +55,7 @@ def _template(defaults: PromptDefaults, joins: Joins, bos: str, system: str) -> 
     is_closed = defaults.variables.get("enable_thinking") is False or markup.reasoning_close in prompt
     thinking = None
     if (renderer.template.reasoning_key or markup.reasoning_open in prompt) and not (is_closed or renderer.raw):
-        without = Joins.learn(renderer, defaults.variables | {"enable_thinking": False})
+        without = Joins.learn(renderer, {**defaults.variables, "enable_thinking": False})
         thinking = without_bos(without), markup.reasoning_open, markup.reasoning_close
     return go_template(without_bos(joins), system, call_marker.rpartition(markup.reasoning_close)[2], thinking)
 
@@ -74,7 +74,7 @@ def _parameters(model: TrainedModel, preprocessor: Preprocessor, defaults: Promp
     def setting(name: str, usual: float) -> Any:
         return next(value for value in (getattr(args, name), own.get(name), usual) if value is not None)
 
-    parameters = [
+    parameters: list[tuple[str, Any]] = [
         ("stop", f'"""{word}"""' if '"' in word else f'"{word}"') for word in (*words, *args.stop_words) if word
     ]
     parameters += [
