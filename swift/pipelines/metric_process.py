@@ -96,15 +96,19 @@ class RewardMetric(Reward):
 
 def as_metric(key: str) -> Reward:
     """Describes what is registered under this name, for the process that will run it."""
+    kind: type[Reward]
+    metric: Any = eval_metrics_map.get(key)
     if key not in eval_metrics_map:
-        return RewardMetric(**vars(described(key, orms[key])) | {"name": key})
-    metric = eval_metrics_map[key]
-    if issubclass(metric if isinstance(metric, type) else type(metric), EvalMetrics):
-        return SetMetric(**vars(described(key, metric.compute_metrics)) | {"name": key})
-    if "__call__" not in dir(metric) or (inspect.isfunction(metric) and not _takes_two(metric)):
+        kind, metric = RewardMetric, orms[key]
+    elif issubclass(metric if isinstance(metric, type) else type(metric), EvalMetrics):
+        kind, metric = SetMetric, metric.compute_metrics
+    elif "__call__" in dir(metric) and (not inspect.isfunction(metric) or _takes_two(metric)):
+        kind = RowMetric
+    else:
         what = f"{key} ({defined_at(metric)})" if inspect.isfunction(metric) else key
         raise UsageError(f"The metric {what} must be a function of (response, label), or a subclass of EvalMetrics.")
-    return RowMetric(**vars(described(key, metric)) | {"name": key})
+    found = described(key, metric)
+    return kind(key, key, found.place, found.is_async)
 
 
 def _takes_two(function: Callable[..., Any]) -> bool:
@@ -126,8 +130,14 @@ def as_group(line: Line, number: int, row: Line, source: ModelSource | None) -> 
     """Returns the completions and the columns that GRPO would call a reward with."""
     reasoning = line.get("reasoning_content")
     text = f"<think>{reasoning}</think>{line['response']}" if reasoning else line["response"]
-    of_sampling = {"prompt_id": f"prompt_{number}", "request_id": f"{number:016x}", "rollout_infos": {}}
-    of_sampling |= {"finish_reason": None, "is_truncated": None, "response_token_ids": _TokenIds(text, source)}
+    of_sampling = {
+        "prompt_id": f"prompt_{number}",
+        "request_id": f"{number:016x}",
+        "response_token_ids": _TokenIds(text, source),
+        "finish_reason": None,
+        "is_truncated": None,
+        "rollout_infos": {},
+    }
     return [text], {name: [value] for name, value in (of_sampling | dict(row)).items()}
 
 

@@ -145,3 +145,13 @@ def test_a_metric_that_hangs_does_not_outlive_a_killed_command(tiny_model, fake,
 def test_mistakes_are_refused_before_any_work(tiny_model, adapter, words, says):
     with pytest.raises(UsageError, match=says):
         infer_main(words.format(model=tiny_model, adapter=adapter).split())
+
+
+@pytest.mark.full
+def test_models_that_cannot_share_an_engine_start_in_turn_on_ray(tiny_model, adapter, tmp_path):
+    adapter = shutil.copytree(adapter, tmp_path / "adapter")  # Its merged copy is written beside it.
+    data = write_rows(tmp_path / "rows.jsonl", list(map(chat, QUESTIONS)))
+    words = f"--adapters {adapter} --val_dataset {data} --max_new_tokens 8 --use_cpu --result_path out"
+    results = infer_main([*words.split(), "--compare_base", "--merge_lora", "--nproc_per_node=2"])["results"]
+    expected = [answers_of(tiny_model, own, "Be brief.") for own in (None, adapter)]
+    assert [responses(one["result_path"]) for one in results.values()] == expected
