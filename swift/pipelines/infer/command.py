@@ -17,6 +17,7 @@ from swift.llm.infer.supervision.pool import EnginePool
 from swift.pipelines.infer.candidates import Candidate, find_candidates, shared_plan
 from swift.pipelines.infer.chat import chat
 from swift.pipelines.infer.comparison import show_comparison
+from swift.pipelines.infer.constraints import check_constraints
 from swift.pipelines.infer.engine_plan import EnginePlan, after_merging
 from swift.pipelines.infer.engines import Prompters, joining, with_engines
 from swift.pipelines.infer.jobs import InferJob
@@ -31,6 +32,7 @@ _METRICS_TO_COMPARE = ("rouge", "exact_match")
 
 def infer(args: InferArguments) -> dict[str, Any]:
     with Terminal() as terminal:
+        check_constraints(args)
         candidates = find_candidates(args, terminal)
         plan = candidates[args.compare_base].plan  # The base comes first, and knows nothing of the training.
         scoring = _scoring(plan, args.metric or _METRICS_TO_COMPARE * args.compares)

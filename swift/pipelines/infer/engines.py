@@ -10,7 +10,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from swift.config.constraints import ConstraintFlags
 from swift.config.errors import UsageError
 from swift.config.infer import VllmFlags
 from swift.config.nodes import given_ranks
@@ -25,7 +24,6 @@ from swift.llm.infer.supervision.replica import SupervisionSettings
 from swift.llm.infer.trained import Adapter, vllm_rank_limit
 from swift.llm.model.config import default_dtype, kv_cache_bytes_per_token
 from swift.llm.model.settings import LoadSettings
-from swift.pipelines.infer.constraints import check_constraints
 from swift.pipelines.infer.engine_host import EngineHosts
 from swift.pipelines.infer.engine_plan import EnginePlan, F, with_rank_count
 from swift.pipelines.launch import cluster, report_idle
@@ -71,8 +69,6 @@ def with_engines(
     plan: EnginePlan[Any], part: LaunchRole, terminal: Terminal, work: Callable[[EnginePool, Prompters], Awaitable[T]]
 ) -> T:
     """Runs `work` once every engine has answered. No engine outlives this call."""
-    if isinstance(plan.flags, ConstraintFlags):
-        check_constraints(plan.flags)
     with ExitStack() as stack:
         logs = stack.enter_context(_logs(plan.flags.output_dir))
         on_gpu = bool(discovery.local_gpus()) and not plan.flags.use_cpu

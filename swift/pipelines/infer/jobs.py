@@ -56,14 +56,14 @@ class InferJob:
         errors = (line["error"] for line in self.results.lines() if "error" in line)
         first = list(islice(errors, 3))
         self.failed, rows = len(first) + sum(1 for _ in errors), self.results.written
-        of_whom = f" of {self.name}" if self.name else ""
-        if self.failed:
-            summary = f'{self.failed:,} of {rows:,} rows{of_whom} failed, and their lines have "error":'
+        if self.failed:  # It names no model, so that it is said once where all fail on the same rows.
+            summary = f'{self.failed:,} of {rows:,} rows failed, and their lines have "error":'
             advice = ["--retry_failed true asks them again."] * (self.failed < rows and not self._flags.retry_failed)
             self._terminal.notice("\n  ".join([summary, *first, *advice]))
         if self.failed == rows:
             self.results.discard()  # Otherwise the same command would find nothing left to do.
-            raise SwiftError(f"No row{of_whom} got an answer, so no results are kept.")
+            of_whom = f" from {self.name}" if self.name else ""
+            raise SwiftError(f"No row got an answer{of_whom}, so no results are kept.")
 
     def score(self, scoring: Scoring) -> ScoreSheet:
         try:
