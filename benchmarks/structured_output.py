@@ -53,7 +53,7 @@ def one_round(client: openai.OpenAI, server: psutil.Process, clients: int, optio
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm", help="vLLM's command.")
-    parser.add_argument("--clients", type=int, nargs="+", default=(1, 32), help="Requests at once.")
+    parser.add_argument("--clients", type=int, nargs="+", default=(1, 16), help="Requests at once.")
     parser.add_argument("--repeats", type=int, default=5, help="Rounds of each kind, of which the median counts.")
     options = parser.parse_args()
     words = f"deploy --model {workload.SMOL_LM} --served_model_name m --port 0 --verbose false --max_model_len 256"
