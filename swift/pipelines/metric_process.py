@@ -130,7 +130,7 @@ def as_group(line: Line, number: int, row: Line, source: ModelSource | None) -> 
     """Returns the completions and the columns that GRPO would call a reward with."""
     reasoning = line.get("reasoning_content")
     text = f"<think>{reasoning}</think>{line['response']}" if reasoning else line["response"]
-    of_sampling = {
+    of_sampling: dict[str, Any] = {
         "prompt_id": f"prompt_{number}",
         "request_id": f"{number:016x}",
         "response_token_ids": _TokenIds(text, source),
