@@ -45,7 +45,7 @@ class Weigher:
         if span.weight is not None or not self.scales:
             return [span]
         # As in ms-swift, a scale sees the stop token apart from the answer.
-        end = span.start + len(stops.without(text[span.start : span.stop]))
+        end = span.start + len(stops.without(text[span.start : span.stop]).removesuffix(stops.end_of_text))
         pieces = [Span(span.start, end, 1.0, span.query), Span(end, span.stop, 1.0)]
         for scale in self.scales:
             pieces = [cut for piece in pieces if piece.start < piece.stop for cut in _cut(scale, text, piece)]

@@ -23,7 +23,7 @@ def resolve(name: str, settings: ReaderSettings) -> tuple[str, RowPreprocessor |
     prefix, rest = (name[:4], name[4:]) if name.startswith(hub.PREFIXES) else ("", name)
     stem, _, subsets = (rest, "", "") if os.path.exists(rest) else rest.partition(":")
     for meta in reversed(DATASET_MAPPING.values()):
-        if meta.is_at(stem):
+        if meta.is_at(stem) or (stem in meta.places and os.path.exists(stem)):
             return name, meta.preprocess_func
         if stem in (meta.dataset_name, meta.hf_dataset_id, meta.ms_dataset_id):
             if not subsets and len(meta.subsets) == 1 and meta.subsets[0] != "default":

@@ -9,11 +9,14 @@ from commands import ROOT
 from rows import TOKENIZER, arguments, lines, text, trained
 
 from swift.config.errors import UsageError
+from swift.llm.data.readers.preprocessing import resolve
+from swift.llm.data.settings import ReaderSettings
 from swift.llm.data.store.cache import prepare_cached
 from swift.llm.data.store.inputs import check_files
 from swift.llm.data.store.prepare import HELD_OUT, DataRequest
 from swift.llm.infer.batch.questions import Questions, QuestionSettings
 from swift.llm.tasks.sft import Sft
+from swift.system.plugins import run_plugins
 
 ROWS = [{"q": f"Q{number}", "a": f"A{number}"} for number in range(20)]
 SHOUT = "return super().preprocess({'query': row['q'], 'response': row['a'] + '!'})"
@@ -43,6 +46,16 @@ def test_the_data_set_is_found_by_name_path_glob_or_folder(register, prepare, tm
     for spec in ("mine", f"{data}/../data/rows.jsonl", f"{data}/*.jsonl", str(data)):
         assert answers(prepare(spec, external_plugins=path).train) == [f"A{number}!" for number in range(20)]
     assert len(prepare("mine#3", external_plugins=path).train) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "use_hf", "place"),
+    [("on/ms", None, "hf::on/hf:en"), ("mine:zh", False, "ms::on/ms:zh"), ("ms::on/hf", None, "ms::on/ms:en")],
+)
+def test_a_hub_data_set_is_read_from_the_chosen_hub(plugin, name, use_hf, place):
+    meta = "DatasetMeta(ms_dataset_id='on/ms', hf_dataset_id='on/hf', dataset_name='mine', subsets=['en'])"
+    run_plugins([plugin(f"from swift.dataset import *\nregister_dataset({meta})")])
+    assert resolve(name, ReaderSettings(use_hf=use_hf))[0] == place
 
 
 def test_a_row_may_become_none_or_several(register, prepare):
