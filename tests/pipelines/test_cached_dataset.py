@@ -56,25 +56,21 @@ def forbid_preparing(monkeypatch):
     monkeypatch.setattr(Renderer, "render", lambda *_: pytest.fail("A row was rendered."))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("exported", "both", "training"),
     [
         ({}, {"system": "Be brief."}, {"packing": True, "packing_length": 600}),
-        *(
-            pytest.param(*case, marks=pytest.mark.full)
-            for case in [
-                ({}, {}, {"max_length": 120}),
-                ({}, {}, {"max_length": 60, "truncation_strategy": "left"}),
-                (
-                    {},
-                    {"use_chat_template": False, "loss_scale": "all", "truncation_strategy": "split", "max_length": 32},
-                    {},
-                ),
-                ({"template_mode": "rlhf"}, {}, {"rlhf_type": "dpo"}),
-                ({"template_mode": "kto"}, {}, {"rlhf_type": "kto"}),
-                ({"template_mode": "rm"}, {}, {"rlhf_type": "rm", "max_length": 60, "truncation_strategy": "right"}),
-            ]
+        ({}, {}, {"max_length": 120}),
+        ({}, {}, {"max_length": 60, "truncation_strategy": "left"}),
+        (
+            {},
+            {"use_chat_template": False, "loss_scale": "all", "truncation_strategy": "split", "max_length": 32},
+            {},
         ),
+        ({"template_mode": "rlhf"}, {}, {"rlhf_type": "dpo"}),
+        ({"template_mode": "kto"}, {}, {"rlhf_type": "kto"}),
+        ({"template_mode": "rm"}, {}, {"rlhf_type": "rm", "max_length": 60, "truncation_strategy": "right"}),
     ],
     ids=str,
 )
