@@ -24,7 +24,6 @@ from swift.llm.model.loading.preprocessor import Preprocessor
 from swift.llm.tasks.pairs import Pairs
 from swift.llm.tasks.sft import Sft
 from swift.pipelines.export.trained_model import TrainedModel
-from swift.pipelines.recorded_flags import recorded_args
 
 logger = logging.getLogger(__name__)
 
@@ -141,7 +140,7 @@ def find_rows(model: TrainedModel, calibrated: int) -> RowSources:
 
 
 def _with_recorded_data(model: TrainedModel) -> ExportArguments:
-    args, recorded = model.args, recorded_args(model.args, model.adapter)
+    args, recorded = model.args, model.recorded
     names = {*DataFlags.affecting("tokens", "validation"), "streaming"} - args.given - {*PROMPT_FLAGS}
     for sources in (_TRAINING_SOURCES, _VALIDATION_SOURCES):
         if sources & args.given:

@@ -17,6 +17,7 @@ from swift.llm.model.loading.source import ModelSource, weight_paths
 from swift.llm.model.settings import LoadSettings
 from swift.llm.quantization.scheme import VLLM_GROUP_SIZES, Scheme, group_sizes_for
 from swift.pipelines.export.folder import whole_folder
+from swift.pipelines.export.older_readers import spell_out_rope
 from swift.pipelines.export.progress import progress, with_progress
 from swift.pipelines.export.quantization_rows import QuantizationRows, find_rows
 from swift.pipelines.export.trained_model import TrainedModel
@@ -53,8 +54,9 @@ def export_quantized(args: ExportArguments, terminal: Terminal) -> Path:
             before = loss_of(merged := _with_its_head(merged))
             with progress(terminal, "quantizing", quantizer.choice.layers, "layers") as layer_done:
                 quantizer.write(merged, rows.calibration, args.quant_batch_size, draft, args.shard_bytes, layer_done)
+            spell_out_rope(draft)
             notices = model.write_prompting(draft)
-            model.write_args(draft, torch_dtype=chosen_dtype, quantized_by=str(scheme))
+            model.write_args(draft, torch_dtype=chosen_dtype)
             result = ModelSource("the quantized model", draft, base.trust_remote_code, scores=base.scores)
             if (after := loss_of(result)) is None:
                 quantizer.load(result)
