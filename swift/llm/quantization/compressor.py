@@ -19,7 +19,6 @@ from llmcompressor.modifiers.transform.awq import AWQModifier
 from llmcompressor.pipelines.cache import IntermediatesCache
 from torch.utils.data import DataLoader
 
-from swift.llm.model.config import has_experts
 from swift.llm.model.structure import language_layers
 from swift.llm.quantization.layers import LayerChoice
 from swift.llm.quantization.scheme import Scheme
@@ -43,10 +42,8 @@ def compress(
     linearize_moe(model)
     layers = language_layers(model)
     ignored = [*choice.unquantized, *(rf"re:{re.escape(name)}\." for name in choice.unquantized_experts)]
-    # AWQ was designed with zero points, but transformers reads none for experts, and vLLM none for 8 bits.
-    symmetric = scheme.method != "awq" or scheme.bits == 8 or has_experts(model.config)
     quantizer = GPTQModifier if scheme.method == "gptq" else QuantizationModifier
-    recipe = [quantizer(config_groups={"group_0": scheme.config_group(symmetric)}, ignore=ignored)]
+    recipe = [quantizer(config_groups={"group_0": scheme.config_group()}, ignore=ignored)]
     if scheme.method == "awq":
         recipe.insert(0, AWQModifier(mappings=safe_mappings(model, calibration[-1]["input_ids"])))
     with nullcontext() if torch.cuda.is_available() else _without_pinned_memory():
@@ -66,7 +63,7 @@ def compress(
     config.ignore = list(dict.fromkeys([*config.ignore, *choice.unquantized]))
     compressor.compress_model(model)
     if choice.unquantized_experts:
-        repack_moe(model)
+        remove_dispatch(repack_moe(model))
     for name in choice.unquantized_experts:  # The library adds this empty parameter, which no loader knows.
         model.get_submodule(name).novices = None
     return compressor

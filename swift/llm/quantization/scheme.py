@@ -41,9 +41,9 @@ class Scheme:
                 f"{', '.join(map(str, group_sizes_for(widths)))} ({WHOLE_ROW} is one scale for each row)."
             )
 
-    def config_group(self, symmetric: bool = True) -> dict[str, Any]:
-        """The scheme in the terms of compressed-tensors."""
-        number = {"num_bits": self.bits, "type": "float" if self.method == "fp8" else "int", "symmetric": symmetric}
+    def config_group(self) -> dict[str, Any]:
+        """The scheme in the terms of compressed-tensors. It has no zero points, which transformers 5.27 cannot load."""
+        number = {"num_bits": self.bits, "type": "float" if self.method == "fp8" else "int", "symmetric": True}
         scales = {"strategy": "group", "group_size": self.group_size} if self.has_groups else {"strategy": "channel"}
         inputs = number | {"strategy": "token", "dynamic": True} if self.method == "fp8" else None
         return {"targets": ["Linear"], "weights": number | scales, "input_activations": inputs}

@@ -30,6 +30,7 @@ from transformers import (
 from swift import export_main, infer_main, rlhf_main
 from swift.cli.main import main
 from swift.llm.infer.engines.splits import tensor_parallel_sizes
+from swift.llm.infer.supervision.faults import EngineError
 from swift.llm.quantization import quantizer, scheme
 
 needs_extra = pytest.mark.skipif(not find_spec("llmcompressor"), reason="needs the extra `quantize`")
@@ -78,8 +79,8 @@ def printed_losses(text):
     return tuple(map(float, re.search(r"eval_loss +(\S+) before, (\S+) after", text).groups()))
 
 
-def loaded(folder, auto_class=AutoModelForCausalLM):
-    model, report = auto_class.from_pretrained(folder, output_loading_info=True)
+def loaded(folder, auto_class=AutoModelForCausalLM, **options):
+    model, report = auto_class.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(report.values())
     return model
 
@@ -309,9 +310,16 @@ def test_vllm_computes_what_transformers_does(method, export, uneven_chats, tmp_
     folder, _ = export(method, "--model", source, "--dataset", uneven_chats, *["--group_size=32"] * (method != "fp8"))
     data = write_rows(tmp_path / "questions.jsonl", [hello := chat("Hello")])
     words = f"--model {folder} --val_dataset {data} --result_path {tmp_path}/answers --max_new_tokens 1 --logprobs"
-    infer_main([*words.split(), "--infer_backend=vllm", f"--vllm_executable={VLLM}", "--vllm_enforce_eager"])
-    inputs = AutoTokenizer.from_pretrained(folder).apply_chat_template(
-        hello["messages"], add_generation_prompt=True, return_tensors="pt"
-    )
-    best = loaded(folder)(**inputs).logits[0, -1].float().log_softmax(-1).max().item()
-    assert read_lines(tmp_path / "answers")[0]["logprobs"]["content"][0]["logprob"] == pytest.approx(best, abs=0.1)
+    try:
+        infer_main([*words.split(), "--infer_backend=vllm", f"--vllm_executable={VLLM}", "--vllm_enforce_eager"])
+    except EngineError as error:
+        if "no attribute 'cpu_gemm_wna16'" not in str(error):
+            raise
+        pytest.skip("this build of vLLM has no kernel for 4-bit weights")
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), loaded(folder, dtype=torch.float32)
+    inputs = tokenizer.apply_chat_template(hello["messages"], add_generation_prompt=True, return_tensors="pt")
+    model(**inputs)  # This expands the weights.
+    for module in model.modules():  # On AVX2, vLLM's FP8 result is that of the rounded weights alone.
+        module.quantization_enabled = False
+    best = model(**inputs).logits[0, -1].log_softmax(-1).max().item()
+    assert read_lines(tmp_path / "answers")[0]["logprobs"]["content"][0]["logprob"] == pytest.approx(best, abs=0.02)
