@@ -11,7 +11,6 @@ from swift.config.export.hub import PushFlags
 from swift.config.export.ollama import OllamaFlags
 from swift.config.export.quantization import QuantizationFlags
 from swift.config.flags import Flags, needless, neutral_flag, unsupported
-from swift.config.infer import TrainedFlags
 
 PROMPT_FLAGS = ("system", "use_chat_template", "agent_template")
 """Every exported model has these written into its files."""
@@ -23,7 +22,7 @@ _TRAINING_ORDER = "dataset_shuffle train_dataloader_shuffle dataloader_drop_last
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportArguments(PushFlags, OllamaFlags, CachedDatasetFlags, QuantizationFlags, DataFlags, TrainedFlags):
+class ExportArguments(PushFlags, OllamaFlags, CachedDatasetFlags, QuantizationFlags, DataFlags):
     """The exported folder"""
 
     output_dir: str | None = neutral_flag(None, "Unset: the checkpoint's folder, with -merged or the like added.")

@@ -5,13 +5,14 @@ from typing import Literal
 
 from swift.config.errors import UsageError
 from swift.config.flags import weights_flag
-from swift.config.model import FOUR_BIT_FLAGS, ModelFlags
+from swift.config.infer import TrainedFlags
+from swift.config.model import FOUR_BIT_FLAGS
 
 _CALIBRATION_FLAGS = "quant_n_samples quant_batch_size group_size"
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizationFlags(ModelFlags):
+class QuantizationFlags(TrainedFlags):
     """Quantization"""
 
     quant_method: Literal["fp8", "gptq", "gptq_v2", "awq", "bnb"] | None = weights_flag(  # type: ignore[assignment]
