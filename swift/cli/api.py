@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from swift.cli.parser import parse, read_flags
 from swift.config.export.arguments import ExportArguments
@@ -13,7 +13,11 @@ from swift.config.rlhf.arguments import RLHFArguments, RLHFPreviewArguments
 from swift.config.rlhf.rollout import RolloutArguments
 from swift.config.train import PretrainArguments, PreviewArguments, TrainArguments
 
+if TYPE_CHECKING:
+    from swift.llm.tasks.base import Task
+
 F = TypeVar("F", bound=Flags)
+Training = TypeVar("Training", bound=TrainArguments)
 
 SftArguments = TrainArguments
 
@@ -21,10 +25,9 @@ SftArguments = TrainArguments
 def sft_main(args: TrainArguments | Sequence[str] | None = None) -> dict[str, Any]:
     """Runs `swift sft`, and returns the last line of `logging.jsonl` with the `log_history` added."""
     args = _flags(TrainArguments, args, "sft", "Fine-tune a language model on chats, in one process or on Ray actors.")
-    from swift.llm.tasks.sft import Sft
     from swift.pipelines.train.driver import run_training
 
-    return run_training(args, args.settings(Sft))
+    return run_training(*_with_task(args))
 
 
 def pt_main(args: PretrainArguments | Sequence[str] | None = None) -> dict[str, Any]:
@@ -58,13 +61,12 @@ def preview_main(argv: Sequence[str]) -> None:
     about = "Show rows as the model will see them. No weights are loaded."
     is_rlhf = "rlhf_type" in read_flags(RLHFPreviewArguments, argv, command="preview", about=about)
     args = _flags(RLHFPreviewArguments if is_rlhf else PreviewArguments, argv, "preview", about)
-    from swift.llm.tasks.sft import Sft
     from swift.pipelines.preview import preview
     from swift.pipelines.rlhf import task_of
 
     if isinstance(args, RLHFArguments):
         return preview(args.with_task_defaults(), task_of(args))
-    return preview(args, Sft())
+    return preview(*_with_task(args))
 
 
 def infer_main(args: InferArguments | Sequence[str] | None = None) -> dict[str, Any]:
@@ -88,6 +90,17 @@ def export_main(args: ExportArguments | Sequence[str] | None = None) -> Path:
     from swift.pipelines.export.command import export
 
     return export(args)
+
+
+def _with_task(args: Training) -> tuple[Training, "Task[Any]"]:
+    from swift.llm.tasks.sft import Sft
+    from swift.pipelines.pooling import with_pooling_task
+    from swift.pipelines.terminal import Terminal
+
+    if not args.pools:
+        return args, args.settings(Sft)
+    with Terminal():
+        return with_pooling_task(args)
 
 
 def _flags(cls: type[F], given: F | Sequence[str] | None, command: str, about: str) -> F:

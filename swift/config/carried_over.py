@@ -6,7 +6,6 @@ from typing import Any
 
 from swift.config.flags import Flags, needless, unsupported
 
-_GENERATIVE = "only generative models are trained"
 _LOADER = "batches are built ahead by threads, and pinned where there is a GPU"
 
 
@@ -18,7 +17,7 @@ class NeedlessFlags(Flags):
     ddp_backend: str | None = needless("ranks use NCCL on GPUs and gloo on CPUs")
     ddp_find_unused_parameters: bool | None = needless("unused parameters are always allowed for")
     device_map: str | None = needless("each rank has one GPU, and a single process spreads the layers over all")
-    label_names: tuple[str, ...] | None = needless("the labels are always the trained tokens")
+    label_names: tuple[str, ...] | None = needless("each task knows its own labels")
     remove_unused_columns: bool | None = needless("other columns never reach the model")
     dataloader_pin_memory: bool | None = needless(_LOADER)
     dataloader_persistent_workers: bool | None = needless(_LOADER)
@@ -40,8 +39,6 @@ class NeedlessFlags(Flags):
 class UnsupportedFlags(Flags):
     """Refused"""
 
-    num_labels: int | None = unsupported(_GENERATIVE)
-    problem_type: str | None = unsupported(_GENERATIVE)
     sequence_parallel_size: int = unsupported("a row stays on one rank; sequence parallelism is absent", harmless=1)
     deepspeed_autotp_size: int | None = unsupported("there is no tensor parallelism in training; use zero3")
     use_galore: bool = unsupported("GaLore is absent; --optim adamw_8bit also saves memory", harmless=False)

@@ -7,10 +7,11 @@ from typing import Any, Literal, get_args
 
 from swift.config.choices import Attention, Dtype
 from swift.config.errors import UsageError
-from swift.config.flags import Flags, needless, neutral_flag, rounding_flag, tokens_flag, unsupported, weights_flag
+from swift.config.flags import Flags, needless, neutral_flag, rounding_flag, tokens_flag, weights_flag
 from swift.config.media import MediaLimits
 from swift.config.values import without_none
 
+TaskType = Literal["causal_lm", "seq_cls", "embedding", "reranker", "generative_reranker"]
 ExpertsKernel = Literal["grouped_mm", "batched_mm", "eager"]
 PackedDtype = Literal["uint8", "bfloat16", "float16", "float32"]
 DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "auto": "none"}
@@ -65,7 +66,7 @@ class ModelFlags(HubFlags):
     template: str | None = needless("the model's own chat template is used; --chat_template FILE gives another")
     model_type: str | None = needless("a model is handled by its structure, and not by a name")
     check_model: bool | None = needless("a local model is never compared with a hub")
-    task_type: str = unsupported("only generative models (causal_lm) are", harmless="causal_lm")
+    task_type: TaskType = neutral_flag("causal_lm", "What the model gives: text, a class, a vector or a score.")
 
     def __post_init__(self) -> None:
         method = str(self.quant_method).lower()

@@ -22,6 +22,7 @@ from swift.config.flags import (
 )
 from swift.config.launch import LaunchFlags
 from swift.config.model import ModelFlags
+from swift.config.pooling.train import PoolingFlags
 from swift.config.tuning import TuningFlags
 
 Tracker = Literal["tensorboard", "wandb", "swanlab", "none"]
@@ -50,6 +51,7 @@ _ALWAYS_ON = {
     "use_liger_kernel": "the head and the loss are fused without Liger, and long runs on GPUs are compiled",
     "group_by_length": "each step's rows are balanced over ranks by FLOPs, which leaves their order random",
 }
+_ALWAYS_LOGGED = ("acc", "infonce", "paired", "reranker")  # These are ms-swift's names for each task's own metrics.
 _EVALUATES_ANYWAY = "here: as in transformers, validation data is evaluated unless --eval_strategy is no"
 
 
@@ -188,8 +190,9 @@ class PredictionFlags(Flags):
         super().__post_init__()
         if (self.top_p or 0) > 1:
             raise UsageError(f"--top_p takes a value of at most 1, not {self.top_p}.")
-        # In ms-swift, acc names the token accuracy, which is always logged.
-        if not self.predict_with_generate and (others := [name for name in self.eval_metric if name != "acc"]):
+        if not self.predict_with_generate and (
+            others := [one for one in self.eval_metric if one not in _ALWAYS_LOGGED]
+        ):
             raise UsageError(f"--eval_metric {others[0]} scores generated answers. Add --predict_with_generate true.")
 
     def idle_sampling_flags(self) -> list[str]:
@@ -206,6 +209,7 @@ class TrainArguments(
     NeedlessFlags,
     PushFlags,
     LaunchFlags,
+    PoolingFlags,
     PredictionFlags,
     OutputFlags,
     OptimizerFlags,
@@ -250,6 +254,11 @@ class TrainArguments(
                 raise UsageError(f"--{name} takes a whole number, or a share of the run below 1, not {interval}.")
 
     @property
+    def pools(self) -> bool:
+        """As in ms-swift, --num_labels alone asks for a classifier."""
+        return self.task_type != "causal_lm" or (bool(self.num_labels) and "task_type" not in self.given)
+
+    @property
     def peak_learning_rate(self) -> float:
         if self.learning_rate is not None:
             return self.learning_rate
@@ -280,6 +289,7 @@ class TrainArguments(
             (self.max_steps < 0, "without --max_steps: all rows are read", "streaming"),
             (self.warmup_steps > 0, "beside --warmup_steps", "warmup_ratio"),
             (self.lr_scheduler_type == "constant", "with a constant schedule", "warmup_ratio warmup_steps"),
+            (self.pools, f"with --task_type {self.task_type}", "loss_scale agent_template model_name model_author"),
             (not self.optimizer, "without --optimizer", "optim_args"),
             (self.optim == "sgd", "with --optim sgd", "adam_beta1 adam_beta2 adam_epsilon"),
             (self.torch_dtype != "bfloat16", "beside --torch_dtype", "bf16"),
@@ -292,6 +302,7 @@ class TrainArguments(
             (not {"wandb", "swanlab"} & {*self.report_to}, "without --report_to wandb or swanlab", "run_name"),
             ("swanlab" not in self.report_to, "without --report_to swanlab", swanlab_flags),
         )
+        idle += self.idle_pooling_flags(self.task_type, self.loss_type)
         return in_effect + super().idle_flags() + self.idle_sampling_flags() + idle
 
 

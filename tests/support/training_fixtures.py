@@ -29,6 +29,13 @@ def reference_runs(one_process):
     return {tuner: one_process.run(tuner_type=tuner, save_steps=2) for tuner in ("lora", "full")}
 
 
+@pytest.fixture(scope="session")
+def pooling(tmp_path_factory):
+    from tiny_pooling import PoolingFiles
+
+    return PoolingFiles(tmp_path_factory.mktemp("pooling"))
+
+
 @pytest.fixture
 def forbid_recompiling():
     """Once this is called, a new graph is an error. `monkeypatch` would delete torch's setting when it undoes it."""

@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from swift.config.errors import UsageError
 from swift.config.flags import flag, needless, neutral_flag, tokens_flag, unsupported, weights_flag
+from swift.config.model import TaskType
 from swift.config.rlhf.grpo import GrpoFlags
 from swift.config.train import PreviewArguments, TrainArguments
 
@@ -62,7 +63,7 @@ class RLHFArguments(GrpoFlags, TrainArguments):
     disable_dropout: bool = weights_flag(True, "Turn off the model's own dropout layers.")
     lora_dropout: float = weights_flag(0.0, "Dropout on the adapter's input.", at_least=0, below=1)
     loss_scale: str = tokens_flag("", "What is trained: default, last_round or all. Unset: last_round; orpo: default.")
-    task_type: str = neutral_flag("causal_lm", "Not needed: --rlhf_type rm implies seq_cls.")
+    task_type: TaskType = neutral_flag("causal_lm", "Not needed: --rlhf_type rm implies seq_cls.")
     num_labels: int | None = unsupported("a reward model has one output", harmless=1)
     ref_model_type: str | None = needless("a model is handled by its structure, and not by a name")
     precompute_ref_log_probs: bool | None = needless(
@@ -123,6 +124,10 @@ class RLHFArguments(GrpoFlags, TrainArguments):
     @property
     def reward_scale(self) -> float:
         return self.beta or (2.0 if self.rlhf_type == "simpo" else 0.1)
+
+    @property
+    def pools(self) -> bool:
+        return False
 
     def idle_sampling_flags(self) -> list[str]:
         """The other sampling flags are GRPO's here."""

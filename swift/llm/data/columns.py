@@ -15,6 +15,23 @@ RESPONSE = (
 )
 _OTHERS = ("history", "tools", "functions", "chat_template_kwargs", "image", "images", "video", "videos")
 _PAIR = ("chosen", "rejected", "rejected_response", "rejected_messages")
+FIRST_TEXT = (
+    "anchor",
+    *QUERY,
+    "sentence1",
+    "sentence_a",
+    "text1",
+    "text_a",
+    "question1",
+    "premise",
+    "text",
+    "sentence",
+)
+SECOND_TEXT = (
+    *("positive_messages", "positive", "positives", "pos", "sentence2", "sentence_b", "text2", "text_b", "text_pair"),
+    *("question2", "hypothesis", "document", "passage", "response", "answer"),
+)
+LABEL = ("label", "labels", "score", "similarity_score", "class", "category", "target")
 TEXT = (*CHAT, *SYSTEM, *QUERY, *RESPONSE)
 _KNOWN = frozenset((*TEXT, *_OTHERS))
 
@@ -31,6 +48,12 @@ def canonical(name: str, renames: Renames) -> str:
 
 def is_known(name: str) -> bool:
     return plain(name) in _KNOWN or plain(name) in _PAIR
+
+
+def of_a_pooled_row(names: Set[str]) -> set[str]:
+    """Those of a header's names that make a row of a classifier, an embedding model or a reranker, if they do."""
+    texts, others = names & {*FIRST_TEXT, *CHAT}, names & {*SECOND_TEXT, *LABEL} - {*RESPONSE}
+    return {*texts, *others} if texts and others else set()
 
 
 def make_a_row(names: Set[str]) -> bool:

@@ -92,6 +92,10 @@ class Row:
     def __post_init__(self) -> None:
         object.__setattr__(self, "roles", self.roles or (0,) * len(self.sequences))
 
+    def trained_by_role(self, roles: int) -> NDArray[np.int64]:
+        counts = [np.count_nonzero(sequence.trained) for sequence in self.sequences]
+        return np.bincount(self.roles, counts, minlength=roles).astype(np.int64)
+
     def side(self, role: int) -> "Row":
         """The sequences of one role, as a row of their own."""
         return Row(tuple(one for one, own in zip(self.sequences, self.roles, strict=True) if own == role), self.source)

@@ -35,6 +35,15 @@ def is_multimodal(config: Any) -> bool:
     return own_code or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
+def is_encoder(config: Any) -> bool:
+    """Tells whether tokens attend in both directions, as in BERT."""
+    import transformers
+
+    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    is_masked |= "AutoModelForMaskedLM" in getattr(config, "auto_map", ())
+    return is_masked and not config.is_encoder_decoder and not getattr(config, "is_decoder", False)
+
+
 def quantized_by(config: Any) -> str | None:
     """Names the method by which weights stay quantized in training. MXFP4 is dequantized, and so gives None."""
     return None if is_mxfp4(config) else _stored_as(config)

@@ -208,6 +208,9 @@ def _why_not_padding_free(objective: Objective, with_media: bool) -> str | None:
     config = model.config.get_text_config(decoder=True)
     if with_media and ("token_type_ids" in objective.accepts or getattr(config, "use_bidirectional_attention", None)):
         return "an image's tokens attend to each other in both directions"
+    rates = [value for name, value in vars(config).items() if "attention" in name and "dropout" in name]
+    if not objective.is_causal and any(rates) and next(model.parameters()).is_cuda:
+        return "a GPU's variable-length kernel has no attention dropout"
     if not model.is_backend_compatible():
         return "its attention cannot be replaced"
     if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:

@@ -15,6 +15,7 @@ from swift.llm.model.kernels.attention import PADDING_FREE, Kernel, SequenceLayo
 from swift.llm.model.kernels.compiled import Compiled, Compiler
 from swift.llm.model.kernels.failures import Failures
 from swift.llm.model.kernels.head import HeadRequest, LossHead
+from swift.llm.model.readout import Readout
 from swift.llm.model.settings import LossSettings
 from swift.llm.model.structure import base_of, has_device_map, language_layers
 from swift.llm.tasks.base import LogProbabilities, Scores, Statistic, Sums, Task
@@ -42,6 +43,8 @@ class Objective(torch.nn.Module):
         self.model, self.task, self.autocast, self.settings = model, task, autocast, settings or LossSettings()
         self.dtype: torch.dtype = self.base.get_input_embeddings().weight.dtype
         self.multimodal = is_multimodal(self.base.config)
+        self.readout = Readout(self.base, task.pooling) if task.pooling else None
+        self.is_causal = not (task.pooling and task.pooling.is_encoder)
         self.accepts = frozenset(inspect.signature(self._backbone.forward).parameters)
         self.plain_attention: str = self._attending.config._attn_implementation
         self.token_loss = task.token_loss()
@@ -60,6 +63,8 @@ class Objective(torch.nn.Module):
 
     @property
     def _backbone(self) -> Any:
+        if self.readout:
+            return self.readout.backbone
         return self.base.base_model if self.task.outputs is Scores else self.base
 
     @property
@@ -69,7 +74,7 @@ class Objective(torch.nn.Module):
 
     @property
     def head(self) -> Any:
-        return self.base.get_output_embeddings()
+        return None if self.readout else self.base.get_output_embeddings()
 
     @property
     def _is_flash(self) -> bool:
@@ -122,18 +127,19 @@ class Objective(torch.nn.Module):
         A function that calls the model itself may stand in for a batch, since engines gather weights in this call.
         """
         if callable(batch):
-            with torch.autocast(next(self.parameters()).device.type, self.autocast, enabled=self.autocast is not None):
+            with self._autocasting(next(self.parameters())):
                 return batch()
         settings = self.settings if self.training else LossSettings()
         per_token, statistic = self.task.outputs is LogProbabilities, statistic or self.task.statistic
         request = HeadRequest(batch.targets, per_token, settings.enable_dft_loss, self.task.temperature, statistic)
         request = replace(request, weights=batch.target_weights, token_loss=self.token_loss)
         from_model = self._run_model(batch, request, settings)
-        if self.task.outputs is Scores:
-            with torch.autocast(batch.input_ids.device.type, self.autocast, enabled=self.autocast is not None):
-                outputs: torch.Tensor = self.base.score(
-                    _at(from_model.last_hidden_state, batch.target_positions)
-                ).T.float()
+        if self.readout:
+            with self._autocasting(batch.input_ids):
+                outputs: torch.Tensor = self.readout.values(from_model, batch)[None]
+        elif self.task.outputs is Scores:
+            with self._autocasting(batch.input_ids):
+                outputs = self.base.score(_at(from_model.last_hidden_state, batch.target_positions)).T.float()
         elif self.path.head == "fused":
             outputs = from_model.logits[0] if request.per_token else from_model.logits.flatten()
         else:
@@ -143,20 +149,31 @@ class Objective(torch.nn.Module):
             outputs = logits if returns == "logits" else request.from_logits(logits)
         if returns != "sums":
             return outputs
-        # A filler's loss has a weight of zero, so any value serves that has the same backward pass.
-        sums = self.task.loss(self.task.outputs(*outputs), batch.rows) if batch.rows else Sums(outputs[0].sum())
-        loss = sums.loss + self._router_loss(from_model, batch) if settings.router_aux_loss_coef else sums.loss
+        if batch.criterion:
+            sums = Sums(batch.criterion(outputs[0]))
+        else:  # A filler's loss has a weight of zero, so any value serves that has the same backward pass.
+            sums = self.task.loss(self.task.outputs(*outputs), batch.rows) if batch.rows else Sums(outputs[0].sum())
+        if settings.router_aux_loss_coef:
+            sums = replace(sums, loss=sums.loss + self._router_loss(from_model, batch))
+        return self.as_vector(sums)
+
+    def as_vector(self, sums: Sums) -> torch.Tensor:
+        loss = sums.loss
         if unknown := sums.metrics.keys() - {*self.task.metrics}:
             raise ValueError(f"{self.task.name} reports {min(unknown)}, which is not among its `metrics`.")
         means = [sums.metrics.get(name, (0, 0)) for name in self.task.metrics]
         numbers = [_scalar(mean[part], loss) for part in (0, 1) for mean in means]
         return torch.stack([loss.float(), *numbers])
 
+    def _autocasting(self, like: torch.Tensor) -> torch.autocast:
+        return torch.autocast(like.device.type, self.autocast, enabled=self.autocast is not None)
+
     def _run_model(self, batch: MicroBatch, request: HeadRequest, settings: LossSettings) -> Any:
         inputs = self._inputs(batch) | ({"output_router_logits": True} if settings.router_aux_loss_coef else {})
         with ExitStack() as stack:
-            device = batch.input_ids.device.type
-            stack.enter_context(torch.autocast(device, self.autocast, enabled=self.autocast is not None))
+            stack.enter_context(self._autocasting(batch.input_ids))
+            if self.readout:
+                self.readout.prepare(batch, inputs, stack)
             layout = self._layout(batch)
             if self.multimodal:  # The model would pass the layout to its vision tower too.
                 tell = self._attending.register_forward_pre_hook(lambda _, a, kw: (a, kw | layout), with_kwargs=True)
@@ -174,7 +191,7 @@ class Objective(torch.nn.Module):
                 self.head.request = request
                 stack.callback(setattr, self.head, "request", None)
             # A classifier would pool one token for each line of the batch, so only its backbone is called.
-            return self._backbone(**inputs, use_cache=False, return_dict=True)
+            return self._backbone(**inputs, **({"use_cache": False} if self.is_causal else {}), return_dict=True)
 
     def _router_loss(self, from_model: Any, batch: MicroBatch) -> torch.Tensor | float:
         """A micro-batch's load-balancing loss counts in proportion to its share of the step's trained tokens."""
@@ -206,7 +223,7 @@ class Objective(torch.nn.Module):
         if not self._is_flash:
             most = max(batch.paths.lengths if batch.paths else batch.lengths)
             layout = SequenceLayout(batch.lengths, batch.boundaries, most, self.path.kernel, self.failures, batch.paths)
-            return {"sequence_layout": layout}
+            return {"sequence_layout": layout if self.is_causal else replace(layout, is_causal=False)}
         longest: dict[str, Any] = dict.fromkeys(("max_length_q", "max_length_k"), max(batch.lengths))
         return longest | dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), batch.boundaries)
 

@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from swift.config.choices import ModelPart
-from swift.llm.model.config import is_multimodal
+from swift.llm.model.config import is_classifier, is_multimodal
 
 _PROJECTOR = re.compile("merger|projector|connector")
 
@@ -29,6 +29,12 @@ def head_of(base: Any) -> Any:
 
 def gives_scores(base: Any) -> bool:
     return base.get_output_embeddings() is None and hasattr(base, "score")
+
+
+def peft_task_of(base: Any) -> str:
+    if gives_scores(base) or is_classifier([type(base).__name__]):
+        return "SEQ_CLS"
+    return "CAUSAL_LM" if base.get_output_embeddings() is not None or base.can_generate() else "FEATURE_EXTRACTION"
 
 
 def parts_of(model: Any) -> dict[torch.nn.Module | torch.Tensor, ModelPart]:

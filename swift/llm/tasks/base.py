@@ -42,6 +42,12 @@ class Scores(NamedTuple):
     values: Tensor
 
 
+class Pooled(NamedTuple):
+    """A line for each sequence: its logits, its score or its vector. The task must have a `pooling`."""
+
+    values: Tensor
+
+
 class Mean(NamedTuple):
     """A micro-batch's share of a metric. The log gets the total of all ranks over their count."""
 
@@ -94,6 +100,10 @@ class Task(RowFormat, Protocol[Outputs]):
     def check_data(self, store: RowStore, order: RowOrder) -> None:
         """May warn of the training rows as a whole, or refuse them."""
         return
+
+    def heaviest(self, store: RowStore) -> RowStore:
+        """The rows by which memory is planned, if a step does not take them as they are stored."""
+        return store
 
     def step_source(self, loader: BatchLoader) -> StepSource:
         return loader

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from swift.llm.parallel.device_memory import peak_bytes
 from swift.llm.parallel.engines.base import Engine
 from swift.llm.train.callbacks import Callbacks
 from swift.llm.train.divergence import ADVICE, DivergedError
+from swift.llm.train.gradient_cache import GradientCache
 from swift.llm.train.metrics import StepMetrics, ValidationMetrics
 
 MAX_SKIPPED_IN_A_ROW = 3
@@ -41,6 +42,7 @@ class Loop:
     step: int = 0
     skipped_in_a_row: int = 0
     callbacks: Callbacks | None = None
+    cache: GradientCache | None = None
 
     def train(self, source: StepSource, until: int, sink: Callable[[StepMetrics], None], wants_pause: Vote) -> None:
         started = time.perf_counter()
@@ -79,10 +81,7 @@ class Loop:
             # Dropout depends on the step and the rank alone, so a resume needs no saved random state.
             seeds = np.random.SeedSequence([self.seed, self.step, self.parallel.data_rank])
             torch.manual_seed(seeds.generate_state(1)[0])
-            sums: Any = 0
-            for batch in batches.micro_batches:
-                last = batch is batches.micro_batches[-1]
-                sums += self.engine.accumulate(batch, batch.weight / denominator, last=last) * batch.weight
+            sums = self._accumulate(batches, denominator)
             norm = self.engine.step(rate)
             # The vote travels with the metrics, so a step has one reduction of its own.
             sums = self.parallel.sum_over_rows(torch.nn.functional.pad(sums, (0, 1), value=wants_pause()))
@@ -93,18 +92,31 @@ class Loop:
                 break
         return loss, task_metrics, norm, bool(sums[-1] > 0)
 
+    def _accumulate(self, batches: StepBatches, denominator: float) -> torch.Tensor:
+        if self.cache and self.cache.task.spans_rows:
+            return self.cache.accumulate(batches, denominator)
+        sums: Any = 0
+        for batch in batches.micro_batches:
+            last = batch is batches.micro_batches[-1]
+            sums += self.engine.accumulate(batch, batch.weight / denominator, last=last) * batch.weight
+        return torch.as_tensor(sums)
+
     @torch.no_grad()
     def evaluate(self, source: StepSource, steps: int, wants_pause: Vote) -> ValidationMetrics | None:
         self.objective.eval()
         sums: Any = 0
         started, denominator = time.perf_counter(), 0.0
+        cache = self.cache and replace(self.cache, observed=[])
         for batches in source.batches(range(1, steps + 1)):
             if not self.parallel.all_agree(not wants_pause()):
                 return None
             denominator += self.objective.task.denominator(batches.totals)
-            for batch in batches.micro_batches:
-                sums += self.engine.forward(batch).double() * batch.weight
+            if cache:
+                sums += cache.evaluate(batches).double()
+            else:
+                sums += sum(self.engine.forward(batch).double() * batch.weight for batch in batches.micro_batches)
         loss, task_metrics = self._means(self.parallel.sum_over_rows(sums), denominator)
+        task_metrics |= cache.summary() if cache else {}
         return ValidationMetrics(self.step, loss, time.perf_counter() - started, task_metrics)
 
     def _means(self, sums: torch.Tensor, denominator: float) -> tuple[float, dict[str, float]]:

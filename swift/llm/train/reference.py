@@ -42,7 +42,7 @@ class StepScorer:
         for batch in step.micro_batches:
             outputs = LogProbabilities(*self.engine.forward(batch, returns="outputs"))
             if batch.rows:
-                scores[_places(batch.rows, step)] = score(outputs, map_tensors(batch.rows, lambda one: one.to(device)))
+                scores[step.places_of(batch.rows)] = score(outputs, map_tensors(batch.rows, lambda one: one.to(device)))
         return scores
 
     def fill(self, table: ReferenceTable, loader: BatchLoader, steps: list[int], progress: Callable[[], None]) -> None:
@@ -86,7 +86,7 @@ class ReferenceSteps:
         def completed(batch: MicroBatch) -> MicroBatch:
             if (rows := batch.rows) is None:
                 return batch
-            places = _places(rows, step)
+            places = step.places_of(rows)
             rows = replace(rows, reference=reference[places])
             return replace(batch, rows=rows if from_step is None else replace(rows, from_step=from_step[places]))
 
@@ -99,9 +99,3 @@ class ReferenceSteps:
         with adapter_turned_off(self.scorer.objective.model):
             scores = self.scorer.own_rows(step)
         return self.scorer.parallel.sum_over_rows(scores) if whole else scores
-
-
-def _places(rows: BatchRows, step: StepBatches) -> list[int]:
-    """Where a micro-batch's rows stand among those of their step."""
-    order = np.argsort(step.rows)
-    return list(order[np.searchsorted(step.rows, rows.indices, sorter=order)].tolist())

@@ -24,7 +24,7 @@ from swift.llm.model.fast_path import PathCheck
 from swift.llm.model.flops import flops_of, peak_flops
 from swift.llm.model.kernels.attention import Kernel, best_kernel
 from swift.llm.model.loading.load import grow_vocabulary, load_model, loading_options
-from swift.llm.model.loading.score_head import new_score_weight
+from swift.llm.model.loading.score_head import first_values, head_modules, new_score_weight
 from swift.llm.model.loading.weight_files import model_writer
 from swift.llm.model.objective import Objective
 from swift.llm.parallel.context import ParallelContext
@@ -33,9 +33,11 @@ from swift.llm.parallel.engines.ddp import DdpEngine
 from swift.llm.parallel.engines.deepspeed import DeepSpeedEngine
 from swift.llm.parallel.engines.fsdp import FsdpEngine
 from swift.llm.tasks.base import ReferenceTask
+from swift.llm.tasks.pooling.base import WholeStepTask
 from swift.llm.train.callbacks import Callbacks
 from swift.llm.train.compiling import set_up_compiler, should_compile
 from swift.llm.train.fallback import leave_failed_paths, with_working_optimizer
+from swift.llm.train.gradient_cache import GradientCache
 from swift.llm.train.job import Job
 from swift.llm.train.loop import Loop, Vote, never
 from swift.llm.train.memory.planner import MemoryPlanner
@@ -88,6 +90,8 @@ class Trainer:
         self.loop = Loop(
             self.objective, self.engine, parallel, rates, job.seed, job.memory.torch_empty_cache_steps, peak
         )
+        if isinstance(job.task, WholeStepTask):
+            self.loop.cache = GradientCache(job.task, self.objective, self.engine, parallel)
         self._restore()
         path, layers = self.objective.path, len(self.objective.layers)
         return RankChoices(
@@ -181,15 +185,22 @@ class Trainer:
             source, weights = source.with_weights_of(weights), None
         set_seed(job.seed)
         options = loading_options(job.loading, source.config(), self.parallel.device, self._has_device_map)
-        model = load_model(source, self.dtype, job.loading.attn_impl, to_train=True, **options)
+        new: list[str] = []
+        model = load_model(source, self.dtype, job.loading.attn_impl, to_train=True, new_weights=new, **options)
         grow_vocabulary(model, source, self.engine.writable)
         if source.scores and not is_classifier(model.config.architectures):
             first = new_score_weight(model, job.seed)
             with self.engine.writable(model.score.weight):
                 model.score.weight.data.copy_(first)
+        for weight, first in first_values(model, new if source.pooling else [], job.seed):
+            with self.engine.writable(weight):
+                weight.data.copy_(first)
+        tuning = job.tuning
+        if source.pooling and source.pooling.has_classifier:
+            tuning = replace(tuning, modules_to_save=(*tuning.modules_to_save, *head_modules(model, new)))
         adapter = prepare_for(model, source, weights, self.engine.writable, job.seed) if weights else None
         set_seed(job.seed)  # Engines draw different amounts while loading, and the adapter must not depend on that.
-        tuned = tune(model, job.tuning, adapter, bool(job.engine.fsdp))
+        tuned = tune(model, tuning, adapter, bool(job.engine.fsdp))
         places = tuned.model.state_dict(keep_vars=True)
         for name, value in sorted(tuned.to_load.items()):
             with self.engine.writable(places[name]):
@@ -217,7 +228,10 @@ class Trainer:
         )
 
     def _fit(self, loader: BatchLoader, check: PathCheck, compiles: bool) -> tuple[Sizing, Capacity]:
-        planner = MemoryPlanner(self.job, self.objective, self.engine, self.parallel, loader)
+        data, heaviest = self.job.data, self.job.task.heaviest
+        data = replace(data, train=heaviest(data.train), validation=data.validation and heaviest(data.validation))
+        loader = replace(loader, store=data.train)
+        planner = MemoryPlanner(replace(self.job, data=data), self.objective, self.engine, self.parallel, loader)
 
         def once_sized(batches: list[MicroBatch]) -> None:
             def try_all() -> None:

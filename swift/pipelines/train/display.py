@@ -8,11 +8,13 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
+from swift.config.pooling.spec import PoolingSpec
 from swift.llm.data.chat.labels import marked_pieces
 from swift.llm.data.store.dropped_rows import LISTING
 from swift.llm.train.job import Job
 from swift.llm.train.metrics import RankChoices, StepMetrics, duration
 from swift.pipelines.terminal import Terminal
+from swift.system.text import printable
 
 _PIECE_WIDTH = 240
 _PIECES = 6
@@ -37,7 +39,7 @@ class TrainDisplay:
         engine = f"ZeRO-{job.engine.zero_stage}" if job.engine.zero_stage else engine
         self.line("ranks", f"{place.ranks} x {'GPU' if place.on_gpu else 'CPU'}, {engine}")
         facts = [f"{len(rows):,} rows, {rows.tokens.sum():,} tokens"]
-        facts[0] += "" if job.rollouts else f", {rows.trained.sum():,} trained"
+        facts[0] += "" if job.rollouts or job.task.pooling else f", {rows.trained.sum():,} trained"
         if data.validation:
             facts.append(f"{len(data.validation):,} rows for validation")
         if data.dropped:
@@ -56,9 +58,12 @@ class TrainDisplay:
             self.line(
                 "rollouts", f"{prompts:,} prompt{'s' * (prompts > 1)} x {plan.group_size} completions, every {every}"
             )
-        self.line("sample", f"{rows.source(0)}, {'as a prompt' if plan else 'with the trained part in [[ ]]'}")
-        for role, name in enumerate(job.task.role_names or [""]):
-            self.line(name, _sample(marked_pieces(rows[0].side(role), tokenizer)))
+        if spec := job.task.pooling:
+            self._pooled_sample(spec, tokenizer)
+        else:
+            self.line("sample", f"{rows.source(0)}, {'as a prompt' if plan else 'with the trained part in [[ ]]'}")
+            for role, name in enumerate(job.task.role_names or [""]):
+                self.line(name, _sample(marked_pieces(rows[0].side(role), tokenizer)))
         if job.new_stop_token:
             text = (
                 f"Answers end in {job.new_stop_token}, which this model does not list as a stop token. LoRA leaves its "
@@ -67,6 +72,19 @@ class TrainDisplay:
             # A model that came with this template may well have been trained on the token.
             self._terminal.notice(text) if job.source.overrides.chat_template else self.line("warning", text)
         self.line("folder", str(folder))
+
+    def _pooled_sample(self, spec: PoolingSpec, tokenizer: Any) -> None:
+        row, names = self._job.data.train[0], spec.class_names
+        if spec.task_type == "seq_cls":
+            shown = ", ".join(names[:_PIECES]) + ", ..." * (len(names) > _PIECES)
+            self.line("outputs", printable(f"{len(names):,} for {spec.problem_type}: {shown}"))
+        else:
+            how = f", {spec.pooling} pooling" if spec.task_type == "embedding" else ""
+            self.line("loss", f"{self._job.recorded_args['loss_type']}{how}")
+        self.line("sample", row.source)
+        for role in sorted({*row.roles}):
+            text = tokenizer.decode(row.side(role).sequences[0].ids)
+            self.line((self._job.task.role_names or [""])[role], _sample([(text, 0)]))
 
     def restart(self, job: Job) -> None:
         where = f"after step {job.first_step}" if job.resume else "from the first step"
@@ -129,7 +147,8 @@ class TrainDisplay:
             if (accuracy := logged.get(key)) is not None:
                 status += f"  {label} {accuracy:.1%}"
         self.line("validation", status)
-        if "eval_exact_match" in logged:
+        task = self._job.task
+        if "eval_exact_match" in logged or (task.pooling and (task.metrics or task.step_metrics)):
             shown = {name.removeprefix("eval_"): value for name, value in logged.items() if name.startswith("eval_")}
             scores = [
                 f"{name} {value:.4g}" for name, value in shown.items() if name not in _UNSHOWN and value is not None

@@ -19,6 +19,7 @@ from swift.llm.data.batching.micro_batch import (
     BatchRows,
     MicroBatch,
     StepBatches,
+    StepTexts,
     collate,
     first_tokens,
     map_tensors,
@@ -28,7 +29,7 @@ from swift.llm.data.batching.shared_plan import SharedRows
 from swift.llm.data.batching.step_plan import Capacity, RowFlops, RowOrder, assign_rows
 from swift.llm.data.media_references import Media, MediaKind
 from swift.llm.data.rows import Row, Sequence, StepTotals
-from swift.llm.data.store.row_store import RowStore
+from swift.llm.data.store.row_store import RowList, RowStore
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -64,6 +65,9 @@ class BatchLoader:
     """Added, untrained, to each micro-batch that lacks their kind of media, so that all ranks run the same towers."""
     flops: RowFlops = field(default_factory=RowFlops)
     pin: bool = False
+    draw: Callable[[Row, np.random.Generator], Row] | None = None
+    """Chooses anew at each step which of a row's sequences are trained."""
+    lists_texts: bool = False
     _pin_failures: list[str] = field(default_factory=list, repr=False, compare=False)
 
     def batches(self, steps: Iterable[int]) -> Generator[StepBatches, None, None]:
@@ -82,7 +86,13 @@ class BatchLoader:
                 yield ahead.popleft().result()
 
     def load(self, step: int) -> StepBatches:
-        return self.of_rows(step, self.order.rows_of(step))
+        rows = self.order.rows_of(step)
+        if self.draw:
+            seeds = ([self.order.seed, step, row] for row in rows.tolist())
+            drawn = list(map(self.draw, self._read(rows), map(np.random.default_rng, seeds)))
+            return replace(self, store=RowList(drawn, self.store)).of_rows(step, np.arange(len(rows)))
+        batches = self.of_rows(step, rows)
+        return replace(batches, texts=StepTexts.of(self._read(rows))) if self.lists_texts else batches
 
     def of_rows(self, step: int, rows: NDArray[np.int64]) -> StepBatches:
         totals, costs = self.store.totals(rows), self.flops.of(self.store.tokens[rows], self.store.trained[rows])
@@ -193,7 +203,10 @@ class BatchLoader:
         self.note("")
         sequences = [sequence for row in rows for sequence in row.sequences]
         kinds = {item.kind for media in uses for item in media}
-        return self.assemble(sequences, kinds, BatchRows.of(rows, tuple(indices), totals), shares)
+        own = BatchRows.of(rows, tuple(indices), totals)
+        return self.assemble(
+            sequences, kinds, replace(own, texts=StepTexts.of(stored)) if self.lists_texts else own, shares
+        )
 
 
 def _sample(longest_first: NDArray[np.int64]) -> list[int]:

@@ -16,6 +16,27 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
+class StepTexts:
+    """All the sequences of a step, on all ranks, in the order of its rows."""
+
+    rows: torch.Tensor  # These are their rows' places in the step.
+    roles: torch.Tensor
+    identities: torch.Tensor  # Sequences with the same tokens and media have the same number, counted from 0.
+    targets: torch.Tensor  # This has a line for each row.
+
+    @classmethod
+    def of(cls, rows: list[Row]) -> Self:
+        numbers: dict[object, int] = {}
+        keys = ((one.ids.tobytes(), one.attachment and one.attachment.media) for row in rows for one in row.sequences)
+        return cls(
+            torch.tensor([number for number, row in enumerate(rows) for _ in row.roles]),
+            torch.tensor([role for row in rows for role in row.roles]),
+            torch.tensor([numbers.setdefault(key, len(numbers)) for key in keys]),
+            torch.tensor([row.targets for row in rows]),
+        )
+
+
+@dataclass(frozen=True)
 class BatchRows:
     """The rows of a micro-batch, as a task's loss sees them."""
 
@@ -31,6 +52,7 @@ class BatchRows:
     """Only a `ReferenceTask` gets these two. Each has a line for each row."""
     per_token: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """Values of each trained token that the task's `StepSource` adds."""
+    texts: StepTexts | None = None  # These are the micro-batch's own, for a task that gets the step's.
 
     @classmethod
     def of(cls, rows: list[Row], indices: tuple[int, ...], step: StepTotals) -> Self:
@@ -95,6 +117,9 @@ class MicroBatch:
     target_weights: torch.Tensor | None = None
     """The weight of each target's loss, unless all are 1."""
 
+    criterion: Callable[[torch.Tensor], torch.Tensor] | None = None
+    """It turns the pooled outputs into a loss, in place of the task's own."""
+
     @property
     def weight(self) -> float:
         return float(self.rows is not None)
@@ -115,6 +140,12 @@ class StepBatches:
     flops: float = 0.0
     shared_tokens: int = 0
     """How many of the rows' tokens are not computed, since they are shared."""
+    texts: StepTexts | None = None  # Only a task whose loss sees the whole step has these.
+
+    def places_of(self, rows: BatchRows) -> list[int]:
+        """Where a micro-batch's rows stand among those of the step."""
+        order = np.argsort(self.rows)
+        return list(order[np.searchsorted(self.rows, rows.indices, sorter=order)].tolist())
 
 
 def map_tensors(value: T, change: Callable[[torch.Tensor], torch.Tensor]) -> T:

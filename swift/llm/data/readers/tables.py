@@ -62,7 +62,9 @@ def find_header(rows: Sequence[Sequence[str]], renames: columns.Renames) -> Tabl
         canonical = [columns.canonical(name, renames) for name in names if name]
         known = {name for name in canonical if columns.is_known(name)}
         if canonical:
-            headers.append(TableHeader(index, names, columns.make_a_row(known), len(known), len(canonical)))
+            pooled = set() if columns.make_a_row(known) else columns.of_a_pooled_row({*canonical})
+            is_usable = columns.make_a_row(known) or bool(pooled)
+            headers.append(TableHeader(index, names, is_usable, len(known | pooled), len(canonical)))
     if not (usable := [header for header in headers if header.is_usable]):
         return max(headers[:5], key=lambda header: (header.named > 1, header.known > 0), default=None)
     best = usable[0]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from swift.config.pooling.spec import PoolingSpec
 from swift.llm.data.chat.conversation import Conversation, Json, ParseOptions, named_columns, parse_conversation
 from swift.llm.data.columns import RESPONSE, plain
 from swift.llm.data.rows import Row
@@ -18,6 +19,7 @@ class Example:
     conversations: tuple[Conversation, ...]
     targets: tuple[float, ...] = ()
     columns: Json = field(default_factory=dict)
+    roles: tuple[int, ...] = ()  # Only a pooling model's rows state these, since they may have several of a role.
 
 
 class RowFormat(Protocol):
@@ -35,6 +37,16 @@ class RowFormat(Protocol):
     def template_mode(self) -> str:
         """Formats that give the same value here can train on each other's exported rows."""
         return self.cache_key
+
+    @property
+    def pooling(self) -> PoolingSpec | None:
+        """With this, each conversation becomes one sequence with one trained token, which stands for its output."""
+        return None
+
+    @property
+    def role_prompts(self) -> tuple[str, ...]:
+        """An embedding model's prompt for each role."""
+        return ()
 
     @property
     def cache_key(self) -> str:

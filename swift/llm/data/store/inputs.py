@@ -41,7 +41,10 @@ class Inputs:
         )
         if validation and settings.split_dataset_ratio:
             logger.warning("--split_dataset_ratio is not used, since --val_dataset is given.")
-        last_round_only, needs_answer = settings.loss_scope == "last_round", not row_format.is_prompt
+        last_round_only, needs_answer = (
+            settings.loss_scope == "last_round",
+            not (row_format.is_prompt or row_format.pooling),
+        )
         parsing = ParseOptions(settings.columns or {}, last_round_only, settings.use_chat_template, needs_answer)
         ratio = 0.0 if validation else settings.split_dataset_ratio
         read = ExampleReader(row_format, parsing, read_system_prompt(settings.system))

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from swift.config.errors import UsageError
 from swift.llm.data.chat.conversation import Json, named_columns
+from swift.llm.data.chat.pooled_inputs import PooledInputs
 from swift.llm.data.chat.renderer import Renderer
 from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.data.chat.variables import SelfCognition, VariableCounts
@@ -28,6 +29,7 @@ from swift.llm.data.store.encoder import Encoder, Kept
 from swift.llm.data.store.examples import RowFormat
 from swift.llm.data.store.exports import open_exports
 from swift.llm.data.store.inputs import Inputs
+from swift.llm.data.store.pooled_encoder import PooledEncoder
 from swift.llm.data.store.row_store import RowStore, RowWriter
 from swift.system.parallel_map import parallel_map
 from swift.system.resources import free_memory, usable_cores
@@ -92,17 +94,16 @@ class Preparation:
         self.cut = 0
         self.variables = VariableCounts()
         image_root = os.environ.get("ROOT_IMAGE_DIR")
-        self.encoder = Encoder(
-            tokenizer,
-            Renderer.of(settings, ChatTemplate(tokenizer, request.now, vision)),
-            self.inputs.read,
-            SelfCognition(settings.model_name, settings.model_author),
-            request.max_length,
-            settings.truncation_strategy,
-            vision,
-            MediaFiles(request.folder / "media", image_root, vision.limits.url_timeout) if vision else None,
-            open_exports(request, self.inputs),
-        )
+        files = MediaFiles(request.folder / "media", image_root, vision.limits.url_timeout) if vision else None
+        limit, exported = (request.max_length, settings.truncation_strategy), open_exports(request, self.inputs)
+        self.encoder: Encoder | PooledEncoder
+        if spec := request.row_format.pooling:
+            inputs = PooledInputs(spec, tokenizer, *limit, vision, files, request.now)
+            self.encoder = PooledEncoder(self.inputs.read, inputs, exported)
+        else:
+            renderer = Renderer.of(settings, ChatTemplate(tokenizer, request.now, vision))
+            names = SelfCognition(settings.model_name, settings.model_author)
+            self.encoder = Encoder(tokenizer, renderer, self.inputs.read, names, *limit, vision, files, exported)
         self._weights: set[float | None] = set()
         self._said: set[str] = set()
         self._placeholders: set[str] = set()
@@ -188,9 +189,10 @@ def prepare_data(request: DataRequest) -> PreparedData:
     """Fills `folder` with the stores `train` and `validation`, the rows that were split off, and a list of bad ones."""
     preparation, folder = Preparation(request), request.folder
     splits, last = preparation.inputs.held_out_ratio, None
+    roles = len(request.row_format.role_names)
     with ExitStack() as stack:
-        train_writer = stack.enter_context(RowWriter(folder / "train", request.for_export))
-        validation_writer = stack.enter_context(RowWriter(folder / "validation", request.for_export))
+        train_writer = stack.enter_context(RowWriter(folder / "train", request.for_export, roles))
+        validation_writer = stack.enter_context(RowWriter(folder / "validation", request.for_export, roles))
         split, listing = (
             stack.enter_context((folder / name).open("w", encoding="utf-8", errors="backslashreplace"))
             for name in (HELD_OUT, LISTING)

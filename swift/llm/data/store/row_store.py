@@ -132,12 +132,33 @@ class RowStore:
         return np.asarray(np.memmap(file, _ARRAYS[name], mode="r"))
 
 
+class RowList(RowStore):
+    """A few rows in memory, for code that plans batches from a store."""
+
+    def __init__(self, rows: list[Row], like: RowStore) -> None:
+        self.path, self.kinds, self.roles, self._held = like.path, like.kinds, like.roles, rows
+        self.tokens = np.array([sum(map(len, row.sequences)) for row in rows])
+        self._trained_by_role = np.array([row.trained_by_role(like.roles) for row in rows])
+        self.trained = self._trained_by_role.sum(1)
+        self.targets = np.array([row.targets for row in rows], np.float32)
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def __getitem__(self, index: int) -> Row:
+        return self._held[index]
+
+    def source(self, index: int) -> str:
+        return self._held[index].source
+
+
 class RowWriter:
     """Appends rows to a new store. The header is written last, so a store that was cut short cannot be opened."""
 
-    def __init__(self, path: Path, copies_media: bool = False) -> None:
+    def __init__(self, path: Path, copies_media: bool = False, roles: int = 1) -> None:
+        """A row that has fewer than `roles` roles lacks the last ones."""
         path.mkdir(parents=True)
-        self._path, self._copies_media = path, copies_media
+        self._path, self._copies_media, self._roles = path, copies_media, roles
         with ExitStack() as stack:
             self._arrays = {name: stack.enter_context((path / f"{name}.bin").open("wb")) for name in _ARRAYS}
             self._records: TextIO = stack.enter_context(
@@ -166,7 +187,7 @@ class RowWriter:
         self._records.write(record.text.replace("\r", " ").replace("\n", " ") + "\n")  # JSON's strings hold neither.
 
     def append(self, row: Row) -> None:
-        shape = {"roles": max(row.roles) + 1, "targets": len(row.targets)}
+        shape = {"roles": max(self._roles, max(row.roles) + 1), "targets": len(row.targets)}
         if shape != (self._shape or shape):
             raise ValueError(f"{row.source}: a task must encode all rows alike, and gave {shape} after {self._shape}.")
         self._shape, first_sequence = shape, self._sequences
@@ -188,7 +209,7 @@ class RowWriter:
 
         file, _, line = row.source.rpartition(":")
         file_index = self._files.setdefault(file, len(self._files))
-        trained = np.bincount(row.roles, [np.count_nonzero(sequence.trained) for sequence in row.sequences])
+        trained = row.trained_by_role(shape["roles"])
         self._write("trained_by_role", trained)
         length = sum(map(len, row.sequences))
         self._write("rows", (first_sequence, self._sequences, length, trained.sum(), file_index, int(line)))

@@ -14,7 +14,7 @@ from swift.config.errors import UsageError, first_line
 from swift.llm.model.adapters import targets
 from swift.llm.model.adapters.lora_linear import LoraLinear
 from swift.llm.model.settings import TuningSettings
-from swift.llm.model.structure import gives_scores
+from swift.llm.model.structure import peft_task_of
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def new_config(model: Any, settings: TuningSettings, frozen: Set[ModelPart]) -> 
         found = targets.find_targets(model, settings.target_modules, frozen)
     doubled = [rf".*\.{targets.GATE_UP}"] if found.doubles_rank else []
     config = peft.LoraConfig(
-        task_type="SEQ_CLS" if gives_scores(model) else "CAUSAL_LM",
+        task_type=peft_task_of(model),
         r=settings.lora_rank,
         lora_alpha=alpha,
         target_modules=found.modules,

@@ -101,7 +101,7 @@ def find_whole_modules(model: Any, wanted: tuple[str, ...], has_new_tokens: bool
     """Resolves `--modules_to_save`, the modules that are trained in full beside the adapter."""
     names = {module: name for name, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), head_of(model)
-    ends = [names[module].rpartition(".")[2] for module in (embedding, head)]
+    ends = [names[module].rpartition(".")[2] for module in (embedding, head) if module is not None]
     norms = {name.rpartition(".")[2] for module, name in names.items() if "Norm" in type(module).__name__}
     groups = {"all-embedding": ends[:1], "all-norm": sorted(norms)}
     found = [name for given in wanted for name in groups.get(given, [given])]

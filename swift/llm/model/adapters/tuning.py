@@ -21,7 +21,7 @@ from swift.llm.model.loading.score_head import new_score_weight
 from swift.llm.model.loading.source import ModelSource
 from swift.llm.model.parameters import is_sharded
 from swift.llm.model.settings import TuningSettings
-from swift.llm.model.structure import parts_of
+from swift.llm.model.structure import gives_scores, parts_of, peft_task_of
 
 logger = logging.getLogger(__name__)
 
@@ -39,9 +39,10 @@ def prepare_for(
 ) -> SavedAdapter:
     """Reads an adapter, and gives the model the vocabulary that it was trained with."""
     adapter = read_adapter(model, folder)
-    if source.scores and adapter.config.task_type != "SEQ_CLS":  # It was trained to generate, and gets a new head.
-        adapter.config.task_type = "SEQ_CLS"
+    if gives_scores(model) and adapter.config.task_type != "SEQ_CLS":  # It was trained without this head.
         adapter.tensors[f"{PREFIX}score.weight"] = new_score_weight(model, seed)
+    if source.scores or source.pooling:
+        adapter.config.task_type = peft_task_of(model)
     resize_vocabulary(model, vocabulary_size(model, source, adapter), writable)
     return adapter
 

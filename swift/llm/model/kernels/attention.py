@@ -47,6 +47,7 @@ class SequenceLayout:
     """With them, `lengths` and `boundaries` describe the queries, and `longest` is the longest path."""
     masks: dict[tuple[object, ...], torch.Tensor] = field(default_factory=dict)
     """All layers use the same masks, so that the backward pass keeps only one of each."""
+    is_causal: bool = True
 
 
 def attend(
@@ -68,6 +69,8 @@ def attend(
     ):
         raise UnsupportedAttention("its attention has a bias, sinks or a soft cap")
     window = options.get("sliding_window") or _configured_window(module)
+    if window and not sequence_layout.is_causal:
+        raise UnsupportedAttention("its attention has a window in both directions")
     if sequence_layout.kernel != "sdpa" and not dropout:
         if torch.compiler.is_compiling():  # A failure then reruns the layer uncompiled, and is caught below.
             return _all_at_once(query, key, value, sequence_layout, window, scaling), None
@@ -143,7 +146,10 @@ def _all_at_once(
         key_boundaries = layout.paths.boundaries
     # Under autocast the rotary embedding may have made two of them float32.
     q, k, v = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
-    options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
+    options: dict[str, Any] = {
+        "scale": scale,
+        "window_size": (window - 1 if window else -1, 0 if layout.is_causal else -1),
+    }
     if _SHARES_HEADS:
         options["enable_gqa"] = q.shape[1] != k.shape[1]
     output: Any = varlen.varlen_attn(
@@ -176,7 +182,7 @@ def _one_by_one(
     outputs = []
     for q, k, v in zip(query.split(list(layout.lengths), dim=2), keys, values, strict=True):
         if q.shape[2] == k.shape[2]:
-            outputs.append(_attend_one(q, k, v, window, dropout, scale))
+            outputs.append(_attend_one(q, k, v, window, dropout, scale, layout.is_causal))
         else:
             outputs += _attend_after_prefix(q, k, v, _mask(layout, q.shape[2], v, window), dropout, scale)
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
@@ -222,13 +228,26 @@ def _attend_after_prefix(
 
 
 def _attend_one(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, window: int | None, dropout: float, scale: float | None
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    window: int | None,
+    dropout: float,
+    scale: float | None,
+    is_causal: bool,
 ) -> torch.Tensor:
     length, mask = query.shape[2], None
     if window and length > window:
         mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
     return F.scaled_dot_product_attention(
-        query, key, value, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
+        query,
+        key,
+        value,
+        mask,
+        dropout,
+        is_causal=is_causal and mask is None,
+        scale=scale,
+        enable_gqa=query.shape[1] != key.shape[1],
     )
 
 

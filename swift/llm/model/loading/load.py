@@ -17,7 +17,7 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from swift.config.errors import UsageError, first_line
 from swift.llm.model.config import has_experts, is_multimodal, is_mxfp4, quantized_by
 from swift.llm.model.gpu import require_kernels, warn_of_emulation
-from swift.llm.model.loading.score_head import scoring_class
+from swift.llm.model.loading.score_head import is_of_the_head, scoring_class
 from swift.llm.model.loading.source import ModelSource
 from swift.llm.model.loading.weight_files import read_files
 from swift.llm.model.parameters import full_shape
@@ -57,16 +57,17 @@ def load_model(
     *,
     to_train: bool = False,
     must_be_whole: bool = False,
+    new_weights: list[str] | None = None,
     **options: Any,
 ) -> Any:
-    """Passes `options` on to transformers' `from_pretrained`."""
+    """Passes `options` on to transformers' `from_pretrained`. `new_weights` gets the names that the files lack."""
     config = source.config()
     if attention is None and getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
         attention = "eager"  # torch's kernel has no soft cap.
-    if source.scores and (padding := source.tokenizer().pad_token_id) is not None:
+    if _has_classifier(source) and (padding := source.tokenizer().pad_token_id) is not None:
         config.get_text_config().pad_token_id = padding  # A classifier finds the end of each row by it.
     try:
-        model_class = _auto_class(config, source.scores)
+        model_class = _auto_class(config, source)
         _import_parts(config)
         folder: Path | None = source.folder
         if is_mxfp4(config) and (to_train or "quantization_config" in options):
@@ -74,6 +75,7 @@ def load_model(
             model_class = model_class._model_mapping[type(config)]  # An auto class would look for files.
             folder, options = None, options | _dequantized(source, dtype)
         options |= {"dtype": dtype, "attn_implementation": attention, "trust_remote_code": source.trust_remote_code}
+        options |= {"ignore_mismatched_sizes": True} if source.pooling and to_train else {}
         model, report = model_class.from_pretrained(folder, config=config, output_loading_info=True, **options)
     except (OSError, SafetensorError, ValueError, ImportError) as error:
         raise UsageError(f"Cannot load {source.name}: {first_line(error)}") from error
@@ -81,7 +83,14 @@ def load_model(
         # On such CPUs bitsandbytes would repack the weights for a kernel that cannot train, and fails on narrow layers.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
-    if missing := sorted({*report["missing_keys"]} - {"score.weight"}):
+    absent = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+    if new_weights is not None:
+        new_weights += absent
+    if report["mismatched_keys"]:
+        logger.warning("%s has another number of labels, so its last layer starts anew.", source.name)
+    # A classifier's head begins in training or comes with an adapter, and an embedding model uses no pooler.
+    expected = [name for name in absent if source.pooling and (is_of_the_head(model, name) or "pooler." in name)]
+    if missing := sorted({*absent} - {"score.weight", *expected}):
         if must_be_whole:
             raise UsageError(f"transformers finds no {missing[0]} in {source.name}, of {len(missing)} that it lacks.")
         logger.warning("%s lacks %d weights, such as %s. They start random.", source.name, len(missing), missing[0])
@@ -150,16 +159,22 @@ def empty_model(source: ModelSource) -> Any:
     if is_mxfp4(config):
         del config.quantization_config
     with torch.device("meta"):
-        model = _auto_class(config, source.scores).from_config(config, trust_remote_code=source.trust_remote_code)
+        model = _auto_class(config, source).from_config(config, trust_remote_code=source.trust_remote_code)
         grow_vocabulary(model, source)
     return model
 
 
-def _auto_class(config: Any, scores: bool = False) -> Any:
+def _has_classifier(source: ModelSource) -> bool:
+    return source.scores or bool(source.pooling and source.pooling.has_classifier)
+
+
+def _auto_class(config: Any, source: ModelSource | None = None) -> Any:
+    if source and source.pooling and source.pooling.task_type == "embedding":
+        return transformers.AutoModel
     generating = (
         transformers.AutoModelForImageTextToText if is_multimodal(config) else transformers.AutoModelForCausalLM
     )
-    return scoring_class(config, generating) if scores else generating
+    return scoring_class(config, generating) if source and _has_classifier(source) else generating
 
 
 def grow_vocabulary(model: Any, source: ModelSource, writable: Writable = nullcontext) -> None:

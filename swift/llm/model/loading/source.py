@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from swift.config.errors import UsageError, first_line
+from swift.config.pooling.spec import PoolingSpec
 from swift.llm.hub import Repository
-from swift.llm.model.config import is_classifier, is_multimodal, is_mxfp4, quantized_by
+from swift.llm.model.config import is_classifier, is_encoder, is_multimodal, is_mxfp4, quantized_by
 from swift.llm.model.loading.overrides import ModelOverrides
 from swift.llm.model.settings import SourceSettings
 from swift.system.files import read_json
@@ -28,6 +29,7 @@ class ModelSource:
     repository: Repository | None = None
     tokenizer_folder: Path | None = None
     scores: bool = False  # The model is loaded with a head that gives one score, in place of its output head.
+    pooling: PoolingSpec | None = None  # With this it is loaded as a classifier, or for embeddings without a head.
 
     def here(self) -> "ModelSource":
         """Returns the model on this node, which downloads a hub model unless it sees the driver's copy."""
@@ -69,6 +71,10 @@ class ModelSource:
             if is_classifier(config.architectures) and config.num_labels != 1:
                 raise UsageError(f"{self.name} has {config.num_labels} labels, and a reward model has one score.")
             config.num_labels = 1
+        if self.pooling and self.pooling.has_classifier:
+            names = self.pooling.class_names or ("LABEL_0",)
+            config.id2label, config.label2id = dict(enumerate(names)), {name: at for at, name in enumerate(names)}
+            config.problem_type = self.pooling.problem_type
         return config
 
     def tokenizer(self) -> Any:
@@ -79,6 +85,8 @@ class ModelSource:
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
             raise UsageError(f"{self.name} holds no tokenizer. Copy the base model's tokenizer files into it.")
         self.overrides.change_tokenizer(tokenizer)
+        if self.pooling and tokenizer.pad_token is None:  # Other programs pad their batches.
+            tokenizer.pad_token = tokenizer.eos_token
         return tokenizer
 
     def processor(self) -> Any:
@@ -173,6 +181,12 @@ def check_trainable(source: ModelSource, config: Any) -> None:
         )
     if is_mxfp4(config):
         logger.warning("%s is stored in MXFP4. It is dequantized as it loads, and takes more memory.", source.name)
+    if source.pooling:
+        return
+    if is_encoder(config) and not hasattr(config, "auto_map"):
+        raise UsageError(
+            f"{source.name} is an encoder, and cannot generate. Set --task_type seq_cls, embedding or reranker."
+        )
     is_vision_language = is_multimodal(config) and not config.is_encoder_decoder
     has_own_code = hasattr(config, "auto_map")
     if not (is_vision_language or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or has_own_code):

@@ -71,6 +71,7 @@ def find_origin(
     checkpoints = frozenset(latest.of_one_run(folder) if folder else ())
     args = resume.inherit_base(args, start)
     source = replace(source, overrides=ModelOverrides.of(args.settings(SourceSettings)), scores=task.outputs is Scores)
+    source = replace(source, pooling=task.pooling)
     if start.weights and args.tuner_type != "full":
         source = source.with_vocabulary_of(start.weights)
     return Origin(args, source, start, inherited | owner.identity, resumes_own, folder, checkpoints)

@@ -177,6 +177,8 @@ def _usable_placement(placement: Placement, engine: EngineSettings) -> Placement
 
 def _stops(args: TrainArguments, source: ModelSource, preprocessor: Preprocessor) -> tuple[dict[str, Any], str | None]:
     """Returns the job's `generation_config` and `new_stop_token`."""
+    if source.pooling:
+        return {}, None
     tokenizer = preprocessor.tokenizer
     stops = ChatTemplate(tokenizer, vision=preprocessor.vision).stops if args.use_chat_template else None
     settings, own_ids = preprocessor.generation_config(source.folder, stops.tokens if stops else ())

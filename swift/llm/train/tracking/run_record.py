@@ -13,6 +13,7 @@ from swift.llm.checkpoint.background_writer import SavedFiles
 from swift.llm.checkpoint.format import JobRecord, Start, TrainerState, has_numbered_name, has_optimizer, step_of
 from swift.llm.checkpoint.reference_table import ReferenceTable
 from swift.llm.checkpoint.run_folder import set_aside, version_of
+from swift.llm.model.loading.pooling_files import write_spec
 from swift.llm.model.loading.preprocessor import GENERATION_CONFIG
 from swift.llm.train.divergence import NonFiniteSteps
 from swift.llm.train.job import Job
@@ -155,7 +156,10 @@ class RunRecord:
         files = {name: facts for written in pending.reports.values() for name, facts in written.files.items()}
         try:
             self._processor.save_pretrained(own := pending.staging / ".committer")
-            write_json(own / GENERATION_CONFIG, self.job.generation_config)
+            if spec := self.job.source.pooling:
+                write_spec(spec, self.job.source.config(), own)
+            else:
+                write_json(own / GENERATION_CONFIG, self.job.generation_config)
             if self.job.reference:
                 self.job.reference.table.write(own)
             if (plan := self.job.rollouts) and (first := plan.first_step(state.global_step + 1)) <= state.global_step:

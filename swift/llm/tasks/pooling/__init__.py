@@ -1,0 +1,1 @@
+"""The tasks of `--task_type`: classifiers, embedding models and rerankers."""
