@@ -6,12 +6,15 @@ from typing import Any, TypeVar
 
 from swift.config.data import ReadingFlags
 from swift.config.errors import UsageError
-from swift.config.infer import TrainedFlags
+from swift.config.infer import ServingFlags, TrainedFlags
 from swift.config.model import ModelFlags
+from swift.config.pooling.spec import PoolingSpec
 from swift.llm.checkpoint import latest
 from swift.llm.infer.trained import Adapter
+from swift.llm.model.loading.pooling_files import find_spec
 from swift.llm.model.loading.source import ModelSource, find_model
 from swift.llm.model.settings import SourceSettings
+from swift.pipelines.model_kind import ModelKind
 from swift.system.files import read_json
 
 F = TypeVar("F", bound=TrainedFlags)
@@ -78,9 +81,35 @@ def recorded_args(flags: TrainedFlags, adapter: Adapter | None) -> dict[str, Any
 def source_for(flags: TrainedFlags, adapter: Adapter | None, with_weights: bool = True) -> ModelSource:
     """Prefers an adapter's own tokenizer, which has the chat template, the tokens and the image limits of training."""
     source = find_model(flags.settings(SourceSettings), with_weights)
-    source = replace(source, scores=bool(adapter and adapter.is_reward_model))
-    has_own = adapter and (adapter.folder / "tokenizer_config.json").is_file()
-    return replace(source, tokenizer_folder=adapter.folder) if adapter and has_own else source
+    if adapter and (adapter.folder / "tokenizer_config.json").is_file():
+        source = replace(source, tokenizer_folder=adapter.folder)
+    kind = _kind(flags, adapter, source)
+    if kind.is_reward_model and not isinstance(flags, ServingFlags):
+        return replace(source, scores=bool(adapter))
+    return replace(source, scores=kind.is_reward_model, pooling=_spec(flags, adapter, source, kind))
+
+
+def kind_of(flags: TrainedFlags, adapter: Adapter | None) -> ModelKind:
+    return _kind(flags, adapter, find_model(flags.settings(SourceSettings), with_weights=False))
+
+
+def _kind(flags: TrainedFlags, adapter: Adapter | None, source: ModelSource) -> ModelKind:
+    is_named = flags.task_type != "causal_lm" or (isinstance(flags, ServingFlags) and "task_type" in flags.given)
+    return ModelKind.of(source.folder, adapter, recorded_args(flags, adapter), flags.task_type if is_named else None)
+
+
+def _spec(flags: TrainedFlags, adapter: Adapter | None, source: ModelSource, kind: ModelKind) -> PoolingSpec | None:
+    if kind.task_type == "causal_lm":
+        return None
+    chat = getattr(flags, "use_chat_template", None) if "use_chat_template" in flags.given else None
+    if kind.saved and chat is None:
+        return kind.saved
+    spec = find_spec(source, kind.task_type, adapter.folder if adapter else None, chat)
+    if kind.task_type != "seq_cls" or not kind.outputs or len(spec.class_names) == kind.outputs:
+        return spec
+    usual = "regression" if kind.outputs == 1 else "single_label_classification"
+    names = tuple(f"LABEL_{index}" for index in range(kind.outputs))
+    return replace(spec, class_names=names, problem_type=recorded_args(flags, adapter).get("problem_type") or usual)
 
 
 def _checkpoint_in(given: str, flag: str) -> Path:

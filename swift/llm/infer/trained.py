@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from swift.llm.data.chat.template import ChatTemplate
 
 _VISION_TOWER = re.compile(r"visual|vision|projector|connector|merger")
+_LAST_LAYER = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
 _VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
@@ -36,8 +37,15 @@ class Adapter:
         return read_json(self.folder / "adapter_config.json")
 
     @property
+    def outputs(self) -> int:
+        """The number of outputs of a classifier's adapter, and 0 for any other."""
+        if self.config.get("task_type") != "SEQ_CLS":
+            return 0
+        return next((shape[0] for key, shape in self._shapes().items() if _LAST_LAYER.search(key)), 1)
+
+    @property
     def is_reward_model(self) -> bool:
-        return self.config.get("task_type") == "SEQ_CLS"
+        return self.outputs == 1
 
     @property
     def rank_limit(self) -> int | None:
@@ -48,7 +56,7 @@ class Adapter:
         if str(self.config.get("init_lora_weights")).startswith(("pissa", "olora")):
             return "was begun by PiSSA or OLoRA"
         whole = tuple(self.config.get("modules_to_save") or ())
-        plain = (key for key in self._keys() if "lora_" not in key and not any(name in key for name in whole))
+        plain = (key for key in self._shapes() if "lora_" not in key and not any(name in key for name in whole))
         return "holds whole weights" if any(plain) or (self.folder / "vit.safetensors").exists() else None
 
     def why_vllm_cannot_take_it(self) -> str | None:
@@ -61,16 +69,16 @@ class Adapter:
             "has trainable tokens": config.get("trainable_token_indices"),
             "has an alpha for each module": config.get("alpha_pattern") or config.get("rank_pattern"),
             f"has a rank above {_VLLM_RANKS[-1]}": self.rank_limit is None,
-            "adapts the vision tower, which vLLM would ignore": any(map(_VISION_TOWER.search, self._keys())),
+            "adapts the vision tower, which vLLM would ignore": any(map(_VISION_TOWER.search, self._shapes())),
         }
         return next((reason for reason, holds in reasons.items() if holds), None) or self.why_it_changes_the_base()
 
-    def _keys(self) -> list[str]:
+    def _shapes(self) -> dict[str, list[int]]:
         if not (path := self.folder / "adapter_model.safetensors").is_file():
-            return []
+            return {}
         try:
             with safe_open(path, "numpy") as file:
-                return list(file.keys())
+                return {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
         except SafetensorError as error:
             raise UsageError(f"{path} is damaged: {error}.") from None
 
