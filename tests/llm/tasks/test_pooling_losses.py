@@ -172,6 +172,47 @@ def test_a_positive_of_the_same_query_is_no_negative(one_process, pooling, tmp_p
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("in_batch", [True, False])
+def test_infonces_options_follow_their_definitions(one_process, pooling, in_batch):
+    from sentence_transformers import SentenceTransformer
+
+    names = ("use_batch", "include_qq", "include_dd") if in_batch else ()
+    options = {"infonce_use_batch": False} | {f"infonce_{name}": True for name in names}
+    options |= {"infonce_mask_fake_negative": True, "infonce_fake_neg_margin": 0.02, "infonce_temperature": 0.05}
+    run = one_process.run(**flags_of(pooling, "bert", "infonce", max_steps=1, **options))
+    model, rows = SentenceTransformer(str(pooling.model("bert")), device="cpu"), pooling_rows("triplets", 6)
+    queries, positives, negatives = (
+        model.encode([row[name] for row in rows], normalize_embeddings=True, convert_to_tensor=True) for name in rows[0]
+    )
+    losses = []
+    for at, (query, positive) in enumerate(zip(queries, positives, strict=True)):
+        others = [index for index in range(6) if index != at and in_batch]
+        documents = [negatives[at], *negatives[others], *positives[others]]
+        scores = [
+            score for text in (*documents, *queries[others]) if (score := query @ text) <= query @ positive + 0.02
+        ]
+        scores += [positive @ text for text in documents if in_batch]
+        losses.append(-(torch.stack([query @ positive, *scores]) / 0.05).log_softmax(0)[0].item())
+    assert run.column("loss") == pytest.approx([sum(losses) / 6], abs=1e-4)
+
+
+@pytest.mark.full
+def test_ranking_metrics_are_scikit_learns(one_process, pooling):
+    from sklearn.metrics import label_ranking_average_precision_score, ndcg_score
+
+    flags = flags_of(pooling, "decoder", "listwise", tuner_type="full", max_steps=1)
+    run = one_process.run(**flags, val_dataset=flags["dataset"])
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(run.checkpoint)
+    tokenizer, found = transformers.AutoTokenizer.from_pretrained(run.checkpoint), []
+    for row in pooling_rows("lists"):
+        pairs = [(row["query"], text) for text in (row["positive"], *row["negatives"])]
+        given = [torch.eye(len(pairs))[0].tolist()], [logits_of(model, tokenizer, pairs, "listwise").tolist()]
+        found.append([label_ranking_average_precision_score(*given), ndcg_score(*given)])
+    assert run.column("eval_mrr") + run.column("eval_ndcg") == pytest.approx(torch.tensor(found).mean(0).tolist())
+    assert run.column("shared_tokens")[0] > 0.1
+
+
+@pytest.mark.full
 def test_validation_correlations_are_scipys(one_process, pooling):
     from scipy.stats import pearsonr, spearmanr
     from sentence_transformers import SentenceTransformer

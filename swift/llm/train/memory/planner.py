@@ -20,6 +20,7 @@ from swift.llm.model.objective import Objective
 from swift.llm.parallel.context import ParallelContext
 from swift.llm.parallel.device_memory import free_bytes
 from swift.llm.parallel.engines.base import Engine
+from swift.llm.tasks.pooling.base import WholeStepTask
 from swift.llm.train.job import Job
 from swift.llm.train.memory import probe
 from swift.llm.train.memory.sizing import Footprint, Sizing, SizingLimits, choose_sizing
@@ -123,6 +124,8 @@ class MemoryPlanner:
         efficient, most = _EFFICIENT_AND_MOST_TOKENS[self.parallel.device.type]
         if self.engine.sharded and self.job.placement.on_gpu:  # There every micro-batch costs its collectives.
             most *= 2
+        if isinstance(self.job.task, WholeStepTask) and self.job.task.spans_rows:
+            most *= 4  # Every micro-batch but one runs twice.
         if settings.gradient_checkpointing:  # The user asks to save memory.
             most //= 2
         efficient = min(efficient, longest * self.job.order.rows_per_step)
