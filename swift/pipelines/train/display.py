@@ -1,5 +1,6 @@
 """What the user sees of a training job: a summary, the progress, and where the results are."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +19,7 @@ from swift.system.text import printable
 
 _PIECE_WIDTH = 240
 _PIECES = 6
-_UNSHOWN = ("loss", "token_acc", "runtime")
+_UNSHOWN = re.compile("loss|token_acc|runtime|json_fields/.*|.*_(dot_product|euclidean|manhattan)")
 
 
 class TrainDisplay:
@@ -149,11 +150,9 @@ class TrainDisplay:
         self.line("validation", status)
         task = self._job.task
         if "eval_exact_match" in logged or (task.pooling and (task.metrics or task.step_metrics)):
-            shown = {name.removeprefix("eval_"): value for name, value in logged.items() if name.startswith("eval_")}
-            scores = [
-                f"{name} {value:.4g}" for name, value in shown.items() if name not in _UNSHOWN and value is not None
-            ]
-            self.line("", "  ".join(scores))
+            scores = {name.removeprefix("eval_"): value for name, value in logged.items() if name.startswith("eval_")}
+            shown = (name for name, value in scores.items() if value is not None and not _UNSHOWN.fullmatch(name))
+            self.line("", "  ".join(f"{name} {scores[name]:.4g}" for name in shown))
 
 
 def size(count: float) -> str:

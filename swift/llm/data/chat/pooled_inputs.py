@@ -52,6 +52,8 @@ class PooledInputs:
 
     def sequence(self, conversation: Conversation, prompt: str = "", source: str = "") -> Sequence:
         """Its one trained token is where a decoder's output is read. A system message takes the place of `prompt`."""
+        if self.spec.task_type != "embedding":
+            prompt = prompt or self.spec.prompt_for(None)
         with counted_as(BAD_MEDIA):
             check_media(conversation, self.vision)
         messages = tuple(map(self._countable, conversation.messages))
@@ -73,7 +75,7 @@ class PooledInputs:
         return Renderer(ChatTemplate(self.tokenizer, self.now, self.vision))
 
     @cached_property
-    def _has_pair_template(self) -> bool:
+    def has_pair_template(self) -> bool:
         """Some rerankers come with a template that knows only the roles query and document."""
 
         def shows(*roles: str) -> bool:
@@ -126,7 +128,7 @@ class PooledInputs:
     def _rendered(self, conversation: Conversation) -> LabeledText:
         spec, messages = self.spec, conversation.messages
         generates = spec.task_type == "generative_reranker"
-        if self._has_pair_template:
+        if self.has_pair_template:
             roles = {"user": "query", "assistant": "document"}
             pair = [{"role": roles.get(one.role, one.role), "content": one.content} for one in messages]
             return LabeledText(

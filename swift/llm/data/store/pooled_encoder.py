@@ -36,20 +36,20 @@ class PooledEncoder:
 
     def _outcome(self, record: Record) -> Kept | Dropped:
         try:
-            row = self._exported(record) or self._row(record)
+            rows = self._exported(record) or (self._row(record),)
         except TextTooLongError as error:
             return Dropped(record.source, TOO_LONG, error.tokens)
         except BadRowError as error:
             return Dropped.unreadable(record, error)
-        return Kept((row,), is_cut=max(map(len, row.sequences)) == self.max_length)
+        return Kept(rows, is_cut=max(map(len, rows[0].sequences)) == self.max_length)
 
-    def _exported(self, record: Record) -> Row | None:
+    def _exported(self, record: Record) -> tuple[Row, ...]:
         """A stored row that is too long for this job is tokenized again, since only a text can be cut."""
         file, _, line = record.source.rpartition(":")
         if file not in self.exported:
-            return None
-        (row,) = self.exported[file][0].rows_of_record(int(line) - 1)
-        return row if max(map(len, row.sequences)) <= self.max_length else None
+            return ()
+        rows = tuple(self.exported[file][0].rows_of_record(int(line) - 1))
+        return rows if max(map(len, rows[0].sequences)) <= self.max_length else (self._row(record),) * len(rows)
 
     def _row(self, record: Record) -> Row:
         example, prompts = self.read(record.decode()), self.read.row_format.role_prompts
