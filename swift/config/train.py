@@ -172,7 +172,7 @@ class PredictionFlags(Flags):
 
     predict_with_generate: bool = neutral_flag(False, "Also answer the validation rows, and score the answers.")
     eval_metric: tuple[str, ...] = neutral_flag(
-        (), "Metrics or rewards to log beside ROUGE, BLEU and exact match.", aliases=("metric",)
+        "acc", "Metrics or rewards to log beside ROUGE, BLEU and exact match.", aliases=("metric",)
     )
     max_new_tokens: int | None = answers_flag(
         None, "Token limit of an answer. Unset: twice the longest validation answer, and at least 64.", at_least=1
@@ -190,10 +190,16 @@ class PredictionFlags(Flags):
         super().__post_init__()
         if (self.top_p or 0) > 1:
             raise UsageError(f"--top_p takes a value of at most 1, not {self.top_p}.")
-        if not self.predict_with_generate and (
-            others := [one for one in self.eval_metric if one not in _ALWAYS_LOGGED]
-        ):
-            raise UsageError(f"--eval_metric {others[0]} scores generated answers. Add --predict_with_generate true.")
+        if len(self.eval_metric) == 1:  # Programs that were written for one name read it back as text.
+            object.__setattr__(self, "eval_metric", self.eval_metric[0])
+        if self.answer_metrics and not self.predict_with_generate:
+            name = self.answer_metrics[0]
+            raise UsageError(f"--eval_metric {name} scores generated answers. Add --predict_with_generate true.")
+
+    @property
+    def answer_metrics(self) -> list[str]:
+        names: Any = self.eval_metric
+        return [name for name in ([names] if isinstance(names, str) else names) if name not in _ALWAYS_LOGGED]
 
     def idle_sampling_flags(self) -> list[str]:
         sampling = "max_new_tokens temperature top_k top_p repetition_penalty stop_words enable_thinking"

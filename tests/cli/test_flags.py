@@ -92,10 +92,9 @@ def test_a_flag_without_effect_is_reported():
 @pytest.mark.parametrize(
     "words",
     [
-        "--task_type seq_cls",
         "--use_galore",
         "--sequence_parallel_size 2",
-        "--optimizer muon",
+        "--lorap_lr_ratio 16",
         "--init_weights loftq",
     ],
 )

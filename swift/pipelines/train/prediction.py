@@ -38,7 +38,7 @@ def with_best_score(args: TrainArguments) -> TrainArguments:
     if not args.predict_with_generate:
         return args
     if "metric_for_best_model" not in args.given:
-        asked = Scoring(args.eval_metric, args.external_plugins, "--eval_metric", flags=vars(args)).keys
+        asked = Scoring(args.answer_metrics, args.external_plugins, "--eval_metric", flags=vars(args)).keys
         first = "rouge-l" if not asked or "rouge-l" in asked[:3] else asked[0]
         args = args.filled_in(metric_for_best_model=first.lower())
     scoring, best = _scoring(args), args.metric_for_best_model
@@ -124,7 +124,7 @@ def _try_out(scoring: Scoring, questions: ValidationQuestions, job: Job) -> None
 
 def _scoring(args: TrainArguments, job: Job | None = None, logs: Path | None = None) -> Scoring:
     run_plugins(args.external_plugins)
-    names = [*_ALWAYS_SCORED, *args.eval_metric, *filter(None, [metric_for(args.metric_for_best_model)])]
+    names = [*_ALWAYS_SCORED, *args.answer_metrics, *filter(None, [metric_for(args.metric_for_best_model)])]
     source = job.source if job else None
     return Scoring(names, args.external_plugins, "--eval_metric", flags=vars(args), source=source, logs=logs)
 
