@@ -39,9 +39,10 @@ def with_pooling_task(args: Arguments) -> tuple[Arguments, PoolingTask]:
     args = args.with_variables().filled_in(task_type=kind)
     _refuse_flags_of_generation(args)
     inputs = Inputs.of(args.settings(DataSettings), Sft())
+    args = _with_exported_flags(args, inputs)
     args = args.filled_in(loss_type=_loss_type(args, inputs))
     source = find_model(args.settings(SourceSettings), with_weights=False)
-    spec = _spec(args, kind, source)
+    spec = _spec(args, kind, source).with_system(inputs.read.system)
     if kind == "seq_cls":
         spec = _with_classes(spec, args, inputs)
         args = args.filled_in(num_labels=len(spec.class_names), problem_type=spec.problem_type)
@@ -56,6 +57,17 @@ def _refuse_flags_of_generation(args: TrainArguments) -> None:
         raise UsageError(f"--predict_with_generate needs a model that generates, not --task_type {args.task_type}.")
     if args.truncation_strategy == "split":
         raise UsageError("--truncation_strategy split would cut a text from its label. Use delete, left or right.")
+
+
+def _with_exported_flags(args: Arguments, inputs: Inputs) -> Arguments:
+    """A flag that is unset takes the value with which the rows were exported."""
+    exported = next((export.manifest.made_with for export in inputs.exports), {})
+    if exported.get("--template_mode") != args.task_type:
+        return args
+    names = ["loss_type", "infonce_hard_negatives", "problem_type"]
+    names += ["class_names"] if args.num_labels in (None, len(exported.get("--class_names") or ())) else []
+    unset = (name for name in names if getattr(args, name) in (None, ()) and f"--{name}" in exported)
+    return args.filled_in(**{name: exported[f"--{name}"] for name in unset})
 
 
 def _loss_type(args: TrainArguments, inputs: Inputs) -> str | None:

@@ -11,6 +11,7 @@ from swift.config.export.hub import PushFlags
 from swift.config.export.ollama import OllamaFlags
 from swift.config.export.quantization import QuantizationFlags
 from swift.config.flags import Flags, needless, neutral_flag, unsupported
+from swift.config.pooling.train import PoolingFlags
 
 PROMPT_FLAGS = ("system", "use_chat_template", "agent_template")
 """Every exported model has these written into its files."""
@@ -18,11 +19,15 @@ PROMPT_FLAGS = ("system", "use_chat_template", "agent_template")
 _SIZE = re.compile(r"(?P<number>\d+(\.\d+)?)\s*((?P<prefix>[KMG])(?P<binary>I)?)?B?")
 _MEGATRON = "there is no Megatron here"
 _WRITING = "output_dir exist_ok max_shard_size torch_dtype chat_template rope_scaling"
+_OF_POOLED_ROWS = (
+    *("num_labels", "class_names", "problem_type", "infonce_hard_negatives", "infonce_use_batch"),
+    *("max_negative_samples", "listwise_reranker_min_group_size"),
+)
 _TRAINING_ORDER = "dataset_shuffle train_dataloader_shuffle dataloader_drop_last dataloader_num_workers"
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportArguments(PushFlags, OllamaFlags, CachedDatasetFlags, QuantizationFlags, DataFlags):
+class ExportArguments(PushFlags, OllamaFlags, CachedDatasetFlags, PoolingFlags, QuantizationFlags, DataFlags):
     """The exported folder"""
 
     output_dir: str | None = neutral_flag(None, "Unset: the checkpoint's folder, with -merged or the like added.")
@@ -50,6 +55,8 @@ class ExportArguments(PushFlags, OllamaFlags, CachedDatasetFlags, QuantizationFl
             raise UsageError(f"{asked[0]} and {asked[1]} are two exports. {advice or 'Run one command for each'}.")
         if self.to_cached_dataset and self.push_to_hub:
             raise UsageError("--push_to_hub uploads models, and never rows. Upload the folder with `hf upload`.")
+        if self.exports_pooled_rows and self.template_mode != "train":
+            raise UsageError(f"--template_mode {self.template_mode} is for `swift rlhf`, which takes no --task_type.")
         if not (self.writes or self.push_to_hub):
             raise UsageError(
                 "Say what to export: --merge_lora, --to_ollama, --to_gguf, --quant_method, --to_cached_dataset "
@@ -61,6 +68,12 @@ class ExportArguments(PushFlags, OllamaFlags, CachedDatasetFlags, QuantizationFl
     @property
     def quantizes(self) -> bool:
         return bool(self.quant_method or self.quant_bits)
+
+    @property
+    def exports_pooled_rows(self) -> bool:
+        """As in training, --num_labels alone asks for a classifier."""
+        implied = bool(self.num_labels) and "task_type" not in self.given
+        return self.to_cached_dataset and (self.task_type != "causal_lm" or implied)
 
     @property
     def writes(self) -> bool:
@@ -75,7 +88,12 @@ class ExportArguments(PushFlags, OllamaFlags, CachedDatasetFlags, QuantizationFl
     def idle_flags(self) -> list[str]:
         reads_rows = self.quantizes or self.to_cached_dataset
         rows = [name for name in _flags_of(DataFlags, ReadingFlags) if name not in PROMPT_FLAGS]
+        pooling = [
+            name for name in _flags_of(PoolingFlags) if not (self.exports_pooled_rows and name in _OF_POOLED_ROWS)
+        ]
         return super().idle_flags() + self.without_effect(
+            (True, "on this export", " ".join(pooling)),
+            (self.to_cached_dataset and not self.exports_pooled_rows, "on an exported data set", "loss_type"),
             (not reads_rows, "in an export that reads no rows", " ".join(rows)),
             (reads_rows, "outside training", _TRAINING_ORDER),
             (not self.quantizes, "in an export that runs no model", "attn_impl experts_impl"),

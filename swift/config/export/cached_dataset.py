@@ -20,5 +20,5 @@ class CachedDatasetFlags(Flags):
     def idle_flags(self) -> list[str]:
         return super().idle_flags() + self.without_effect(
             (not self.to_cached_dataset, "without --to_cached_dataset", "template_mode"),
-            (self.to_cached_dataset, "on an exported data set", "loss_type streaming load_from_cache_file torch_dtype"),
+            (self.to_cached_dataset, "on an exported data set", "streaming load_from_cache_file torch_dtype"),
         )

@@ -1,8 +1,8 @@
 """How a model turns a text into a class, a score or a vector. Training, inference and exports all follow this."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
 PoolingType = Literal["seq_cls", "embedding", "reranker", "generative_reranker"]
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
@@ -42,6 +42,14 @@ class PoolingSpec:
     def reads_one_token(self) -> bool:
         """Only then can texts share the tokens that they open with."""
         return not self.is_encoder and self.pooling == "lasttoken"
+
+    def with_system(self, system: str | None) -> Self:
+        """Makes a training's system prompt the prompt of every text, so that the result needs no flag."""
+        if not system:
+            return self
+        names = ("query", "document", "system") if self.task_type == "embedding" else ("system",)
+        prompts = {**self.prompts, **dict.fromkeys(names, system if self.chat else f"{system} ")}
+        return replace(self, prompts=prompts, default_prompt_name="system")
 
     def prompt_for(self, side: Literal["query", "document"] | None) -> str:
         """Chooses as sentence-transformers' `encode_query`, `encode_document` and `encode` do."""

@@ -2,12 +2,14 @@
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from swift.config.errors import UsageError
 from swift.config.export.arguments import ExportArguments
 from swift.config.rlhf.arguments import RLHFArguments
+from swift.config.train import TrainArguments
 from swift.llm.data.readers.exported import ExportManifest
 from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.dropped_rows import LISTING
@@ -20,6 +22,7 @@ from swift.llm.tasks.base import Task
 from swift.llm.tasks.sft import Sft
 from swift.pipelines.export.folder import check_target, whole_folder
 from swift.pipelines.export.trained_model import TrainedModel
+from swift.pipelines.pooling import with_pooling_task
 from swift.pipelines.recorded_flags import find_adapters
 from swift.pipelines.rlhf import task_of
 from swift.pipelines.terminal import Terminal
@@ -37,7 +40,7 @@ def export_cached_dataset(args: ExportArguments, terminal: Terminal) -> Path:
     check_files(settings, task)
     sources = Inputs.of(settings, task).sources
     check_target(target, args.exist_ok, [path for source in sources for path in source.paths()])
-    source = model.source(with_weights=False)
+    source = replace(model.source(with_weights=False), pooling=task.pooling)
     with whole_folder(target, replaces=("train", "val", LISTING)) as draft, terminal.divert(Path(os.devnull)):
         preprocessor = Preprocessor.of(source, args.media_limits, args.use_chat_template)
         tokenizer, max_length = preprocessor.tokenizer, preprocessor.max_length(args.max_length or args.max_model_len)
@@ -56,10 +59,20 @@ def export_cached_dataset(args: ExportArguments, terminal: Terminal) -> Path:
 
 def _with_task(args: ExportArguments) -> tuple[ExportArguments, Task[Any]]:
     """`swift rlhf` has its own default for `--loss_scale`."""
+    if args.exports_pooled_rows:
+        return _with_pooling_task(args)
     if args.template_mode == "train":
         return args, Sft()
     training = RLHFArguments(model=args.model, dataset=args.train_specs, rlhf_type=_RLHF_TYPES[args.template_mode])
     return args if "loss_scale" in args.given else args.filled_in(loss_scale=training.loss_scale), task_of(training)
+
+
+def _with_pooling_task(args: ExportArguments) -> tuple[ExportArguments, Task[Any]]:
+    """The rows are the ones that `swift sft` would prepare with these flags."""
+    names = {*args.given, "model"} & TrainArguments.__dataclass_fields__.keys()
+    training, task = with_pooling_task(TrainArguments(**{name: getattr(args, name) for name in names}))
+    settled = {name: getattr(training, name) for name in ("use_chat_template", "truncation_strategy", "max_length")}
+    return args.filled_in(**settled), task
 
 
 def _manifest(request: DataRequest, data: PreparedData, store: RowStore) -> ExportManifest:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from swift.config.errors import UsageError
 from swift.config.export.arguments import ExportArguments
 from swift.pipelines.export.merge import merge
 from swift.pipelines.export.trained_model import TrainedModel
@@ -21,11 +22,26 @@ def export(args: ExportArguments) -> Path:
         checkpoint = None if args.writes else model.as_it_is()
         if args.writes and args.output_dir:  # A refused folder should not leave an empty repository behind.
             model.checked_target("")
+        _refuse_formats_of_generation(args, model)
         uploader = Uploader.checked(args)
         folder = checkpoint or _write(args, model, terminal)
         if uploader:
             uploader.push(folder, terminal, model.checkpoint)
         return folder
+
+
+def _refuse_formats_of_generation(args: ExportArguments, model: TrainedModel) -> None:
+    asked = {
+        "--to_ollama": args.to_ollama,
+        "--to_gguf": args.to_gguf,
+        f"--quant_method {args.quant_method}": args.quant_method not in (None, "bnb"),
+    }
+    flag = next((flag for flag, is_asked in asked.items() if is_asked), None)
+    if flag and (spec := model.source(with_weights=False).pooling):
+        raise UsageError(
+            f"{flag} takes models that generate text, and this one has --task_type {spec.task_type}. "
+            "Export it with --merge_lora true or --quant_method bnb."
+        )
 
 
 def _write(args: ExportArguments, model: TrainedModel, terminal: Terminal) -> Path:

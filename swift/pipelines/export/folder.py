@@ -23,6 +23,7 @@ MODEL_FILES = (
     "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.*",
+    *("pooling.json", "modules.json", "config_sentence_transformers.json", "1_Pooling", "1_LogitScore"),
 )
 
 

@@ -32,6 +32,8 @@ def export_quantized(args: ExportArguments, terminal: Terminal) -> Path:
     (scheme := args.settings(Scheme)).check_installed()
     model = TrainedModel.of(args)
     target = model.checked_target("fp8" if scheme.method == "fp8" else f"{args.quant_method or 'bnb'}-int{scheme.bits}")
+    if model.source(with_weights=False).pooling:
+        return _export_unmeasured(model, scheme, target, terminal)
     sources = find_rows(model, args.quant_n_samples if scheme.is_calibrated else 0)
     with terminal.divert(Path(os.devnull)), tempfile.TemporaryDirectory() as scratch:
         from swift.llm.quantization.quantizer import Quantizer  # This is slow to import.
@@ -66,6 +68,28 @@ def export_quantized(args: ExportArguments, terminal: Terminal) -> Path:
     for text in notices:
         terminal.notice(text)
     _conclude(target, sizes, before, after, terminal)
+    return target
+
+
+def _export_unmeasured(model: TrainedModel, scheme: Scheme, target: Path, terminal: Terminal) -> Path:
+    """A classifier, an embedding model or a reranker has no loss of next tokens to measure."""
+    args = model.args
+    for text in args.without_effect((True, "on a model that does not generate", "dataset val_dataset")):
+        terminal.notice(text)
+    with terminal.divert(Path(os.devnull)):
+        from swift.llm.quantization.quantizer import Quantizer  # This is slow to import.
+
+        base, chosen_dtype = model.source(with_weights=False), args.torch_dtype if "torch_dtype" in args.given else None
+        quantizer = Quantizer(base, model.preprocessor(), scheme, args.settings(LoadSettings, torch_dtype=chosen_dtype))
+        terminal.line("model", f"{model.checkpoint or base.name} ({scheme})")
+        with model.merged(target, terminal) as merged, whole_folder(target) as draft:
+            quantizer.write(merged, [], args.quant_batch_size, draft, args.shard_bytes, lambda: None)
+            spell_out_rope(draft)
+            model.write_prompting(draft)
+            model.write_args(draft, torch_dtype=chosen_dtype)
+            quantizer.load(ModelSource("the quantized model", draft, base.trust_remote_code, pooling=base.pooling))
+            sizes = _bytes_of(model.source().folder), _bytes_of(draft)
+    _conclude(target, sizes, None, None, terminal)
     return target
 
 

@@ -16,6 +16,7 @@ from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.infer.standalone import PromptDefaults
 from swift.llm.infer.trained import Adapter, template_variables
 from swift.llm.model.config import quantized_by
+from swift.llm.model.loading.pooling_files import write_spec
 from swift.llm.model.loading.preprocessor import GENERATION_CONFIG, Preprocessor
 from swift.llm.model.loading.source import ModelSource, missing_file
 from swift.pipelines.export.folder import check_target, scratch_folder
@@ -90,7 +91,9 @@ class TrainedModel:
                 self.write_weights(folder)
                 self.preprocessor().files.save_pretrained(folder)
                 write_json(folder / GENERATION_CONFIG, self.preprocessor().generation_config(source.folder, ())[0])
-            yield ModelSource(source.name, folder, source.trust_remote_code, scores=source.scores)
+            yield ModelSource(
+                source.name, folder, source.trust_remote_code, scores=source.scores, pooling=source.pooling
+            )
 
     def check_unquantized(self) -> None:
         if quantized_by((source := self.source(with_weights=False)).config()):
@@ -118,6 +121,11 @@ class TrainedModel:
     def write_prompting(self, folder: Path) -> list[str]:
         """Writes the tokenizer and the stop tokens. Returns notices about the prompting that they cannot express."""
         preprocessor = self.preprocessor()
+        if spec := self.source(with_weights=False).pooling:
+            preprocessor.files.save_pretrained(folder)
+            spec = spec.with_system(read_system_prompt(self.args.system))
+            write_spec(spec, preprocessor.config, folder, preprocessor.files)
+            return []
         stops: tuple[str, ...] = ()
         notices = [_RAW_TEXT]
         if self.args.use_chat_template:
@@ -148,4 +156,5 @@ class TrainedModel:
 
     def preprocessor(self) -> Preprocessor:
         source = self.source(with_weights=False)
-        return Preprocessor.of(source, self.args.media_limits, chats=self.args.use_chat_template)
+        chats = source.pooling.chat if source.pooling else self.args.use_chat_template
+        return Preprocessor.of(source, self.args.media_limits, chats)

@@ -14,6 +14,11 @@ SETTINGS = (
     *("tuner_type", "rlhf_type", "lora_rank", "lora_alpha", "target_modules", "learning_rate", "lr_scheduler_type"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "max_length", "seed"),
 )
+# Each of these task types has the hub's name for it, and the class of sentence-transformers that loads it.
+_KINDS = {
+    "embedding": ("sentence-similarity", "SentenceTransformer"),
+    **dict.fromkeys(("reranker", "generative_reranker"), ("text-ranking", "CrossEncoder")),
+}
 
 
 def model_card(name: str, folder: Path, recorded: Mapping[str, Any], checkpoint: Path) -> str:
@@ -25,6 +30,8 @@ def model_card(name: str, folder: Path, recorded: Mapping[str, Any], checkpoint:
         metadata["base_model"] = base
     scores = adapter.get("task_type") == "SEQ_CLS" or "Classification" in str(config.get("architectures"))
     metadata["pipeline_tag"] = "text-classification" if scores else "text-generation"
+    if kind := _KINDS.get(_read(folder / "pooling.json").get("task_type", "")):
+        metadata |= {"pipeline_tag": kind[0]} | ({} if adapter else {"library_name": "sentence-transformers"})
     metadata["tags"] = ["swift-lockstep", *(["lora"] if adapter else [])]
     origin = f" of {_code(base if ID.fullmatch(base) else Path(base).name)}" if base else ""
     about = f"A LoRA adapter{origin}" if adapter else f"A fine-tuned version{origin}" if base else "A model"
@@ -36,6 +43,8 @@ def model_card(name: str, folder: Path, recorded: Mapping[str, Any], checkpoint:
         "## Use",
         _block(_usage(name, folder, gguf, bool(adapter)), "sh"),
     ]
+    if kind:
+        parts.append(_block(f"from sentence_transformers import {kind[1]}\n\nmodel = {kind[1]}({name!r})", "python"))
     if system := recorded.get("system"):
         parts += ["It was trained with this system prompt:", _block(str(system), "text")]
     lora_only = () if recorded.get("tuner_type") != "full" else ("lora_rank", "lora_alpha", "target_modules")

@@ -29,6 +29,7 @@ _MODEL_FILES = (
     *("*.gguf", "Modelfile", "config.json", "generation_config.json", "*processor_config.json", "recipe.yaml"),
     *("tokenizer*", "*.model", "*.tiktoken", "tekken.json", "vocab.*", "merges.txt", "*_tokens*.json"),
     *("chat_template.*", "quantiz*_config.json", "configuration.json", "LICENSE*", "NOTICE*"),
+    *("pooling.json", "modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"),
 )
 _PUBLIC_ARGS = (*RESTORED_FLAGS, *SETTINGS, TEMPLATE_VARIABLES, "swift_version")
 _PEFT_PLACEHOLDER = "[More Information Needed]"
@@ -54,7 +55,8 @@ class Uploader:
     def push(self, folder: Path, terminal: Terminal, checkpoint: Path | None = None) -> None:
         """`checkpoint` is what an export was made from, whose scores go on the card. Neither folder is changed."""
         files, name = _model_files(folder), self.destination.repository.id
-        if left := sorted({path.name for path in folder.iterdir()} - {*files, "args.json", "README.md"}):
+        sent = {"args.json", "README.md", *(Path(file).parts[0] for file in files)}
+        if left := sorted({path.name for path in folder.iterdir()} - sent):
             terminal.line("not sent", ", ".join(left[:8]) + (f" and {len(left) - 8} more" if left[8:] else ""))
         terminal.line("uploading", f"{decimal(sum((folder / file).stat().st_size for file in files))} to {name}")
         replaces = _WEIGHTS if any(file.endswith((".safetensors", ".bin")) for file in files) else ()
@@ -87,6 +89,8 @@ def _model_files(folder: Path) -> list[str]:
     patterns = (*_MODEL_FILES, "*.py") if any("auto_map" in read_json(path) for path in configs) else _MODEL_FILES
     files = [path for path in folder.iterdir() if any(map(path.match, patterns)) and not path.name.startswith(".")]
     files += folder.glob("additional_chat_templates/*.jinja")
+    if (folder / "modules.json").is_file():  # sentence-transformers keeps each later module in a numbered folder.
+        files += (path for name in ("config.json", "model.safetensors") for path in folder.glob(f"[0-9]_[A-Z]*/{name}"))
     return sorted(str(path.relative_to(folder)) for path in files if path.is_file())
 
 

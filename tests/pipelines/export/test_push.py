@@ -122,3 +122,17 @@ def test_a_token_that_cannot_write_is_refused_before_training(hub, one_process, 
     with pytest.raises(UsageError):
         one_process.run(**PUSH, hub_token=READ_TOKEN, output_dir=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_an_embedding_model_goes_up_with_its_modules(hub, one_process, pooling, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    flags = {"model": pooling.model("bert"), "dataset": pooling.rows("scored"), "task_type": "embedding"}
+    checkpoint = one_process.run(**flags, tuner_type="full", pooling="max", max_steps=1).checkpoint
+    assert push("--model", checkpoint, "--hub_model_id=me/tuned") == 0
+    for name, content in hub.files["me/tuned"].items():
+        (path := tmp_path / "sent" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    sent, kept = (SentenceTransformer(str(folder), device="cpu") for folder in (tmp_path / "sent", checkpoint))
+    torch.testing.assert_close(sent.encode("ag bh"), kept.encode("ag bh"))
+    assert ModelCard.load(tmp_path / "sent/README.md").data.pipeline_tag == "sentence-similarity"

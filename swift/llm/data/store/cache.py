@@ -19,7 +19,7 @@ from typing import Any
 
 from swift.llm.data.chat.template import freeze_time
 from swift.llm.data.chat.weights import Weigher
-from swift.llm.data.store.exports import open_exports
+from swift.llm.data.store.exports import open_exports, other_loss_flag
 from swift.llm.data.store.inputs import Inputs, read_system_prompt
 from swift.llm.data.store.prepare import DataRequest, PreparedData, prepare_data
 from swift.llm.data.store.row_store import RowStore
@@ -71,6 +71,8 @@ def _as_exported(request: DataRequest, inputs: Inputs, instead_of_linking: _Copy
     if not is_whole or not inputs.is_all_exported or len(inputs.exports) != sum(map(bool, sides.values())):
         return None
     if any(one.manifest.has_media or one.manifest.longest > request.max_length for one in inputs.exports):
+        return None
+    if any(other_loss_flag(one, request) for one in inputs.exports):
         return None
     open_exports(request, inputs)
     stores = []

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _DIGEST = "sha256:"
 _PROBE = "  Ünïcode's ﬁne,\t12345 + x_y\r\n\n中文 🙂 "  # Its tokens show how a tokenizer normalizes and splits text.
+_OF_THE_LOSS = ("--loss_type", "--infonce_hard_negatives")
 _ONLY_ON_READING = ("--columns", "--model_name", "--model_author")
 
 
@@ -45,6 +46,7 @@ def made_with(request: DataRequest, has_media: bool) -> dict[str, Any]:
         "--is_binary_loss_scale": bool(settings.is_binary_loss_scale),
         **{flag: getattr(settings, flag.removeprefix("--")) or None for flag in _ONLY_ON_READING},
     }
+    facts |= _pooling_facts(request)
     if has_media and vision:
         facts["the image processor"] = _digest(vision.processor.image_processor.to_dict())
         facts |= {f"the media limit {name}": value for name, value in asdict(vision.limits).items()}
@@ -59,8 +61,19 @@ def open_exports(request: DataRequest, inputs: Inputs) -> dict[str, tuple[RowSto
         _refuse_differences(export, request, inputs.is_all_exported)
         _warn_of_lengths(export, request)
         export.verify()
+        if flag := other_loss_flag(export, request):
+            logger.warning(
+                "The rows of %s are tokenized again, since they were exported with another %s.", export.path, flag
+            )
+            continue
         opened[str(export.fetch())] = RowStore(export.path), export.manifest.template_variables
     return opened
+
+
+def other_loss_flag(export: ExportedFolder, request: DataRequest) -> str | None:
+    """Names a flag of a pooling model's loss for which the export's records must be tokenized again."""
+    theirs, ours = export.manifest.made_with, _pooling_facts(request)
+    return next((flag for flag in _OF_THE_LOSS if theirs.get(flag) != ours.get(flag)), None)
 
 
 def _refuse_differences(export: ExportedFolder, request: DataRequest, is_all_exported: bool) -> None:
@@ -71,7 +84,7 @@ def _refuse_differences(export: ExportedFolder, request: DataRequest, is_all_exp
     names = [name for name, value in ours.items() if theirs.get(name) != value]
     for name, part in ("--loss_scale", "the definition of --loss_scale"), ("--use_chat_template", "the chat template"):
         names = [other for other in names if other != part or name not in names]
-    if names:
+    if names := [name for name in names if export.manifest.has_media or name not in _OF_THE_LOSS]:
         differences = "; ".join(_describe(name, theirs.get(name), ours[name]) for name in names)
         raise UsageError(
             f"The rows of {export.path} were prepared for another job: {differences}. Give the export and the "
@@ -98,6 +111,20 @@ def _describe(name: str, theirs: object, ours: object) -> str:
         "unset" if one is None else quote(one) if isinstance(one, str) else json.dumps(one) for one in (theirs, ours)
     )
     return f"{name} was {then}, and is now {now}"
+
+
+def _pooling_facts(request: DataRequest) -> dict[str, Any]:
+    if not (spec := (task := request.row_format).pooling):
+        return {}
+    facts: dict[str, Any] = {
+        "the model's prompt": _digest([spec.prompts, spec.prompt_for(None), spec.generation_prompt])
+    }
+    if spec.has_classifier:
+        facts["the padding token"] = request.tokenizer.pad_token
+    if spec.task_type == "seq_cls":
+        return facts | {"--class_names": spec.class_names, "--problem_type": spec.problem_type}
+    hard_negatives = getattr(task, "infonce_hard_negatives", None)
+    return facts | {"--loss_type": getattr(task, "loss_type", "infonce"), "--infonce_hard_negatives": hard_negatives}
 
 
 def _tokenizer_facts(tokenizer: Any) -> list[object]:

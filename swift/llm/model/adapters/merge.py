@@ -17,9 +17,9 @@ from swift.llm.model.adapters.files import mismatch, read_weights
 from swift.llm.model.adapters.tuning import prepare_for
 from swift.llm.model.config import is_mxfp4
 from swift.llm.model.loading.load import empty_model, resize_vocabulary, vocabulary_rows
+from swift.llm.model.loading.score_head import is_of_the_head
 from swift.llm.model.loading.source import ModelSource
 from swift.llm.model.loading.weight_files import read_files
-from swift.llm.model.structure import head_of
 from swift.system.files import write_json
 
 _PEFT_PARTS = ("base_model.model.", ".base_layer", ".modules_to_save.default", ".token_adapter")
@@ -31,7 +31,11 @@ class Merger:
     def __init__(self, source: ModelSource, adapter: Path, dtype: torch.dtype | None) -> None:
         self._source, self._dtype, self._base = source, dtype, empty_model(source)
         saved = prepare_for(self._base, source, adapter)
-        self._shapes, self._rules = self._base.state_dict(), get_model_conversion_mapping(self._base)
+        self._shapes, rules = self._base.state_dict(), get_model_conversion_mapping(self._base)
+        self._rules = (
+            [rule for rule in rules if isinstance(rule, WeightRenaming)],
+            [rule for rule in rules if isinstance(rule, WeightConverter)],
+        )
         config = saved.config
         if config.lora_bias or config.layer_replication:
             raise UsageError(f"The adapter in {adapter} has lora_bias or repeated layers. Merge it with PEFT.")
@@ -56,13 +60,15 @@ class Merger:
             elif isinstance(layer, TrainableTokensLayer):
                 self._tokens[weight] = layer.token_indices["default"], layer.trainable_tokens_delta["default"].data
         names = {module: f"{name}.weight" for name, module in self._base.named_modules()}
-        self._ends = names[self._base.get_input_embeddings()], names[head := head_of(self._base)]
-        is_tied = self._base.get_input_embeddings().weight is head.weight
+        embedding, head = self._base.get_input_embeddings(), self._base.get_output_embeddings()
+        self._ends, self._generates = (names[embedding], names[head or embedding]), head is not None
+        is_tied = self._generates and embedding.weight is head.weight
         self._adapted = self._layers.keys() | self._whole.keys() | self._tokens.keys()
         self._unties = is_tied and not self._adapted.isdisjoint(self._ends)
         self._by_token = {*self._ends, self._ends[1].removesuffix("weight") + "bias"}
-        if source.scores:
-            self._by_token = {self._ends[0]}
+        # The base model's files may have no such head or pooler.
+        new = (name for name in self._whole if is_of_the_head(self._base, name) or "pooler." in name)
+        self._new = [] if self._generates else list(new)
         self._deltas: dict[str, torch.Tensor] = {}
         self._done: set[str] = set()
 
@@ -73,7 +79,8 @@ class Merger:
             places |= dict.fromkeys(shard, number)
             total += sum(tensor.nbytes for tensor in shard.values())
             shard.clear()
-        if left := sorted(self._adapted - self._done):
+        is_headless = self._base.base_model is self._base  # It never uses its pooler, which the files may lack.
+        if left := sorted(name for name in self._adapted - self._done if not (is_headless and "pooler." in name)):
             raise UsageError(f"The files of {self._source.name} have no place for the adapter's {left[0]}.")
         count = max(places.values())
         names = {number: f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)}
@@ -83,7 +90,7 @@ class Merger:
             index = {"metadata": {"total_size": total}, "weight_map": {key: names[n] for key, n in places.items()}}
             write_json(folder / "model.safetensors.index.json", index)
         config = self._base.config
-        if self._source.scores:
+        if not self._generates:
             config.architectures = [type(self._base).__name__]
             config.get_text_config().pad_token_id = self._source.tokenizer().pad_token_id
         for part in (config, *(getattr(config, name) for name in config.sub_configs if getattr(config, name, None))):
@@ -95,9 +102,8 @@ class Merger:
     def _shards(self, limit: int) -> Iterator[dict[str, torch.Tensor]]:
         shard, size = dict[str, torch.Tensor](), 0
         mxfp4_as = (self._dtype or torch.bfloat16) if is_mxfp4(self._source.config()) else None
-        if self._source.scores:  # The base model's files may have no such head.
-            shard["score.weight"] = self._whole["score.weight"].to(self._dtype or self._source.config().dtype)
-            self._done.add("score.weight")
+        for name in self._new:
+            shard[name] = self._merged(name, self._whole[name]).to(self._dtype or self._source.config().dtype)
         for tensors in read_files(self._source.folder, mxfp4_as):
             for key, tensor in (merged for pair in tensors for merged in self._merge(*pair)):
                 if shard and size + tensor.nbytes > limit:
@@ -109,11 +115,12 @@ class Merger:
                 size = 0
 
     def _merge(self, key: str, stored: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+        key = key if self._generates else self._with_own_prefix(key)
+        name, is_converted = self._name_of(key)
+        if not self._generates and (name in self._new or name not in self._shapes):
+            return
         if not stored.is_floating_point():
             yield key, stored
-            return
-        name, is_converted = self._name_of(key)
-        if self._source.scores and (name == "score.weight" or name not in self._shapes):
             return
         dtype = self._dtype or stored.dtype
         if is_converted and (name in self._layers or name in self._whole):
@@ -156,10 +163,14 @@ class Merger:
             raise UsageError(f"{key} in the files of {self._source.name} is laid out in a way that cannot be merged.")
         return self._deltas.pop(key) + (0 if name in self._whole else stored)
 
+    def _with_own_prefix(self, key: str) -> str:
+        """A model with a head keeps its backbone under a prefix, and one without a head does not."""
+        prefix = f"{self._base.base_model_prefix}."
+        keys = key, key.removeprefix(prefix), prefix + key
+        return next((one for one in keys if rename_source_key(one, *self._rules)[0] in self._shapes), key)
+
     def _name_of(self, key: str) -> tuple[str, bool]:
-        renamings = [rule for rule in self._rules if isinstance(rule, WeightRenaming)]
-        converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
-        name, converter = rename_source_key(key, renamings, converters, self._base.base_model_prefix, self._shapes)
+        name, converter = rename_source_key(key, *self._rules, self._base.base_model_prefix, self._shapes)
         return (name, converter is not None) if name in self._shapes else (key, False)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from swift.config.errors import UsageError
 from swift.config.pooling.spec import PoolingSpec, PoolingType
-from swift.llm.model.config import is_classifier, is_encoder, is_multimodal
+from swift.llm.model.config import context_length, is_classifier, is_encoder, is_multimodal
 from swift.llm.model.loading import sentence_transformers
 from swift.llm.model.loading.source import ModelSource
 from swift.system.files import read_json, write_json
@@ -31,10 +31,13 @@ def saved_spec(folder: Path) -> PoolingSpec | None:
         raise UsageError(f"{path} is damaged: {error}.") from None
 
 
-def write_spec(spec: PoolingSpec, config: Any, folder: Path) -> None:
-    """Call it once the tokenizer is in the folder."""
+def write_spec(spec: PoolingSpec, config: Any, folder: Path, processor: Any) -> None:
+    """Call it once the `processor`, which may be a tokenizer, has been saved in the folder."""
     write_json(folder / POOLING, {"format_version": FORMAT_VERSION, **asdict(spec)})
-    sentence_transformers.write_modules(spec, config, folder)
+    sentence_transformers.write_modules(spec, config, processor, folder)
+    # Padding on the left would move a text's positions.
+    own = {"padding_side": "right"} | ({"model_max_length": spec.max_length} if spec.max_length else {})
+    write_json(folder / "tokenizer_config.json", read_json(folder / "tokenizer_config.json") | own)
 
 
 def find_spec(
@@ -66,20 +69,21 @@ def _of_model(source: ModelSource, config: Any, tokenizer: Any, task_type: Pooli
     if config.is_encoder_decoder:
         raise UsageError(f"{source.name} has an encoder and a decoder, and --task_type {task_type} takes only one.")
     encoder, limit = is_encoder(config), tokenizer.model_max_length
+    limit = min(limit, context_length(config) or limit) if limit < _NO_LIMIT else None
     has_types = encoder and 1 in tokenizer("a", "b").get("token_type_ids", ())
     spec = PoolingSpec(
         task_type=task_type,
         is_encoder=encoder,
         chat=task_type == "generative_reranker" or (not encoder and bool(tokenizer.chat_template)),
-        max_length=limit if encoder and limit < _NO_LIMIT else None,
+        max_length=limit if encoder else None,
         separator=tokenizer.sep_token_id if has_types else None,
         pooling="mean" if encoder and task_type == "embedding" else "lasttoken",
     )
     if task_type == "seq_cls" and is_classifier(config.architectures):
         names = tuple(str(config.id2label[index]) for index in range(config.num_labels))
         usual = "regression" if len(names) == 1 else "single_label_classification"
-        return replace(spec, class_names=names, problem_type=config.problem_type or usual)
-    return sentence_transformers.with_modules(spec, source.folder)
+        spec = replace(spec, class_names=names, problem_type=config.problem_type or usual)
+    return sentence_transformers.with_modules(spec, source.folder, tokenizer, limit)
 
 
 def _one_token(tokenizer: Any, word: str) -> int:

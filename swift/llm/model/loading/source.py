@@ -84,9 +84,7 @@ class ModelSource:
         # Without tokenizer files, transformers builds an empty tokenizer from the model's type.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
             raise UsageError(f"{self.name} holds no tokenizer. Copy the base model's tokenizer files into it.")
-        self.overrides.change_tokenizer(tokenizer)
-        if self.pooling and tokenizer.pad_token is None:  # Other programs pad their batches.
-            tokenizer.pad_token = tokenizer.eos_token
+        self._change(tokenizer)
         return tokenizer
 
     def processor(self) -> Any:
@@ -102,9 +100,14 @@ class ModelSource:
             if tokenizer.get_vocab() != processor.tokenizer.get_vocab():
                 processor.tokenizer = tokenizer
         processor.tokenizer.chat_template = processor.chat_template or processor.tokenizer.chat_template
-        self.overrides.change_tokenizer(processor.tokenizer)
+        self._change(processor.tokenizer)
         processor.chat_template = self.overrides.chat_template or processor.chat_template
         return processor
+
+    def _change(self, tokenizer: Any) -> None:
+        self.overrides.change_tokenizer(tokenizer)
+        if self.pooling and tokenizer.pad_token is None:  # Other programs pad their batches.
+            tokenizer.pad_token = tokenizer.eos_token
 
     def _folder_of(self, what: str) -> Path:
         own, pattern = self.tokenizer_folder, {"tokenizer": _TOKENIZER, "processor": "*processor_config.json"}.get(what)

@@ -157,7 +157,7 @@ class RunRecord:
         try:
             self._processor.save_pretrained(own := pending.staging / ".committer")
             if spec := self.job.source.pooling:
-                write_spec(spec, self.job.source.config(), own)
+                write_spec(spec, self.job.source.config(), own, self._processor)
             else:
                 write_json(own / GENERATION_CONFIG, self.job.generation_config)
             if self.job.reference:
