@@ -24,6 +24,7 @@ JOBS = {
         "model": "cross-encoder/ms-marco-MiniLM-L6-v2",
         "loss_type": "listwise_reranker",
         **CATALOG,
+        "num_train_epochs": 16,
     },
 }
 

@@ -213,6 +213,50 @@ def test_ranking_metrics_are_scikit_learns(one_process, pooling):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(("family", "case"), [("bert", "single"), ("bert", "infonce"), ("decoder", "generative")])
+@pytest.mark.parametrize(
+    "more", [{"gradient_checkpointing": True}, {"padding_free": False}, {"attn_impl": "eager"}], ids=str
+)
+def test_the_forward_path_changes_nothing(one_process, pooling, family, case, more):
+    flags = flags_of(pooling, family, case)
+    assert_close(curves(one_process.run(**flags, **more)), curves(one_process.run(**flags)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("family", "case"), [("distilbert", "single"), ("bert", "infonce"), ("decoder", "listwise")])
+@pytest.mark.parametrize("more", [{"torch_dtype": "bfloat16"}, {"torch_dtype": "float16"}, {"quant_bits": 8}], ids=str)
+def test_lower_precisions_start_near_the_same_loss(one_process, pooling, family, case, more):
+    flags = flags_of(pooling, family, case, max_steps=1)
+    assert one_process.run(**flags, **more).column("loss") == pytest.approx(
+        one_process.run(**flags).column("loss"), rel=0.1
+    )
+    assert one_process.run(**flags, **more, dry_run=True).result["rows"] == 12
+
+
+@pytest.mark.full
+def test_a_step_of_1024_rows_keeps_the_activations_of_one_micro_batch(one_process, pooling, tmp_path):
+    class Saved:
+        alive = most = 0
+
+        def __init__(self, tensor):
+            self.tensor, self.size = tensor.detach(), tensor.nbytes * (tensor.dim() > 2)
+            Saved.alive += self.size
+            Saved.most = max(Saved.most, Saved.alive)
+
+        def __del__(self):
+            Saved.alive -= self.size
+
+    def most_bytes(rows):
+        Saved.most, data = 0, write_rows(tmp_path / f"{rows}.jsonl", pooling_rows("triplets", rows))
+        sizes = {"gradient_accumulation_steps": rows, "max_tokens_per_micro_batch": 1000, "max_steps": 1}
+        with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
+            one_process.run(**flags_of(pooling, "bert", "infonce", dataset=data, **sizes))
+        return Saved.most
+
+    assert most_bytes(1024) < 1.3 * most_bytes(128)
+
+
+@pytest.mark.full
 def test_validation_correlations_are_scipys(one_process, pooling):
     from scipy.stats import pearsonr, spearmanr
     from sentence_transformers import SentenceTransformer
