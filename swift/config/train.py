@@ -193,8 +193,8 @@ class PredictionFlags(Flags):
         if len(self.eval_metric) == 1:  # Programs that were written for one name read it back as text.
             object.__setattr__(self, "eval_metric", self.eval_metric[0])
         if self.answer_metrics and not self.predict_with_generate:
-            name = self.answer_metrics[0]
-            raise UsageError(f"--eval_metric {name} scores generated answers. Add --predict_with_generate true.")
+            advice = "Add --predict_with_generate true" if self.works("predict_with_generate") else "Use `swift infer`"
+            raise UsageError(f"--eval_metric {self.answer_metrics[0]} scores generated answers. {advice}.")
 
     @property
     def answer_metrics(self) -> list[str]:

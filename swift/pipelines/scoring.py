@@ -104,7 +104,8 @@ class Scoring:
         tallies = {name: _Tally(_keys_of(name)) for name in self._names}
         whole = [(index, metric) for index, metric in enumerate(self._apart) if isinstance(metric, SetMetric)]
         responses, rows = list[str](), list[dict[str, Any]]()
-        for chunk in _chunks(lines):
+        separates = self._flags.get("separate_reasoning") or self._flags.get("reasoning_parser")
+        for chunk in _chunks(map(_without_reasoning_in_label, lines) if separates else lines):
             own = self._columns([line for _, line in chunk]) if self._apart else []
             for name, metric in self._builtin.items():
                 for _, line in chunk:
@@ -208,6 +209,12 @@ def _resolved(name: str, flag: str) -> str:
     known = next((one for one in (name, name.lower()) if one in _registered()), None) or metric_for(name) or name
     registered_as(_registered(), known, flag)
     return known
+
+
+def _without_reasoning_in_label(line: Line) -> Line:
+    """An answer whose reasoning has been taken out could never equal a label that still has its own."""
+    _, closed, answer = (line.get("labels") or "").partition("</think>")
+    return {**line, "labels": answer.lstrip()} if closed else line
 
 
 def _has_failed(line: Line) -> bool:

@@ -34,6 +34,13 @@ def test_failed_rows_are_wrong_and_rows_without_a_label_are_left_out():
         assert scoring.means([]) == {}
 
 
+def test_separated_reasoning_is_taken_out_of_the_label_too():
+    lines = [line("4", "<think>2 and 2</think>\n\n4"), line("5", "5"), line("6", None)]
+    for separates, share in (True, 1), (False, 0.5):
+        with Scoring(["acc"], (), "--metric", flags={"separate_reasoning": separates}) as scoring:
+            assert scoring.means(lines) == {"acc": share}
+
+
 def test_scores_name_their_metric_and_unknown_names_are_refused():
     keys = ["rouge-l", "bleu-4", "json_fields/a.b", "format", "loss"]
     assert list(map(metric_for, keys)) == ["rouge", "bleu", "json", "format", None]

@@ -25,6 +25,7 @@ class ParallelContext:
     size: int
     device: torch.device
     mesh: DeviceMesh | None = None  # Its first axis is `data`. A single process without a process group has none.
+    timeout: timedelta = _TORCH_TIMEOUT
 
     @classmethod
     def join(
@@ -40,8 +41,8 @@ class ParallelContext:
             use_expandable_segments(device)
         if size == 1 and not needs_group:
             return alone
+        limit = timedelta(seconds=timeout) if timeout else _TORCH_TIMEOUT
         if size > 1 and not dist.is_initialized():
-            limit = timedelta(seconds=timeout) if timeout else _TORCH_TIMEOUT
             dist.init_process_group(alone.backend, timeout=limit, device_id=device if on_gpu else None)
         elif not dist.is_initialized():
             for name, value in {"LOCAL_RANK": "0", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}.items():
@@ -52,7 +53,7 @@ class ParallelContext:
             mesh = DeviceMesh.from_group(world, device.type, mesh_dim_names=("data",))
         else:
             mesh = init_device_mesh(device.type, (size // ranks_per_row, ranks_per_row), mesh_dim_names=("data", "row"))
-        return cls(rank, size, device, mesh)
+        return cls(rank, size, device, mesh, limit)
 
     @property
     def data_rank(self) -> int:
@@ -71,6 +72,10 @@ class ParallelContext:
     @property
     def backend(self) -> str:
         return "nccl" if self.device.type == "cuda" else "gloo"
+
+    def new_group(self, name: str) -> Any:
+        """Another group of all ranks, or None for one rank. It would not inherit the first group's timeout."""
+        return dist.new_group(timeout=self.timeout, group_desc=name) if self.size > 1 else None
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:

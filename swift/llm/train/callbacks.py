@@ -45,7 +45,7 @@ class Callbacks:
         trainer = SimpleNamespace(args=self._args, state=self._state, tokenizer=tokenizer, **self._given)
         self._callbacks = [_built(one, self._args, trainer) for one in chosen_callbacks(job.callbacks)]
         # In a group of its own, the vote cannot pair up with a collective that a callback issues on some ranks only.
-        self._group: Any = dist.new_group(group_desc="callbacks") if parallel.size > 1 else None
+        self._group = parallel.new_group("callbacks")
         self._requests: set[str] = set()
 
     def before_step(self, step: int) -> None:

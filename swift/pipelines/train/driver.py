@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from swift.config.errors import SwiftError
 from swift.config.train import TrainArguments
 from swift.llm.checkpoint.run_folder import output_folder, run_folder
 from swift.llm.data.store.dropped_rows import LISTING
@@ -39,7 +40,9 @@ def run_training(args: TrainArguments, task: Task[Any], roles: Sequence[Role] = 
         uploader = Uploader.checked(args)
         result = _drive(args, task, roles, part, terminal, output)
         if uploader:  # The ranks have ended, so no GPU waits for the upload.
-            uploader.push(Path(result["best_model_checkpoint"] or result["last_model_checkpoint"]), terminal)
+            if not (checkpoint := result["best_model_checkpoint"] or result["last_model_checkpoint"]):
+                raise SwiftError("The run saved no checkpoint, so --push_to_hub has nothing to upload.")
+            uploader.push(Path(checkpoint), terminal)
         return result
 
 

@@ -39,8 +39,7 @@ def with_best_score(args: TrainArguments) -> TrainArguments:
         return args
     if "metric_for_best_model" not in args.given:
         asked = Scoring(args.answer_metrics, args.external_plugins, "--eval_metric", flags=vars(args)).keys
-        first = "rouge-l" if not asked or "rouge-l" in asked[:3] else asked[0]
-        args = args.filled_in(metric_for_best_model=first.lower())
+        args = args.filled_in(metric_for_best_model=next(iter(asked), "rouge-l").lower())
     scoring, best = _scoring(args), args.metric_for_best_model
     known = [*_OF_THE_LOSS, *scoring.keys]
     if best not in map(str.lower, known) and not scoring.may_give(best):
@@ -117,9 +116,14 @@ def _try_out(scoring: Scoring, questions: ValidationQuestions, job: Job) -> None
     first = [question for _, question in islice(questions.share(), 8)]
     if all(question.fault for question in first):
         raise UsageError(f"--predict_with_generate cannot ask {first[0].source}: {first[0].fault}")
-    scoring.means(
-        [question.line(Answer([question.kept["labels"] or ""])) for question in first], _trainer_state(job, 0)
-    )
+    lines = [question.line(Answer([question.kept["labels"] or ""])) for question in first]
+    known, best = [*_OF_THE_LOSS, *scoring.means(lines, _trainer_state(job, 0))], job.saving.metric_for_best_model
+    if best not in map(str.lower, known):  # It is no error yet, since a metric may leave these rows out.
+        logger.warning(
+            "The first validation rows get no score %s, and a validation without it ends the job. "
+            "Those rows get %s, which --metric_for_best_model takes.",
+            *(best, ", ".join(known)),
+        )
 
 
 def _scoring(args: TrainArguments, job: Job | None = None, logs: Path | None = None) -> Scoring:

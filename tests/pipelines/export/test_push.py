@@ -9,7 +9,7 @@ from mock_hub import READ_TOKEN, TOKEN, MockHub
 from transformers import AutoModelForCausalLM
 
 from swift.cli.main import main
-from swift.config.errors import UsageError
+from swift.config.errors import SwiftError, UsageError
 from swift.pipelines.push.model_card import model_card
 
 pytestmark = pytest.mark.full
@@ -136,3 +136,8 @@ def test_an_embedding_model_goes_up_with_its_modules(hub, one_process, pooling, 
     sent, kept = (SentenceTransformer(str(folder), device="cpu") for folder in (tmp_path / "sent", checkpoint))
     torch.testing.assert_close(sent.encode("ag bh"), kept.encode("ag bh"))
     assert ModelCard.load(tmp_path / "sent/README.md").data.pipeline_tag == "sentence-similarity"
+
+
+def test_a_run_that_saved_nothing_says_that_it_uploads_nothing(hub, one_process):
+    with pytest.raises(SwiftError, match="saved no checkpoint"):
+        one_process.run(**PUSH, save_strategy="no", save_minutes=60, max_steps=1)

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from swift import InferArguments, TrainArguments, infer_main
 from swift.config.errors import SwiftError, UsageError
+from swift.pipelines.train.prediction import with_best_score
 
 pytestmark = pytest.mark.slow
 QUESTIONS = ["a", "bcd ef" * 9, "fed", "ab ab", "c" * 30]
@@ -125,6 +126,25 @@ def test_a_metric_that_fails_later_is_named_and_costs_nothing(one_process, flags
 def test_a_score_that_would_not_be_there_is_refused(one_process, flags, own, cause):
     with pytest.raises(UsageError, match=cause):
         one_process.run(**flags | own)
+
+
+@pytest.mark.parametrize(("names", "best"), [("nlg json", "rouge-l"), ("exact_match rouge", "exact_match")])
+def test_the_first_score_that_is_asked_for_picks_the_best_checkpoint(flags, names, best):
+    args = TrainArguments(model="m", dataset="d", **flags, eval_metric=names.split())
+    assert with_best_score(args).metric_for_best_model == best
+
+
+def test_the_labels_have_the_name_that_is_trained(prepare, write):
+    rows = write([chat("Who?", "I am {{NAME}}."), chat("你是谁", "{{NAME}}")])
+    records = prepare(rows, val_dataset=[rows], model_name=["小黄", 'The "Bot"']).validation.records()
+    assert [record.decode()["messages"][-1]["content"] for record in records] == ['I am The "Bot".', "小黄"]
+
+
+@pytest.mark.full
+def test_a_score_that_the_labels_do_not_get_is_named_before_training(one_process, flags, capfd):
+    with pytest.raises(UsageError, match="json_fields"):
+        one_process.run(**flags, eval_metric="json", max_steps=1)
+    assert "get no score json_fields" in capfd.readouterr().err
 
 
 def test_sampling_flags_are_not_ignored_in_silence():

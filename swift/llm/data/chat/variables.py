@@ -49,11 +49,23 @@ class SelfCognition:
 
     def fill(self, conversation: Conversation) -> tuple[Conversation, set[str]]:
         """Returns the filled conversation, and the flags that it has a placeholder for."""
-        texts = "".join(message.content for message in conversation.messages)
-        wanted = {mark: flag for mark, flag in _PLACEHOLDERS.items() if mark in texts}
-        for mark, flag in wanted.items():
-            if forms := getattr(self, flag):
-                form = forms[0 if _CHINESE.search(texts) else -1]
-                filled = (replace(one, content=one.content.replace(mark, form)) for one in conversation.messages)
-                conversation = replace(conversation, messages=tuple(filled))
+        wanted = _placeholders_in(conversation)
+        for mark, form in self._forms(conversation, wanted).items():
+            filled = (replace(one, content=one.content.replace(mark, form)) for one in conversation.messages)
+            conversation = replace(conversation, messages=tuple(filled))
         return conversation, set(wanted.values())
+
+    def fill_json(self, text: str, conversation: Conversation) -> str:
+        """Fills the row that `conversation` was read from."""
+        for mark, form in self._forms(conversation, _placeholders_in(conversation)).items():
+            text = text.replace(mark, json.dumps(form, ensure_ascii=False)[1:-1])
+        return text
+
+    def _forms(self, conversation: Conversation, wanted: dict[str, str]) -> dict[str, str]:
+        is_chinese = wanted and any(_CHINESE.search(message.content) for message in conversation.messages)
+        return {mark: forms[0 if is_chinese else -1] for mark, flag in wanted.items() if (forms := getattr(self, flag))}
+
+
+def _placeholders_in(conversation: Conversation) -> dict[str, str]:
+    texts = "".join(message.content for message in conversation.messages)
+    return {mark: flag for mark, flag in _PLACEHOLDERS.items() if mark in texts}

@@ -88,9 +88,12 @@ class Encoder:
             encoded.outcomes.append(outcome)
         return encoded
 
+    def is_exported(self, record: Record) -> bool:
+        return record.source.rpartition(":")[0] in self.exported
+
     def _draft(self, record: Record, encoded: Encoded) -> _Rendered | Kept | Dropped:
-        if (file := record.source.rpartition(":")[0]) in self.exported:
-            return self._from_export(record, *self.exported[file])
+        if self.is_exported(record):
+            return self._from_export(record)
         limit = Truncation(self.max_length, self.truncation_strategy, self._count)
         try:
             example = self.read(record.decode())
@@ -137,8 +140,10 @@ class Encoder:
         variables = tuple(one for labeled in draft.labeled_texts for one in labeled.variables)
         return self._kept(record, Kept((row,), draft.control_token, variables))
 
-    def _from_export(self, record: Record, store: RowStore, variables: Json) -> Kept | Dropped:
-        rows = store.rows_of_record(int(record.source.rpartition(":")[2]) - 1)
+    def _from_export(self, record: Record) -> Kept | Dropped:
+        file, _, line = record.source.rpartition(":")
+        store, variables = self.exported[file]
+        rows = store.rows_of_record(int(line) - 1)
         if self.read.row_format.is_scored:  # Truncation may move the token at which the score is read.
             rows = [replace(row, sequences=tuple(map(_all_trained, row.sequences))) for row in rows]
         return self._kept(record, Kept(tuple(rows), variables=(variables,)))

@@ -8,7 +8,7 @@ import shutil
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
@@ -200,7 +200,7 @@ def prepare_data(request: DataRequest) -> PreparedData:
         for selection, row in stack.enter_context(closing(preparation.rows(listing))):
             writer = validation_writer if selection.held_out else train_writer
             if selection is not last and (selection.held_out or request.for_export):
-                writer.keep_record(_as_kept((last := selection).record, request))
+                writer.keep_record(_as_kept((last := selection).record, request, preparation.encoder))
                 if splits and selection.held_out:
                     split.write(selection.record.text + "\n")
             for _ in range(selection.copies):
@@ -220,8 +220,14 @@ def prepare_data(request: DataRequest) -> PreparedData:
     return PreparedData(train, validation or None, dropped, dummies, template_variables=variables, too_long=too_long)
 
 
-def _as_kept(record: Record, request: DataRequest) -> Record:
-    """Training from an export is not given `--columns` again, so there the records have their new names."""
+def _as_kept(record: Record, request: DataRequest, encoder: Encoder) -> Record:
+    """Answers are scored against what is trained, so a kept record has {{NAME}} and {{AUTHOR}} filled in.
+
+    Training from an export is not given `--columns` again, so there the records have their new names.
+    """
+    if (request.settings.model_name or request.settings.model_author) and not encoder.is_exported(record):
+        conversation = encoder.read(record.decode()).conversations[0]
+        record = replace(record, text=encoder.self_cognition.fill_json(record.text, conversation))
     if not (request.for_export and request.settings.columns):
         return record
     return Record.of(record.source, named_columns(record.decode(), request.settings.columns))
