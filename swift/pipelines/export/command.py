@@ -8,6 +8,7 @@ from swift.pipelines.export.merge import merge
 from swift.pipelines.export.trained_model import TrainedModel
 from swift.pipelines.push.upload import Uploader
 from swift.pipelines.terminal import Terminal
+from swift.system.files import read_json
 
 
 def export(args: ExportArguments) -> Path:
@@ -19,6 +20,8 @@ def export(args: ExportArguments) -> Path:
 
             return export_cached_dataset(args, terminal)
         model = TrainedModel.of(args, needs_base=args.writes)
+        if best := _better_than(model.checkpoint):
+            terminal.notice(f"This exports {model.checkpoint}. The run's validation found {best.name} better.")
         checkpoint = None if args.writes else model.as_it_is()
         if args.writes and args.output_dir:  # A refused folder should not leave an empty repository behind.
             model.checked_target("")
@@ -42,6 +45,15 @@ def _refuse_formats_of_generation(args: ExportArguments, model: TrainedModel) ->
             f"{flag} takes models that generate text, and this one has --task_type {spec.task_type}. "
             "Export it with --merge_lora true or --quant_method bnb."
         )
+
+
+def _better_than(checkpoint: Path | None) -> Path | None:
+    """A run's folder stands for its newest checkpoint, which need not be its best."""
+    if not checkpoint or not (state := checkpoint / "trainer_state.json").is_file():
+        return None
+    recorded = read_json(state).get("best_model_checkpoint")
+    best = checkpoint.with_name(Path(recorded).name) if recorded else checkpoint
+    return best if best != checkpoint and best.is_dir() else None
 
 
 def _write(args: ExportArguments, model: TrainedModel, terminal: Terminal) -> Path:

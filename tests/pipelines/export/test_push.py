@@ -118,6 +118,14 @@ def test_training_uploads_its_best_checkpoint_and_records_no_token(hub, one_proc
     assert files_with_token(run.folder) == []
 
 
+def test_an_export_of_a_run_says_that_its_newest_checkpoint_is_not_its_best(hub, one_process, uneven_chats, capfd):
+    run = one_process.run(val_dataset=uneven_chats, save_steps=2, greater_is_better=True)
+    assert push("--adapters", run.folder) == 0
+    assert "found checkpoint-2 better" in capfd.readouterr().err
+    assert push("--adapters", run.folder / "checkpoint-2") == 0
+    assert "better" not in capfd.readouterr().err
+
+
 def test_a_token_that_cannot_write_is_refused_before_training(hub, one_process, tmp_path):
     with pytest.raises(UsageError):
         one_process.run(**PUSH, hub_token=READ_TOKEN, output_dir=tmp_path / "run")
@@ -138,6 +146,15 @@ def test_an_embedding_model_goes_up_with_its_modules(hub, one_process, pooling, 
     assert ModelCard.load(tmp_path / "sent/README.md").data.pipeline_tag == "sentence-similarity"
 
 
-def test_a_run_that_saved_nothing_says_that_it_uploads_nothing(hub, one_process):
+def test_a_run_that_saved_nothing_says_that_it_uploads_nothing(hub, one_process, plugin):
+    stops = plugin("""
+        from swift.callbacks import TrainerCallback, callbacks_map
+
+        class AtOnce(TrainerCallback):
+            def on_train_begin(self, args, state, control, **kwargs):
+                control.should_training_stop = True
+
+        callbacks_map["at_once"] = AtOnce
+    """)
     with pytest.raises(SwiftError, match="saved no checkpoint"):
-        one_process.run(**PUSH, save_strategy="no", save_minutes=60, max_steps=1)
+        one_process.run(**PUSH, hub_token=TOKEN, external_plugins=stops, callbacks="at_once")

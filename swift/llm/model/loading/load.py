@@ -15,7 +15,7 @@ from transformers.core_model_loading import Transpose
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from swift.config.errors import UsageError, first_line
-from swift.llm.model.config import has_experts, is_multimodal, is_mxfp4, quantized_by
+from swift.llm.model.config import has_experts, is_encoder, is_multimodal, is_mxfp4, quantized_by
 from swift.llm.model.gpu import require_kernels, warn_of_emulation
 from swift.llm.model.loading.score_head import is_of_the_head, scoring_class
 from swift.llm.model.loading.source import ModelSource
@@ -144,6 +144,8 @@ def bitsandbytes_config(settings: LoadSettings, unquantized: list[str] | None) -
 
 def _outside_the_language_layers(config: Any) -> list[str] | None:
     """Lists the layers not to quantize, since a tower suffers from it. None means only the head."""
+    if is_encoder(config):  # These may be new, and then have no weights to quantize.
+        return ["pooler", ".*\\.pooler", "pre_classifier", "classifier", "head"]
     if not is_multimodal(config):
         return None
     with torch.device("meta"):

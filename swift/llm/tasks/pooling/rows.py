@@ -132,7 +132,9 @@ def as_number(value: object) -> float | None:
     """A spreadsheet may write a decimal comma."""
     text = str(value).strip().lower()
     with suppress(ValueError):
-        number = _TRUTHS[text] if text in _TRUTHS else float(re.sub(r"^(-?\d+),(?!\d{3}$)(\d+)$", r"\1.\2", text))
+        number = (
+            _TRUTHS[text] if text in _TRUTHS else float(re.sub(r"^(?![1-9]\d*,\d{3}$)(-?\d+),(\d+)$", r"\1.\2", text))
+        )
         return number if math.isfinite(number) and "_" not in text else None
     return None
 
