@@ -20,6 +20,7 @@ from swift.config.flags import (
 )
 from swift.config.launch import LaunchFlags
 from swift.config.model import FOUR_BIT_FLAGS, ModelFlags
+from swift.config.pooling.infer import PooledOutputFlags
 
 _BACKENDS = "the backends are transformers and vllm"
 
@@ -133,7 +134,7 @@ class EngineFlags(VllmFlags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServingFlags(LaunchFlags, EngineFlags, SamplingFlags, ReadingFlags, TrainedFlags):
+class ServingFlags(LaunchFlags, EngineFlags, PooledOutputFlags, SamplingFlags, ReadingFlags, TrainedFlags):
     """What `infer` and `deploy` share."""
 
     stall_timeout: float = neutral_flag(180.0, "Seconds without progress before an engine is ended.", above=0)

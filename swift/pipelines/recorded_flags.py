@@ -1,5 +1,6 @@
 """Completes the flags of infer, deploy and export from what a checkpoint recorded. It imports no torch."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -86,7 +87,10 @@ def source_for(flags: TrainedFlags, adapter: Adapter | None, with_weights: bool 
     kind = _kind(flags, adapter, source)
     if kind.is_reward_model and not isinstance(flags, ServingFlags):
         return replace(source, scores=bool(adapter))
-    return replace(source, scores=kind.is_reward_model, pooling=_spec(flags, adapter, source, kind))
+    spec = _spec(flags, adapter, source, kind)
+    if spec and spec.task_type == "seq_cls" and (problem_type := getattr(flags, "problem_type", None)):
+        spec = replace(spec, problem_type=problem_type)
+    return replace(source, scores=kind.is_reward_model and kind.task_type != "embedding", pooling=spec)
 
 
 def kind_of(flags: TrainedFlags, adapter: Adapter | None) -> ModelKind:
@@ -104,7 +108,9 @@ def _spec(flags: TrainedFlags, adapter: Adapter | None, source: ModelSource, kin
     chat = getattr(flags, "use_chat_template", None) if "use_chat_template" in flags.given else None
     if kind.saved and chat is None:
         return kind.saved
-    spec = find_spec(source, kind.task_type, adapter.folder if adapter else None, chat)
+    yes, no = (os.environ.get(f"GENERATIVE_RERANKER_{side}_TOKEN") for side in ("POSITIVE", "NEGATIVE"))
+    answers = (yes or "yes", no or "no") if (yes or no) and not kind.saved else None
+    spec = find_spec(source, kind.task_type, adapter.folder if adapter else None, chat, answers)
     if kind.task_type != "seq_cls" or not kind.outputs or len(spec.class_names) == kind.outputs:
         return spec
     usual = "regression" if kind.outputs == 1 else "single_label_classification"

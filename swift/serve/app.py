@@ -1,85 +1,26 @@
-"""The HTTP routes, with the authentication, the limits and the error handling that they share."""
+"""The routes of a model that generates text."""
 
 import asyncio
-import hmac
 import json
-import logging
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from aiohttp import web
 
-from swift.llm.data.bad_rows import BadRowError, quote
 from swift.llm.data.chat.conversation import Conversation, ParseOptions, parse_conversation
 from swift.llm.infer.messages import Answer, Piece, Prompt, Request, RequestError
 from swift.llm.infer.prompts import Prompter
-from swift.llm.infer.supervision.pool import SET_ASIDE, EnginePool
 from swift.serve.listening import Handler, read_body
-from swift.serve.metrics import ServerMetrics
 from swift.serve.protocol import ChatBody, CompletionBody, RequestBody
-from swift.serve.replies import ChatReplies, Json, Replies, error_body
-
-logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ServerSettings:
-    api_key: str | None = field(repr=False)
-    max_queue: int
-    max_logprobs: int
-    max_request_mb: float
+from swift.serve.replies import ChatReplies, Json, Replies
+from swift.serve.server import CHAT, COMPLETIONS, ModelServer, as_error
 
 
-class OpenAIServer:
-    def __init__(
-        self, pool: EnginePool, models: Mapping[str, Prompter], settings: ServerSettings, log: Callable[[str], None]
-    ) -> None:
-        self._pool, self._models, self._settings, self._log = pool, models, settings, log
-        self._started, self._in_flight, self.metrics = int(time.time()), 0, ServerMetrics(pool)
-        most_bytes = int(settings.max_request_mb * 2**20)
-        self.app = web.Application(middlewares=[self.handle_errors], client_max_size=most_bytes)
-        self.app.router.add_get("/health", self.health)
-        self.app.router.add_get("/metrics", self.metrics.show)
-        self.app.router.add_get("/v1/models", self.list_models)
-        self.app.router.add_get("/v1/models/{name:.+}", self.show_model)
-        self.app.router.add_post("/v1/chat/completions", self.chat)
-        self.app.router.add_post("/v1/completions", self.complete)
-
-    @web.middleware
-    async def handle_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        began, status = time.monotonic(), 499  # The status stays 499 if the client leaves.
-        try:
-            try:
-                self._check_key(request)
-                response = await handler(request)
-            except Exception as error:
-                response = web.json_response(_as_error(error), status=_status_of(error))
-                if isinstance(error, RequestError) and error.code == SET_ASIDE:
-                    response.headers["x-should-retry"] = "false"  # OpenAI's clients heed this.
-                if isinstance(error, web.HTTPRequestTimeout):
-                    response.force_close()
-            status = response.status
-            return response
-        finally:
-            if request.method == "POST":
-                self.metrics.count_request(status, seconds := time.monotonic() - began)
-                self._log(f"{request.remote} {request.path[:60]} {status} {seconds:.2f} s")
-
-    async def health(self, request: web.Request) -> web.Response:
-        ready, replicas = sum(replica.ready for replica in self._pool.replicas), len(self._pool.replicas)
-        if not ready:
-            raise RequestError("The engine has stalled or died, and is being started again.", 503)
-        return web.json_response({"ready": ready, "replicas": replicas})
-
-    async def list_models(self, request: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": list(map(self._card, self._models))})
-
-    async def show_model(self, request: web.Request) -> web.Response:
-        return web.json_response(self._card(self._model(request.match_info["name"])[0]))
+class OpenAIServer(ModelServer[Prompter]):
+    def routes(self) -> dict[str, Handler]:
+        return {CHAT: self.chat, COMPLETIONS: self.complete}
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
         body = ChatBody.read(await read_body(request))
@@ -120,10 +61,7 @@ class OpenAIServer:
             raise RequestError(f"At most {self._settings.max_logprobs} alternatives are given for a token.")
         if count > most:
             raise RequestError(f"The request asks for {count} answers, and the server takes {most} at once.")
-        if self._in_flight + count > most:
-            raise RequestError("The queue is full. Try again later.", 429, "rate_limit_exceeded")
-        self._in_flight += count
-        try:
+        with self._admitted(count):
             prompter, constraints = self._models[replies.head["model"]], body.constraints()
             prompts = replies.prompts = [await asyncio.to_thread(make) for make in makers]
             separates = body.separate_reasoning if isinstance(body, ChatBody) else None
@@ -134,8 +72,6 @@ class OpenAIServer:
                 return await self._stream(request, replies, asked, bool(body.stream_options.include_usage))
             answers = await self._answers(asked)
             return web.json_response(replies.whole(answers, self._usage(prompts, answers)))
-        finally:
-            self._in_flight -= count
 
     async def _answers(self, asked: list[Request], notify: Callable[[int, Piece], None] | None = None) -> list[Answer]:
         tasks = [
@@ -167,7 +103,7 @@ class OpenAIServer:
                     if choice := replies.delta(*pair):
                         await send(replies.chunk([choice]))
                 if (error := answering.exception()) and response.prepared:
-                    await send(_as_error(error))
+                    await send(as_error(error))
                     return response
                 usage = self._usage(replies.prompts, answering.result())
                 if with_usage:
@@ -182,22 +118,6 @@ class OpenAIServer:
         self.metrics.count_tokens(read, written)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
-    def _check_key(self, request: web.Request) -> None:
-        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        wanted = (self._settings.api_key or "").encode()
-        is_right = scheme.lower() == "bearer" and hmac.compare_digest(key.encode(errors="replace"), wanted)
-        if wanted and request.path != "/health" and not is_right:
-            raise RequestError("The API key is missing or wrong.", 401, "invalid_api_key")
-
-    def _model(self, name: str | None) -> tuple[str, Prompter]:
-        if (name := name or next(iter(self._models))) not in self._models:
-            known = ", ".join(self._models)
-            raise RequestError(f"There is no model {quote(name)}. There are: {known}.", 404, "model_not_found")
-        return name, self._models[name]
-
-    def _card(self, name: str) -> Json:
-        return {"id": name, "object": "model", "created": self._started, "owned_by": "swift"}
-
 
 def _requests(
     body: RequestBody, prompter: Prompter, prompts: list[Prompt], overrides: Json, label: str
@@ -210,17 +130,3 @@ def _requests(
     overrides["top_p"] = None if body.top_p is None else max(body.top_p, 1e-6)
     seeds = [None if body.seed is None else (body.seed + index) % 2**63 for index in range(body.n)]
     return [prompter.request(label, prompt, seed=seed, **overrides) for prompt in prompts for seed in seeds]
-
-
-def _status_of(error: BaseException) -> int:
-    if isinstance(error, RequestError | web.HTTPException):
-        return error.status
-    return 400 if isinstance(error, BadRowError) else 500
-
-
-def _as_error(error: BaseException) -> Json:
-    if isinstance(error, RequestError | BadRowError | web.HTTPException):
-        text = error.text or error.reason if isinstance(error, web.HTTPException) else str(error)
-        return error_body(text, _status_of(error), error.code if isinstance(error, RequestError) else None)
-    logger.warning("A request failed in the server: %r", error)
-    return error_body("The server has failed on this request.", 500)

@@ -15,10 +15,28 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = False
 
 
-class _Common(BaseModel):
+class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     model: str | None = None
+    user: str | None = None  # It does not affect the answer.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, body: Any) -> Any:
+        return {name: value for name, value in body.items() if value is not None} if isinstance(body, dict) else body
+
+    @classmethod
+    def read(cls, body: bytes) -> Self:
+        try:
+            return cls.model_validate_json(body)
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = "it is not supported" if first["type"] == "extra_forbidden" else first["msg"]
+            raise RequestError(f"{first['loc'][0] if first['loc'] else 'The body'}: {cause}.") from None
+
+
+class _Common(Body):
     max_tokens: int | None = Field(None, ge=1)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -36,25 +54,10 @@ class _Common(BaseModel):
     response_format: Any = None
     logit_bias: Any = None
     # These fields do not affect the answer, or accept only the value that asks for nothing.
-    user: str | None = None
     metadata: dict[str, Any] | None = None
     store: Literal[False] = False
     num_beams: Literal[1] = 1
     best_of: Literal[1] = 1
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, body: Any) -> Any:
-        return {name: value for name, value in body.items() if value is not None} if isinstance(body, dict) else body
-
-    @classmethod
-    def read(cls, body: bytes) -> Self:
-        try:
-            return cls.model_validate_json(body)
-        except ValidationError as error:
-            first = error.errors()[0]
-            cause = "it is not supported" if first["type"] == "extra_forbidden" else first["msg"]
-            raise RequestError(f"{first['loc'][0] if first['loc'] else 'The body'}: {cause}.") from None
 
     def constraints(self) -> Constraints:
         return Constraints.read({name: getattr(self, name) for name in self.model_fields_set if name in FIELDS})

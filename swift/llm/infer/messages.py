@@ -72,6 +72,7 @@ class Request:
     weights: Weights | None = None  # An engine takes these over before it answers.
     group: int | None = None  # Requests of one group have one prompt, and go to one engine, which computes it once.
     is_complete: Callable[[str], bool] | None = None  # An answer that stops by itself and fails this is an error.
+    pair: tuple[str, str] | None = None  # vLLM is given these two texts where it needs token types.
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class Piece:
     generated: int | None = None  # This is the number of tokens in the whole answer so far.
     ids: tuple[int, ...] = ()
     remote_engine: int = 0  # A rollout server says which of its engines answered.
+    values: tuple[float, ...] = ()  # A model that does not generate gives its logits or its pooled state.
 
 
 @dataclass
@@ -100,6 +102,7 @@ class Answer:
     ids: list[int] = field(default_factory=list)
     engine: int = 0
     remote_engine: int = 0
+    values: tuple[float, ...] = ()
 
     @property
     def text(self) -> str:
@@ -109,7 +112,7 @@ class Answer:
         self.texts.append(piece.text)
         self.tokens += piece.tokens
         self.ids += piece.ids
-        self.remote_engine = piece.remote_engine
+        self.remote_engine, self.values = piece.remote_engine, piece.values
         self.finish_reason = piece.finish_reason or self.finish_reason
         self.generated = piece.generated or self.generated
 

@@ -21,6 +21,7 @@ from swift.llm.data.chat.placeholders import attach_media, check_media
 from swift.llm.data.chat.renderer import Renderer, chosen_tool_format
 from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.data.media.files import MediaFiles
+from swift.llm.data.media.processor import MediaProcessor
 from swift.llm.data.media_references import MARKS, Media
 from swift.llm.data.rows import Sequence
 from swift.llm.data.store.encoder import MOST_CHARACTERS_A_TOKEN
@@ -85,13 +86,7 @@ class Prompter:
         self._limit = min(settings.max_length or NO_LENGTH_LIMIT, self.context - 1)
         self.sampling = _default_sampling(settings, source, preprocessor, template, self.context)
         self._hidden = _hidden_tokens(preprocessor.tokenizer, self.sampling.stop_token_ids)
-        self._media_files = MediaFiles(
-            Path(),
-            os.environ.get("ROOT_IMAGE_DIR"),
-            preprocessor.limits.url_timeout,
-            reads_files=not settings.serves_clients,
-            fetches_urls=settings.allow_media_urls,
-        )
+        self._media_files = media_files(settings)
         self._tokenizing = threading.Lock()
         self._grammars = Grammars(preprocessor.tokenizer, self.sampling.stop_token_ids)
         self._template_reasons = self.parsers.markup.reasoning_close in str(preprocessor.tokenizer.chat_template)
@@ -200,27 +195,45 @@ class Prompter:
             if self._settings.truncation_strategy == "delete":
                 raise self._too_long(f"over {self._limit:,}", "Shorten it")
             text = text[-most:] if self._settings.truncation_strategy == "left" else text[:most]
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise BadRowError("the text has a lone surrogate, which is half of a character. Remove it.") from None
+        check_characters(text)
         with self._tokenizing:
             return list(self.preprocessor.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def _encoded(self, media: Media) -> EncodedMedia:
-        """An image is decoded and sized here, so that every backend sees the pixels that training did."""
         assert self.preprocessor.vision is not None
-        if media.kind == "image":
-            self.preprocessor.vision.image_as_cut(media).save(file := io.BytesIO(), "PNG", compress_level=1)
-            return EncodedMedia("image", (base64.b64encode(file.getvalue()).decode(),))
-        if self._settings.on_vllm:
-            raise BadRowError("videos need --infer_backend transformers.")
-        files = tuple(base64.b64encode(Path(path).read_bytes()).decode() for path in media.sources)
-        return EncodedMedia("video", files, media.in_frames)
+        return encoded_media(media, self.preprocessor.vision, self._settings)
 
     def _too_long(self, tokens: str, remedy: str) -> RequestError:
         text = f"the prompt has {tokens} tokens, and max_length is {self._limit:,}. {remedy}."
         return RequestError(text, code="context_length_exceeded")
+
+
+def media_files(settings: PromptSettings) -> MediaFiles:
+    return MediaFiles(
+        Path(),
+        os.environ.get("ROOT_IMAGE_DIR"),
+        settings.media_limits.url_timeout,
+        reads_files=not settings.serves_clients,
+        fetches_urls=settings.allow_media_urls,
+    )
+
+
+def encoded_media(media: Media, vision: MediaProcessor, settings: PromptSettings) -> EncodedMedia:
+    """An image is decoded and sized here, so that every backend sees the pixels that training did."""
+    if media.kind == "image":
+        vision.image_as_cut(media).save(file := io.BytesIO(), "PNG", compress_level=1)
+        return EncodedMedia("image", (base64.b64encode(file.getvalue()).decode(),))
+    if settings.on_vllm:
+        raise BadRowError("videos need --infer_backend transformers.")
+    files = tuple(base64.b64encode(Path(path).read_bytes()).decode() for path in media.sources)
+    return EncodedMedia("video", files, media.in_frames)
+
+
+def check_characters(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise BadRowError("the text has a lone surrogate, which is half of a character. Remove it.") from None
 
 
 def _default_sampling(

@@ -2,16 +2,21 @@
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any, Generic, TypeVar
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from swift.config.errors import UsageError
 from swift.config.infer import InferArguments
 from swift.llm.data.bad_rows import BadRowError
+from swift.llm.data.chat.conversation import ParseOptions
+from swift.llm.data.records import Record
 from swift.llm.data.store.inputs import read_system_prompt
-from swift.llm.infer.batch.questions import Question, Questions
+from swift.llm.infer.batch.questions import Asked, Question, Questions
 from swift.llm.infer.batch.results import ResultFile
 from swift.llm.infer.messages import Answer, Piece, RequestError
 from swift.llm.infer.prompts import Prompter
@@ -21,14 +26,27 @@ from swift.pipelines.terminal import Terminal
 from swift.system.resources import usable_cores
 from swift.system.text import printable
 
+Q = TypeVar("Q", bound=Asked)
+P = TypeVar("P")
+
 _WINDOW = 32  # Other rows may get ahead of a slow one by this multiple of the pool's capacity.
 _REPORT_EVERY = 10.0
 
 
-class BatchRunner:
-    def __init__(self, flags: InferArguments, questions: Questions, results: ResultFile, terminal: Terminal) -> None:
+class RowRunner(ABC, Generic[Q, P]):
+    verb: str  # The last line says this of the tokens.
+
+    def __init__(
+        self,
+        flags: InferArguments,
+        questions: Questions,
+        read: Callable[[Record, ParseOptions, str | None], Q],
+        results: ResultFile,
+        terminal: Terminal,
+    ) -> None:
         self._flags, self._questions, self._results, self._terminal = flags, questions, results, terminal
-        self._system = read_system_prompt(flags.system)
+        system = read_system_prompt(flags.system)
+        self._read = lambda record: read(record, questions.parsing, system)
         columns = "rows", MofNCompleteColumn(), BarColumn(20), "{task.description}", TimeRemainingColumn()
         self._bar = Progress(*columns, console=terminal.out, disable=not terminal.out.is_terminal or bool(flags.stream))
         self._tokens, self._began, self._reported = 0, 0.0, 0.0
@@ -37,12 +55,12 @@ class BatchRunner:
         records = self._questions.records()
         for number, line in enumerate(self._results.lines(), start=1):
             record = next(records, None)
-            if record is None or not Question.of(record, self._questions.parsing, self._system).is_answered_by(line):
+            if record is None or not self._read(record).is_answered_by(line):
                 raise UsageError(f"Line {number} of {self._results.path} is not this job's. Use another --result_path.")
         if done := self._results.written + len(self._results.early):
             self._terminal.line("resuming", f"{done:,} of {self._questions.count:,} rows are answered already")
 
-    async def run(self, pool: EnginePool, prompter: Prompter) -> None:
+    async def run(self, pool: EnginePool, prompter: P) -> None:
         """Keeps a sliding window of rows in flight: a row is sent as soon as another is done."""
         results, at_once = self._results, 1 if self._flags.stream else pool.capacity * 5 // 4 + 1
         self._task = self._bar.add_task("", total=self._questions.count, completed=results.written)
@@ -55,8 +73,7 @@ class BatchRunner:
                     while len(tasks) >= at_once or (tasks and index - results.written > _WINDOW * pool.capacity):
                         await _wait_for_any(tasks)
                     if not results.has(index):
-                        question = Question.of(record, self._questions.parsing, self._system)
-                        tasks.add(asyncio.create_task(self._answer(index, question, pool, prompter)))
+                        tasks.add(asyncio.create_task(self._answer(index, self._read(record), pool, prompter)))
                 while tasks:
                     await _wait_for_any(tasks)
             finally:
@@ -64,9 +81,28 @@ class BatchRunner:
                     task.cancel()
                 self._threads.shutdown(wait=False, cancel_futures=True)
         seconds = time.monotonic() - self._began
-        self._terminal.line("generated", f"{self._tokens:,} tokens in {seconds:.1f} s")
+        self._terminal.line(self.verb, f"{self._tokens:,} tokens in {seconds:.1f} s")
 
-    async def _answer(self, index: int, question: Question, pool: EnginePool, prompter: Prompter) -> None:
+    @abstractmethod
+    async def _line(self, index: int, question: Q, pool: EnginePool, prompter: P) -> Any: ...
+
+    async def _answer(self, index: int, question: Q, pool: EnginePool, prompter: P) -> None:
+        self._results.add(index, await self._line(index, question, pool, prompter))
+        self._report()
+
+    def _report(self) -> None:
+        now, done = time.monotonic(), self._results.written + len(self._results.early)
+        speed = f"{self._tokens / (now - self._began):,.0f} tokens/s"
+        self._bar.update(self._task, completed=done, description=speed)
+        if self._bar.disable and (now - self._reported > _REPORT_EVERY or done == self._questions.count):
+            self._reported = now
+            self._terminal.line("rows", f"{done:,}/{self._questions.count:,}  {speed}")
+
+
+class BatchRunner(RowRunner[Question, Prompter]):
+    verb = "generated"
+
+    async def _line(self, index: int, question: Question, pool: EnginePool, prompter: Prompter) -> Any:
         flags, outcome = self._flags, Answer() if question.conversation else question.fault
         reply = None
         try:
@@ -95,22 +131,13 @@ class BatchRunner:
             outcome = str(error)
         if isinstance(outcome, str) and flags.strict:
             raise UsageError(f"{question.source}: {outcome}")
-        self._results.add(index, question.line(outcome, flags.logprobs, reply))
-        self._report()
+        return question.line(outcome, flags.logprobs, reply)
 
     def _print(self, piece: Piece) -> None:
         self._terminal.out.print(printable(piece.text), end="\n" if piece.finish_reason else "")
 
     def _again(self) -> None:
         self._terminal.out.print("\n(asking again)")
-
-    def _report(self) -> None:
-        now, done = time.monotonic(), self._results.written + len(self._results.early)
-        speed = f"{self._tokens / (now - self._began):,.0f} tokens/s"
-        self._bar.update(self._task, completed=done, description=speed)
-        if self._bar.disable and (now - self._reported > _REPORT_EVERY or done == self._questions.count):
-            self._reported = now
-            self._terminal.line("rows", f"{done:,}/{self._questions.count:,}  {speed}")
 
 
 async def _wait_for_any(tasks: set[asyncio.Task[None]]) -> None:

@@ -9,7 +9,7 @@ from swift.config.errors import UsageError
 from swift.config.infer import InferArguments
 from swift.llm.checkpoint import latest
 from swift.llm.infer.trained import Adapter
-from swift.pipelines.infer.engine_plan import EnginePlan, make_plan
+from swift.pipelines.infer.engine_plan import EnginePlan, make_plan, readout_of
 from swift.pipelines.recorded_flags import BASE_MODEL_FLAGS, recorded_args
 from swift.pipelines.terminal import Terminal
 
@@ -30,7 +30,9 @@ class Candidate:
         if flags.merge_lora or flags.new_special_tokens or any(one.why_it_changes_the_base() for one in adapters):
             return self.name
         names = (*BASE_MODEL_FLAGS, "torch_dtype", "bits", "media_limits", *_FOUR_BITS * (flags.bits == 4))
-        return tuple(repr(getattr(flags, name) or None) for name in names)
+        # The base of a pooling model's adapters may be read in another way, and so has an engine of its own.
+        readout = self.plan.pooling and (readout_of(self.plan.pooling), bool(adapters))
+        return readout, *(repr(getattr(flags, name) or None) for name in names)
 
 
 def find_candidates(args: InferArguments, terminal: Terminal) -> list[Candidate]:
@@ -46,6 +48,9 @@ def find_candidates(args: InferArguments, terminal: Terminal) -> list[Candidate]
     ]
     if args.compare_base:
         candidates.insert(0, Candidate(BASE, make_plan(_base_of(candidates[0].plan, args), terminal)))
+    kinds = {one.plan.pooling and one.plan.pooling.task_type == "seq_cls": one.name for one in candidates}
+    if len(kinds) > 1:
+        raise UsageError(f"{' and '.join(kinds.values())} are of different task types, and cannot be compared.")
     names = [candidate.name for candidate in candidates]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise UsageError(f"Two of the models are called {twice}. Name adapters as in --adapters a=DIR b=DIR.")
@@ -101,6 +106,9 @@ def _base_of(tuned: EnginePlan[InferArguments], args: InferArguments) -> InferAr
     if tuned.adapters:
         names += [*BASE_MODEL_FLAGS, *_QUANTIZATION, *_FOUR_BITS * (flags.bits == 4 and not flags.on_vllm)]
     values = {name: getattr(flags, name) for name in names}
+    if tuned.pooling:
+        values |= {name: getattr(flags, name) for name in ("max_length", "truncation_strategy")}
+        values["task_type"] = tuned.pooling.task_type
     if not tuned.adapters:
         recorded = {"model": args.model} if args.checkpoints and args.model else recorded_args(flags, None)
         values |= {name: recorded[name] for name in ("model", "model_revision", "use_hf") if recorded.get(name)}

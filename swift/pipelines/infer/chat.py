@@ -26,7 +26,7 @@ _HELP = (
 
 
 async def chat(pool: EnginePool, prompter: Prompter, flags: InferArguments, terminal: Terminal) -> None:
-    lines, system, multi_line = _InputLines(terminal), prompter.system, False
+    lines, system, multi_line = InputLines(terminal), prompter.system, False
     row: dict[str, list[Any]] = {"messages": [], "images": [], "videos": []}
     constraints = replace(constraints_of(flags), tool_choice="auto", tool_name=None)
     for text in flags.without_effect((True, "in a chat, which offers no tools", "tool_choice parallel_tool_calls")):
@@ -84,7 +84,7 @@ class _AnswerPrinter:
         self.reply += new
 
 
-class _InputLines:
+class InputLines:
     """Reads the input on a thread, so that the engine is still monitored while the user types."""
 
     def __init__(self, terminal: Terminal) -> None:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Hashable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,10 @@ from swift.pipelines.infer.chat import chat
 from swift.pipelines.infer.comparison import show_comparison
 from swift.pipelines.infer.constraints import check_constraints
 from swift.pipelines.infer.engine_plan import EnginePlan, after_merging
-from swift.pipelines.infer.engines import Prompters, joining, with_engines
-from swift.pipelines.infer.jobs import InferJob
+from swift.pipelines.infer.engines import AnyPrompter, Prompters, joining, with_engines
+from swift.pipelines.infer.jobs import InferJob, reader_for
+from swift.pipelines.infer.pooled import answer_typed
+from swift.pipelines.infer.pooled_scores import check_metrics
 from swift.pipelines.launch_role import LaunchRole
 from swift.pipelines.recorded_flags import recorded_args, source_for
 from swift.pipelines.scoring import Scoring
@@ -35,7 +38,8 @@ def infer(args: InferArguments) -> dict[str, Any]:
         check_constraints(args)
         candidates = find_candidates(args, terminal)
         plan = candidates[args.compare_base].plan  # The base comes first, and knows nothing of the training.
-        scoring = _scoring(plan, args.metric or _METRICS_TO_COMPARE * args.compares)
+        check_metrics(args.metric if plan.pooling else ())
+        scoring = _scoring(plan, () if plan.pooling else args.metric or _METRICS_TO_COMPARE * args.compares)
         if args.dry_run:
             for group in _by_engine(candidates):
                 shared_plan(group).show(terminal)
@@ -46,11 +50,11 @@ def infer(args: InferArguments) -> dict[str, Any]:
                 return {}
             if not (flags := _with_data(plan, terminal)).val_dataset:
                 merged = after_merging(plan, terminal)
-                with_engines(merged, part, terminal, lambda pool, each: chat(pool, _last(each), flags, terminal))
+                with_engines(merged, part, terminal, partial(_interact, flags, terminal))
                 return {}
             if args.compares and flags is not plan.flags:
                 terminal.line("rows", f"all models answer those of {', '.join(flags.val_dataset)}")
-            questions, jobs = Questions(flags.settings(QuestionSettings)), list[InferJob]()
+            questions, jobs = Questions(flags.settings(QuestionSettings), reader_for(plan.pooling)), list[InferJob]()
             for candidate in candidates:
                 jobs.append(job := InferJob(candidate, questions, terminal))
                 stack.enter_context(closing(job.results))
@@ -58,6 +62,13 @@ def infer(args: InferArguments) -> dict[str, Any]:
             stack.enter_context(scoring)
             _answer([job for job in jobs if not job.is_answered], part, terminal)
             return _compare(jobs, scoring, terminal) if args.compares else _conclude(jobs[0], scoring, terminal)
+
+
+async def _interact(flags: InferArguments, terminal: Terminal, pool: EnginePool, prompters: Prompters) -> None:
+    if isinstance(prompter := _last(prompters), Prompter):
+        await chat(pool, prompter, flags, terminal)
+    else:
+        await answer_typed(pool, prompter, terminal)
 
 
 def _answer(jobs: Sequence[InferJob], part: LaunchRole, terminal: Terminal) -> None:
@@ -81,7 +92,7 @@ def _answer(jobs: Sequence[InferJob], part: LaunchRole, terminal: Terminal) -> N
 
 def _conclude(job: InferJob, scoring: Scoring, terminal: Terminal) -> dict[str, Any]:
     job.finish()
-    scores = job.score(scoring).means if scoring.keys else {}
+    scores = job.score(scoring).means if scoring.keys or job.candidate.plan.pooling else {}
     if scores:
         terminal.line("metric", json.dumps({key: round(value, 6) for key, value in scores.items()}, ensure_ascii=False))
     terminal.line("results", str(job.results.path))
@@ -103,7 +114,7 @@ def _by_engine(candidates: Sequence[Candidate]) -> list[list[Candidate]]:
     return list(groups.values())
 
 
-def _last(prompters: Prompters) -> Prompter:
+def _last(prompters: Prompters) -> AnyPrompter:
     """Returns the adapter's prompter if there is one, and otherwise the model's."""
     return [*prompters.values()][-1]
 

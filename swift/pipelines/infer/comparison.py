@@ -7,6 +7,8 @@ from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
+from swift.llm.data.chat.layouts import first_of
+from swift.llm.data.columns import FIRST_TEXT
 from swift.pipelines.infer.jobs import InferJob
 from swift.pipelines.scoring import ScoreSheet
 from swift.pipelines.terminal import Terminal
@@ -56,7 +58,8 @@ def _show_rows(notes: Mapping[int, str], first: InferJob, other: InferJob, termi
         parting = next((at for at, (a, b) in enumerate(zip_longest(old, new)) if a != b), 0)
         start = parting - _CHARACTERS_SHOWN // 4 if parting > _CHARACTERS_SHOWN * 3 // 4 else 0
         asked = [one for one in lines[row][1]["messages"] if isinstance(one, dict) and one.get("role") == "user"]
-        cells = [["question", _excerpt(_on_one_line(asked[-1].get("content")), 0)]] if asked else []
+        text = asked[-1].get("content") if asked else lines[row][1].get(first_of(lines[row][1], FIRST_TEXT) or "")
+        cells = [["question", _excerpt(_on_one_line(text), 0)]] if text is not None else []
         if (label := lines[row][1]["labels"]) is not None:
             cells.append(["label", _excerpt(text := _on_one_line(label), start if start < len(text) else 0)])
         cells += [[first.name, _excerpt(old, start)], [other.name, _excerpt(new, start)]]

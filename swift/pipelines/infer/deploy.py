@@ -6,18 +6,22 @@ import socket
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from aiohttp import web
 
 from swift.config.errors import UsageError
 from swift.config.infer import DeployArguments
 from swift.config.nodes import number_in
+from swift.llm.infer.prompts import Prompter
 from swift.llm.infer.supervision.pool import EnginePool
 from swift.pipelines.infer.engine_plan import after_merging, make_plan
 from swift.pipelines.infer.engines import Prompters, joining, with_engines
 from swift.pipelines.terminal import Terminal
-from swift.serve.app import OpenAIServer, ServerSettings
+from swift.serve.app import OpenAIServer
 from swift.serve.listening import listen
+from swift.serve.pooling import PoolingServer
+from swift.serve.server import ServerSettings
 
 Build = Callable[[DeployArguments, EnginePool, Prompters, str, Terminal], tuple[web.Application, str]]
 
@@ -29,9 +33,10 @@ def deploy(args: DeployArguments) -> None:
 def _openai_server(
     args: DeployArguments, pool: EnginePool, prompters: Prompters, name: str, terminal: Terminal
 ) -> tuple[web.Application, str]:
-    models = {label or name: prompter for label, prompter in prompters.items()}
+    models: dict[str, Any] = {label or name: prompter for label, prompter in prompters.items()}
     log = partial(terminal.line, "request") if args.verbose else lambda _: None
-    return OpenAIServer(pool, models, args.settings(ServerSettings), log).app, f"/v1 serves {', '.join(models)}"
+    server = OpenAIServer if isinstance(next(iter(models.values())), Prompter) else PoolingServer
+    return server(pool, models, args.settings(ServerSettings), log).app, f"/v1 serves {', '.join(models)}"
 
 
 def serve_engines(args: DeployArguments, build: Build) -> None:

@@ -2,21 +2,25 @@
 
 import logging
 import os
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from swift.config.errors import UsageError
 from swift.config.infer import ServingFlags
 from swift.config.nodes import NodePlan, given_ranks, under_torchrun
+from swift.config.pooling.spec import PoolingSpec
+from swift.config.rlhf.rollout import RolloutArguments
 from swift.llm.infer.engines.backends import find_vllm
+from swift.llm.infer.engines.pooling import why_vllm_cannot_pool
 from swift.llm.infer.engines.splits import EngineLayout, check_split
 from swift.llm.infer.trained import Adapter
-from swift.llm.model.config import is_classifier
+from swift.llm.model.loading.source import ModelSource
 from swift.pipelines.export.merge import merged_copy
 from swift.pipelines.launch import ROLE, planned_ranks
 from swift.pipelines.launch_role import LaunchRole
-from swift.pipelines.recorded_flags import find_adapters, source_for, with_recorded
+from swift.pipelines.recorded_flags import find_adapters, kind_of, recorded_args, source_for, with_recorded
 from swift.pipelines.terminal import Terminal
 from swift.ray.driver import discovery
 from swift.system.files import read_json
@@ -35,6 +39,7 @@ class EnginePlan(Generic[F]):
     on_ray: bool
     name: str
     vllm: str = ""  # This is the path of vLLM's executable.
+    pooling: PoolingSpec | None = None  # Only a model that does not generate has one.
 
     @property
     def checkpoint(self) -> Path | None:
@@ -58,12 +63,12 @@ def make_plan(given: F, terminal: Terminal) -> EnginePlan[F]:
         terminal.notice(text)
     _ = flags.media_limits  # Reading them refuses bad values early.
     layout, on_ray = _layout(flags)
-    config = read_json(source_for(flags, None, with_weights=False).folder / "config.json")
-    if is_classifier(config.get("architectures")) or any(adapter.is_reward_model for adapter in adapters):
-        raise UsageError(
-            "This is a reward model or a classifier, which gives scores and generates no text. "
-            "Load it with transformers' AutoModelForSequenceClassification."
-        )
+    source = source_for(flags, next(iter(adapters), None), with_weights=False)
+    config, spec = read_json(source.folder / "config.json"), source.pooling
+    for text in given.idle_output_flags(spec.task_type if spec else "causal_lm"):
+        terminal.notice(text)
+    _check_task_type(flags, adapters, spec, config)
+    flags = as_trained(flags, next(iter(adapters), None), source)
     if flags.on_vllm:
         for warning in check_split(config, layout, flags.admits_images):
             terminal.notice(warning)
@@ -72,7 +77,7 @@ def make_plan(given: F, terminal: Terminal) -> EnginePlan[F]:
         _check_for_vllm(flags)
     vllm = find_vllm(flags.vllm_executable) if flags.on_vllm and not flags.dry_run else ""
     name = os.path.basename(os.path.abspath(flags.model)).removeprefix("hf::").removeprefix("ms::")
-    return EnginePlan(given, flags, tuple(adapters), layout, on_ray, name, vllm)
+    return EnginePlan(given, flags, tuple(adapters), layout, on_ray, name, vllm, spec)
 
 
 def after_merging(plan: EnginePlan[F], terminal: Terminal) -> EnginePlan[F]:
@@ -84,6 +89,28 @@ def after_merging(plan: EnginePlan[F], terminal: Terminal) -> EnginePlan[F]:
     folder = merged_copy(replace(plan.given, torch_dtype=dtype), plan.adapters[0], terminal)
     given = replace(plan.given, model=str(folder), adapters=(), rope_scaling=None, model_revision=None)
     return replace(plan, given=given, flags=with_recorded(given, None), adapters=())
+
+
+def as_trained(flags: F, adapter: Adapter | None, source: ModelSource) -> F:
+    """A model that does not generate treats long texts as its training did. A published encoder cuts them."""
+    if (spec := source.pooling) is None:
+        return flags
+    trained = recorded_args(flags, adapter).get("truncation_strategy")
+    usual = "right" if spec.is_encoder or (spec.max_length and not trained) else "delete"
+    values = {
+        "max_length": spec.max_length,
+        "truncation_strategy": trained if trained in ("delete", "left", "right") else usual,
+        "stream": None,
+    }
+    values = {name: value for name, value in values.items() if name not in flags.given - {"stream"}}
+    is_raw = source.scores if flags.reranker_use_activation is None else not flags.reranker_use_activation
+    values["reranker_use_activation"] = not is_raw if spec.ranks else None
+    return flags.filled_in(**{name: value for name, value in values.items() if hasattr(flags, name)})
+
+
+def readout_of(spec: PoolingSpec) -> Hashable:
+    """This is equal for models whose outputs one engine can read."""
+    return spec.task_type, len(spec.class_names), spec.pooling, spec.answer_ids
 
 
 def _layout(flags: ServingFlags) -> tuple[EngineLayout, bool]:
@@ -125,6 +152,33 @@ def with_rank_count(plan: EnginePlan[F], part: LaunchRole) -> F:
         group = {"device": "GPU", "ranks": plan.layout.devices, "workers": ROLE}
         return replace(flags, device_groups={"engines": group})
     return replace(flags, nproc_per_node=plan.layout.devices)
+
+
+def _check_task_type(
+    flags: ServingFlags, adapters: list[Adapter], spec: PoolingSpec | None, config: Mapping[str, Any]
+) -> None:
+    kind = kind_of(flags, next(iter(adapters), None))
+    others = (source_for(flags, adapter, with_weights=False).pooling for adapter in adapters[1:])
+    if any((other and readout_of(other)) != (spec and readout_of(spec)) for other in others):
+        raise UsageError("The adapters differ in their task type, classes or pooling. Serve each alone.")
+    if spec is None:
+        if kind.outputs or any(name.endswith("ForMaskedLM") for name in config.get("architectures") or ()):
+            remedy = "Leave out --task_type." if kind.outputs else "Train it, or set --task_type embedding."
+            raise UsageError(f"{flags.model} is an encoder or a classifier, and generates no text. {remedy}")
+        return
+    if isinstance(flags, RolloutArguments):
+        raise UsageError(f"{flags.model} is of --task_type {spec.task_type}, and `swift rollout` generates text.")
+    if spec.has_classifier and not kind.outputs:
+        raise UsageError(f"{flags.model} has no trained head for --task_type {spec.task_type}, so it cannot answer.")
+    if (spec.task_type == "generative_reranker" and kind.outputs) or (spec.ranks and kind.outputs > 1):
+        raise UsageError(f"This model is a classifier, and not of --task_type {spec.task_type}. Leave the flag out.")
+    if flags.on_vllm and (why := why_vllm_cannot_pool(spec, config)):
+        raise UsageError(f"vLLM cannot run {flags.model}: {why}. Use --infer_backend transformers.")
+    if flags.on_vllm and adapters and not flags.merge_lora:
+        raise UsageError(
+            f"vLLM cannot load an adapter of --task_type {spec.task_type}. "
+            "Add --merge_lora true, or use --infer_backend transformers."
+        )
 
 
 def _check_for_vllm(flags: ServingFlags) -> None:

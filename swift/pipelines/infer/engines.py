@@ -13,19 +13,23 @@ from typing import Any, TypeVar
 from swift.config.errors import UsageError
 from swift.config.infer import VllmFlags
 from swift.config.nodes import given_ranks
+from swift.config.pooling.spec import PoolingSpec
 from swift.config.rlhf.rollout import RolloutArguments
 from swift.llm.checkpoint.run_folder import run_folder
 from swift.llm.infer.engines import backends
+from swift.llm.infer.engines.pooling import PoolingTransformers, PoolingVllm, pooling_options
 from swift.llm.infer.engines.splits import EngineLayout, tower_does_not_divide
+from swift.llm.infer.pooling.prompts import PooledPrompter, PooledSettings
 from swift.llm.infer.prompts import Prompter, PromptSettings
 from swift.llm.infer.supervision.faults import EngineError, Fault
 from swift.llm.infer.supervision.pool import EnginePool, running
 from swift.llm.infer.supervision.replica import SupervisionSettings
 from swift.llm.infer.trained import Adapter, vllm_rank_limit
-from swift.llm.model.config import default_dtype, kv_cache_bytes_per_token
+from swift.llm.model.config import default_dtype, is_classifier, kv_cache_bytes_per_token
+from swift.llm.model.loading.source import ModelSource
 from swift.llm.model.settings import LoadSettings
 from swift.pipelines.infer.engine_host import EngineHosts
-from swift.pipelines.infer.engine_plan import EnginePlan, F, with_rank_count
+from swift.pipelines.infer.engine_plan import EnginePlan, F, as_trained, readout_of, with_rank_count
 from swift.pipelines.launch import cluster, report_idle
 from swift.pipelines.launch_role import LaunchRole, taking_part
 from swift.pipelines.recorded_flags import BASE_MODEL_FLAGS, recorded_args, source_for, with_recorded
@@ -38,7 +42,8 @@ from swift.system.files import read_json, reporting_full_disk, write_json
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Prompters = Mapping[str | None, Prompter]  # The key is an adapter's name, or None for the model itself.
+AnyPrompter = Prompter | PooledPrompter
+Prompters = Mapping[str | None, AnyPrompter]  # The key is an adapter's name, or None for the model itself.
 
 _NEED_RAY = ("ray_exp_name", "forward_env", "placement_timeout", "master_addr", "master_port")
 
@@ -85,7 +90,7 @@ def with_engines(
         counted = plan.layout.devices if given_ranks(plan.flags) else None
         with terminal.divert(logs.folder / "logs" / "driver.log"):
             prompters = _prompters(plan)
-            backend = _backend(plan, prompters[None], on_gpu)
+            backend = _backend(plan, next(iter(prompters.values())), on_gpu)
             warmups = [prompter.warmup() for prompter in prompters.values()]
         hosts = EngineHosts(backend, plan.layout, plan.on_ray, on_gpu, logs.folder / "logs", counted)
         stack.callback(hosts.close)
@@ -104,13 +109,18 @@ def _prompters(plan: EnginePlan[Any]) -> Prompters:
     """Each adapter is prompted as it was trained."""
     base = {name: getattr(plan.flags, name) for name in BASE_MODEL_FLAGS}
     adapters: dict[str | None, Adapter | None] = {None: None, **{adapter.name: adapter for adapter in plan.adapters}}
-    prompters = {}
+    prompters: dict[str | None, AnyPrompter] = {}
     for name, adapter in adapters.items():
         flags = with_recorded(replace(plan.given, **base), adapter)
         if adapter and flags.new_special_tokens != plan.flags.new_special_tokens:
             raise UsageError(f"The adapter in {adapter.folder} has other added tokens than the first. Serve it alone.")
         source, recorded = source_for(flags, adapter), recorded_args(flags, adapter)
-        prompters[name] = Prompter(flags.settings(PromptSettings), source, adapter, recorded)
+        if plan.pooling is None:
+            prompters[name] = Prompter(flags.settings(PromptSettings), replace(source, pooling=None), adapter, recorded)
+        elif adapter or not plan.adapters or _answers_too(source, plan.pooling):
+            prompters[name] = PooledPrompter(
+                as_trained(flags, adapter, source).settings(PooledSettings), source, adapter
+            )
     limits = [one.preprocessor.vision.settings for one in prompters.values() if one.preprocessor.vision]
     if any(own != limits[0] for own in limits):
         logger.warning(
@@ -120,13 +130,20 @@ def _prompters(plan: EnginePlan[Any]) -> Prompters:
     return prompters
 
 
-def _backend(plan: EnginePlan[F], prompter: Prompter, on_gpu: bool) -> backends.Backend:
+def _answers_too(base: ModelSource, adapters: PoolingSpec) -> bool:
+    """The base of a classifier's adapters may have no head."""
+    own = base.pooling
+    has_head = is_classifier(read_json(base.folder / "config.json").get("architectures"))
+    return own is not None and readout_of(own) == readout_of(adapters) and has_head >= own.has_classifier
+
+
+def _backend(plan: EnginePlan[F], prompter: AnyPrompter, on_gpu: bool) -> backends.Backend:
     preprocessor = prompter.preprocessor
     flags = replace(plan.flags, torch_dtype=plan.flags.torch_dtype or default_dtype(preprocessor.config, on_gpu))
     source = source_for(flags, next(iter(plan.adapters), None))
     weights = backends.EngineModel(flags.settings(LoadSettings), source, plan.adapters, preprocessor.limits, on_gpu)
     if not flags.on_vllm:
-        return backends.Transformers(
+        return (PoolingTransformers if source.pooling else backends.Transformers)(
             replace(weights, is_trained=isinstance(flags, RolloutArguments)), flags.max_batch_size
         )
     if plan.adapters:
@@ -142,15 +159,18 @@ def _backend(plan: EnginePlan[F], prompter: Prompter, on_gpu: bool) -> backends.
 
 
 def vllm_backend(
-    flags: VllmFlags, weights: backends.EngineModel, layout: EngineLayout, executable: str, prompter: Prompter
+    flags: VllmFlags, weights: backends.EngineModel, layout: EngineLayout, executable: str, prompter: AnyPrompter
 ) -> backends.Vllm:
     preprocessor, source = prompter.preprocessor, weights.source
     image_settings = preprocessor.vision.settings if preprocessor.vision else None
     options = backends.vllm_options(source, bool(source.overrides.rope), image_settings)
     if tower_does_not_divide(read_json(source.folder / "config.json"), layout.tensor):
         options["mm_encoder_tp_mode"] = "data"
+    if source.pooling:
+        own = pooling_options(source.pooling, preprocessor.config, preprocessor.tokenizer)
+        options |= own | {"hf_overrides": own["hf_overrides"] | options.get("hf_overrides", {})}
     return flags.settings(
-        backends.Vllm,
+        PoolingVllm if source.pooling else backends.Vllm,
         weights=weights,
         layout=layout,
         executable=executable,

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from dataclasses import asdict
 
 from swift.config.infer import InferArguments
+from swift.config.pooling.spec import PoolingSpec
 from swift.llm.data.store.cache import file_identity
 from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.infer.batch.questions import Questions
 from swift.llm.infer.trained import Adapter, weights_identity
-from swift.pipelines.recorded_flags import source_for
+from swift.llm.model.loading.source import find_model
+from swift.llm.model.settings import SourceSettings
 
 _COUNTED_INDIRECTLY = """
     model model_revision adapters ckpt_dir load_args external_plugins val_dataset load_data_args system chat_template
@@ -26,13 +28,15 @@ _ALWAYS_RECORDED = """
 """Format 1 records these even at their defaults. Any newer flag is left out there, so that older files still match."""
 
 
-def job_identity(flags: InferArguments, adapters: tuple[Adapter, ...], questions: Questions) -> dict[str, str]:
+def job_identity(
+    flags: InferArguments, adapters: tuple[Adapter, ...], questions: Questions, spec: PoolingSpec | None = None
+) -> dict[str, str]:
     """Hashes each fact that decides the answers. The backend and the devices may change when a job is continued."""
     declared = flags.changed(*flags.affecting("answers", "tokens", "weights", "order"))
     names = _ALWAYS_RECORDED.split() + [name for name in declared if name not in _COUNTED_INDIRECTLY.split()]
     if flags.bits == 4:
         names += ["bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "bnb_4bit_compute_dtype"]
-    source = source_for(flags, None)
+    source = find_model(flags.settings(SourceSettings))
     facts = {f"--{name}": getattr(flags, name) for name in names} | {
         "the model": weights_identity(source.folder),
         "the adapter": [weights_identity(adapter.folder) for adapter in adapters],
@@ -40,6 +44,8 @@ def job_identity(flags: InferArguments, adapters: tuple[Adapter, ...], questions
         "the prompt": [read_system_prompt(flags.system), source.overrides.chat_template],
         "the image limits": asdict(flags.media_limits) | {"url_timeout": 0},
     }
+    if spec:
+        facts["--task_type"] = asdict(spec)
     if flags.separates_reasoning:
         facts["--separate_reasoning"] = True
     return {name: _digest(value) for name, value in facts.items()}

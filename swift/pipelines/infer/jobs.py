@@ -12,15 +12,19 @@ from types import SimpleNamespace
 from typing import Any
 
 from swift.config.errors import SwiftError, UsageError
+from swift.config.pooling.spec import PoolingSpec
 from swift.llm.data import columns
 from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.chat import layouts
 from swift.llm.data.values import as_text
-from swift.llm.infer.batch.questions import Questions
+from swift.llm.infer.batch.questions import Question, Questions, Read
 from swift.llm.infer.batch.results import Continues, ResultFile, earlier_in
-from swift.pipelines.infer.batch import BatchRunner
+from swift.llm.infer.pooling.questions import PooledQuestion
+from swift.pipelines.infer.batch import BatchRunner, RowRunner
 from swift.pipelines.infer.candidates import Candidate
 from swift.pipelines.infer.job_identity import continues, job_identity
+from swift.pipelines.infer.pooled import PooledRunner
+from swift.pipelines.infer.pooled_scores import pooled_sheet
 from swift.pipelines.metric_process import MetricError
 from swift.pipelines.scoring import ScoreSheet, Scoring
 from swift.pipelines.terminal import Terminal
@@ -31,10 +35,12 @@ class InferJob:
     def __init__(self, candidate: Candidate, questions: Questions, terminal: Terminal) -> None:
         self.candidate, self.name, flags = candidate, candidate.name, candidate.plan.flags
         self._flags, self._questions, self._terminal = flags, questions, terminal
-        identity = job_identity(flags, candidate.plan.adapters, questions)
+        self._spec = spec = candidate.plan.pooling
+        identity = job_identity(flags, candidate.plan.adapters, questions, spec)
         may_continue = partial(continues, flags, identity)
         self.results = ResultFile(_result_path(candidate, may_continue), identity, may_continue)
-        self.batch = BatchRunner(flags, questions, self.results, terminal)
+        runner: Any = PooledRunner if spec else BatchRunner
+        self.batch: RowRunner[Any, Any] = runner(flags, questions, reader_for(spec), self.results, terminal)
         self.failed = 0
 
     @property
@@ -66,6 +72,9 @@ class InferJob:
             raise SwiftError(f"No row got an answer{of_whom}, so no results are kept.")
 
     def score(self, scoring: Scoring) -> ScoreSheet:
+        if self._spec:
+            threshold = 0.5 if self._flags.reranker_use_activation else 0.0
+            return pooled_sheet(self.lines(), self._spec, threshold, self._flags.metric)
         try:
             return scoring.sheet(self.lines(), self._trainer_state())
         except MetricError as error:
@@ -75,7 +84,7 @@ class InferJob:
     def lines(self) -> Iterator[dict[str, Any]]:
         """A row that could not be asked has no label in its line. It gets one here, so that it counts as wrong."""
         for line in self.results.lines():
-            lacks_label = "error" in line and line["labels"] is None
+            lacks_label = "error" in line and line["labels"] is None and not self._spec
             yield line | {"labels": _label_in(line, self._questions.parsing.columns)} if lacks_label else line
 
     def summary(self, scores: Mapping[str, float]) -> dict[str, Any]:
@@ -87,6 +96,10 @@ class InferJob:
                 state = read_json(checkpoint / "trainer_state.json")
                 return SimpleNamespace(**{name: state[name] for name in ("global_step", "max_steps", "epoch")})
         return None
+
+
+def reader_for(spec: PoolingSpec | None) -> Read:
+    return partial(PooledQuestion.of, spec=spec) if spec else Question.of
 
 
 def _result_path(candidate: Candidate, may_continue: Continues) -> Path:

@@ -4,12 +4,12 @@ import json
 
 import pytest
 import torch
+from answers import responses
 from peft import PeftModel
 from preferences import run_ours, write_preferences
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from swift import ExportArguments, InferArguments, export_main, infer_main
-from swift.config.errors import UsageError
 
 
 @pytest.fixture(scope="module")
@@ -29,8 +29,15 @@ def assert_same_scores(model, run, data):
 def test_a_whole_checkpoint(one_process, data):
     run = run_ours(one_process, data, "full", rlhf_type="rm", val_dataset=data)
     assert_same_scores(AutoModelForSequenceClassification.from_pretrained(run.checkpoint), run, data)
-    with pytest.raises(UsageError, match="reward model"):
-        infer_main(InferArguments(model=run.checkpoint, val_dataset=data))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("tuning", ["full", "lora"])
+def test_swift_infer_gives_the_rewards_of_validation(one_process, data, tuning, tmp_path):
+    run = run_ours(one_process, data, tuning, rlhf_type="rm", val_dataset=data)
+    infer_main(InferArguments(ckpt_dir=run.checkpoint, val_dataset=data, result_path=tmp_path / "out.jsonl"))
+    rewards = torch.tensor(responses(tmp_path / "out.jsonl")).mean(0).tolist()
+    assert rewards == pytest.approx(run.column("eval_rewards/chosen") + run.column("eval_rewards/rejected"), abs=1e-4)
 
 
 @pytest.mark.parametrize("from_sft", [False, True])

@@ -1,7 +1,7 @@
 """Turns rows into questions, and answers into result lines, without importing torch or transformers."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any, Self
@@ -25,11 +25,24 @@ _ROWS_CHECKED_FIRST = 1000
 
 
 @dataclass(frozen=True)
-class Question:
+class Asked:
+    """A row, as far as the result file needs it."""
+
     source: str
     kept: dict[str, Any]  # This is the part of the result line that does not depend on the answer.
-    conversation: Conversation | None = None
     fault: str = ""
+
+    def is_answered_by(self, line: Any) -> bool:
+        if not isinstance(line, dict) or not isinstance(line.get("messages"), list):
+            return False
+        theirs = {name: line.get(name) for name in self.kept}
+        theirs["messages"] = line["messages"][: len(self.kept["messages"])]
+        return json.dumps(theirs) == json.dumps(self.kept)  # They are compared as text, since NaN equals nothing.
+
+
+@dataclass(frozen=True)
+class Question(Asked):
+    conversation: Conversation | None = None
     constraints: dict[str, Any] = field(default_factory=dict)  # These are the row's columns such as response_format.
 
     @classmethod
@@ -45,13 +58,13 @@ class Question:
             if all(message.role == "system" for message in asked):
                 raise BadRowError("the row has no question.")
         except BadRowError as error:
-            kept = _other_columns(row, None) | {"labels": None, "messages": _as_given(row)}
+            kept = other_columns(row, None) | {"labels": None, "messages": messages_as_given(row)}
             return cls(record.source, kept, fault=str(error))
         if (own := layouts.first_of(renamed, columns.SYSTEM)) and items[0]["role"] != "system":
             items.insert(0, {"role": "system", "content": renamed[own]})
-        kept = _other_columns(row, label) | {"labels": label, "messages": items}
+        kept = other_columns(row, label) | {"labels": label, "messages": items}
         constraints = {name: renamed[name] for name in FIELDS if not is_missing(renamed.get(name))}
-        return cls(record.source, kept, replace(conversation, messages=asked), constraints=constraints)
+        return cls(record.source, kept, conversation=replace(conversation, messages=asked), constraints=constraints)
 
     def line(self, outcome: Answer | str, logprobs: bool = False, reply: Reply | None = None) -> dict[str, Any]:
         """Builds the result line. `outcome` is the answer or an error message, and `reply` is the parsed answer."""
@@ -69,12 +82,8 @@ class Question:
         messages = [*self.kept["messages"], message]
         return {"response": response, **parts, **self.kept, "logprobs": scored, "messages": messages}
 
-    def is_answered_by(self, line: Any) -> bool:
-        if not isinstance(line, dict) or not isinstance(line.get("messages"), list):
-            return False
-        theirs = {name: line.get(name) for name in self.kept}
-        theirs["messages"] = line["messages"][: len(self.kept["messages"])]
-        return json.dumps(theirs) == json.dumps(self.kept)  # They are compared as text, since NaN equals nothing.
+
+Read = Callable[[Record, ParseOptions, str | None], Asked]  # The last is the system prompt.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,11 +95,11 @@ class QuestionSettings(ReaderSettings):
 
 
 class Questions:
-    def __init__(self, settings: QuestionSettings) -> None:
+    def __init__(self, settings: QuestionSettings, read: Read = Question.of) -> None:
         self.sources = [DataSource.parse(spec, settings) for spec in settings.val_dataset]
         self._seed = settings.data_seed
         self.parsing = ParseOptions(settings.columns or {}, needs_answer=False)
-        first = [Question.of(record, self.parsing, None) for record in islice(self._all(), _ROWS_CHECKED_FIRST)]
+        first = [read(record, self.parsing, None) for record in islice(self._all(), _ROWS_CHECKED_FIRST)]
         if not first:
             raise UsageError(f"{', '.join(settings.val_dataset)}: there are no rows in it.")
         bad = [question for question in first if question.fault]
@@ -110,11 +119,11 @@ class Questions:
         return (selection.record for selection in selections for _ in range(selection.copies))
 
 
-def _other_columns(row: object, label: str | None) -> dict[str, Any]:
+def other_columns(row: object, label: str | None, *taken: str) -> dict[str, Any]:
     """A column that is named like a result field gets the prefix `input_`, unless its value has become the label."""
     items = row.items() if isinstance(row, dict) else ()
     kept = ((name, value) for name, value in items if name != "messages" and (name, value) != ("response", label))
-    return {f"input_{name}" if name in _RESULT_FIELDS else name: value for name, value in kept}
+    return {f"input_{name}" if name in (*_RESULT_FIELDS, *taken) else name: value for name, value in kept}
 
 
 def _before_the_answer(items: list[Json]) -> list[Json]:
@@ -124,7 +133,7 @@ def _before_the_answer(items: list[Json]) -> list[Json]:
     return items[:-1] if items and items[-1]["role"] == "assistant" else items
 
 
-def _as_given(row: object) -> list[Any]:
+def messages_as_given(row: object) -> list[Any]:
     messages = row.get("messages") if isinstance(row, dict) else None
     return messages if isinstance(messages, list) else []
 

@@ -21,7 +21,7 @@ from swift.llm.model.settings import LoadSettings
 from swift.system.resources import free_memory
 
 KEY = "VLLM_API_KEY"
-_BASE = "base"
+BASE = "base"
 _EXTENSION = Path(__file__).with_name("vllm_extension")
 # The prompt is rendered already, with its placeholders.
 _VERBATIM = "{% for part in messages[0].content %}{% if part.type == 'text' %}{{ part.text }}{% endif %}{% endfor %}"
@@ -109,6 +109,7 @@ def request_from_body(body: Mapping[str, Any]) -> Request:
 
 def piece_as_event(piece: Piece) -> bytes:
     event = vars(piece) | {"tokens": [(token.text, token.logprob, token.top) for token in piece.tokens]}
+    del event["values"]
     return f"data: {json.dumps(event)}\n\n".encode()
 
 
@@ -155,7 +156,7 @@ class Vllm:
     def command(self, placement: EnginePlacement) -> tuple[list[str], dict[str, str]]:
         adapters = self.weights.adapters
         options: dict[str, Any] = {
-            "served_model_name": _BASE,
+            "served_model_name": BASE,
             "host": placement.host,
             "port": placement.port,
             "dtype": self.weights.load.torch_dtype,
@@ -212,7 +213,7 @@ class Vllm:
     def ask(self, request: Request, streaming: bool) -> tuple[str, dict[str, Any]]:
         prompt, sampling = request.prompt, request.sampling
         adapter = request.weights.folder.name if request.weights and request.weights.is_adapter else request.adapter
-        body = vars(sampling) | {"model": adapter or _BASE, "spaces_between_special_tokens": False}
+        body = vars(sampling) | {"model": adapter or BASE, "spaces_between_special_tokens": False}
         body |= {"logit_bias": dict(sampling.logit_bias) or None}
         if grammar := body.pop("grammar"):
             body["structured_outputs"] = {"grammar": grammar}
@@ -225,9 +226,7 @@ class Vllm:
             body["stream_interval"] = 16
         if not prompt.media:
             return "/v1/completions", body | {"prompt": prompt.ids}
-        urls = (f"data:image/png;base64,{one.files[0]}" for one in prompt.media)
-        images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-        body |= {"messages": [{"role": "user", "content": [*images, {"type": "text", "text": prompt.text}]}]}
+        body |= {"messages": as_chat(prompt)}
         body |= {"logprobs": sampling.logprobs is not None, "top_logprobs": sampling.logprobs}
         return "/v1/chat/completions", body
 
@@ -261,6 +260,12 @@ class Vllm:
 
     def wake(self) -> list[Command]:
         return [Command("/wake_up")]
+
+
+def as_chat(prompt: Prompt) -> list[dict[str, Any]]:
+    urls = (f"data:image/png;base64,{one.files[0]}" for one in prompt.media)
+    images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return [{"role": "user", "content": [*images, {"type": "text", "text": prompt.text}]}]
 
 
 def vllm_options(source: ModelSource, scales_rope: bool, image_settings: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -259,6 +259,8 @@ class Replica:
                     return attempt.settle("dropped")
                 if response.status != 200:
                     raise _request_error(await response.text(), response.status)
+                if not attempt.request.sampling.max_tokens:  # A reply without tokens is no stream.
+                    self._add_event(attempt, await response.json())
                 async for line in response.content:
                     if line.startswith(b"data: {"):
                         self._add_event(attempt, json.loads(line[6:]))

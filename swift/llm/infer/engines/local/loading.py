@@ -1,5 +1,6 @@
-"""Loads the model and its adapters for generation."""
+"""Loads the model and its adapters for inference."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import peft
@@ -13,6 +14,7 @@ from swift.llm.model.adapters.files import read_weights
 from swift.llm.model.adapters.tuning import prepare_for
 from swift.llm.model.config import kv_cache_bytes_per_token, usable_attention
 from swift.llm.model.loading.load import grow_vocabulary, load_model, loading_options, vocabulary_rows
+from swift.llm.model.structure import base_of
 from swift.llm.parallel.device_memory import free_bytes
 
 _KV_CACHE_SHARE = 0.3  # Merging and shrinking batches copies parts of the KV cache, and prefill needs memory too.
@@ -29,6 +31,21 @@ class WeightFirstLinear(torch.nn.Linear):
         return (output if self.bias is None else output.add_(self.bias)).view(*input.shape[:-1], -1)
 
 
+class AdapterSwitch:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._active: str | None = None
+
+    def using(self, adapter: str | None) -> AbstractContextManager[Any]:
+        model = self._model
+        if adapter is None:
+            return model.disable_adapter() if model is not base_of(model) else nullcontext()
+        if adapter != self._active:
+            model.set_adapter(adapter, inference_mode=True)
+            self._active = adapter
+        return nullcontext()
+
+
 def load(weights: EngineModel, share: float) -> tuple[Any, int]:
     """Returns the model, and the number of tokens that its KV cache may hold."""
     settings, source = weights.load, weights.source
@@ -38,6 +55,8 @@ def load(weights: EngineModel, share: float) -> tuple[Any, int]:
     options |= {"device_map": {"": device}} if weights.on_gpu and "device_map" not in options else {}
     # An adapter is added to the experts' weights, so MXFP4 is dequantized for it as it is in training.
     options["to_train"] = weights.is_trained or any(one.config.get("target_parameters") for one in weights.adapters)
+    if source.pooling and source.pooling.has_classifier and weights.adapters:
+        options["to_train"] = True  # The adapter's head may have other classes than the base model's.
     model = load_model(source, dtype, usable_attention(settings.attn_impl, weights.on_gpu), **options)
     grow_vocabulary(model, source)
     if weights.is_trained:

@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from swift.llm.data.rows import Expanded
 from swift.llm.infer.engines.local.decode_batch import DecodeBatch, ModelRunner
 from swift.llm.infer.engines.local.generation import Generation
+from swift.llm.infer.engines.local.loading import AdapterSwitch
 
 _LONGEST_WAIT = 0.5
 _EXPECTED_TOKENS = 1024  # Few answers reach their token limit, so no more than this is reserved for one.
@@ -22,7 +22,7 @@ class Scheduler:
         self._batches: list[DecodeBatch] = []
         self._waiting: list[Generation] = []
         self._waiting_since = 0.0
-        self._active: str | None = None
+        self._adapters = AdapterSwitch(self._run.model)
 
     @property
     def busy(self) -> bool:
@@ -40,7 +40,7 @@ class Scheduler:
         self._preempt()
         newcomers = self._admit()
         for adapter in {member.adapter for member in newcomers} | {batch.adapter for batch in self._batches}:
-            with self._using(adapter):
+            with self._adapters.using(adapter):
                 self._prefill([member for member in newcomers if member.adapter == adapter])
                 for batch in self._batches:
                     if batch.adapter == adapter:
@@ -99,12 +99,3 @@ class Scheduler:
                 batch = []
             batch.append(group)
         yield from [batch] if batch else []
-
-    def _using(self, adapter: str | None) -> AbstractContextManager[Any]:
-        model = self._run.model
-        if adapter is None:
-            return model.disable_adapter() if model is not self._run.base else nullcontext()
-        if adapter != self._active:
-            model.set_adapter(adapter, inference_mode=True)
-            self._active = adapter
-        return nullcontext()

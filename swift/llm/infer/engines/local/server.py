@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from swift.config.errors import UsageError
 from swift.llm.data.bad_rows import BadRowError
@@ -22,6 +23,7 @@ from swift.llm.data.rows import Sequence
 from swift.llm.infer.engines.backends import KEY, EngineModel, EnginePlacement, piece_as_event, request_from_body
 from swift.llm.infer.engines.local.generation import Generation
 from swift.llm.infer.engines.local.inputs import as_sequence
+from swift.llm.infer.engines.local.pooling import PoolingEngine
 from swift.llm.infer.engines.local.scheduler import Scheduler
 from swift.llm.infer.engines.local.token_masks import Matcher, Matchers
 from swift.llm.infer.engines.local.updates import UpdatableModel
@@ -45,18 +47,11 @@ class EngineServer:
         self.arrivals: queue.SimpleQueue[Generation | Change] = queue.SimpleQueue()
         self._reading: dict[Prompt, asyncio.Future[Sequence]] = {}
 
-    async def listen(self, placement: EnginePlacement) -> None:
-        app = web.Application(client_max_size=2**31)
-        app.add_routes([web.get("/health", self._health), web.post("/generate", self._generate)])
-        app.add_routes([web.post("/{change:weights|sleep|wake_up}", self._change)])
-        await (runner := web.AppRunner(app, handler_cancellation=True, access_log=None)).setup()
-        await web.TCPSite(runner, placement.host, placement.port, backlog=1024).start()
-
-    async def _health(self, request: web.Request) -> web.Response:
-        return web.Response()
+    @property
+    def routes(self) -> list[web.RouteDef]:
+        return [web.post("/generate", self._generate), web.post("/{change:weights|sleep|wake_up}", self._change)]
 
     async def _change(self, request: web.Request) -> web.Response:
-        _check_key(request)
         change: Callable[[], None] = self._model.sleep if request.match_info["change"] == "sleep" else self._model.wake
         if request.match_info["change"] == "weights":
             body = await request.json()
@@ -66,7 +61,6 @@ class EngineServer:
         return web.Response()
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
-        _check_key(request)
         asked, loop, pieces = (
             request_from_body(await request.json()),
             asyncio.get_running_loop(),
@@ -109,27 +103,50 @@ class EngineServer:
         return await asyncio.shield(self._reading[prompt])
 
 
-def _check_key(request: web.Request) -> None:
-    if not hmac.compare_digest(request.headers.get("Authorization", ""), f"Bearer {os.environ[KEY]}"):
+@web.middleware
+async def _with_key(request: web.Request, handler: Handler) -> web.StreamResponse:
+    is_right = hmac.compare_digest(request.headers.get("Authorization", ""), f"Bearer {os.environ[KEY]}")
+    if not is_right and request.path != "/health":
         raise web.HTTPUnauthorized
+    return await handler(request)
+
+
+async def _health(request: web.Request) -> web.Response:
+    return web.Response()
+
+
+def _listen(routes: list[web.RouteDef], placement: EnginePlacement) -> None:
+    async def start() -> None:
+        app = web.Application(client_max_size=2**31, middlewares=[_with_key])
+        app.add_routes([web.get("/health", _health), *routes])
+        await (runner := web.AppRunner(app, handler_cancellation=True, access_log=None)).setup()
+        await web.TCPSite(runner, placement.host, placement.port, backlog=1024).start()
+
+    (loop := asyncio.new_event_loop()).run_until_complete(start())
+    threading.Thread(target=loop.run_forever, daemon=True).start()
 
 
 def main(path: Path) -> NoReturn:
     weights, placement = pickle.loads(path.read_bytes())
     path.unlink()
     try:
-        _serve(weights, placement)
+        (_serve_pooled if weights.source.pooling else _serve)(weights, placement)
     except UsageError as error:
         print(f"\n{' '.join(str(error).split())}", flush=True)
         sys.exit(error.exit_code)
 
 
+def _serve_pooled(weights: EngineModel, placement: EnginePlacement) -> NoReturn:
+    engine = PoolingEngine(weights, placement.share)
+    _listen([web.post("/pooling", engine.pool)], placement)
+    with reusing_freed_tensors():
+        engine.run()
+
+
 def _serve(weights: EngineModel, placement: EnginePlacement) -> NoReturn:
     model = UpdatableModel(weights, placement.share)
     scheduler, server = Scheduler(model.model, model.kv_capacity), EngineServer(weights, model)
-    loop = asyncio.new_event_loop()
-    loop.run_until_complete(server.listen(placement))
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+    _listen(server.routes, placement)
     with reusing_freed_tensors():
         while True:
             was_idle = not scheduler.busy

@@ -1,0 +1,1 @@
+"""Inference with models that give a class, a vector or a score."""
