@@ -80,6 +80,7 @@ def logits_of(model, tokenizer, *texts):
     return model.eval()(**tokenizer(*texts, truncation=True, return_tensors="pt")).logits[0]
 
 
+@pytest.mark.full
 def test_a_classifiers_adapter_answers_as_in_peft_and_the_job_continues(one_process, pooling, infer, tmp_path):
     base, rows = pooling.model("bert"), [*pooling_rows("single"), {"text": "ag " * 500}, {"text": "ag", "label": 9}]
     flags = {"model": base, "dataset": pooling.rows("single"), "task_type": "seq_cls", "tuner_type": "lora"}
@@ -111,7 +112,6 @@ def test_a_cross_encoder_ranks_documents(bert, infer, backend, tmp_path):
     assert summary["mrr"] == pytest.approx(np.mean(1 / np.array(ranks)))
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_an_embedding_model_keeps_its_pooling_and_prompts(bert, infer, backend, tmp_path):
     (model, folder), triplets = sentence_transformer(bert), pooling_rows("triplets")
@@ -178,7 +178,8 @@ def test_an_embedding_adapter_is_compared_with_its_base(one_process, pooling, in
     assert responses(base["result_path"]) != responses(tuned["result_path"])
     assert tuned["mrr"] > base["mrr"]
     printed = "".join(capsys.readouterr())
-    assert "rows by mrr, from base" in printed and "--temperature has no effect" in printed
+    assert "rows by mrr, from base" in printed
+    assert "--temperature has no effect" in printed
 
 
 @pytest.mark.full
@@ -204,7 +205,8 @@ def test_the_openai_client_gets_embeddings_from_an_engine_that_is_restarted(bert
             assert post(client, "/v1/embeddings", **{"input": "ag"} | bad)[0] == 400
         assert post(client, "/v1/embeddings", key="wrong", input="ag")[0] == 401
         status, message = post(client, "/classify", input="ag")
-        assert status == 404 and "/v1/embeddings" in message
+        assert status == 404
+        assert "/v1/embeddings" in message
 
 
 def _is_engine(process):

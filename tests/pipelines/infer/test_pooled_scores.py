@@ -99,4 +99,5 @@ def test_a_row_gives_its_texts_and_its_label(spec, row, texts, is_list, label):
 def test_a_bad_row_is_named(spec, row, cause):
     asked = question(spec, row)
     error = asked.line(asked.fault, OutputReader(spec))["error"]
-    assert error.startswith("rows:1: ") and cause in error
+    assert error.startswith("rows:1: ")
+    assert cause in error
