@@ -17,7 +17,7 @@ import workload
 from swift import TrainArguments
 from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.cache import prepare_cached
-from swift.llm.data.store.prepare import DataRequest
+from swift.llm.data.store.request import DataRequest
 from swift.llm.model.loading.source import find_model
 from swift.llm.tasks.sft import Sft
 

@@ -19,7 +19,8 @@ from swift.llm.data.chat.labels import marked_pieces
 from swift.llm.data.rows import Row
 from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.inputs import check_files
-from swift.llm.data.store.prepare import DataRequest, Preparation, StreamLimit
+from swift.llm.data.store.prepare import Preparation
+from swift.llm.data.store.request import DataRequest, StreamLimit
 from swift.llm.model.loading.preprocessor import Preprocessor
 from swift.llm.model.loading.source import find_model
 from swift.llm.model.settings import SourceSettings

@@ -18,7 +18,7 @@ from swift.llm.data.chat.labels import marked_pieces
 from swift.llm.data.chat.renderer import Renderer
 from swift.llm.data.store import encoder
 from swift.llm.data.store.cache import prepare_cached
-from swift.llm.data.store.prepare import DataRequest
+from swift.llm.data.store.request import DataRequest
 from swift.llm.tasks.sft import Sft
 
 FIXTURE = ROOT / "tests/fixtures/cached-dataset-v1"

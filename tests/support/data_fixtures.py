@@ -23,7 +23,8 @@ def write(tmp_path):
 def prepare(tmp_path_factory):
     from rows import TOKENIZER, arguments
 
-    from swift.llm.data.store.prepare import DataRequest, prepare_data
+    from swift.llm.data.store.prepare import prepare_data
+    from swift.llm.data.store.request import DataRequest
     from swift.llm.tasks.sft import Sft
 
     scratch, numbers = tmp_path_factory.mktemp("prepared"), count()

@@ -55,7 +55,7 @@ class ExportArguments(PushFlags, OllamaFlags, CachedDatasetFlags, PoolingFlags, 
             raise UsageError(f"{asked[0]} and {asked[1]} are two exports. {advice or 'Run one command for each'}.")
         if self.to_cached_dataset and self.push_to_hub:
             raise UsageError("--push_to_hub uploads models, and never rows. Upload the folder with `hf upload`.")
-        if self.exports_pooled_rows and self.template_mode != "train":
+        if self.task_type != "causal_lm" and self.template_mode != "train":
             raise UsageError(f"--template_mode {self.template_mode} is for `swift rlhf`, which takes no --task_type.")
         if not (self.writes or self.push_to_hub):
             raise UsageError(
@@ -72,7 +72,7 @@ class ExportArguments(PushFlags, OllamaFlags, CachedDatasetFlags, PoolingFlags, 
     @property
     def exports_pooled_rows(self) -> bool:
         """As in training, --num_labels alone asks for a classifier."""
-        implied = bool(self.num_labels) and "task_type" not in self.given
+        implied = bool(self.num_labels) and "task_type" not in self.given and self.template_mode == "train"
         return self.to_cached_dataset and (self.task_type != "causal_lm" or implied)
 
     @property

@@ -8,6 +8,7 @@ PoolingType = Literal["seq_cls", "embedding", "reranker", "generative_reranker"]
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 Pooling = Literal["lasttoken", "mean", "cls", "max"]
 
+MOST_CLASSES = 100_000
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 
 

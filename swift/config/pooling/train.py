@@ -7,9 +7,8 @@ from typing import Any, Self
 
 from swift.config.errors import UsageError
 from swift.config.flags import Flags, flag, tokens_flag, weights_flag
-from swift.config.pooling.spec import Pooling, ProblemType
+from swift.config.pooling.spec import MOST_CLASSES, Pooling, ProblemType
 
-MOST_CLASSES = 100_000
 LOSS_TYPES = {
     "seq_cls": (),
     "embedding": ("infonce", "cosine_similarity", "contrastive", "online_contrastive"),

@@ -15,7 +15,8 @@ from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.dropped_rows import LISTING
 from swift.llm.data.store.exports import made_with
 from swift.llm.data.store.inputs import Inputs, check_files
-from swift.llm.data.store.prepare import HELD_OUT, DataRequest, PreparedData, prepare_data
+from swift.llm.data.store.prepare import HELD_OUT, PreparedData, prepare_data
+from swift.llm.data.store.request import DataRequest
 from swift.llm.data.store.row_store import RowStore
 from swift.llm.model.loading.preprocessor import Preprocessor
 from swift.llm.tasks.base import Task

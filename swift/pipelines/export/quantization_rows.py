@@ -19,7 +19,8 @@ from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.cache import prepare_cached
 from swift.llm.data.store.examples import RowFormat
 from swift.llm.data.store.inputs import Inputs, check_files
-from swift.llm.data.store.prepare import HELD_OUT, DataRequest, PreparedData, StreamLimit
+from swift.llm.data.store.prepare import HELD_OUT, PreparedData
+from swift.llm.data.store.request import DataRequest, StreamLimit
 from swift.llm.model.loading.preprocessor import Preprocessor
 from swift.llm.tasks.pairs import Pairs
 from swift.llm.tasks.sft import Sft

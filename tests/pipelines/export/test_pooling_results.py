@@ -158,3 +158,14 @@ def test_exported_rows_train_as_their_file_does(one_process, pooling, tmp_path, 
     if rows == "single":
         with pytest.raises(UsageError, match="--class_names was"):
             one_process.run(**flags, class_names=CLASSES)
+
+
+@pytest.mark.full
+def test_exported_rows_with_numbered_classes_are_split_and_packed(one_process, pooling, tmp_path):
+    rows = [row | {"label": at % 2} for at, row in enumerate(pooling_rows("single"))]
+    flags = {"model": pooling.model("decoder"), "num_labels": 5, "problem_type": "single_label_classification"}
+    data = {"dataset": f"{write_rows(tmp_path / 'rows.jsonl', rows)}#20", "split_dataset_ratio": 0.25}
+    folder = export(**flags, **data, to_cached_dataset=True, output_dir=tmp_path / "rows")
+    cached = {"dataset": (), "cached_dataset": f"{folder / 'train'}#9", "cached_val_dataset": folder / "val"}
+    run, expected = (one_process.run(**flags, **own, packing=True, learning_rate=0) for own in (cached, data))
+    assert run.column("eval_loss")[-1] == validation_loss(expected)

@@ -21,7 +21,8 @@ from swift.llm.data.chat.template import freeze_time
 from swift.llm.data.chat.weights import Weigher
 from swift.llm.data.store.exports import open_exports, other_loss_flag
 from swift.llm.data.store.inputs import Inputs, read_system_prompt
-from swift.llm.data.store.prepare import DataRequest, PreparedData, prepare_data
+from swift.llm.data.store.prepare import PreparedData, prepare_data
+from swift.llm.data.store.request import DataRequest
 from swift.llm.data.store.row_store import RowStore
 from swift.system.files import cache_folder
 

@@ -8,7 +8,7 @@ import json
 import logging
 from contextlib import suppress
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from swift.config.errors import UsageError
 from swift.llm.data.bad_rows import quote
@@ -16,11 +16,9 @@ from swift.llm.data.chat.conversation import Json
 from swift.llm.data.chat.weights import Weigher
 from swift.llm.data.readers.exported import RECORDS, ExportedFolder
 from swift.llm.data.store.inputs import Inputs, read_system_prompt
+from swift.llm.data.store.request import DataRequest
 from swift.llm.data.store.row_store import RowStore
 from swift.loss_scale import LossScale
-
-if TYPE_CHECKING:
-    from swift.llm.data.store.prepare import DataRequest
 
 logger = logging.getLogger(__name__)
 

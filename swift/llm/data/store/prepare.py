@@ -9,9 +9,7 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from datetime import datetime
-from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
 from swift.config.errors import UsageError
 from swift.llm.data.chat.conversation import Json, named_columns
@@ -26,19 +24,13 @@ from swift.llm.data.records import Record
 from swift.llm.data.rows import Row, Sequence
 from swift.llm.data.store.dropped_rows import FOR_LENGTH, LISTING, DropLog, Dropped
 from swift.llm.data.store.encoder import Encoder, Kept
-from swift.llm.data.store.examples import RowFormat
 from swift.llm.data.store.exports import open_exports
 from swift.llm.data.store.inputs import Inputs
 from swift.llm.data.store.pooled_encoder import PooledEncoder
+from swift.llm.data.store.request import DataRequest, StreamLimit
 from swift.llm.data.store.row_store import RowStore, RowWriter
 from swift.system.parallel_map import parallel_map
 from swift.system.resources import free_memory, usable_cores
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-    from swift.llm.data.media.processor import MediaProcessor
-    from swift.llm.data.settings import DataSettings
 
 logger = logging.getLogger(__name__)
 
@@ -60,30 +52,6 @@ class PreparedData:
     template_variables: Json = field(default_factory=dict)
     """The chat template's variables under which most answers are trained."""
     too_long: int = 0  # This many rows have just been dropped or cut for their length.
-
-
-@dataclass(frozen=True)
-class StreamLimit:
-    """How much of a stream a run needs."""
-
-    rows: int
-    tokens: int = 0
-
-
-@dataclass(frozen=True)
-class DataRequest:
-    """Which rows to prepare, for which model, and in which folder."""
-
-    settings: DataSettings
-    row_format: RowFormat
-    tokenizer: PreTrainedTokenizerBase
-    max_length: int
-    folder: Path
-    now: datetime = field(default_factory=datetime.now)
-    """The time shown to templates that print the date. A resumed run passes the original's."""
-    vision: MediaProcessor | None = None
-    limit: StreamLimit | None = None
-    for_export: bool = False  # The stores then keep their records and their media.
 
 
 class Preparation:

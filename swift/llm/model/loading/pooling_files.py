@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from swift.config.errors import UsageError
-from swift.config.pooling.spec import PoolingSpec, PoolingType
+from swift.config.pooling.spec import PoolingSpec, PoolingType, ProblemType
 from swift.llm.model.config import context_length, is_classifier, is_encoder, is_multimodal
 from swift.llm.model.loading import sentence_transformers
 from swift.llm.model.loading.source import ModelSource
@@ -23,10 +23,9 @@ def saved_spec(folder: Path) -> PoolingSpec | None:
     saved = read_json(path)
     if (version := saved.pop("format_version", 0)) > FORMAT_VERSION:
         raise UsageError(f"{path} has format {version}. Upgrade swift-lockstep to read it.")
+    fields: dict[str, Any] = {name: tuple(one) if isinstance(one, list) else one for name, one in saved.items()}
     try:
-        return PoolingSpec(
-            **{name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()}
-        )
+        return PoolingSpec(**fields)
     except TypeError as error:
         raise UsageError(f"{path} is damaged: {error}.") from None
 
@@ -81,7 +80,7 @@ def _of_model(source: ModelSource, config: Any, tokenizer: Any, task_type: Pooli
     )
     if task_type == "seq_cls" and is_classifier(config.architectures):
         names = tuple(str(config.id2label[index]) for index in range(config.num_labels))
-        usual = "regression" if len(names) == 1 else "single_label_classification"
+        usual: ProblemType = "regression" if len(names) == 1 else "single_label_classification"
         spec = replace(spec, class_names=names, problem_type=config.problem_type or usual)
     return sentence_transformers.with_modules(spec, source.folder, tokenizer, limit)
 

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from swift.config.errors import UsageError
-from swift.config.pooling.spec import ProblemType
-from swift.config.pooling.train import MOST_CLASSES
+from swift.config.pooling.spec import MOST_CLASSES, ProblemType
 from swift.llm.data.bad_rows import BadRowError, quote
 from swift.llm.data.values import as_text, is_missing
 from swift.llm.tasks.pooling.rows import as_number, as_several

@@ -14,7 +14,7 @@ from swift.config.train import TrainArguments
 from swift.llm.checkpoint.format import JOB, Checkpoint, DamagedError, is_foreign, read_metadata
 from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.cache import prepare_cached
-from swift.llm.data.store.prepare import DataRequest, StreamLimit
+from swift.llm.data.store.request import DataRequest, StreamLimit
 from swift.llm.model.config import default_dtype
 from swift.llm.model.loading.preprocessor import Preprocessor
 from swift.llm.model.loading.source import ModelSource

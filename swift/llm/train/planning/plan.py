@@ -17,7 +17,7 @@ from swift.llm.data.chat.template import ChatTemplate
 from swift.llm.data.settings import DataSettings
 from swift.llm.data.store.cache import prepare_cached
 from swift.llm.data.store.inputs import read_system_prompt
-from swift.llm.data.store.prepare import DataRequest, StreamLimit
+from swift.llm.data.store.request import DataRequest, StreamLimit
 from swift.llm.model.config import context_length, default_dtype, usable_attention
 from swift.llm.model.loading.preprocessor import NO_LENGTH_LIMIT, Preprocessor
 from swift.llm.model.loading.source import ModelSource, check_trainable

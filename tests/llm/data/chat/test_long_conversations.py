@@ -11,7 +11,8 @@ from toy_models import TEMPLATES, chat, toy_tokenizer
 from swift.config.train import TrainArguments
 from swift.llm.data.chat import spans
 from swift.llm.data.chat.template import ChatTemplate
-from swift.llm.data.store.prepare import DataRequest, Preparation
+from swift.llm.data.store.prepare import Preparation
+from swift.llm.data.store.request import DataRequest
 from swift.llm.tasks.sft import Sft
 
 NUMBERED = "{% for m in messages %}{{ loop.index }}. {{ m.role }}:{{ m.content }}<|eot|>{% endfor %}"

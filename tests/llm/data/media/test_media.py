@@ -21,7 +21,8 @@ from swift.config.media import MediaLimits
 from swift.llm.data.media import files, pixels
 from swift.llm.data.media.processor import MediaProcessor
 from swift.llm.data.settings import DataSettings
-from swift.llm.data.store.prepare import DataRequest, prepare_data
+from swift.llm.data.store.prepare import prepare_data
+from swift.llm.data.store.request import DataRequest
 from swift.llm.tasks.sft import Sft
 
 

@@ -13,7 +13,8 @@ from swift.llm.data.readers.preprocessing import resolve
 from swift.llm.data.settings import ReaderSettings
 from swift.llm.data.store.cache import prepare_cached
 from swift.llm.data.store.inputs import check_files
-from swift.llm.data.store.prepare import HELD_OUT, DataRequest
+from swift.llm.data.store.prepare import HELD_OUT
+from swift.llm.data.store.request import DataRequest
 from swift.llm.infer.batch.questions import Questions, QuestionSettings
 from swift.llm.tasks.sft import Sft
 from swift.system.plugins import run_plugins

@@ -14,7 +14,8 @@ from toy_models import chat, toy_tokenizer
 
 from swift.config.errors import UsageError
 from swift.llm.data.readers.sources import draw
-from swift.llm.data.store.prepare import BATCH_ROWS, StreamLimit
+from swift.llm.data.store.prepare import BATCH_ROWS
+from swift.llm.data.store.request import StreamLimit
 from swift.llm.data.store.row_store import RowStore
 
 
