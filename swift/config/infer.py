@@ -179,8 +179,8 @@ class InferArguments(ConstraintFlags, ServingFlags):
     load_data_args: bool = answers_flag(False, "Answer training's validation rows.", aliases=("load_dataset_config",))
     result_path: str | None = neutral_flag(None, "Unset: infer_result/<time>.jsonl, in the checkpoint or result/.")
     retry_failed: bool = neutral_flag(False, "Ask again the rows whose lines in the result file have an error.")
-    metric: tuple[str, ...] = neutral_flag(
-        (), "Scores: acc, exact_match, rouge, bleu, nlg, json, tool_call, a reward of GRPO, or a plug-in's metric."
+    metric: tuple[str, ...] | None = neutral_flag(
+        None, "Scores: acc, exact_match, rouge, bleu, nlg, json, tool_call, a reward of GRPO, or a plug-in's metric."
     )
     checkpoints: tuple[str, ...] = neutral_flag(
         (), "Compare these adapters or whole models. A run folder stands for all of its checkpoints."
@@ -194,8 +194,13 @@ class InferArguments(ConstraintFlags, ServingFlags):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.metric in (("none",), ("None",), ("null",)):
-            object.__setattr__(self, "metric", ())
+        if self.metric is not None and len(names := self.metrics) < 2:  # Programs read one name back as a string.
+            object.__setattr__(self, "metric", None if names in ((), ("none",), ("None",), ("null",)) else names[0])
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        given: str | tuple[str, ...] = self.metric or ()
+        return (given,) if isinstance(given, str) else given
 
     @property
     def compares(self) -> bool:

@@ -52,7 +52,7 @@ def correlations(predicted: Sequence[Sequence[float]], labels: Sequence[Sequence
         return {}
     return {
         "pearson": float(np.mean([np.corrcoef(*pair)[0, 1] for pair in pairs])),
-        "spearman": float(np.mean([np.corrcoef(*map(_ranks, pair))[0, 1] for pair in pairs])),
+        "spearman": float(np.mean([np.corrcoef(_ranks(a), _ranks(b))[0, 1] for a, b in pairs])),
     }
 
 

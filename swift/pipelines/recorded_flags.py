@@ -9,7 +9,7 @@ from swift.config.data import ReadingFlags
 from swift.config.errors import UsageError
 from swift.config.infer import ServingFlags, TrainedFlags
 from swift.config.model import ModelFlags
-from swift.config.pooling.spec import PoolingSpec
+from swift.config.pooling.spec import PoolingSpec, ProblemType
 from swift.llm.checkpoint import latest
 from swift.llm.infer.trained import Adapter
 from swift.llm.model.loading.pooling_files import find_spec
@@ -113,9 +113,10 @@ def _spec(flags: TrainedFlags, adapter: Adapter | None, source: ModelSource, kin
     spec = find_spec(source, kind.task_type, adapter.folder if adapter else None, chat, answers)
     if kind.task_type != "seq_cls" or not kind.outputs or len(spec.class_names) == kind.outputs:
         return spec
-    usual = "regression" if kind.outputs == 1 else "single_label_classification"
+    usual: ProblemType = "regression" if kind.outputs == 1 else "single_label_classification"
     names = tuple(f"LABEL_{index}" for index in range(kind.outputs))
-    return replace(spec, class_names=names, problem_type=recorded_args(flags, adapter).get("problem_type") or usual)
+    trained: ProblemType | None = recorded_args(flags, adapter).get("problem_type")
+    return replace(spec, class_names=names, problem_type=trained or usual)
 
 
 def _checkpoint_in(given: str, flag: str) -> Path:

@@ -23,7 +23,7 @@ _Inputs = Annotated[list[StrictStr | list[StrictInt]], Field(max_length=MOST_TEX
 
 
 class PooledBody(Body):
-    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
     truncation_side: Literal["left", "right"] = "right"
 
 

@@ -46,7 +46,7 @@ class RowRunner(ABC, Generic[Q, P]):
     ) -> None:
         self._flags, self._questions, self._results, self._terminal = flags, questions, results, terminal
         system = read_system_prompt(flags.system)
-        self._read = lambda record: read(record, questions.parsing, system)
+        self._read: Callable[[Record], Q] = lambda record: read(record, questions.parsing, system)
         columns = "rows", MofNCompleteColumn(), BarColumn(20), "{task.description}", TimeRemainingColumn()
         self._bar = Progress(*columns, console=terminal.out, disable=not terminal.out.is_terminal or bool(flags.stream))
         self._tokens, self._began, self._reported = 0, 0.0, 0.0

@@ -38,8 +38,8 @@ def infer(args: InferArguments) -> dict[str, Any]:
         check_constraints(args)
         candidates = find_candidates(args, terminal)
         plan = candidates[args.compare_base].plan  # The base comes first, and knows nothing of the training.
-        check_metrics(args.metric if plan.pooling else ())
-        scoring = _scoring(plan, () if plan.pooling else args.metric or _METRICS_TO_COMPARE * args.compares)
+        check_metrics(args.metrics if plan.pooling else ())
+        scoring = _scoring(plan, () if plan.pooling else args.metrics or _METRICS_TO_COMPARE * args.compares)
         if args.dry_run:
             for group in _by_engine(candidates):
                 shared_plan(group).show(terminal)

@@ -74,7 +74,7 @@ class InferJob:
     def score(self, scoring: Scoring) -> ScoreSheet:
         if self._spec:
             threshold = 0.5 if self._flags.reranker_use_activation else 0.0
-            return pooled_sheet(self.lines(), self._spec, threshold, self._flags.metric)
+            return pooled_sheet(self.lines(), self._spec, threshold, self._flags.metrics)
         try:
             return scoring.sheet(self.lines(), self._trainer_state())
         except MetricError as error:
@@ -110,7 +110,7 @@ def _result_path(candidate: Candidate, may_continue: Continues) -> Path:
         return path.parent / f"{path.stem}{tag}{path.suffix}"
     writable = plan.checkpoint if plan.checkpoint and os.access(plan.checkpoint, os.W_OK) else None
     folder = (writable or Path("result", plan.name)).absolute() / "infer_result"
-    earlier = earlier_in(folder, may_continue, finished_too=bool(flags.metric or flags.retry_failed or candidate.name))
+    earlier = earlier_in(folder, may_continue, finished_too=bool(flags.metrics or flags.retry_failed or candidate.name))
     return earlier or folder / f"{time.strftime('%Y%m%d-%H%M%S')}{'' if writable else tag}.jsonl"
 
 

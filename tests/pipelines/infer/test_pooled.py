@@ -81,11 +81,12 @@ def logits_of(model, tokenizer, *texts):
 
 
 @pytest.mark.full
-def test_a_classifiers_adapter_answers_as_in_peft_and_the_job_continues(one_process, pooling, infer, tmp_path):
+@pytest.mark.parametrize("merged", [False, True])
+def test_a_classifiers_adapter_answers_as_in_peft_and_the_job_continues(one_process, pooling, infer, merged, tmp_path):
     base, rows = pooling.model("bert"), [*pooling_rows("single"), {"text": "ag " * 500}, {"text": "ag", "label": 9}]
     flags = {"model": base, "dataset": pooling.rows("single"), "task_type": "seq_cls", "tuner_type": "lora"}
     adapter = one_process.run(**flags, learning_rate=0.01, max_steps=2).checkpoint
-    summary, lines = infer(rows, adapters=adapter), read_lines(path := tmp_path / "out.jsonl")
+    summary, lines = infer(rows, adapters=adapter, merge_lora=merged), read_lines(path := tmp_path / "out.jsonl")
 
     model = PeftModel.from_pretrained(Classifier.from_pretrained(base, num_labels=3), adapter)
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)

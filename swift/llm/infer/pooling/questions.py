@@ -70,7 +70,7 @@ class PooledQuestion(Asked):
         documents, relevant = [*positives, *negatives], len(positives) + is_answered
         count, label = len(documents) + is_answered, _relevance(row) if documents or is_answered else None
         is_list = count > 1 or (count == 1 and not label and any(name.startswith(_OF_A_LIST) for name in names))
-        if negatives and label in (None, [1]):
+        if negatives and (is_answered or label in (None, [1])):
             label = [1] * relevant + [0] * len(negatives)
         if label and len(label) != count:
             raise BadRowError(f"the row has {len(label)} labels for {count} documents.")

@@ -23,7 +23,6 @@ from swift.llm.data.rows import Sequence
 from swift.llm.infer.engines.backends import KEY, EngineModel, EnginePlacement, piece_as_event, request_from_body
 from swift.llm.infer.engines.local.generation import Generation
 from swift.llm.infer.engines.local.inputs import as_sequence
-from swift.llm.infer.engines.local.pooling import PoolingEngine
 from swift.llm.infer.engines.local.scheduler import Scheduler
 from swift.llm.infer.engines.local.token_masks import Matcher, Matchers
 from swift.llm.infer.engines.local.updates import UpdatableModel
@@ -137,6 +136,8 @@ def main(path: Path) -> NoReturn:
 
 
 def _serve_pooled(weights: EngineModel, placement: EnginePlacement) -> NoReturn:
+    from swift.llm.infer.engines.local.pooling import PoolingEngine  # Generation starts sooner without it.
+
     engine = PoolingEngine(weights, placement.share)
     _listen([web.post("/pooling", engine.pool)], placement)
     with reusing_freed_tensors():
