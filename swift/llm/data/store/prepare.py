@@ -188,12 +188,13 @@ def prepare_data(request: DataRequest) -> PreparedData:
     return PreparedData(train, validation or None, dropped, dummies, template_variables=variables, too_long=too_long)
 
 
-def _as_kept(record: Record, request: DataRequest, encoder: Encoder) -> Record:
+def _as_kept(record: Record, request: DataRequest, encoder: Encoder | PooledEncoder) -> Record:
     """Answers are scored against what is trained, so a kept record has {{NAME}} and {{AUTHOR}} filled in.
 
     Training from an export is not given `--columns` again, so there the records have their new names.
     """
-    if (request.settings.model_name or request.settings.model_author) and not encoder.is_exported(record):
+    has_names = request.settings.model_name or request.settings.model_author
+    if has_names and isinstance(encoder, Encoder) and not encoder.is_exported(record):
         conversation = encoder.read(record.decode()).conversations[0]
         record = replace(record, text=encoder.self_cognition.fill_json(record.text, conversation))
     if not (request.for_export and request.settings.columns):

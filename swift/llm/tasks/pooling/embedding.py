@@ -189,7 +189,8 @@ class LabelledPairs(_Embedding):
 
 
 def _unit(vectors: Tensor) -> Tensor:
-    return vectors / vectors.norm(dim=1, keepdim=True).clamp(min=1e-12)
+    lengths: Tensor = vectors.norm(dim=1, keepdim=True)
+    return vectors / lengths.clamp(min=1e-12)
 
 
 def _is_hard(distances: Tensor, is_positive: Tensor) -> Tensor:
@@ -203,4 +204,5 @@ def _is_hard(distances: Tensor, is_positive: Tensor) -> Tensor:
 def _ranks(values: Tensor) -> Tensor:
     """Equal values share the mean of their ranks."""
     _, groups, counts = values.unique(return_inverse=True, return_counts=True)
-    return (counts.cumsum(0) - (counts - 1) / 2).double()[groups]
+    means: Tensor = counts.cumsum(0) - (counts.double() - 1) / 2
+    return means[groups]
