@@ -11,7 +11,7 @@ from swift.config.errors import UsageError
 from swift.config.pooling.spec import PoolingSpec, PoolingType
 from swift.config.pooling.train import LOSS_TYPES, OLD_LOSS_NAMES
 from swift.config.train import TrainArguments
-from swift.llm.checkpoint import latest
+from swift.llm.checkpoint.run_folder import output_folder
 from swift.llm.data.bad_rows import BadRowError
 from swift.llm.data.chat.conversation import named_columns, parse_conversation
 from swift.llm.data.settings import DataSettings
@@ -26,6 +26,7 @@ from swift.llm.tasks.pooling.reranker import Reranker
 from swift.llm.tasks.pooling.rows import PooledRow
 from swift.llm.tasks.pooling.seq_cls import EXPECTED, SeqCls
 from swift.llm.tasks.sft import Sft
+from swift.llm.train.planning.resume import locate, resumes_latest
 
 Arguments = TypeVar("Arguments", bound=TrainArguments)
 
@@ -87,14 +88,22 @@ def _loss_type(args: TrainArguments, inputs: Inputs) -> str | None:
 
 
 def _spec(args: TrainArguments, kind: PoolingType, source: ModelSource) -> PoolingSpec:
-    start = Path(args.resume_from_checkpoint or next(iter(args.adapters), "")).expanduser()
-    is_named = bool(start.name) and start.is_dir()
-    weights = (latest.find_in(start) if (start / "logging.jsonl").exists() else start) if is_named else None
     tokens = "generative_reranker_positive_token", "generative_reranker_negative_token"
     answers: Any = tuple(getattr(args, name) for name in tokens) if args.changed(*tokens) else None
     chat = args.use_chat_template if "use_chat_template" in args.given else None
-    spec = find_spec(source, kind, weights, chat, answers)
+    spec = find_spec(source, kind, _first_weights(args), chat, answers)
     return replace(spec, pooling=args.pooling) if args.pooling and kind == "embedding" else spec
+
+
+def _first_weights(args: TrainArguments) -> Path | None:
+    """The checkpoint or the adapter whose classes, pooling and prompts the job keeps."""
+    if args.resume_from_checkpoint and not resumes_latest(args):
+        return locate(args.resume_from_checkpoint)
+    if not args.adapters:
+        return None
+    # A job that has checkpoints of its own no longer needs the adapter that it began from.
+    is_lost = resumes_latest(args) and not Path(args.adapters[0]).expanduser().exists()
+    return locate(str(output_folder(args.output_dir, args.model)) if is_lost else args.adapters[0])
 
 
 def _with_classes(spec: PoolingSpec, args: TrainArguments, inputs: Inputs) -> PoolingSpec:
@@ -131,4 +140,4 @@ def _task(args: TrainArguments, spec: PoolingSpec) -> PoolingTask:
 
 
 def _row(row: object, args: TrainArguments) -> PooledRow:
-    return PooledRow(named_columns(row, args.columns or {}), parse_conversation, EXPECTED)
+    return PooledRow(named_columns(row, args.columns or {}, pooled=True), parse_conversation, EXPECTED)

@@ -34,6 +34,15 @@ SECOND_TEXT = (
 LABEL = ("label", "labels", "score", "similarity_score", "class", "category", "target")
 TEXT = (*CHAT, *SYSTEM, *QUERY, *RESPONSE)
 _KNOWN = frozenset((*TEXT, *_OTHERS))
+# Alpaca's instruction and input complement each other, so neither displaces the other.
+_ALPACA = {"instruction", "input"}
+_RIVALS = (CHAT, CHAT), (SYSTEM, SYSTEM), (RESPONSE, RESPONSE + CHAT), ({*QUERY} - _ALPACA, QUERY)
+_POOLED_RIVALS = (
+    ({*CHAT, *FIRST_TEXT} - _ALPACA, CHAT + FIRST_TEXT),
+    (SYSTEM, SYSTEM),
+    (SECOND_TEXT, SECOND_TEXT),
+    (LABEL, LABEL),
+)
 
 
 def plain(name: str) -> str:
@@ -61,13 +70,12 @@ def make_a_row(names: Set[str]) -> bool:
     return bool(names & {*CHAT, "text", "rejected"} or (names & {*QUERY} and names & {*RESPONSE}))
 
 
-def rename(row: Mapping[str, object], renames: Renames) -> dict[str, object]:
+def rename(row: Mapping[str, object], renames: Renames, pooled: bool = False) -> dict[str, object]:
     """Gives known columns their plain names. A renamed column displaces the other names for the same thing."""
     targets = {plain(old): plain(new) for old, new in renames.items()}
     renamed = {targets[plain(name)]: value for name, value in row.items() if plain(name) in targets}
     displaced = {*renamed}
-    # Alpaca's instruction and input complement each other, so neither displaces the other.
-    rivals = (CHAT, CHAT), (SYSTEM, SYSTEM), (RESPONSE, RESPONSE + CHAT), ({*QUERY} - {"instruction", "input"}, QUERY)
+    rivals = _POOLED_RIVALS if pooled else _RIVALS
     displaced.update(name for names, others in rivals if renamed.keys() & names for name in others)
     kept = [name for name in row if plain(name) not in targets and plain(name) not in displaced]
     return {plain(name) if plain(name) in _KNOWN else name: row[name] for name in kept} | renamed

@@ -1,15 +1,18 @@
 """Rows of classifiers, embedding models and rerankers read as people have them, and bad ones are named."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from tiny import write_rows
 
 from swift import TrainArguments
-from swift.cli.api import preview_main
+from swift.cli.api import preview_main, sft_main
 from swift.config.errors import UsageError
 from swift.llm.data.rows import Row, Sequence
+from swift.llm.model.loading.pooling_files import saved_spec
 from swift.pipelines.pooling import with_pooling_task
 
 
@@ -104,3 +107,40 @@ def test_a_reranker_draws_other_negatives_at_other_steps(pooling):
     draws = [task._drawn(row, np.random.default_rng(seed)) for seed in range(30)]
     assert {drawn.roles for drawn in draws} == {(0, 1, 1, 1) * 2}
     assert {int(sequence.ids[0]) for drawn in draws for sequence in drawn.sequences} == set(range(12))
+
+
+@pytest.mark.full
+def test_a_renamed_column_wins_over_its_other_names_and_displaces_no_label(preview):
+    rows, _ = preview("seq_cls", "prompt,reply,target\nag,bg,x\nag,cg,y\n", "--columns", '{"reply": "text"}')
+    assert [(row["text"], row["class"]) for row in rows] == [("[CLS] bg [SEP]", "x"), ("[CLS] cg [SEP]", "y")]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("column", ["score", "labels"])
+def test_a_pair_without_its_score_is_no_match(preview, column):
+    rows, notices = preview("reranker", f"sentence1,sentence2,{column}\n" + "ag,bg,0\n" * 12 + "ag,cg,\n")
+    assert [row["label"] for row in rows] == [0] * 12
+    assert f'rows.csv:14: the row has no label: "{column}" is empty' in notices
+
+
+@pytest.mark.full
+def test_a_reranker_is_refused_rows_that_are_all_positive(pooling, tmp_path):
+    pairs = [{"query": "ag", "document": "bg", "relevant": at % 2} for at in range(4)]
+    rows = write_rows(tmp_path / "rows.jsonl", pairs)
+    flags = {"model": pooling.model("bert"), "dataset": rows, "output_dir": tmp_path, "dry_run": True}
+    with pytest.raises(UsageError, match="Every pair is a positive one"):
+        sft_main(TrainArguments(**flags, task_type="reranker"))
+    assert sft_main(TrainArguments(**flags, task_type="reranker", columns={"relevant": "label"}))["rows"] == 4
+
+
+@pytest.mark.full
+def test_a_job_keeps_its_adapters_classes_however_it_is_named_or_resumed(pooling, tmp_path):
+    files = {"model": pooling.model("bert"), "dataset": pooling.rows("single"), "task_type": "seq_cls", "max_steps": 1}
+    names, first = ("shipping", "other", "billing"), tmp_path / "first"
+    sft_main(TrainArguments(**files, class_names=names, output_dir=first))
+    files |= {"resume_from_checkpoint": "latest", "output_dir": tmp_path / "next"}
+    again = TrainArguments(**files, adapters=[str(first)])
+    assert saved_spec(Path(sft_main(again)["last_model_checkpoint"])).class_names == names
+    task = with_pooling_task(again)[1]
+    shutil.rmtree(first)
+    assert repr(with_pooling_task(again)[1]) == repr(task)

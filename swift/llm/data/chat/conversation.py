@@ -62,10 +62,10 @@ class ParseOptions:
     needs_answer: bool = True
 
 
-def named_columns(row: object, renames: Mapping[str, str]) -> Json:
+def named_columns(row: object, renames: Mapping[str, str], pooled: bool = False) -> Json:
     if not isinstance(row, dict):
         raise BadRowError(f'the row is {kind_of(row)}, not an object such as {{"messages": [...]}}.')
-    return columns.rename(row, renames)
+    return columns.rename(row, renames, pooled)
 
 
 def parse_conversation(

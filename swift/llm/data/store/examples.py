@@ -70,7 +70,7 @@ class ExampleReader:
 
     def __call__(self, row: object) -> Example:
         renamed = replace(self.parsing, columns={})
-        named = named_columns(row, self.parsing.columns)
+        named = named_columns(row, self.parsing.columns, pooled=bool(self.row_format.pooling))
         if self.row_format.is_prompt:  # A column that is renamed to `solution` displaces neither the chat nor others.
             renames = {old: new for old, new in self.parsing.columns.items() if plain(new) not in RESPONSE}
             named = {**named_columns(row, renames), **named}

@@ -199,7 +199,8 @@ def _as_kept(record: Record, request: DataRequest, encoder: Encoder | PooledEnco
         record = replace(record, text=encoder.self_cognition.fill_json(record.text, conversation))
     if not (request.for_export and request.settings.columns):
         return record
-    return Record.of(record.source, named_columns(record.decode(), request.settings.columns))
+    pooled = bool(request.row_format.pooling)
+    return Record.of(record.source, named_columns(record.decode(), request.settings.columns, pooled))
 
 
 def _batches(selections: Iterable[Selection]) -> Iterator[list[Selection]]:

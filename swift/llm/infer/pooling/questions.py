@@ -34,7 +34,7 @@ class PooledQuestion(Asked):
         row: Any = {}
         label, asked = None, cls(record.source, {})
         try:
-            named = named_columns(row := record.decode(), parsing.columns)
+            named = named_columns(row := record.decode(), parsing.columns, pooled=True)
             parse = partial(parse_conversation, default_system=system, options=replace(parsing, columns={}))
             own = PooledRow({_OTHER_NAMES.get(columns.plain(k), k): v for k, v in named.items()}, parse, _EXPECTED)
             if spec.task_type == "seq_cls":

@@ -69,7 +69,8 @@ def _of_model(source: ModelSource, config: Any, tokenizer: Any, task_type: Pooli
         raise UsageError(f"{source.name} has an encoder and a decoder, and --task_type {task_type} takes only one.")
     encoder, limit = is_encoder(config), tokenizer.model_max_length
     limit = min(limit, context_length(config) or limit) if limit < _NO_LIMIT else None
-    has_types = encoder and 1 in tokenizer("a", "b").get("token_type_ids", ())
+    # An embedding model reads one text at a time, whose tokens are of one type even if it spells out a separator.
+    has_types = encoder and task_type != "embedding" and 1 in tokenizer("a", "b").get("token_type_ids", ())
     spec = PoolingSpec(
         task_type=task_type,
         is_encoder=encoder,

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from swift.config.errors import UsageError
 from swift.llm.data.bad_rows import BadRowError
+from swift.llm.data.batching.step_plan import RowOrder
 from swift.llm.data.rows import Row, StepTotals
 from swift.llm.data.store.examples import Example, Parse
 from swift.llm.data.store.row_store import RowList, RowStore
@@ -57,6 +59,14 @@ class Reranker(PoolingTask):
         roles = (POSITIVE,) * len(positives) + (NEGATIVE,) * len(negatives)
         pairs = tuple(paired(query, document) for document in (*positives, *negatives))
         return Example(pairs, (1.0 if label is None else label,), roles=roles)
+
+    def check_data(self, store: RowStore, order: RowOrder) -> None:
+        has_negatives = self.max_negative_samples and any(store.totals(np.arange(len(store))).trained_by_role[1:])
+        if not has_negatives and store.targets.min() == 1:
+            raise UsageError(
+                "Every pair is a positive one, so the reranker would learn to call everything relevant. "
+                """Add negatives or labels. To rename a column: --columns '{"yours": "label"}'."""
+            )
 
     def step_source(self, loader: BatchLoader) -> StepSource:
         return replace(loader, draw=self._drawn)

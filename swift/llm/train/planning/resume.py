@@ -147,6 +147,7 @@ def _recorded_args(checkpoint: Checkpoint) -> dict[str, Any]:
 def warn_of_changes(args: TrainArguments, checkpoint: Checkpoint, job: Job) -> None:
     now, then, state = json.loads(json.dumps(job.recorded_args)), _recorded_args(checkpoint), job.initial_state()
     depends_on_layout = now["torch_dtype"] != "float32" or (now["lora_dropout"] and now["tuner_type"] != "full")
+    depends_on_layout = depends_on_layout or _has_own_dropout(job)
     same_ranks = checkpoint.state.ranks in (0, state.ranks)
     from_the_checkpoint = {"adapters", *ADAPTER_FLAGS} - {"lora_dropout"}
     names = [name for name in args.affecting("order", "weights") if name not in from_the_checkpoint]
@@ -162,3 +163,9 @@ def warn_of_changes(args: TrainArguments, checkpoint: Checkpoint, job: Job) -> N
         changes.append("the training data was different")
     if changes:
         logger.warning("This will not continue the earlier run exactly: %s.", "; ".join(changes))
+
+
+def _has_own_dropout(job: Job) -> bool:
+    """Most encoders train with dropout."""
+    is_encoder = job.source.pooling and job.source.pooling.is_encoder
+    return bool(is_encoder) and any(rate for name, rate in vars(job.source.config()).items() if "dropout" in name)
