@@ -7,6 +7,7 @@ All are timed from outside, by when each step's line reaches logging.jsonl.
 
 import argparse
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -73,7 +74,8 @@ def train_with_sentence_transformers(name: str, data: str, per_step: str, _: str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", type=Path, help="ms-swift's command. Without it, ms-swift does not run.")
-    peer = parser.parse_args().peer
+    parser.add_argument("--only", default="", help="A regular expression that the names of the runs must match.")
+    peer, only = (options := parser.parse_args()).peer, options.only
     decoder, encoder = find_model(workload.SMOL_LM).folder, find_model(MINI_LM).folder
 
     def command(program: Path, model: Path, data: Path, batch: int, rows: int, flags: str) -> list[object]:
@@ -97,7 +99,7 @@ def main() -> None:
         }
         print("| Run | Seconds per step |\n|---|---|")
         for index, (name, words) in enumerate(runs.items()):
-            if words:
+            if words and re.search(only, name):
                 times, _ = step_times(words, Path(scratch, str(index)))
                 print(f"| {name} | {(times[STEPS - 1] - times[0]) / (STEPS - 1):.2f} |", flush=True)
 

@@ -1,5 +1,6 @@
 """Chooses the task of `--task_type`, and settles what its flags leave to the model and to the rows."""
 
+import logging
 import math
 from contextlib import suppress
 from dataclasses import replace
@@ -27,6 +28,8 @@ from swift.llm.tasks.pooling.rows import PooledRow
 from swift.llm.tasks.pooling.seq_cls import EXPECTED, SeqCls
 from swift.llm.tasks.sft import Sft
 from swift.llm.train.planning.resume import locate, resumes_latest
+
+logger = logging.getLogger(__name__)
 
 Arguments = TypeVar("Arguments", bound=TrainArguments)
 
@@ -118,6 +121,8 @@ def _with_classes(spec: PoolingSpec, args: TrainArguments, inputs: Inputs) -> Po
     if not survey.widths.keys() - {0}:
         raise UsageError(fault or f"No row in {', '.join(args.train_specs)} has a label.")
     classes = survey.classes(args.num_labels, args.class_names, spec.class_names)
+    if spec.problem_type == "regression" != classes.problem_type and not args.problem_type:
+        logger.warning("These labels turn a regression into a classifier. To keep it: --problem_type regression.")
     return replace(spec, class_names=classes.names, problem_type=classes.problem_type)
 
 

@@ -1,6 +1,6 @@
 """Lists the names that a data set's columns may have. Among the names for one thing, the earliest wins."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Collection, Mapping, Set
 
 from swift.llm.data.bad_rows import quote
 
@@ -31,13 +31,15 @@ SECOND_TEXT = (
     *("positive_messages", "positive", "positives", "pos", "sentence2", "sentence_b", "text2", "text_b", "text_pair"),
     *("question2", "hypothesis", "document", "passage", "response", "answer"),
 )
-LABEL = ("label", "labels", "score", "similarity_score", "class", "category", "target")
+SCORE = ("label", "labels", "score", "similarity_score", "similarity", "relevance", "is_duplicate")
+LABEL = (*SCORE[:2], "class", "category", "target", *SCORE[2:])
 TEXT = (*CHAT, *SYSTEM, *QUERY, *RESPONSE)
 _KNOWN = frozenset((*TEXT, *_OTHERS))
 # Alpaca's instruction and input complement each other, so neither displaces the other.
 _ALPACA = {"instruction", "input"}
-_RIVALS = (CHAT, CHAT), (SYSTEM, SYSTEM), (RESPONSE, RESPONSE + CHAT), ({*QUERY} - _ALPACA, QUERY)
-_POOLED_RIVALS = (
+_Rivals = tuple[tuple[Collection[str], Collection[str]], ...]
+_RIVALS: _Rivals = (CHAT, CHAT), (SYSTEM, SYSTEM), (RESPONSE, RESPONSE + CHAT), ({*QUERY} - _ALPACA, QUERY)
+_POOLED_RIVALS: _Rivals = (
     ({*CHAT, *FIRST_TEXT} - _ALPACA, CHAT + FIRST_TEXT),
     (SYSTEM, SYSTEM),
     (SECOND_TEXT, SECOND_TEXT),

@@ -144,3 +144,12 @@ def test_a_job_keeps_its_adapters_classes_however_it_is_named_or_resumed(pooling
     task = with_pooling_task(again)[1]
     shutil.rmtree(first)
     assert repr(with_pooling_task(again)[1]) == repr(task)
+
+
+@pytest.mark.full
+def test_a_querys_text_is_its_document_and_a_class_wins_over_a_score(preview):
+    rows, _ = preview("seq_cls", "query,text,score,category\nag,bg,0.3,x\nag,cg,0.9,y\n")
+    assert [(row["text"], row["class"]) for row in rows] == [
+        ("[CLS] ag [SEP] bg [SEP]", "x"),
+        ("[CLS] ag [SEP] cg [SEP]", "y"),
+    ]

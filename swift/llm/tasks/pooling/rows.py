@@ -15,7 +15,6 @@ from swift.llm.data.values import Json, as_list, as_text, decode_nested, is_miss
 
 _NEGATIVE = re.compile(r"negative_messages|(hard_)?negatives?(_?\d+)?|neg|rejected_response")
 _OF_THE_FIRST = (*columns.SYSTEM, "image", "images", "video", "videos", "tools", "chat_template_kwargs")
-_SCORE = ("label", "labels", "score", "similarity_score")
 _TRUTHS = {"true": 1.0, "false": 0.0}
 
 
@@ -50,7 +49,8 @@ class PooledRow:
 
     def positives(self, required: bool = True) -> list[Conversation]:
         """The positive documents, or the second text of a pair."""
-        name = self._filled(columns.SECOND_TEXT)
+        is_asked = self._filled(("anchor", "query", "question"))
+        name = self._filled((*columns.SECOND_TEXT, "text") if is_asked else columns.SECOND_TEXT)
         if not (found := self._documents(name, "positive") if name else []) and required:
             raise self._lacks(columns.SECOND_TEXT, "positive document")
         return found
@@ -66,10 +66,10 @@ class PooledRow:
 
     def score(self, low: float, high: float = 1) -> float | None:
         """The label of a pair, if it has one, as a number from `low` to `high`."""
-        if (name := self._filled(_SCORE)) is None:
+        if (name := self._filled(columns.SCORE)) is None:
             is_positive = (self._filled(columns.SECOND_TEXT) or "").startswith("pos") or self.negatives()
-            if self._cells.keys() & _SCORE and not is_positive:  # Otherwise the pair would count as a match.
-                raise self._lacks(_SCORE, "label")
+            if self._cells.keys() & columns.SCORE and not is_positive:  # Otherwise the pair would count as a match.
+                raise self._lacks(columns.SCORE, "label")
             return None
         if (number := as_number(self._cells[name])) is None or not low <= number <= high:
             remedy = " Scale the column, as by dividing it by 5." if number and number > 1 else ""
