@@ -93,7 +93,7 @@ def _loss_type(args: TrainArguments, inputs: Inputs) -> str | None:
 def _spec(args: TrainArguments, kind: PoolingType, source: ModelSource) -> PoolingSpec:
     tokens = "generative_reranker_positive_token", "generative_reranker_negative_token"
     answers: Any = tuple(getattr(args, name) for name in tokens) if args.changed(*tokens) else None
-    chat = args.use_chat_template if "use_chat_template" in args.given else None
+    chat = args.use_chat_template if "use_chat_template" in args.given or not args.use_chat_template else None
     spec = find_spec(source, kind, _first_weights(args), chat, answers)
     return replace(spec, pooling=args.pooling) if args.pooling and kind == "embedding" else spec
 
