@@ -8,7 +8,8 @@ from typing import Any
 HIDDEN = "<hidden>"
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNSAFE_IN_JSON = re.compile(f"{_CONTROLS.pattern}|[\u2028\u2029]")
-_SECRET_NAME = re.compile(r"(^|_)(token|key|secret|password)$", re.IGNORECASE)
+# A generative reranker's positive and negative tokens are words of its vocabulary.
+_SECRET_NAME = re.compile(r"(?<!positive)(?<!negative)(^|_)(token|key|secret|password)$", re.IGNORECASE)
 _URL = re.compile(r"(?P<scheme>\b\w+://)(?P<login>[^/\s]*@)?(?P<place>[^?\s]*)(?P<query>\?\S+)?")
 
 

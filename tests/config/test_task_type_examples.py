@@ -7,6 +7,7 @@ from swift import TrainArguments
 from swift.cli.parser import parse
 from swift.config.errors import UsageError
 from swift.pipelines.pooling import with_pooling_task
+from swift.system.text import HIDDEN, without_secrets
 
 pytestmark = pytest.mark.slow
 
@@ -64,3 +65,11 @@ def test_an_example_is_accepted_but_for_sequence_parallelism(pooling, tmp_path, 
         words.pop()
     _, task = with_pooling_task(parse(TrainArguments, words, command="sft", about=""))
     assert f"--task_type={task.name}" in words
+
+
+def test_a_rerankers_answer_tokens_are_recorded_and_a_hubs_token_is_not():
+    answers = {"generative_reranker_positive_token": "Yes", "generative_reranker_negative_token": "No"}
+    assert without_secrets(answers | {"hub_token": "x", "token": "x"}) == answers | {
+        "hub_token": HIDDEN,
+        "token": HIDDEN,
+    }

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from swift.config.errors import UsageError
 from swift.config.export.arguments import ExportArguments
+from swift.llm.quantization.scheme import Scheme
 from swift.pipelines.export.merge import merge
 from swift.pipelines.export.trained_model import TrainedModel
 from swift.pipelines.push.upload import Uploader
@@ -19,6 +20,8 @@ def export(args: ExportArguments) -> Path:
             from swift.pipelines.export.cached_dataset import export_cached_dataset
 
             return export_cached_dataset(args, terminal)
+        if args.quantizes:
+            args.settings(Scheme).check_installed()
         model = TrainedModel.of(args, needs_base=args.writes)
         if best := _better_than(model.checkpoint):
             terminal.notice(f"This exports {model.checkpoint}. The run's validation found {best.name} better.")

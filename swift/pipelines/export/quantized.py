@@ -29,8 +29,7 @@ _LARGE_RISE = math.log(1.5)  # The perplexity has grown by half.
 
 
 def export_quantized(args: ExportArguments, terminal: Terminal) -> Path:
-    (scheme := args.settings(Scheme)).check_installed()
-    model = TrainedModel.of(args)
+    scheme, model = args.settings(Scheme), TrainedModel.of(args)
     target = model.checked_target("fp8" if scheme.method == "fp8" else f"{args.quant_method or 'bnb'}-int{scheme.bits}")
     if model.source(with_weights=False).pooling:
         return _export_unmeasured(model, scheme, target, terminal)
