@@ -162,6 +162,7 @@ class OutputFlags(Flags):
     max_restarts: int = neutral_flag(
         3, "Times to go on from the last checkpoint after a dead rank, a lost node or a stall.", at_least=0
     )
+    warm_restart: bool = neutral_flag(True, "Keep processes ready for a restart, with their libraries imported.")
     resume_only_model: bool = neutral_flag(False, "Take its weights and step, but not its optimizer's state.")
     ignore_data_skip: bool = neutral_flag(False, "Restart the data; with resume_only_model, the step count too.")
 
@@ -303,6 +304,7 @@ class TrainArguments(
             (self.save_strategy != "steps" and not validates, "with this --save_strategy", "save_steps"),
             (not saves, "with --save_strategy no", saving_flags),
             (not self.max_restarts, "with --max_restarts 0", "min_ranks"),
+            (not self.max_restarts, "with --max_restarts 0", "warm_restart"),
             (self.train_dataloader_shuffle, "on the order without --train_dataloader_shuffle false", "dataset_shuffle"),
             (not self.use_chat_template, "on raw text", "chat_template"),
             (not {"wandb", "swanlab"} & {*self.report_to}, "without --report_to wandb or swanlab", "run_name"),

@@ -18,7 +18,15 @@ from swift.ray.driver import discovery
 logger = logging.getLogger(__name__)
 
 ROLE, ROLLOUT_ROLE, REWARD_ROLE = DEFAULT_ROLE, "rollout", "reward"
-_NEED_RAY = ("ray_exp_name", "forward_env", "placement_timeout", "stall_timeout", "max_restarts", "min_ranks")
+_NEED_RAY = (
+    "ray_exp_name",
+    "forward_env",
+    "placement_timeout",
+    "stall_timeout",
+    "max_restarts",
+    "min_ranks",
+    "warm_restart",
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,9 @@ class Ranks:
 
 
 @contextmanager
-def launch(flags: LaunchFlags, part: LaunchRole | None = None, roles: Sequence[str] = ()) -> Iterator[Ranks]:
+def launch(
+    flags: LaunchFlags, part: LaunchRole | None = None, roles: Sequence[str] = (), preload: Sequence[str] = ()
+) -> Iterator[Ranks]:
     """One rank runs in place. Several run on Ray, where the guard watches them, unless a torchrun owns them.
 
     `roles` are those that the job has beside the default one. They always need Ray.
@@ -59,13 +69,17 @@ def launch(flags: LaunchFlags, part: LaunchRole | None = None, roles: Sequence[s
         gpus = _gpu_count(flags)
         yield Ranks(1, gpus > 0, on_ray=False, gpus_of_each=1 if given_ranks(flags) else max(1, gpus))
     else:
-        with cluster(flags, part, roles=roles) as ranks:
+        with cluster(flags, part, roles=roles, preload=preload) as ranks:
             yield ranks
 
 
 @contextmanager
 def cluster(
-    flags: LaunchFlags, part: LaunchRole, for_scripts: bool = False, roles: Sequence[str] = ()
+    flags: LaunchFlags,
+    part: LaunchRole,
+    for_scripts: bool = False,
+    roles: Sequence[str] = (),
+    preload: Sequence[str] = (),
 ) -> Iterator[Ranks]:
     """Starts the ranks on Ray, even if there is only one."""
     roles = (ROLE, *roles)
@@ -80,6 +94,7 @@ def cluster(
             forward_env=flags.forward_env,
             exp_name=flags.ray_exp_name,
             start_ahead=not for_scripts,
+            preload=preload,
         )
         count = RayHelper.world_size(ROLE)
         if (flags.min_ranks or 0) > count:
@@ -128,5 +143,5 @@ def _gpu_count(flags: LaunchFlags) -> int:
 
 
 def report_idle(flags: LaunchFlags, names: tuple[str, ...], where: str) -> None:
-    for name in flags.changed(*names):
+    for name in flags.changed(*(name for name in names if hasattr(flags, name))):
         logger.warning("--%s has no effect %s.", name, where)

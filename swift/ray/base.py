@@ -61,6 +61,7 @@ class RayHelper:
         exp_name: str | None = None,
         start_ahead: bool = True,
         roles: Sequence[str] = (),
+        preload: Sequence[str] = (),
     ) -> None:
         """Join a cluster, or start a private one in the background. `docs/ray.md` describes the arguments."""
         if context.in_rank():
@@ -87,6 +88,7 @@ class RayHelper:
             forward_env=(forward_env,) if isinstance(forward_env, str) else tuple(forward_env),
             exp_name=exp_name or "swift",
             start_ahead=start_ahead,
+            preload=(preload,) if isinstance(preload, str) else tuple(preload),
         )
         if RayHelper._session is None:
             RayHelper._session = Session(options)

@@ -56,6 +56,7 @@ class RayOptions:
     forward_env: tuple[str, ...]
     exp_name: str
     start_ahead: bool
+    preload: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -66,14 +66,14 @@ class ChildProcess:
         """The end of the log, indented to follow an error message."""
         return "".join(f"\n  {line[:200]}" for line in self.log_tail().strip().splitlines()[-count:])
 
-    def close(self, grace: float = 0.0) -> int:
+    def close(self, grace: float = 0.0, with_descendants: bool = True) -> int:
         """Gives the child `grace` seconds to exit, then kills it and its descendants. Returns its exit code."""
         with self._socket, suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # Unlike a close, this works while forked children hold a copy.
         try:
             return self._popen.wait(grace)
         except subprocess.TimeoutExpired:
-            processes.kill([*processes.descendants(self.process), self.process])
+            processes.kill([*(processes.descendants(self.process) if with_descendants else ()), self.process])
             return self._popen.wait()
 
 

@@ -23,6 +23,7 @@ from swift.pipelines.train.attempt import Attempt
 from swift.pipelines.train.checks import check_inputs, dry_run, placement_of
 from swift.pipelines.train.display import TrainDisplay
 from swift.pipelines.train.prediction import predicting
+from swift.pipelines.train.preload import preload_for
 from swift.pipelines.train.roles import Role, Roles
 from swift.pipelines.train.worker import TrainWorker
 from swift.ray import GroupError, RayHelper, Restarts, reported_alone
@@ -50,7 +51,8 @@ def _drive(
     args: TrainArguments, task: Task[Any], roles: Sequence[Role], part: LaunchRole, terminal: Terminal, output: Path
 ) -> dict[str, Any]:
     with ExitStack() as held, ExitStack() as stack:  # The folder is held until the ranks have ended.
-        start_ranks = cache(lambda: stack.enter_context(launch(args, part, [role.name for role in roles])))
+        names = [role.name for role in roles]
+        start_ranks = cache(lambda: stack.enter_context(launch(args, part, names, preload_for(args))))
         origin = check_inputs(args, task, roles, terminal, start_ranks)
         folder = held.enter_context(run_folder(origin.folder or output, add_version=not origin.folder))
         origin.check_unchanged()

@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,11 +12,12 @@ from weakref import WeakSet
 import ray
 
 from swift.config.devices import DEFAULT_ROLE, DeviceGroup, DeviceGroups
-from swift.config.errors import SwiftError
-from swift.ray import protocol
+from swift.ray import protocol, timeouts
+from swift.ray.controller.fork_servers import ForkServers
 from swift.ray.controller.placement import Emit, Reservations
 from swift.ray.controller.rank_group import RankGroup
 from swift.ray.controller.script_group import ScriptGroup
+from swift.ray.controller.standby import Standby
 from swift.ray.errors import GroupError, LockstepError, error_for
 from swift.ray.lockstep.report.status_file import StatusWriter
 from swift.ray.rank.actor import Construct, Invoke
@@ -34,9 +34,12 @@ class GroupManager:
         self._all: WeakSet[RankGroup] = WeakSet()
         self._instances: dict[int, RankGroup] = {}
         self._latest: dict[str, RankGroup] = {}  # Each role's last request went to this group.
+        warm = [group.name for group in groups.groups if job.options.preload and DEFAULT_ROLE in group.workers]
+        self._servers = {name: ForkServers(job) for name in warm}
+        self._is_closing = False
         # Ranks for the first instance on each device group start now, while the driver is still busy.
-        pool, ahead = ThreadPoolExecutor(len(groups.groups)), job.cluster.private and job.options.start_ahead
-        self._spares = {group.name: pool.submit(self._start_spare, group) for group in groups.groups if ahead}
+        ahead = job.cluster.private and job.options.start_ahead
+        self._standby = {group.name: Standby(partial(self._start_standby, group)) for group in groups.groups if ahead}
 
     def handle(self, request: protocol.ControllerRequest, emit: Emit) -> object:
         role, several = request.role, len(self._wanted.roles) > 1
@@ -85,8 +88,11 @@ class GroupManager:
 
     def close(self) -> None:
         """Leaves a cluster that goes on without this job."""
+        self._is_closing = True
         for group in self._open_groups():
             group.close()
+        for servers in self._servers.values():
+            servers.close()
         with suppress(Exception):  # Ray also removes a finished job's placement groups, only later.
             self._reservations.close()
         ray.shutdown()
@@ -95,9 +101,8 @@ class GroupManager:
         for key in request.released:
             self.release(key)
         devices, group = self._wanted.group_of(request.role), None
-        if spare := self._spares.pop(devices.name, None):
-            with suppress(SwiftError):  # The second try below reports what goes wrong.
-                group = spare.result()
+        if standby := self._standby.pop(devices.name, None):
+            group = standby.take(partial(self._reservations.bundles, devices, emit))
         group = group or self._new_group(RankGroup, devices)
         with self._lock:
             group.roles, group.log_prefix = request.roles, self._log_prefix(devices, request.roles)
@@ -105,7 +110,14 @@ class GroupManager:
         with group.turn:
             self._assign(group, request, emit)
             if not group.started:
-                group.start(self._reservations)
+                group.start(self._reservations, servers=self._servers.get(devices.name))
+            if group.forks.warning:
+                emit(protocol.WarningText(group.forks.warning))
+            if any(group.forks.by_bundle):
+                with self._lock:
+                    if devices.name not in self._standby:
+                        start = partial(self._start_standby, devices)
+                        self._standby[devices.name] = Standby(start, timeouts.STANDBY_DELAY)
             each = group.variables(request.driver_env)
             work = [Construct(request.payload, request.roles, request.driver_env, variables) for variables in each]
             group.step("__init__", work, request.folder)
@@ -157,9 +169,11 @@ class GroupManager:
         group.emit, group.on_view = emit, partial(self.status.post, request.folder, group.roles)
         self._latest.update(dict.fromkeys(group.roles, group))
 
-    def _start_spare(self, devices: DeviceGroup) -> RankGroup:
+    def _start_standby(self, devices: DeviceGroup) -> RankGroup | None:
+        if self._is_closing:
+            return None
         group = self._new_group(RankGroup, devices)
-        group.start(self._reservations)
+        group.start(self._reservations, servers=self._servers.get(devices.name))
         return group
 
     def _new_group(self, kind: type[Group], devices: DeviceGroup) -> Group:

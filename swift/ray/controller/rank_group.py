@@ -15,6 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from swift.config.devices import DeviceGroup
 from swift.config.errors import SwiftError, UsageError
 from swift.ray import environment, timeouts, topology
+from swift.ray.controller.fork_servers import ForkCommands, ForkServers
 from swift.ray.controller.placement import Bundle, Emit, Reservations, is_created
 from swift.ray.errors import GroupError, WorkerError, error_for
 from swift.ray.lockstep.guard import Guard
@@ -23,11 +24,12 @@ from swift.ray.lockstep.observe.monitor import Monitor, RankReading
 from swift.ray.lockstep.observe.rank_mailbox import RankMailbox
 from swift.ray.lockstep.snapshot import Diagnosis, GroupView
 from swift.ray.protocol import DriverEnvironment, JobSpec, RankMessage, RankOutput, WarningText
-from swift.ray.rank.actor import RankActor, RankOutcome, RankWork
+from swift.ray.rank.actor import RankActor, RankOutcome, RankWork, locate
 
 # The bundle holds the whole GPU. An actor asks for a fraction, only to be told which one it is.
 _GPU_FRACTION = 0.001
 _Rank: Any = ray.remote(RankActor)
+_locate: Any = ray.remote(locate)
 _Monitor: Any = ray.remote(Monitor)
 _CREATING = threading.Lock()  # Ray exports a class when its first actor is created, and that is not thread-safe.
 
@@ -43,6 +45,7 @@ class RankGroup:
         self.log_prefix: str | None = None
         self.failure: GroupError | None = None
         self.bundles: list[Bundle] = []
+        self.forks = ForkCommands([])
         self.answered: set[str] = set()  # These nodes answered when the group was closed.
         self.emit: Emit = lambda _: None
         self.on_view: Callable[[GroupView], None] = lambda _: None
@@ -66,9 +69,12 @@ class RankGroup:
         shortest = timeouts.STEADY_POLL_INTERVAL if is_steady else timeouts.POLL_INTERVAL
         return max(shortest, len(self.bundles) / timeouts.POLLED_PER_SECOND)
 
-    def start(self, reservations: Reservations, port: int = 0) -> None:
+    def start(self, reservations: Reservations, port: int = 0, servers: ForkServers | None = None) -> None:
         try:
             self.bundles = reservations.bundles(self.devices, self.emit)
+            self.forks = ForkCommands([None] * len(self.bundles))
+            if servers is not None:
+                self.forks = servers.commands(self.bundles, self._locate, self._all)
             self._create_actors()
             self._start_monitors()
             self._open_rendezvous(port)
@@ -78,6 +84,15 @@ class RankGroup:
             raise
         self._watch([location.pid for location in self._locations])
         self.started = True
+
+    def answers(self) -> bool:
+        """Returns whether all processes of a group that has been idle are still there."""
+        asked = [actor.location.remote() for actor in self._actors]
+        asked += [monitor.mailboxes.remote() for monitor in self._monitors.values()]
+        with suppress(RayError):
+            ray.get(asked, timeout=timeouts.STOP)
+            return True
+        return False
 
     def variables(self, driver_env: DriverEnvironment) -> list[dict[str, str]]:
         shared = self._master | {environment.GROUP_MARK: self._id}
@@ -138,12 +153,22 @@ class RankGroup:
     def _watch(self, pids: list[int]) -> None:
         self.guard = Guard(list(zip(topology.hosts(self._locations), pids, strict=True)), self._deadlines)
 
+    def _inside(self, bundle: Bundle) -> dict[str, Any]:
+        strategy = PlacementGroupSchedulingStrategy(bundle.placement, bundle.index)
+        gpus = _GPU_FRACTION if self.devices.device == "GPU" else 0
+        return {"num_cpus": 0, "num_gpus": gpus, "scheduling_strategy": strategy}
+
+    def _locate(self, bundle: Bundle) -> Any:
+        with _CREATING:
+            return _locate.options(**self._inside(bundle)).remote()
+
     def _create_actors(self) -> None:
-        for index, bundle in enumerate(self.bundles):
-            options = self._options(str(index), PlacementGroupSchedulingStrategy(bundle.placement, bundle.index))
-            gpus = _GPU_FRACTION if self.devices.device == "GPU" else 0
+        for index, (bundle, command) in enumerate(zip(self.bundles, self.forks.by_bundle, strict=True)):
+            options = self._options(str(index)) | self._inside(bundle)
+            if command:
+                options["runtime_env"] = options.get("runtime_env", {}) | {"py_executable": command}
             with _CREATING:
-                self._actors.append(_Rank.options(num_gpus=gpus, **options).remote())
+                self._actors.append(_Rank.options(**options).remote())
         locations = self._all([actor.location.remote() for actor in self._actors])
         order = topology.rank_order(locations)
         self._actors = [self._actors[index] for index in order]
@@ -155,7 +180,8 @@ class RankGroup:
         root, mark = self._folder if self._job.cluster.private else None, (environment.GROUP_MARK, self._id)
         pids = [location.pid for location in self._locations]
         for index, node in enumerate(self._nodes):
-            options = self._options(f"monitor-{index}", NodeAffinitySchedulingStrategy(node, soft=False))
+            there = NodeAffinitySchedulingStrategy(node, soft=False)
+            options = self._options(f"monitor-{index}") | {"scheduling_strategy": there}
             with _CREATING:
                 self._monitors[node] = _Monitor.options(**options).remote(self._on_node(node, pids), mark, root)
         by_node = self._on_each_node(lambda node: self._monitors[node].mailboxes.remote())
@@ -214,9 +240,9 @@ class RankGroup:
         ranks = enumerate(zip(self._actors, self.variables(driver_env), strict=True))
         self._all([actor.join.remote(self._mailboxes[rank], driver_env, own) for rank, (actor, own) in ranks])
 
-    def _options(self, label: str, strategy: object) -> dict[str, Any]:
+    def _options(self, label: str) -> dict[str, Any]:
         name = f"{self._job.options.exp_name}-{self.devices.name}-{self._id[:12]}-{label}"
-        options = {"name": name, "num_cpus": 0, "scheduling_strategy": strategy}
+        options: dict[str, Any] = {"name": name, "num_cpus": 0}
         if not self._job.cluster.private:
             # The seed must be there when Python starts. A private cluster's workers inherit it, which is faster.
             seed = environment.hash_seed(self._job.driver_env.variables)

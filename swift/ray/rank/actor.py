@@ -59,6 +59,15 @@ class RankOutcome:
     has_mail: bool  # Messages or output are waiting at the monitor.
 
 
+def locate() -> ActorLocation:
+    runtime = ray.get_runtime_context()
+    gpus = runtime.get_accelerator_ids().get("GPU", [])
+    node, ip, host = runtime.get_node_id(), ray.util.get_node_ip_address(), socket.gethostname()
+    gpu, own = str(gpus[0]) if gpus else None, environment.of_node()
+    interface = os.environ.get("GLOO_SOCKET_IFNAME") or network.interface_of(ip)
+    return ActorLocation(node, ip, host, os.getpid(), gpu, usable_cores(), interface, own.rank, own.forwarded)
+
+
 class RankActor:
     """It has no concurrency groups, so the user's code runs on the main thread, where signal handlers work."""
 
@@ -74,12 +83,7 @@ class RankActor:
         self._mailbox_size = 0
 
     def location(self) -> ActorLocation:
-        runtime = ray.get_runtime_context()
-        gpus = runtime.get_accelerator_ids().get("GPU", [])
-        node, ip, host = runtime.get_node_id(), ray.util.get_node_ip_address(), socket.gethostname()
-        gpu, own = str(gpus[0]) if gpus else None, environment.of_node()
-        interface = os.environ.get("GLOO_SOCKET_IFNAME") or network.interface_of(ip)
-        return ActorLocation(node, ip, host, os.getpid(), gpu, usable_cores(), interface, own.rank, own.forwarded)
+        return locate()
 
     def reach(self, host: str, port: int) -> str | None:
         """Returns why the rendezvous cannot be reached from here, or None if it can."""

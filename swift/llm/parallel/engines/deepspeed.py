@@ -22,15 +22,15 @@ from swift.llm.parallel.optimizer import build_optimizer, set_learning_rate
 from swift.llm.parallel.settings import EngineSettings, OptimizerSettings
 
 
-def _import_deepspeed(device: torch.device) -> Any:
-    os.environ["DS_ACCELERATOR"] = device.type  # DeepSpeed reads this once, at import.
+def import_deepspeed(device: str) -> Any:
+    os.environ["DS_ACCELERATOR"] = device  # DeepSpeed reads this once, at import.
     import deepspeed
 
     # These would fill the log, step after step.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
     # This CPU op takes minutes to compile, and its all-reduce is hidden from the guard.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    if device.type == "cpu":  # DeepSpeed asks for native float16, but torch's emulation is enough.
+    if device == "cpu":  # DeepSpeed asks for native float16, but torch's emulation is enough.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
     return deepspeed
 
@@ -45,7 +45,7 @@ class DeepSpeedEngine:
         self._settings, self._parallel, self._dtype = optimizer, parallel, dtype
         self._stage = engine.zero_stage
         self._config = (engine.deepspeed_config or {}) | {"train_batch_size": parallel.size}
-        self._deepspeed = _import_deepspeed(parallel.device)
+        self._deepspeed = import_deepspeed(parallel.device.type)
         self._deepspeed.init_distributed(dist_backend=parallel.backend, auto_mpi_discovery=False)
         try:
             self._deepspeed.runtime.zero.config.get_zero_config(self._config)

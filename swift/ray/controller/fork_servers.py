@@ -1,0 +1,67 @@
+"""One device group's fork servers, one on each of its nodes. They outlive the ranks, which makes a restart warm."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from swift.ray import environment, topology
+from swift.ray.controller.placement import Bundle
+from swift.ray.protocol import JobSpec
+from swift.ray.rank.fork_server import ForkServerHost, Preload, ServerState
+
+_Host: Any = ray.remote(ForkServerHost)
+
+Wait = Callable[[list[Any], list[int]], list[Any]]  # It waits for references, and blames these bundles for a failure.
+
+
+@dataclass(frozen=True)
+class ForkCommands:
+    by_bundle: Sequence[str | None]  # A bundle with None gets an ordinary worker.
+    warning: str | None = None
+
+
+class ForkServers:
+    def __init__(self, job: JobSpec) -> None:
+        self._job = job
+        self._lock = threading.Lock()
+        self._hosts: dict[str, Any] = {}
+        self._located: tuple[list[Bundle], list[topology.ActorLocation]] = [], []
+
+    def commands(self, bundles: list[Bundle], locate: Callable[[Bundle], Any], wait: Wait) -> ForkCommands:
+        """Starts the servers that are missing, and waits for their imports."""
+        with self._lock:
+            if self._located[0] != bundles:
+                self._located = bundles, wait(list(map(locate, bundles)), list(range(len(bundles))))
+            locations = self._located[1]
+            order = topology.rank_order(locations)
+            positions = zip(order, topology.positions([locations[index] for index in order]), strict=True)
+            firsts = {index: position for index, position in positions if position.local_rank == 0}
+            asked = [self._ensure(locations[index], position) for index, position in firsts.items()]
+            answers: list[ServerState] = wait(asked, list(firsts))
+        states = {locations[index].node: state for index, state in zip(firsts, answers, strict=True)}
+        found = ForkCommands([states[location.node].command for location in locations])
+        for location in locations:
+            if problem := states[location.node].problem:
+                return replace(found, warning=f"Restarts will be cold on {location.name}: {problem}.")
+        return found
+
+    def close(self) -> None:
+        for host in list(self._hosts.values()):
+            with suppress(RayError):
+                ray.kill(host)
+
+    def _ensure(self, location: topology.ActorLocation, position: topology.Position) -> Any:
+        job, node = self._job, location.node
+        if node not in self._hosts:
+            there = NodeAffinitySchedulingStrategy(node, soft=False)
+            options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": 1, "scheduling_strategy": there}
+            self._hosts[node] = _Host.options(**options).remote()
+        own = environment.for_rank(position, location, job.driver_env.variables, job.cluster.private)
+        preload = Preload(job.options.preload, job.driver_env, environment.without_launchers(own))
+        return self._hosts[node].ensure.remote(preload)
