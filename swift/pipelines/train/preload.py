@@ -1,16 +1,26 @@
 """What each node's fork server imports, so that a restarted rank need not."""
 
+import importlib
 import os
+from contextlib import suppress
 
 from swift.config.train import TrainArguments
 
-_ALWAYS = ("swift.ray.rank.actor", "swift.pipelines.train.worker", "swift.llm.train.online.trainer")
+# If one of these cannot be preloaded, those before it still are.
+_ALWAYS = ("torch", "transformers.modeling_utils", "swift.llm.train.online.trainer", f"{__name__}:import_compiler")
 
 
 def preload_for(args: TrainArguments) -> tuple[str, ...]:
     if not (args.warm_restart and args.max_restarts):
         return ()
     return (*_ALWAYS, f"{__name__}:import_zero") if args.deepspeed else _ALWAYS
+
+
+def import_compiler() -> None:
+    """PEFT imports bitsandbytes, which cannot be preloaded as it opens the GPU. These take most of its import time."""
+    for private in ("torch._inductor.compile_fx", "torch._dynamo.backends.debugging", "torch._dynamo.testing"):
+        with suppress(ImportError):
+            importlib.import_module(private)
 
 
 def import_zero() -> None:

@@ -48,7 +48,7 @@ class ForkServers:
         found = ForkCommands([states[location.node].command for location in locations])
         for location in locations:
             if problem := states[location.node].problem:
-                return replace(found, warning=f"Restarts will be cold on {location.name}: {problem}.")
+                return replace(found, warning=f"Restarts will be slower on {location.name}: {problem}.")
         return found
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import importlib
 import json
 import os
 import pkgutil
@@ -12,7 +13,7 @@ import socket
 import sys
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 
 from swift.config.errors import first_line
@@ -53,7 +54,7 @@ class ForkServerHost:
         if preload != self._preload or has_died:
             self.close()
             self._preload, self._state = preload, self._start(preload)
-            if self._state.problem:
+            if not self._state.command:
                 self.close()
         return self._state
 
@@ -70,23 +71,36 @@ class ForkServerHost:
             server.connection.send(preload)
             if not server.connection.poll(timeouts.PRELOAD):
                 return ServerState(problem=f"the imports took more than {timeouts.PRELOAD:.0f} s")
-            if problem := server.connection.recv():
-                return ServerState(problem=problem)
+            imported, problem = server.connection.recv()
         except (EOFError, OSError):
             return ServerState(problem="the fork server died while importing")
+        if problem:  # The libraries before the faulty one still save time.
+            self.close()
+            fewer = self._start(replace(preload, names=imported)) if imported else ServerState()
+            return replace(fewer, problem=problem)
         return ServerState(shlex.join([sys.executable, "-I", "-S", fork_client.__file__, name]))
 
 
 def serve(host: Connection, name: str) -> None:
     """Forks a Ray worker for each client, until the host is gone."""
-    try:
-        set_by_libraries = _import(host.recv())
-    except Exception as error:
-        host.send(f"{type(error).__name__}: {first_line(error)}")
-        return
+    preload: Preload = host.recv()
+    gc.disable()
+    importlib.import_module("swift.ray.rank.actor")  # This comes first, since Ray must not see a rank's variables.
+    # Without this variable, asking torch whether there is a GPU would initialize CUDA.
+    environment.apply(preload.driver_env, preload.variables | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"})
+    before = dict(os.environ)
+    for index, library in enumerate(preload.names):
+        if problem := _import(library):
+            host.send((preload.names[:index], problem))
+            return
+    set_by_libraries = dict(os.environ.items() - before.items())
+    gc.freeze()  # A collection in a fork would otherwise write to, and so copy, all the pages that it shares.
+    gc.enable()
+    sys.stdout.flush()
+
     listener = socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps a dead rank, which the monitor waits for.
-    host.send(None)
+    host.send((preload.names, None))
     while host not in wait([host, listener]):
         client, _ = listener.accept()
         with client:
@@ -98,24 +112,15 @@ def serve(host: Connection, name: str) -> None:
     os._exit(0)  # Unloading torch would take a second.
 
 
-def _import(preload: Preload) -> dict[str, str]:
-    """Returns the variables that the libraries have set."""
-    gc.disable()
-    import ray  # noqa: F401  Ray reads a worker's variables, not a rank's.
-
-    # Without this variable, asking torch whether there is a GPU would initialize CUDA.
-    environment.apply(preload.driver_env, preload.variables | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"})
-    before = dict(os.environ)
-    for name in preload.names:
+def _import(name: str) -> str | None:
+    """Returns why a fork could not use the library."""
+    try:
         found = pkgutil.resolve_name(name)
         if ":" in name:
             found()
-        if _cuda_is_initialized():
-            raise RuntimeError(f"{name} initialized CUDA, which a fork cannot use")
-    gc.freeze()  # A collection in a fork would otherwise write to, and so copy, all the pages that it shares.
-    gc.enable()
-    sys.stdout.flush()
-    return dict(os.environ.items() - before.items())
+    except Exception as error:
+        return f"{name} raised {type(error).__name__}: {first_line(error).rstrip('.')}"
+    return f"{name} initializes CUDA as it is imported" if _cuda_is_initialized() else None
 
 
 def _cuda_is_initialized() -> bool:
