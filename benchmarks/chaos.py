@@ -64,8 +64,8 @@ class Job:
 
     def advance(self, steps: int) -> None:
         """Waits for steps that the job has never taken, since the same fault at the same step rightly ends it."""
-        shown = re.findall(r"^step +(\d+)/", self.commands[0].out, re.MULTILINE)
-        self.furthest = max([self.furthest, *map(int, shown)]) + steps
+        self._note_furthest()
+        self.furthest += steps
         self.commands[0].wait_for(reached(self.run, self.furthest))
 
     def suffer(self, fault: str, rank: int) -> None:
@@ -75,6 +75,7 @@ class Job:
             with _full(self.run.parent):
                 self.finish(1)
             assert "No space" in driver.err, driver.err
+            self._note_furthest()
             self.start()
             return
         while fault == "kill during a save" and not any(self.run.glob(".checkpoint-*")):
@@ -89,6 +90,10 @@ class Job:
             driver.wait_for(lambda: rank_pid(self.run, 1 - rank) != other)
             with self._one_more_restart():
                 os.kill(rank_pid(self.run, 1 - rank), signal.SIGKILL)
+
+    def _note_furthest(self) -> None:
+        shown = re.findall(r"^step +(\d+)/", self.commands[0].out, re.MULTILINE)
+        self.furthest = max([self.furthest, *map(int, shown), *(step for step, _ in losses(self.run)[-1:])])
 
     @contextmanager
     def _one_more_restart(self) -> Iterator[None]:

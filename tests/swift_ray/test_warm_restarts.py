@@ -60,13 +60,15 @@ def test_ranks_and_their_replacements_are_forks_of_one_import_even_if_the_standb
     (first, server), (second, same) = (worker := Worker()).look()
     assert server == same not in (first, second)
 
-    (first, same), (second, _) = (worker := restarted(worker, second)).look()
+    worker = restarted(worker, second)
+    working = psutil.Process(server).children()
+    (first, same), (second, _) = worker.look()
     assert same == server
 
     def standby():
-        return [child for child in psutil.Process(server).children() if child.pid not in (first, second)]
+        return [child for child in psutil.Process(server).children() if child not in working]
 
-    while len(standby()) < 2:
+    while len(standby()) < 3:
         worker.look()
     processes.kill([*standby(), psutil.Process(server)])
     worker.look()

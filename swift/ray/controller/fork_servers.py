@@ -1,9 +1,9 @@
 """One device group's fork servers, one on each of its nodes. They outlive the ranks, which makes a restart warm."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
@@ -22,7 +22,10 @@ Wait = Callable[[list[Any], list[int]], list[Any]]  # It waits for references, a
 
 @dataclass(frozen=True)
 class ForkCommands:
-    by_bundle: Sequence[str | None]  # A bundle with None gets an ordinary worker.
+    """A node without a command gets ordinary workers."""
+
+    by_node: Mapping[str, str] = field(default_factory=dict)
+    nodes: Mapping[int, str] = field(default_factory=dict)  # These are by the bundle's place in the group.
     warning: str | None = None
 
 
@@ -45,7 +48,8 @@ class ForkServers:
             asked = [self._ensure(locations[index], position) for index, position in firsts.items()]
             answers: list[ServerState] = wait(asked, list(firsts))
         states = {locations[index].node: state for index, state in zip(firsts, answers, strict=True)}
-        found = ForkCommands([states[location.node].command for location in locations])
+        by_node = {node: state.command for node, state in states.items() if state.command}
+        found = ForkCommands(by_node, {index: location.node for index, location in enumerate(locations)})
         for location in locations:
             if problem := states[location.node].problem:
                 return replace(found, warning=f"Restarts will be slower on {location.name}: {problem}.")

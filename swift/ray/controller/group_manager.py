@@ -113,7 +113,7 @@ class GroupManager:
                 group.start(self._reservations, servers=self._servers.get(devices.name))
             if group.forks.warning:
                 emit(protocol.WarningText(group.forks.warning))
-            if any(group.forks.by_bundle):
+            if group.forks.by_node:
                 with self._lock:
                     if devices.name not in self._standby:
                         start = partial(self._start_standby, devices)

@@ -3,7 +3,7 @@
 import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,7 @@ class RankGroup:
         self.log_prefix: str | None = None
         self.failure: GroupError | None = None
         self.bundles: list[Bundle] = []
-        self.forks = ForkCommands([])
+        self.forks = ForkCommands()
         self.answered: set[str] = set()  # These nodes answered when the group was closed.
         self.emit: Emit = lambda _: None
         self.on_view: Callable[[GroupView], None] = lambda _: None
@@ -72,7 +72,6 @@ class RankGroup:
     def start(self, reservations: Reservations, port: int = 0, servers: ForkServers | None = None) -> None:
         try:
             self.bundles = reservations.bundles(self.devices, self.emit)
-            self.forks = ForkCommands([None] * len(self.bundles))
             if servers is not None:
                 self.forks = servers.commands(self.bundles, self._locate, self._all)
             self._create_actors()
@@ -87,8 +86,7 @@ class RankGroup:
 
     def answers(self) -> bool:
         """Returns whether all processes of a group that has been idle are still there."""
-        asked = [actor.location.remote() for actor in self._actors]
-        asked += [monitor.mailboxes.remote() for monitor in self._monitors.values()]
+        asked = [actor.__ray_ready__.remote() for actor in [*self._actors, *self._monitors.values()]]
         with suppress(RayError):
             ray.get(asked, timeout=timeouts.STOP)
             return True
@@ -163,28 +161,31 @@ class RankGroup:
             return _locate.options(**self._inside(bundle)).remote()
 
     def _create_actors(self) -> None:
-        for index, (bundle, command) in enumerate(zip(self.bundles, self.forks.by_bundle, strict=True)):
-            options = self._options(str(index)) | self._inside(bundle)
-            if command:
-                options["runtime_env"] = options.get("runtime_env", {}) | {"py_executable": command}
+        for index, bundle in enumerate(self.bundles):
+            options = self._options(str(index), self.forks.nodes.get(index)) | self._inside(bundle)
             with _CREATING:
                 self._actors.append(_Rank.options(**options).remote())
+        self._create_monitors(self.forks.by_node)  # Where the nodes are known, these need not wait for the ranks.
         locations = self._all([actor.location.remote() for actor in self._actors])
         order = topology.rank_order(locations)
         self._actors = [self._actors[index] for index in order]
         self._locations = [locations[index] for index in order]
 
+    def _create_monitors(self, nodes: Iterable[str]) -> None:
+        root, mark = self._folder if self._job.cluster.private else None, (environment.GROUP_MARK, self._id)
+        for node in nodes:
+            if node not in self._monitors:
+                there = NodeAffinitySchedulingStrategy(node, soft=False)
+                options = self._options(f"monitor-{len(self._monitors)}", node) | {"scheduling_strategy": there}
+                with _CREATING:
+                    self._monitors[node] = _Monitor.options(**options).remote(mark, root)
+
     def _start_monitors(self) -> None:
         for rank, location in enumerate(self._locations):
             self._nodes.setdefault(location.node, []).append(rank)
-        root, mark = self._folder if self._job.cluster.private else None, (environment.GROUP_MARK, self._id)
+        self._create_monitors(self._nodes)
         pids = [location.pid for location in self._locations]
-        for index, node in enumerate(self._nodes):
-            there = NodeAffinitySchedulingStrategy(node, soft=False)
-            options = self._options(f"monitor-{index}") | {"scheduling_strategy": there}
-            with _CREATING:
-                self._monitors[node] = _Monitor.options(**options).remote(self._on_node(node, pids), mark, root)
-        by_node = self._on_each_node(lambda node: self._monitors[node].mailboxes.remote())
+        by_node = self._on_each_node(lambda node: self._monitors[node].watch.remote(self._on_node(node, pids)))
         self._mailboxes = {rank: mailbox for node_mailboxes in by_node for rank, mailbox in node_mailboxes.items()}
 
     def _open_rendezvous(self, port: int) -> None:
@@ -240,13 +241,15 @@ class RankGroup:
         ranks = enumerate(zip(self._actors, self.variables(driver_env), strict=True))
         self._all([actor.join.remote(self._mailboxes[rank], driver_env, own) for rank, (actor, own) in ranks])
 
-    def _options(self, label: str) -> dict[str, Any]:
+    def _options(self, label: str, node: str | None) -> dict[str, Any]:
         name = f"{self._job.options.exp_name}-{self.devices.name}-{self._id[:12]}-{label}"
         options: dict[str, Any] = {"name": name, "num_cpus": 0}
         if not self._job.cluster.private:
             # The seed must be there when Python starts. A private cluster's workers inherit it, which is faster.
             seed = environment.hash_seed(self._job.driver_env.variables)
             options["runtime_env"] = {"env_vars": {"PYTHONHASHSEED": seed, environment.GROUP_MARK: self._id}}
+        if node in self.forks.by_node:
+            options["runtime_env"] = options.get("runtime_env", {}) | {"py_executable": self.forks.by_node[node]}
         return options
 
     def _gather(self, running: dict[Any, int]) -> list[tuple[int, Any]]:

@@ -274,8 +274,8 @@ def test_looking_at_a_thread_keeps_none_of_its_objects_alive(job):
 
 
 def test_a_silent_probes_last_wait_is_not_believed(tmp_path):
-    monitor, logger = Monitor({0: os.getpid()}, ("UNUSED", ""), tmp_path), 4242
-    mailbox, meter = monitor.mailboxes()[0], monitor._watches[0].meter
+    monitor, logger = Monitor(("UNUSED", ""), tmp_path), 4242
+    mailbox, meter = monitor.watch({0: os.getpid()})[0], monitor._watches[0].meter
     mailbox.write_snapshot(Snapshot(awaited=Awaited(processes=frozenset([logger]))))
     with mock.patch.object(meter, "measure", return_value=None) as measure, mock.patch.object(stacks, "from_outside"):
         monitor.read()

@@ -50,16 +50,18 @@ class RankReading:
 
 
 class Monitor:
-    def __init__(self, pids: dict[int, int], mark: tuple[str, str], root: Path | None) -> None:
+    def __init__(self, mark: tuple[str, str], root: Path | None) -> None:
         """All processes that the ranks start inherit `mark`, which is a variable and its value."""
         self._mark = mark
         self._folder = Path(tempfile.mkdtemp(prefix="swift-mailboxes-", dir=root))
+        self._mailboxes: dict[int, RankMailbox] = {}
+        self._watches: list[_Watch] = []
+
+    def watch(self, pids: dict[int, int]) -> dict[int, RankMailbox]:
         self._mailboxes = {rank: RankMailbox(self._folder / str(rank)) for rank in pids}
         for mailbox in self._mailboxes.values():
             mailbox.create()
         self._watches = [_Watch(rank, pid, self._mailboxes[rank], script=False) for rank, pid in pids.items()]
-
-    def mailboxes(self) -> dict[int, RankMailbox]:
         return self._mailboxes
 
     def follow(self, pids: dict[int, int]) -> None:
