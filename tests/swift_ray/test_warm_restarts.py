@@ -5,6 +5,8 @@ import signal
 
 import psutil
 import pytest
+from commands import swift
+from runs import flags_for, losses
 
 from swift.ray import RayHelper, WorkerError
 from swift.system import processes
@@ -82,3 +84,10 @@ def test_a_library_that_cannot_be_preloaded_is_named_and_those_before_it_still_a
     start(*["warm_library"] * position, "a_missing_library")
     assert [rank != importer for rank, importer in Worker().look()] == [bool(position)] * 2
     assert "a_missing_library raised ModuleNotFoundError" in caplog.text
+
+
+@pytest.mark.gpu
+def test_all_that_training_preloads_leaves_the_gpu_to_the_forks(tiny_model, uneven_chats, tmp_path):
+    flags = flags_for(tiny_model, uneven_chats, 2, use_cpu=False, use_ray=True, nproc_per_node=1, deepspeed="zero3")
+    assert "Restarts will be slower" not in swift("sft", *flags, cwd=tmp_path).err
+    assert len(losses(tmp_path / "run")) == 2
