@@ -160,7 +160,10 @@ class OutputFlags(Flags):
         None, "A checkpoint, a run folder, or `latest` for this job's newest checkpoint under output_dir."
     )
     max_restarts: int = neutral_flag(
-        3, "Times to go on from the last checkpoint after a dead rank, a lost node or a stall.", at_least=0
+        3, "Times to go on from the last snapshot or checkpoint after a dead rank, a lost node or a stall.", at_least=0
+    )
+    snapshot_steps: int | None = neutral_flag(
+        None, "Steps between snapshots in host memory, for restarts; 0 for none. Unset: for 3% of the time.", at_least=0
     )
     resume_only_model: bool = neutral_flag(False, "Take its weights and step, but not its optimizer's state.")
     ignore_data_skip: bool = neutral_flag(False, "Restart the data; with resume_only_model, the step count too.")
@@ -302,7 +305,7 @@ class TrainArguments(
             (self.torch_dtype != "float16", "beside --torch_dtype", "fp16"),
             (self.save_strategy != "steps" and not validates, "with this --save_strategy", "save_steps"),
             (not saves, "with --save_strategy no", saving_flags),
-            (not self.max_restarts, "with --max_restarts 0", "min_ranks"),
+            (not self.max_restarts, "with --max_restarts 0", "min_ranks snapshot_steps"),
             (self.train_dataloader_shuffle, "on the order without --train_dataloader_shuffle false", "dataset_shuffle"),
             (not self.use_chat_template, "on raw text", "chat_template"),
             (not {"wandb", "swanlab"} & {*self.report_to}, "without --report_to wandb or swanlab", "run_name"),

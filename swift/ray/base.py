@@ -14,7 +14,8 @@ from swift.ray.dispatch import Collect, Dispatch, Execute, Policy
 from swift.ray.errors import LockstepError
 from swift.ray.lockstep.report.failure_report import write_failure
 from swift.ray.lockstep.snapshot import Diagnosis
-from swift.ray.protocol import Cluster, RayOptions, Script
+from swift.ray.protocol import Cluster, HoldMemory, RayOptions, Script
+from swift.system.memory_files import MemoryFile
 
 if TYPE_CHECKING:
     from swift.ray.driver.session import Session
@@ -124,6 +125,14 @@ class RayHelper:
     def regroup(at_least: int | None = None, role: str = DEFAULT_ROLE) -> int:
         """After a failure, wait for devices in place of any that were lost. Returns the size of the next instance."""
         return RayHelper._started().regroup(role, at_least)
+
+    @staticmethod
+    def memory_files(count: int, role: str = DEFAULT_ROLE) -> list[list[MemoryFile]]:
+        """Returns `count` files for each rank of the role's latest instance, in its node's memory. 0 frees them.
+
+        They outlive the ranks and end with the job. A later instance's rank on the same node gets the same files.
+        """
+        return list(RayHelper._started().connect().ask(HoldMemory(role, context.current.folder, count)))
 
     @staticmethod
     def interrupt() -> None:

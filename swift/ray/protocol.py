@@ -138,6 +138,13 @@ class Regroup(ControllerRequest):
 
 
 @dataclass(frozen=True)
+class HoldMemory(ControllerRequest):
+    """Holds files in host memory for each of the role's ranks. The result is a list of each rank's files."""
+
+    count: int
+
+
+@dataclass(frozen=True)
 class RankMessage:
     rank: int
     payload: bytes

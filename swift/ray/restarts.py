@@ -28,6 +28,7 @@ class FaultSignature:
     suspects: frozenset[int]
     step: int | None  # This is None for a script, whose training steps cannot be seen.
     role: str = DEFAULT_ROLE
+    while_starting: bool = False  # The ranks had not yet begun that step.
 
 
 def is_transient(diagnosis: Diagnosis) -> bool:
@@ -50,12 +51,17 @@ class Restarts:
     min_ranks: int | None = None
     faults: list[FaultSignature] = field(default_factory=list)
 
-    def recover(self, error: GroupError, step: int | None = None) -> int:
-        """Finds devices for the failed role and returns their number, or raises `error` if there is to be none."""
+    def recover(
+        self, error: GroupError, step: int | None = None, while_starting: bool = False, is_avoidable: bool = False
+    ) -> int:
+        """Finds devices for the failed role and returns their number, or raises `error` if there is to be none.
+
+        `is_avoidable` says that the next attempt will do without what may have caused the fault.
+        """
         diagnosis, noticed = error.diagnosis, time.time()
-        if not self.limit or not is_transient(diagnosis):
+        if not self.limit or not (is_avoidable or is_transient(diagnosis)):
             raise error
-        fault = FaultSignature(diagnosis.kind, frozenset(diagnosis.suspects), step, error.role)
+        fault = FaultSignature(diagnosis.kind, frozenset(diagnosis.suspects), step, error.role, while_starting)
         with _COUNTING:
             if reason := refusal_to_restart(fault, self.faults, self.limit):
                 logger.warning("The job is not restarted: %s.", reason)

@@ -17,11 +17,11 @@ def total_memory() -> int:
 
 
 def free_memory() -> int:
-    """Page cache counts as free, since the kernel reclaims it."""
+    """Page cache counts as free, since the kernel reclaims it. Files in memory, such as snapshots, do not."""
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError, KeyError):
-        used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))["anon"]
-        free = min(free, total_memory() - int(used))
+        used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
+        free = min(free, total_memory() - int(used["anon"]) - int(used.get("shmem", 0)))
     return free
 
 

@@ -13,6 +13,7 @@ from swift.config.errors import SwiftError, UsageError
 from swift.llm.checkpoint.integrity import FileFacts, is_cut_short
 from swift.llm.checkpoint.run_folder import set_aside
 from swift.system.files import cannot_write, hidden_beside, replacing, sync, write_json
+from swift.system.memory_files import MemoryFile
 
 FORMAT_VERSION = 1
 JOB_FORMAT_VERSION = 1
@@ -212,6 +213,7 @@ class Start:
     weights: Path | None = None  # This is an adapter, or a whole model that stands in for `--model`.
     resume: Checkpoint | None = None  # This checkpoint's steps are continued.
     with_optimizer: bool = False
+    snapshot: tuple[MemoryFile, ...] = ()  # Each rank has a file, with the weights and optimizer of `resume`'s step.
 
 
 def has_optimizer(folder: Path) -> bool:

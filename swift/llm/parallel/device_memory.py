@@ -4,6 +4,7 @@ import logging
 import os
 import resource
 from collections.abc import Iterable
+from typing import Any
 
 import psutil
 import torch
@@ -32,6 +33,12 @@ def peak_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
+def own_part(value: Any) -> Any:
+    """This rank's shard of a weight, which ZeRO-3 and FSDP2 each keep in their own way, or else the value itself."""
+    own = getattr(value, "ds_tensor", None)
+    return getattr(value, "_local_tensor", value) if own is None else own
+
+
 class HostOffload:
     """Moves the storage of tensors to host memory and back, so that all views of it stay valid in any engine."""
 
@@ -41,8 +48,7 @@ class HostOffload:
 
     def move_out(self, values: Iterable[object]) -> None:
         for value in values:
-            own = getattr(value, "ds_tensor", None)  # ZeRO-3 and FSDP2 each keep a rank's shard in their own way.
-            own = getattr(value, "_local_tensor", value) if own is None else own
+            own = own_part(value)
             if not isinstance(own, torch.Tensor) or own.device.type != self._device_type:
                 continue
             if (storage := own.untyped_storage()).nbytes() and storage.resizable():

@@ -13,6 +13,7 @@ from swift.llm.checkpoint.background_writer import RankCopy
 from swift.llm.checkpoint.foreign_optimizer import load_foreign_state
 from swift.llm.checkpoint.format import FOREIGN_OPTIMIZER, OPTIMIZER
 from swift.llm.checkpoint.reference_table import ReferenceTable
+from swift.llm.checkpoint.snapshot import RankSnapshots, running_statistics
 from swift.llm.data.batching.loader import BatchLoader, StepSource, unchanged
 from swift.llm.data.batching.micro_batch import MicroBatch
 from swift.llm.data.batching.step_plan import Capacity
@@ -43,6 +44,7 @@ from swift.llm.train.loop import Loop, Vote, never
 from swift.llm.train.memory.planner import MemoryPlanner
 from swift.llm.train.memory.sizing import Sizing
 from swift.llm.train.metrics import RankChoices, StepMetrics, ValidationMetrics
+from swift.llm.train.pace import TimedSteps
 from swift.llm.train.reference import ReferenceSteps, StepScorer
 from swift.llm.train.schedule import learning_rates
 from swift.system.malloc_tuning import reusing_freed_tensors
@@ -65,6 +67,7 @@ class Trainer:
         self.engine = self._build_engine()
         tuned = self._build_model()
         self.model, self._saved = tuned.model, tuned.saved
+        self.waits = TimedSteps()
 
     def prepare(self) -> RankChoices:
         job, parallel = self.job, self.parallel
@@ -109,9 +112,8 @@ class Trainer:
         with self._heap_for_steps():
             while self.loop.step < until:
                 # A failed optimisation asks for a pause, so it needs no collective of its own in every step.
-                self.loop.train(
-                    self._source, until, sink, lambda: wants_pause() or bool(self.objective.failures.causes)
-                )
+                source = self.waits.of(self._source)
+                self.loop.train(source, until, sink, lambda: wants_pause() or bool(self.objective.failures.causes))
                 if not leave_failed_paths(self.objective, self.parallel, self.job.speed.must_compile):
                     break
                 if self.loop.callbacks and self.loop.callbacks.has_requests:
@@ -150,10 +152,15 @@ class Trainer:
             masters = self.dtype != torch.float32
             optimizer, shards, of_plugin = self.engine.optimizer, self.engine.shards(), bool(job.optimizer.optimizer)
             writers.append(optimizer_state.copy_state(optimizer, shards, masters, rank, of_plugin))
+        return RankCopy(writers, self.own_state())
+
+    def own_state(self) -> dict[str, Any]:
+        """The fields of `TrainerState` that only ranks know, for a checkpoint or a snapshot."""
         scale = self.engine.loss_scale
-        return RankCopy(
-            writers, {"loss_scale": scale and asdict(scale), "skipped_in_a_row": self.loop.skipped_in_a_row}
-        )
+        return {"loss_scale": scale and asdict(scale), "skipped_in_a_row": self.loop.skipped_in_a_row}
+
+    def snapshots(self) -> RankSnapshots:
+        return RankSnapshots(self.engine, self.parallel, self._changed_without_gradients())
 
     def start_callbacks(self, flags: Mapping[str, Any], history: list[dict[str, Any]]) -> None:
         parts = self.job, self.objective, self.engine.optimizer, self.parallel
@@ -161,6 +168,9 @@ class Trainer:
 
     def close(self) -> None:
         self.engine.close()
+
+    def _changed_without_gradients(self) -> list[torch.Tensor]:
+        return running_statistics(self.model)
 
     def _heap_for_steps(self) -> AbstractContextManager[None]:
         """Gathered weights come and go in all sizes, which would bloat a heap that keeps everything."""
@@ -266,7 +276,9 @@ class Trainer:
     def _restore(self) -> None:
         if resume := self.job.resume:
             optimizer, shards = self.engine.optimizer, self.engine.shards()
-            if self.job.start.with_optimizer and (resume.folder / OPTIMIZER).is_dir():
+            if self.job.start.snapshot:
+                self.snapshots().restore(self.job.start.snapshot)
+            elif self.job.start.with_optimizer and (resume.folder / OPTIMIZER).is_dir():
                 optimizer_state.load_state(optimizer, shards, resume.folder)
             elif self.job.start.with_optimizer:
                 load_foreign_state(self.model, optimizer, shards, resume.folder / FOREIGN_OPTIMIZER)

@@ -1,6 +1,7 @@
-"""One group of ranks takes a job from its last checkpoint to its end, or to a fault."""
+"""One group of ranks takes a job from its last snapshot or checkpoint to its end, or to a fault."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from swift.pipelines.train.display import TrainDisplay
 from swift.pipelines.train.events import Events
 from swift.pipelines.train.prediction import Prediction
 from swift.pipelines.train.roles import Roles
+from swift.pipelines.train.snapshots import Snapshots
 from swift.pipelines.train.worker import Notice, TrainWorker
 from swift.ray import RayHelper, deferring_signals, interrupted, out_of_step
 
@@ -29,17 +31,24 @@ from swift.ray import RayHelper, deferring_signals, interrupted, out_of_step
 class Attempt:
     record: RunRecord
     roles: Roles
+    snapshots: Snapshots
     display: TrainDisplay
     terminal: Terminal
     timeout: float | None  # It bounds each collective where no guard watches the ranks. It is None under the guard.
     prediction: Prediction | None = None
+    is_restart: bool = False
+    is_starting: bool = True
 
     def run(self, new_worker: Callable[[], TrainWorker]) -> dict[str, Any]:
-        record, display, job = self.record, self.display, self.record.job
+        record, display = self.record, self.display
         RayHelper.attach(record.folder, self._receive)
+        worker = new_worker()
+        self.snapshots.connect()  # Only now is it known whether the new ranks have the snapshot.
+        job = record.job
+        if self.is_restart:
+            display.restart(job)
         if self.prediction:
             self.prediction.rewind()
-        worker = new_worker()
         self._check_nodes(worker)
         if any(unscored := job.steps_to_score()) and (other := job.of_reference()):
             worker.load(other, self.timeout)
@@ -90,7 +99,8 @@ class Attempt:
         display.savings()
         if record.best_checkpoint:
             display.line("best", str(record.best_checkpoint))
-        return record.finish(model_info)
+        display.goodput(summary := record.finish(model_info))
+        return summary
 
     def _score_reference(self, worker: TrainWorker, job: Job) -> None:
         steps = self.record.job.steps_to_score()
@@ -111,14 +121,21 @@ class Attempt:
         return [f"The last checkpoint before non-finite steps began is {before[0]}."]
 
     def _train(self, worker: TrainWorker, events: Events) -> None:
-        record, schedule = self.record, self.record.job.schedule
-        step = saved = record.job.first_step
+        record, schedule, snapshots = self.record, self.record.job.schedule, self.snapshots
+        step = record.job.first_step
+        saved = 0 if record.job.start.snapshot else step
+        snapshots.begin(worker)
+        self.is_starting = False
         while step < schedule.steps and not (interrupted() or record.has_stopped_improving or events.wants_stop):
             pause = schedule.pause_after(step)
             if (until := min(pause.step, events.next_after(step), self.roles.supply(step + 1, worker))) <= step:
                 break
-            step = worker.train(until, record.seconds_to_save)
-            is_cut_short = not events.after_steps() and step < until
+            until = int(min(until, snapshots.next_after(step)))
+            to_save, to_snapshot = record.seconds_to_save, snapshots.seconds_left
+            idle = time.monotonic() - record.goodput.useful_seconds
+            step = worker.train(until, min(to_save, to_snapshot))
+            idle = time.monotonic() - record.goodput.useful_seconds - idle
+            is_cut_short = not events.after_steps() and step < until and to_save <= to_snapshot
             is_asked = events.takes("should_evaluate") and record.job.data.validation is not None
             if is_asked or (step == pause.step and pause.evaluate):
                 self._validate(worker, step, events)
@@ -126,6 +143,8 @@ class Attempt:
             if events.takes("should_save") or is_due or is_cut_short:
                 saved = self._save(worker, step)
                 events.after_save()
+            if not (interrupted() or events.wants_stop):
+                snapshots.take_if_due(worker, step, pause=max(0.0, idle))
         if (interrupted() or (events.wants_stop and schedule.save_every)) and step > saved:
             self._save(worker, step)
             events.after_save()

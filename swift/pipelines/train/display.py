@@ -89,7 +89,13 @@ class TrainDisplay:
 
     def restart(self, job: Job) -> None:
         where = f"after step {job.first_step}" if job.resume else "from the first step"
-        self.line("restart", f"{where}, on {job.placement.ranks} rank{'s' * (job.placement.ranks > 1)}")
+        source = ", from a snapshot in host memory" if job.start.snapshot else ""
+        self.line("restart", f"{where}, on {job.placement.ranks} rank{'s' * (job.placement.ranks > 1)}{source}")
+
+    def goodput(self, summary: dict[str, Any]) -> None:
+        useful, total = duration(summary["useful_seconds"]), duration(summary["total_seconds"])
+        kept = f"{useful} of {total} went into steps and validations that were kept"
+        self.line("goodput", f"{summary['goodput']:.0%} of the time was useful: {kept}")
 
     def model(self, info: str, choices: RankChoices) -> None:
         self.line("parameters", info)

@@ -1,6 +1,7 @@
 """Every training command, from flags to checkpoint."""
 
 import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import cache
@@ -14,8 +15,9 @@ from swift.llm.data.store.dropped_rows import LISTING
 from swift.llm.data.store.prepare import HELD_OUT
 from swift.llm.tasks.base import Task
 from swift.llm.train.planning.plan import plan_job
+from swift.llm.train.tracking.goodput import Goodput
 from swift.llm.train.tracking.run_record import RunRecord
-from swift.pipelines.launch import launch
+from swift.pipelines.launch import launch, report_idle
 from swift.pipelines.launch_role import LaunchRole, taking_part
 from swift.pipelines.push.upload import Uploader
 from swift.pipelines.terminal import Terminal
@@ -24,6 +26,7 @@ from swift.pipelines.train.checks import check_inputs, dry_run, placement_of
 from swift.pipelines.train.display import TrainDisplay
 from swift.pipelines.train.prediction import predicting
 from swift.pipelines.train.roles import Role, Roles
+from swift.pipelines.train.snapshots import Snapshots
 from swift.pipelines.train.worker import TrainWorker
 from swift.ray import GroupError, RayHelper, Restarts, reported_alone
 from swift.system.files import reporting_full_disk
@@ -49,6 +52,7 @@ def run_training(args: TrainArguments, task: Task[Any], roles: Sequence[Role] = 
 def _drive(
     args: TrainArguments, task: Task[Any], roles: Sequence[Role], part: LaunchRole, terminal: Terminal, output: Path
 ) -> dict[str, Any]:
+    goodput = Goodput(time.monotonic())
     with ExitStack() as held, ExitStack() as stack:  # The folder is held until the ranks have ended.
         start_ranks = cache(lambda: stack.enter_context(launch(args, part, [role.name for role in roles])))
         origin = check_inputs(args, task, roles, terminal, start_ranks)
@@ -63,7 +67,7 @@ def _drive(
         for name in (HELD_OUT, LISTING):
             if (rows / name).exists():
                 (rows / name).replace(folder / name)
-        record = RunRecord(job, preprocessor.files, folder, origin.identity, origin.resumes_own)
+        record = RunRecord(job, preprocessor.files, folder, origin.identity, origin.resumes_own, goodput)
         stack.enter_context(closing(record))
         display = TrainDisplay(terminal, job)
         display.plan(preprocessor.tokenizer, folder)
@@ -77,11 +81,17 @@ def _drive(
         others = Roles(roles, Restarts(folder, limit), record, terminal)
         stack.enter_context(others.running())
         restarts, timeout = Restarts(folder, limit, args.min_ranks), None if ranks.on_ray else args.ddp_timeout
+        snapshots = Snapshots(record, args.snapshot_steps if limit else 0)
+        if not ranks.on_ray:
+            report_idle(args, ("snapshot_steps",), "where nothing is restarted")
+        is_restart = False
         while True:
+            attempt = Attempt(record, others, snapshots, display, terminal, timeout, prediction, is_restart)
             try:
-                return Attempt(record, others, display, terminal, timeout, prediction).run(TrainWorker)
+                return attempt.run(TrainWorker)
             except GroupError as error:
                 if any(error.role == role.name for role in roles):  # That role has used up its own restarts.
                     raise
-                record.rewind(restarts.recover(error, step=record.log.step + 1))
-                display.restart(record.job)
+                is_avoidable, is_restart = attempt.is_starting and snapshots.take_blame(error), True
+                count = restarts.recover(error, record.log.step + 1, attempt.is_starting, is_avoidable)
+                record.rewind(count, snapshots.after_fault(error))

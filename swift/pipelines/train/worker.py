@@ -26,6 +26,7 @@ from swift.llm.train.online.experience import Experience
 from swift.pipelines.launch import ROLE
 from swift.pipelines.train.questions import ValidationQuestions
 from swift.ray import RayHelper, signals
+from swift.system.memory_files import MemoryFile
 
 if TYPE_CHECKING:
     from swift.llm.train.online.trainer import OnlineTrainer
@@ -37,6 +38,13 @@ _SECONDS_FOR_A_SAVE = 3.0  # A checkpoint that is being written gets this long b
 @dataclass(frozen=True)
 class Notice:
     text: str
+
+
+@dataclass(frozen=True)
+class SnapshotReport:
+    refusal: str | None
+    state: dict[str, Any]  # These are the fields of `TrainerState` that only ranks know.
+    seconds_to_refill: float
 
 
 class _NoticesToDriver(logging.Handler):
@@ -165,6 +173,16 @@ class TrainWorker:
     @RayHelper.function(group=ROLE)
     def finish_saving(self) -> None:
         self._writer.wait()
+
+    @RayHelper.function(group=ROLE, collect=max)
+    def snapshot_bytes(self) -> int:
+        return self.trainer.snapshots().expected_bytes()
+
+    @RayHelper.function(group=ROLE)
+    def snapshot(self, files: list[list[MemoryFile]], slot: int) -> SnapshotReport:
+        swift.ray.note("taking a snapshot in host memory")
+        refusal = self.trainer.snapshots().write(files, slot)
+        return SnapshotReport(refusal, self.trainer.own_state(), self.trainer.waits.seconds_to_refill)
 
     @RayHelper.function(group=ROLE)
     def unload(self) -> None:

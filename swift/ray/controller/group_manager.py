@@ -15,6 +15,7 @@ import ray
 from swift.config.devices import DEFAULT_ROLE, DeviceGroup, DeviceGroups
 from swift.config.errors import SwiftError
 from swift.ray import protocol
+from swift.ray.controller.host_memory import HostMemory
 from swift.ray.controller.placement import Emit, Reservations
 from swift.ray.controller.rank_group import RankGroup
 from swift.ray.controller.script_group import ScriptGroup
@@ -30,6 +31,7 @@ class GroupManager:
         self.status = status
         self._job, self._wanted, self._folder = job, groups, folder
         self._reservations = Reservations(job, groups)
+        self._memory = {role: HostMemory(job.cluster.private) for role in groups.roles}
         self._lock = threading.Lock()
         self._all: WeakSet[RankGroup] = WeakSet()
         self._instances: dict[int, RankGroup] = {}
@@ -56,6 +58,8 @@ class GroupManager:
                     self._run_script(request, emit_with_role)
                 case protocol.Regroup():
                     return self._regroup(request, emit)
+                case protocol.HoldMemory():
+                    return self._memory[role].hold(self._latest[role].rank_nodes, request.count)
                 case protocol.AbortGroup():
                     self._abort(request)
         except GroupError as error:

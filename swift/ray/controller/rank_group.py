@@ -61,6 +61,10 @@ class RankGroup:
         self._judged = self._last_still = time.monotonic()
 
     @property
+    def rank_nodes(self) -> list[str]:
+        return [location.node for location in self._locations]
+
+    @property
     def _interval(self) -> float:
         is_steady = self._judged - self._last_still > timeouts.STEADY_AFTER
         shortest = timeouts.STEADY_POLL_INTERVAL if is_steady else timeouts.POLL_INTERVAL

@@ -65,6 +65,9 @@ class Engine(Protocol):
     def shards(self) -> list[Shard]:
         """The parts of the trainable parameters that this rank updates."""
 
+    def refresh_weights(self) -> None:
+        """Makes the model compute with the values that were just written into the owners of `shards`."""
+
     def named_weights(self, names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
         """Gathers these parameters one at a time. Rank 0 gets a whole copy of each in host memory, and others none."""
 

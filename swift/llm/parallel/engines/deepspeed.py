@@ -129,6 +129,18 @@ class DeepSpeedEngine:
         place = mapping.lp_fragment_address
         return Shard(name, place.start, place.numel, owner, mapping.hp_fragment_address.start)
 
+    def refresh_weights(self) -> None:
+        """Does what DeepSpeed's step does after the optimizer's."""
+        zero = self._zero
+        if self._stage != 3:
+            zero.update_lp_params()
+            return
+        zero._partition_all_parameters()
+        for group in range(len(zero.fp16_groups)):
+            zero._reassign_or_swap_out_partitioned_parameters(group)
+        if kept_whole := zero.persistent_parameters:
+            kept_whole[0].all_gather(kept_whole)
+
     def named_weights(self, names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
         for name, parameter in self._engine.module.model.named_parameters():
             if name in names:

@@ -30,6 +30,9 @@ class TorchEngine:
     def writable(self, parameter: torch.Tensor) -> AbstractContextManager[Any]:
         return nullcontext()
 
+    def refresh_weights(self) -> None:
+        """The optimizer steps the model's own tensors."""
+
     def _backward(self, totals: torch.Tensor, weight: float) -> torch.Tensor:
         (totals[0] * weight * self._scale * self._parallel.data_size).backward()  # torch takes the mean over ranks.
         return totals.detach()

@@ -18,7 +18,7 @@ from swift.llm.model.adapters.lora import adapter_turned_off
 from swift.llm.model.adapters.module_paths import PREFIX
 from swift.llm.model.loading.weight_files import model_writer
 from swift.llm.model.parameters import full_shape
-from swift.llm.parallel.device_memory import HostOffload
+from swift.llm.parallel.device_memory import HostOffload, own_part
 from swift.llm.tasks.base import Statistic
 from swift.llm.tasks.grpo import Grpo
 from swift.llm.train.job import Job
@@ -50,6 +50,8 @@ class OnlineTrainer(Trainer):
     def prepare(self) -> RankChoices:
         choices = super().prepare()
         self._twins = self._pair_with_the_reference() if self._plan.reference_sync else {}
+        if self.job.start.snapshot and self._twins and self._reference:
+            self._reference.engine.refresh_weights()
         self._held.enter_context(super()._heap_for_steps())
         return choices
 
@@ -136,6 +138,10 @@ class OnlineTrainer(Trainer):
         super().close()
         if self._reference:
             self._reference.close()
+
+    def _changed_without_gradients(self) -> list[torch.Tensor]:
+        moving = self._reference.model.parameters() if self._reference and self._plan.reference_sync else ()
+        return [*super()._changed_without_gradients(), *(own_part(one) for one in moving if not one.requires_grad)]
 
     def _heap_for_steps(self) -> AbstractContextManager[None]:
         """It is held from `prepare` on, since the heap would otherwise be trimmed after every rollout's steps."""

@@ -3,6 +3,7 @@
 import math
 import shutil
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,15 @@ from typing import Any
 from swift.llm.checkpoint import format as checkpoint
 from swift.llm.checkpoint import latest, rollouts
 from swift.llm.checkpoint.background_writer import SavedFiles
-from swift.llm.checkpoint.format import JobRecord, Start, TrainerState, has_numbered_name, has_optimizer, step_of
+from swift.llm.checkpoint.format import (
+    Checkpoint,
+    JobRecord,
+    Start,
+    TrainerState,
+    has_numbered_name,
+    has_optimizer,
+    step_of,
+)
 from swift.llm.checkpoint.reference_table import ReferenceTable
 from swift.llm.checkpoint.run_folder import set_aside, version_of
 from swift.llm.model.loading.pooling_files import write_spec
@@ -18,6 +27,7 @@ from swift.llm.model.loading.preprocessor import GENERATION_CONFIG
 from swift.llm.train.divergence import NonFiniteSteps
 from swift.llm.train.job import Job
 from swift.llm.train.metrics import RankChoices, StepMetrics, ValidationMetrics
+from swift.llm.train.tracking.goodput import Goodput
 from swift.llm.train.tracking.run_log import RunLog
 from swift.llm.train.tracking.trackers import Trackers
 from swift.system.files import write_json
@@ -37,8 +47,10 @@ class _Pending:
 class RunRecord:
     """Every checkpoint in `folder` must be this job's. `resumes_own` says that the resumed one is, too."""
 
-    def __init__(self, job: Job, processor: Any, folder: Path, identity: dict[str, Any], resumes_own: bool) -> None:
-        self.job, self.folder, self.identity = job, folder, identity
+    def __init__(
+        self, job: Job, processor: Any, folder: Path, identity: dict[str, Any], resumes_own: bool, goodput: Goodput
+    ) -> None:
+        self.job, self.folder, self.identity, self.goodput = job, folder, identity, goodput
         self._non_finite = NonFiniteSteps.at(job.resume)
         # A run that was only interrupted must end as it would have without the interruption.
         was_interrupted = resumes_own and job.resume is not None and job.resume.state.max_steps == job.schedule.steps
@@ -68,6 +80,10 @@ class RunRecord:
     def seconds_to_save(self) -> float:
         minutes = self.job.saving.save_minutes
         return self._saved_at + 60 * minutes - time.monotonic() if minutes else math.inf
+
+    @property
+    def step_being_saved(self) -> int | None:
+        return self._pending.state.global_step if self._pending else None
 
     @property
     def has_stopped_improving(self) -> bool:
@@ -131,11 +147,19 @@ class RunRecord:
 
     def add_step(self, metrics: StepMetrics) -> dict[str, Any] | None:
         self._non_finite = self._non_finite.after(metrics.step, finite=not metrics.skipped)
+        self.goodput.add(metrics.step, metrics.seconds)
         return self.log.add_step(metrics)
 
     def add_evaluation(self, metrics: ValidationMetrics) -> dict[str, Any]:
         self._evaluation = metrics
+        self.goodput.add(metrics.step, metrics.seconds)
         return self.log.add_evaluation(metrics)
+
+    def records_at(self, step: int, from_ranks: Mapping[str, Any]) -> Checkpoint:
+        """What a checkpoint of this step would record, for a snapshot. Its folder is the one that was resumed."""
+        folder = self._planned.resume.folder if self._planned.resume else self.folder / f"snapshot-{step}"
+        state = replace(self._state_at(step, None), **from_ranks)
+        return Checkpoint(folder, state, self.flags(), JobRecord(self.identity, [*self._non_finite.steps]))
 
     def begin_checkpoint(self, step: int) -> Path:
         """Returns the folder for the ranks to write into."""
@@ -184,11 +208,16 @@ class RunRecord:
         self._checkpoints = checkpoint.prune([*kept, target], self.job.saving.save_total_limit, best, spared)
         return target
 
-    def rewind(self, ranks: int) -> None:
-        """Goes back to the last whole checkpoint, or to where the run began, for a new group of ranks."""
+    def rewind(self, ranks: int, snapshot: Start | None = None) -> None:
+        """Goes back to the snapshot, the last whole checkpoint or where the run began, for a new group of ranks."""
         self._discard_pending()
         job = self._planned
-        if found := latest.newest_whole(path for path in self._checkpoints[::-1] if path not in self._inherited):
+        found = latest.newest_whole(path for path in self._checkpoints[::-1] if path not in self._inherited)
+        held = snapshot.resume.state.global_step if snapshot and snapshot.resume else 0
+        # A newer checkpoint without the optimizer's state would not continue the same run.
+        if snapshot and (not found or held > step_of(found) or job.saving.save_only_model):
+            job = replace(job, start=replace(snapshot, weights=job.start.weights))
+        elif found:
             job = replace(job, start=Start(found, checkpoint.read_checkpoint(found), has_optimizer(found)))
         if ranks == self.job.placement.ranks and self._settled:  # Dropout's masks depend on these two.
             memory = replace(job.memory, max_tokens_per_micro_batch=self._settled["max_tokens_per_micro_batch"])
@@ -196,8 +225,10 @@ class RunRecord:
         self.job = replace(job, placement=replace(job.placement, ranks=ranks))
         self._state, self._evaluation = self.job.initial_state(), None
         self._non_finite = NonFiniteSteps.at(job.resume)
-        self.last_checkpoint = job.resume.folder if job.resume else None
         self._checkpoints = [path for path in self._checkpoints if step_of(path) <= self.job.first_step]
+        if not job.start.snapshot:
+            self.last_checkpoint = job.resume.folder if job.resume else None
+        self.goodput.rewind(self.job.first_step)
         self.log.rewind(self._state)
 
     def finish(self, model_info: str) -> dict[str, Any]:
@@ -207,6 +238,7 @@ class RunRecord:
             "best_model_checkpoint": self._state.best_model_checkpoint,
             "best_metric": self._state.best_metric,
             "global_step": self.log.step,
+            **self.goodput.summary(),
         }
         self.log.write(summary)
         self.log.plot()
@@ -221,15 +253,16 @@ class RunRecord:
         if pending is not None:
             shutil.rmtree(pending.staging, ignore_errors=True)
 
-    def _state_at(self, step: int, target: Path) -> TrainerState:
+    def _state_at(self, step: int, target: Path | None) -> TrainerState:
+        """Without a `target` no checkpoint is made, so the step cannot become the best."""
         state = replace(
-            self._state,
+            self._pending.state if self._pending else self._state,
             global_step=step,
             epoch=step / self.job.schedule.steps_per_epoch,
             log_history=list(self.log.history),
             unlogged_steps=[metrics.to_json() for metrics in self.log.window],
         )
-        if self._evaluation is None or self._evaluation.step != step:
+        if target is None or self._evaluation is None or self._evaluation.step != step:
             return state
         metric = self._evaluation.named(self.job.saving.metric_for_best_model)
         if self.job.saving.is_better(metric, state.best_metric):

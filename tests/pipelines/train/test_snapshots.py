@@ -1,0 +1,226 @@
+"""Restarts from host memory. The oracle is the same job, undisturbed and without snapshots."""
+
+import json
+import os
+import signal
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from unittest.mock import patch
+
+import psutil
+import pytest
+from commands import Command, swift
+from jobs import ENGINES, assert_same_weights, cells
+from preferences import write_preferences
+from rollouts import run_ours, write_prompts
+from runs import assert_same_run, flags_for, rank_pid, reached
+
+from swift.llm.train.tracking.run_record import RunRecord
+from swift.pipelines.train.snapshots import Snapshots
+from swift.ray import RayHelper, Restarts, WorkerError
+from swift.ray.lockstep.snapshot import Diagnosis
+from swift.system.memory_files import MemoryFile
+from swift.system.processes import alive
+
+slow, full = pytest.mark.slow, pytest.mark.full
+PLUGIN = str(Path(__file__).parents[2] / "support/training_plugin.py")
+ON = {"max_restarts": 3, "snapshot_steps": 2}
+_OF_THE_CLOCK = ("time", "train_speed", "tokens_per_second", "memory", "mfu")
+
+
+def logged(run):
+    lines = map(json.loads, (run.folder / "logging.jsonl").read_text().splitlines()[:-1])
+    return [
+        {key: value for key, value in line.items() if not any(map(key.__contains__, _OF_THE_CLOCK))} for line in lines
+    ]
+
+
+def assert_undisturbed(run, reference):
+    assert logged(run) == logged(reference)
+    assert_same_weights(run, reference, tolerance=0)
+
+
+@contextmanager
+def fault_at(step, before=lambda snapshots: None, cause="SIGKILL"):
+    """Shared ranks cannot be killed, so the driver is told of a death, and they build their trainers anew."""
+    take, faults = Snapshots.take_if_due, [step]
+
+    def failing(self, worker, reached, pause):
+        if reached in faults:
+            faults.clear()
+            worker.finish_saving()
+            before(self)
+            raise WorkerError(Diagnosis("rank_died", f"Rank 1 died ({cause}).", (1,), ()))
+        take(self, worker, reached, pause)
+
+    with patch.object(Snapshots, "take_if_due", failing), patch.object(Restarts, "recover", lambda *_: 2):
+        yield
+
+
+def restart_line(capfd):
+    out, err = capfd.readouterr()
+    (line,) = (line.removeprefix("restart").strip() for line in out.splitlines() if line.startswith("restart"))
+    return line, err
+
+
+FROM_STEP_2 = "after step 2, on 2 ranks, from a snapshot in host memory"
+
+
+@slow
+class TestTwoRanks:
+    @pytest.mark.parametrize(
+        ("engine", "tuner", "dtype"),
+        cells(
+            ENGINES,
+            ("lora", "full"),
+            ("float32", "bfloat16"),
+            quick=[("zero3", "full", "bfloat16")],
+        ),
+    )
+    def test_every_engine_goes_on_from_a_snapshot_bit_for_bit(self, two_ranks, capfd, engine, tuner, dtype):
+        flags = {"tuner_type": tuner, "torch_dtype": dtype, "logging_steps": 3, **ENGINES[engine]}
+        flags |= {"lora_dropout": 0.1} if tuner == "lora" else {}
+        reference = two_ranks().run(**flags)
+        with fault_at(4):
+            run = two_ranks().run(**flags, **ON)
+        assert restart_line(capfd)[0] == FROM_STEP_2
+        assert_undisturbed(run, reference)
+
+    @full
+    @pytest.mark.parametrize(
+        "flags",
+        [
+            {"torch_dtype": "float16"},
+            {"torch_dtype": "float16", "deepspeed": "zero2"},
+            {"deepspeed": "zero3", "tuner_type": "full"},
+            {"optimizer": "decaying", "external_plugins": PLUGIN},
+            {"optim": "adamw_8bit", "tuner_type": "full"},
+            {"rlhf_type": "dpo", "tuner_type": "full"},
+            {"rlhf_type": "kto", **ENGINES["zero3"]},
+        ],
+        ids=["float16", "float16-zero2", "whole-weights", "plug-in", "8-bit", "dpo", "kto"],
+    )
+    def test_so_do_other_optimizers_and_tasks(self, two_ranks, capfd, tmp_path, flags):
+        if "rlhf_type" in flags:
+            flags = flags | {"dataset": write_preferences(tmp_path / "pairs.jsonl")}
+        reference = two_ranks().run(**flags)
+        with fault_at(4):
+            run = two_ranks().run(**flags, **ON)
+        assert restart_line(capfd)[0] == FROM_STEP_2
+        assert_undisturbed(run, reference)
+
+    @pytest.mark.parametrize("engine", cells(("ddp", "zero2", "zero3", "fsdp"), quick=[]))
+    def test_so_does_grpo_with_a_reference_that_moves(self, two_ranks, capfd, tmp_path, engine):
+        prompts = write_prompts(tmp_path / "prompts.jsonl")
+        flags = {"steps_per_generation": 8, "sync_ref_model": True, "ref_model_sync_steps": 1, **ENGINES[engine]}
+        reference = run_ours(two_ranks(), prompts, "full", ranks=2, max_steps=6, **flags)
+        with fault_at(6):
+            run = run_ours(two_ranks(), prompts, "full", ranks=2, max_steps=6, **flags, **ON | {"snapshot_steps": 3})
+        assert restart_line(capfd)[0] == FROM_STEP_2.replace("step 2", "step 4")
+        assert_undisturbed(run, reference)
+
+    def test_the_best_checkpoint_and_early_stopping_survive_without_saved_optimizers(
+        self, two_ranks, uneven_chats, capfd
+    ):
+        # The loss falls, so the first validation stays the best, and the second save after it stops the run.
+        flags = {"val_dataset": uneven_chats, "greater_is_better": True, "early_stop_interval": 2}
+        flags |= {"save_steps": 2, "save_only_model": True, "max_steps": 9}
+        reference = two_ranks().run(**flags)
+        with fault_at(5):
+            run = two_ranks().run(**flags, max_restarts=3, snapshot_steps=1)
+        assert restart_line(capfd)[0] == FROM_STEP_2.replace("step 2", "step 4")
+        assert (run.result["global_step"], Path(run.result["best_model_checkpoint"]).name) == (6, "checkpoint-2")
+        assert run.result["best_metric"] == reference.result["best_metric"]
+        assert_undisturbed(run, reference)
+
+    @full
+    def test_it_falls_back_as_far_as_it_must(self, two_ranks, capfd):
+        reference = two_ranks().run(max_steps=7)
+
+        def restarted(**flags):
+            assert_undisturbed(two_ranks().run(max_steps=7, **ON | flags), reference)
+            return restart_line(capfd)
+
+        def tear_the_other_slot(snapshots):
+            for files in snapshots._files:
+                with files[1 - snapshots._taken[-1].slot].opened() as file:
+                    file.write(b"half of the next snapshot")
+
+        with fault_at(6, tear_the_other_slot):
+            assert restarted()[0] == FROM_STEP_2.replace("step 2", "step 4")
+
+        with fault_at(6, lambda _: RayHelper.memory_files(0)):
+            line, notes = restarted()
+        assert line == "from the first step, on 2 ranks"
+        assert notes.count("The snapshot of step 4 was lost") == 1
+
+    def test_a_checkpoint_that_the_fault_cut_short_is_not_skipped(self, two_ranks, capfd):
+        commit, lost = RunRecord.add_saved_files, []
+
+        def losing_the_first(self, report):
+            lost[:] = lost or [report.staging]
+            return None if report.staging in lost else commit(self, report)
+
+        with fault_at(5), patch.object(RunRecord, "add_saved_files", losing_the_first):
+            run = two_ranks().run(max_steps=6, save_steps=3, max_restarts=3, snapshot_steps=1)
+        assert restart_line(capfd)[0] == FROM_STEP_2
+        assert (run.folder / "checkpoint-3/manifest.json").exists()
+
+    @pytest.mark.parametrize("trouble", ["unwritable", pytest.param("out of memory", marks=full)])
+    def test_without_memory_for_snapshots_the_last_checkpoint_is_used(self, two_ranks, capfd, trouble):
+        hold = RayHelper.memory_files
+
+        def files(count, role):
+            return [[MemoryFile("/dev/full", "full")] * count] * 2 if trouble == "unwritable" else hold(count, role)
+
+        with fault_at(4, cause=trouble), patch.object(RayHelper, "memory_files", files):
+            run = two_ranks().run(save_steps=3, **ON)
+        line, notes = restart_line(capfd)
+        assert (line, run.result["global_step"]) == ("after step 3, on 2 ranks", 5)
+        assert notes.count("Snapshots in host memory are off") == 1
+
+
+def snapshot_files(process):
+    """Maps the name of each of the job's files in memory to its size."""
+    found = {}
+    for child in process.children(recursive=True):
+        with suppress(OSError):
+            for link in Path(f"/proc/{child.pid}/fd").iterdir():
+                with suppress(OSError):
+                    if "memfd:swift-" in (name := os.readlink(link)):
+                        found[child, name] = link.stat().st_size
+    return found
+
+
+@slow
+@full
+@pytest.mark.timeout(500)
+@pytest.mark.parametrize("engine", [{}, {"deepspeed": "zero3"}], ids=["ddp", "zero3"])
+def test_a_killed_rank_costs_only_the_steps_since_the_snapshot(tiny_model, uneven_chats, tmp_path, engine):
+    flags = flags_for(tiny_model, uneven_chats, 60, nproc_per_node=2, save_only_model=True, **engine)
+    swift("sft", *flags, "--output_dir=reference", "--snapshot_steps=0", cwd=tmp_path)
+    command, run = Command("sft", *flags, "--snapshot_steps=4", cwd=tmp_path), tmp_path / "run"
+    command.wait_for(reached(run, 17))
+    os.kill(rank_pid(run, 1), signal.SIGKILL)
+
+    assert command.finish() == 0, command.err
+    assert int(command.out.partition("restart    after step ")[2].partition(",")[0]) >= 16
+    assert_same_run(run, tmp_path / "reference", tolerance=0)
+
+
+@slow
+@full
+def test_by_default_snapshots_are_taken_and_a_killed_driver_frees_them(tiny_model, uneven_chats, tmp_path):
+    flags = flags_for(tiny_model, uneven_chats, 100_000, nproc_per_node=2, save_strategy="no")
+    command = Command("sft", *flags, cwd=tmp_path)
+    driver = psutil.Process(command.process.pid)
+    command.wait_for(reached(tmp_path / "run", 1))
+    command.wait_for(lambda: sum(map(bool, snapshot_files(driver).values())) >= 2)
+    holders = {holder for holder, _ in snapshot_files(driver)}
+    driver.kill()
+
+    deadline = time.monotonic() + 30
+    while any(map(alive, holders)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not any(map(alive, holders))
