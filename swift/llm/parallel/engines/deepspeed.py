@@ -18,6 +18,7 @@ from swift.llm.model.parameters import is_sharded
 from swift.llm.parallel.context import ParallelContext
 from swift.llm.parallel.engines.base import GradScale, Shard
 from swift.llm.parallel.engines.gradient_order import GradientOrder
+from swift.llm.parallel.engines.zero3_trace import Zero3Trace
 from swift.llm.parallel.optimizer import build_optimizer, set_learning_rate
 from swift.llm.parallel.settings import EngineSettings, OptimizerSettings
 
@@ -55,6 +56,7 @@ class DeepSpeedEngine:
         # While this object lives, transformers shards each weight as it loads under stage 3.
         self._loading = HfDeepSpeedConfig(self._config)
         self._engine: Any = None
+        self.trace: Zero3Trace | None = None
 
     def writable(self, parameter: torch.Tensor) -> AbstractContextManager[Any]:
         gathered: AbstractContextManager[Any] = self._deepspeed.zero.GatheredParameters([parameter], modifier_rank=0)
@@ -77,6 +79,9 @@ class DeepSpeedEngine:
         self._zero.loss_scaler.raise_error_at_min_scale = False  # The loop decides when to give up.
         if not stage3:  # Its layers are never compiled.
             GradientOrder(self._zero, objective)
+        else:
+            internals = self._deepspeed.runtime.zero.partitioned_param_coordinator
+            self.trace = Zero3Trace(self._zero.parameter_offload.get_param_coordinator(), internals, objective)
 
     def forward(self, batch: MicroBatch, **options: Any) -> torch.Tensor:
         return torch.as_tensor(self._engine(batch.to(self._parallel.device), **options))
@@ -85,6 +90,8 @@ class DeepSpeedEngine:
         return self._engine(call)
 
     def accumulate(self, batch: MicroBatch, weight: float, *, last: bool) -> torch.Tensor:
+        if self.trace:
+            self.trace.before_training_pass()
         self._engine.set_gradient_accumulation_boundary(last)
         totals = self.forward(batch)
         # DeepSpeed takes the mean over ranks.
