@@ -14,6 +14,7 @@ from typing import Any
 from swift.cli.parser import Parser
 from swift.config.errors import UsageError
 from swift.ray.lockstep.report import status_file
+from swift.ray.lockstep.report.slow_ranks_file import read_slow_ranks
 from swift.ray.lockstep.wording import name_ranks
 from swift.system.files import read_json
 from swift.system.locks import is_locked
@@ -60,6 +61,7 @@ def render(status: dict[str, Any]) -> str:
     age = time.time() - status["updated"]
     lines = [f"{status['folder']} {_HEADLINES[status['state']]}{f' (last update {age:.0f} s ago)' if age > 5 else ''}."]
     lines += filter(None, [status.get("summary")])
+    lines += [slow["summary"] for slow in status.get("slow_ranks", ())[:_MOST_ROWS]]
     if len(roles := status.get("roles", {})) > 1 and status["state"] != "finished":
         for name, role in roles.items():
             is_current = role["state"] == "failed" or status["state"] == "running"
@@ -110,6 +112,8 @@ def _status_of(folder: Path) -> dict[str, Any] | None:
             if failed["ranks"] == status["ranks"]:
                 status["ranks"] = failure["ranks"]
             failed["ranks"] = failure["ranks"]
+    if status and status["state"] == "running":
+        status["slow_ranks"] = read_slow_ranks(folder)
     return status and {"folder": str(folder)} | status
 
 

@@ -1,6 +1,8 @@
 """Optimizers and callbacks, sound and faulty, as a file of --external_plugins."""
 
 import json
+import os
+import time
 from pathlib import Path
 
 import torch
@@ -110,10 +112,22 @@ class ReducesAlone(TrainerCallback):
             dist.all_reduce(torch.zeros(4, dtype=torch.long))  # alone
 
 
+class Dies(TrainerCallback):
+    def on_step_begin(self, args, state, control, **kwargs):
+        if (state.global_step, args.process_index) == (3, 1):
+            os.kill(os.getpid(), 9)
+
+
+class Dawdles(TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        time.sleep(args.process_index)
+
+
 class Substeps(TrainerCallback):
     def on_substep_end(self, args, state, control, **kwargs):
         pass
 
 
 callbacks_map.update(journal=Journal, asks=LastRankAsks, generates=Generates, alone=ReducesAlone, substeps=Substeps)
+callbacks_map.update(dies=Dies, dawdles=Dawdles)
 callbacks_map["patience"] = transformers.EarlyStoppingCallback(early_stopping_patience=2, early_stopping_threshold=99)

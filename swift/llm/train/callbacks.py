@@ -3,6 +3,7 @@
 import inspect
 import math
 import os
+import time
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -47,6 +48,7 @@ class Callbacks:
         # In a group of its own, the vote cannot pair up with a collective that a callback issues on some ranks only.
         self._group = parallel.new_group("callbacks")
         self._requests: set[str] = set()
+        self.seconds_in_steps = 0.0  # This leaves out the votes, in which ranks wait for each other.
 
     def before_step(self, step: int) -> None:
         if step == self._job.first_step + 1 or (step - 1) % self._job.schedule.steps_per_epoch == 0:
@@ -79,7 +81,7 @@ class Callbacks:
     def fire(self, event: str, **details: Any) -> None:
         if event not in self._job.events:
             return
-        control = TrainerControl()
+        control, started = TrainerControl(), time.perf_counter()
         with ordinary_forward(self._objective):
             for callback in self._callbacks:
                 if event in events_of(callback):
@@ -88,6 +90,8 @@ class Callbacks:
                     control = returned if isinstance(returned, TrainerControl) else control
                     if control.should_epoch_stop:
                         raise UsageError(f"{type(callback).__name__}.{event} sets should_epoch_stop, which is absent.")
+        if event in ("on_step_begin", "on_step_end"):
+            self.seconds_in_steps += time.perf_counter() - started
         self._note(f"after the callbacks' {event}")
         votes = torch.tensor([int(bool(getattr(control, name))) for name in _REQUESTS], device=self._parallel.device)
         if self._group is not None:

@@ -133,6 +133,13 @@ class Trainer:
             self.loader, capacity=replace(self.loader.capacity, rows=self.job.memory.per_device_eval_batch_size)
         )
 
+    @property
+    def seconds_alone(self) -> float:
+        """The time so far that steps spent waiting for rows and in callbacks, where no other rank held them up."""
+        runs_the_model = isinstance(self.job.task, ReferenceTask) or self.job.rollouts  # Their sources may.
+        in_callbacks = self.loop.callbacks.seconds_in_steps if self.loop.callbacks else 0.0
+        return in_callbacks + (0.0 if runs_the_model else self.waits.seconds)
+
     def score_reference(self, steps: list[list[int]], progress: Callable[[], None]) -> ReferenceTable:
         """Takes the model as it now is for the reference, and scores these steps of the job's `splits`."""
         assert self.job.reference is not None

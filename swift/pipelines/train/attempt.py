@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -25,6 +25,8 @@ from swift.pipelines.train.roles import Roles
 from swift.pipelines.train.snapshots import Snapshots
 from swift.pipelines.train.worker import Notice, TrainWorker
 from swift.ray import RayHelper, deferring_signals, interrupted, out_of_step
+from swift.ray.lockstep.judge.slow_ranks import PaceSample
+from swift.ray.lockstep.report.slow_ranks_file import SlowRankWatch
 
 
 @dataclass
@@ -38,6 +40,9 @@ class Attempt:
     prediction: Prediction | None = None
     is_restart: bool = False
     is_starting: bool = True
+
+    def __post_init__(self) -> None:
+        self._watch = SlowRankWatch(self.record.folder)
 
     def run(self, new_worker: Callable[[], TrainWorker]) -> dict[str, Any]:
         record, display = self.record, self.display
@@ -64,7 +69,7 @@ class Attempt:
         if any(unscored):
             self._score_reference(worker, job)
 
-        with deferring_signals(self._ask_ranks_to_stop), display.progress(record.job.first_step):
+        with deferring_signals(self._ask_ranks_to_stop), display.progress(record.job.first_step), closing(self._watch):
             try:
                 self._train(worker, events := Events(record, worker))
                 worker.finish_saving()
@@ -179,6 +184,11 @@ class Attempt:
                 self.display.step(message, self.record.add_step(message))
             case SavedFiles() if committed := self.record.add_saved_files(message):
                 self.display.line("checkpoint", str(committed))
+            case PaceSample():
+                for slow in self._watch.add(message):
+                    with suppress(OSError):  # The driver's log may be on a full disk.
+                        print(slow.summary, flush=True)
+                    self.terminal.notice(slow.summary)
             case Notice(text):
                 self.terminal.notice(text)
 

@@ -94,4 +94,4 @@ def _drive(
                     raise
                 is_avoidable, is_restart = attempt.is_starting and snapshots.take_blame(error), True
                 count = restarts.recover(error, record.log.step + 1, attempt.is_starting, is_avoidable)
-                record.rewind(count, snapshots.after_fault(error))
+                record.rewind(count, snapshots.after_fault(error, count))

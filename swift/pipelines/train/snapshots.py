@@ -25,6 +25,7 @@ _SLOTS = 2
 _SHARE_OF_TIME = 0.03
 _SHORTEST_INTERVAL = 1.0
 _BYTES_PER_SECOND = 1e9  # This stands in for the first snapshot's speed, until that is measured.
+_LOST = "The snapshot of step %d was lost with a node's memory, so the last checkpoint is used."
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,7 @@ class Snapshots:
             self._taken = []
         if (job := self._record.job).start.snapshot and not self._taken:
             if self._every != 0:
-                logger.warning(
-                    "The snapshot of step %d was lost with a node's memory, so the last checkpoint is used.",
-                    job.first_step,
-                )
+                logger.warning(_LOST, job.first_step)
             self._record.rewind(job.placement.ranks)
 
     def begin(self, worker: TrainWorker) -> None:
@@ -96,7 +94,8 @@ class Snapshots:
         self._taken.append(_Taken(slot, self._record.records_at(step, reports[0].state)))
         cost = time.monotonic() - started + pause + max(report.seconds_to_refill for report in reports)
         self._due, self._last_step = time.monotonic() + interval_for(cost), step
-        print(f"The snapshot of step {step} cost {cost:.3f} s.", flush=True)
+        with suppress(OSError):  # The driver's log may be on a full disk.
+            print(f"The snapshot of step {step} cost {cost:.3f} s.", flush=True)
 
     def take_blame(self, error: GroupError) -> bool:
         """For ranks that failed as they started. If that may be the snapshot's doing, gives it up and returns True."""
@@ -105,11 +104,13 @@ class Snapshots:
         self._give_up("the ranks could not start from one")
         return True
 
-    def after_fault(self, error: GroupError) -> Start | None:
-        """Returns the newest snapshot that a restart can use. Call it before the record is rewound."""
+    def after_fault(self, error: GroupError, ranks: int) -> Start | None:
+        """Returns the newest snapshot that `ranks` new ranks can use. Call it before the record is rewound."""
         if self._files and self._every != 0 and "out of memory" in error.diagnosis.summary:
             self._give_up("a rank ran out of memory")
         self._taken = self._usable()
+        if self._taken and ranks != len(self._files):
+            logger.warning(_LOST, self._taken.pop().step)
         if not self._taken:
             return None
         (taken,) = self._taken

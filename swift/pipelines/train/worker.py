@@ -24,6 +24,7 @@ from swift.llm.train.metrics import RankChoices, StepMetrics, ValidationMetrics
 from swift.llm.train.node_check import NodeReport, NodeRequirements, inspect_node
 from swift.llm.train.online.experience import Experience
 from swift.pipelines.launch import ROLE
+from swift.pipelines.train.pace_meter import PaceMeter
 from swift.pipelines.train.questions import ValidationQuestions
 from swift.ray import RayHelper, signals
 from swift.system.memory_files import MemoryFile
@@ -74,6 +75,7 @@ class TrainWorker:
 
         self.trainer = (OnlineTrainer if job.rollouts else Trainer)(job, self._note_reading, timeout)
         self._writer = BackgroundWriter(self.trainer.parallel.rank, swift.ray.send)
+        self._pace = PaceMeter(self.trainer)
 
     @RayHelper.function(group=ROLE)
     def digest_model(self) -> str:
@@ -202,6 +204,8 @@ class TrainWorker:
         self._note_step(metrics.step + 1)
         if self.trainer.parallel.rank == 0:
             swift.ray.send(metrics)
+        if sample := self._pace.after_step(metrics.seconds):
+            swift.ray.send(sample)
 
     def _note_step(self, step: int) -> None:
         self._doing = f"training step {step}"

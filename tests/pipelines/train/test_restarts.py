@@ -2,6 +2,7 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -43,6 +44,7 @@ def test_the_same_fault_at_the_same_step_is_not_retried():
     assert "twice at step 7" in refusal_to_restart(died(1, 7), [died(1, 7), died(0, 3)], limit=3)
     assert refusal_to_restart(died(1, 8), [died(1, 7), died(0, 8)], limit=3) is None
     assert refusal_to_restart(died(1, None), [died(1, None)], limit=3) is None
+    assert refusal_to_restart(replace(died(1, 7), while_starting=True), [died(1, 7)], limit=3) is None
     assert "used up" in refusal_to_restart(died(1, 8), [died(1, 7)], limit=1)
 
 

@@ -22,6 +22,17 @@ if dist.get_rank() == 1:
     raise ValueError("planted")
 dist.destroy_process_group()
 """
+DIES_ONCE = """
+import os
+from swift.callbacks import TrainerCallback, callbacks_map
+
+class Dies(TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        if (state.global_step, args.process_index) == (10, 1) and not os.path.exists(f"{args.output_dir}/incidents"):
+            os.kill(os.getpid(), 9)
+
+callbacks_map["dies"] = Dies
+"""
 
 
 @pytest.fixture
@@ -55,7 +66,7 @@ def test_two_nodes_under_zero3_give_one_process_losses(start, job, one_process_r
 @full
 @pytest.mark.parametrize("in_silence", [False, pytest.param(True, marks=needs_nft)])
 def test_a_killed_node_that_is_started_again_rejoins(pair, start, job, one_process_run, tmp_path, in_silence):
-    flags = job(save_steps=4, rows_a_rank=2)
+    flags = job(save_steps=16, snapshot_steps=1, rows_a_rank=2)
     first, second = (start(node, "sft", *flags, ranks=1) for node in (0, 1))
     first.wait_for(reached(tmp_path / "run", 10))
     if in_silence:
@@ -67,7 +78,18 @@ def test_a_killed_node_that_is_started_again_rejoins(pair, start, job, one_proce
         pair[1].sh("nft delete table inet cut")
     again = start(1, "sft", *flags, ranks=1)
     assert (first.finish(), again.finish()) == (0, 0), first.err
-    assert "on 2 ranks" in first.out
+    assert "on 2 ranks\n" in first.out
+    assert first.err.count("was lost with a node's memory") == 1
+    assert_same_run(tmp_path / "run", one_process_run, 1e-4)
+
+
+@full
+def test_each_node_keeps_its_ranks_snapshots_over_a_restart(start, job, one_process_run, tmp_path):
+    flags = job(snapshot_steps=1, rows_a_rank=2, fsdp="fsdp2", external_plugins=tmp_path / "dies.py", callbacks="dies")
+    (tmp_path / "dies.py").write_text(DIES_ONCE)
+    nodes = [start(node, "sft", *flags, ranks=1) for node in (0, 1)]
+    assert [node.finish(450) for node in nodes] == [0, 0], nodes[0].err
+    assert "after step 9, on 2 ranks, from a snapshot" in nodes[0].out
     assert_same_run(tmp_path / "run", one_process_run, 1e-4)
 
 

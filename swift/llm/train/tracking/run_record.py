@@ -216,7 +216,8 @@ class RunRecord:
         held = snapshot.resume.state.global_step if snapshot and snapshot.resume else 0
         # A newer checkpoint without the optimizer's state would not continue the same run.
         if snapshot and (not found or held > step_of(found) or job.saving.save_only_model):
-            job = replace(job, start=replace(snapshot, weights=job.start.weights))
+            # The checkpoint that the run began from may have been pruned since.
+            job = replace(job, start=replace(snapshot, weights=found or job.start.weights))
         elif found:
             job = replace(job, start=Start(found, checkpoint.read_checkpoint(found), has_optimizer(found)))
         if ranks == self.job.placement.ranks and self._settled:  # Dropout's masks depend on these two.
@@ -225,8 +226,8 @@ class RunRecord:
         self.job = replace(job, placement=replace(job.placement, ranks=ranks))
         self._state, self._evaluation = self.job.initial_state(), None
         self._non_finite = NonFiniteSteps.at(job.resume)
-        self._checkpoints = [path for path in self._checkpoints if step_of(path) <= self.job.first_step]
         if not job.start.snapshot:
+            self._checkpoints = [path for path in self._checkpoints if step_of(path) <= self.job.first_step]
             self.last_checkpoint = job.resume.folder if job.resume else None
         self.goodput.rewind(self.job.first_step)
         self.log.rewind(self._state)
