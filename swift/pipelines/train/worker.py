@@ -24,8 +24,10 @@ from swift.llm.train.metrics import RankChoices, StepMetrics, ValidationMetrics
 from swift.llm.train.node_check import NodeReport, NodeRequirements, inspect_node
 from swift.llm.train.online.experience import Experience
 from swift.pipelines.launch import ROLE
+from swift.pipelines.train.pace_meter import PaceMeter
 from swift.pipelines.train.questions import ValidationQuestions
 from swift.ray import RayHelper, signals
+from swift.system.memory_files import MemoryFile
 
 if TYPE_CHECKING:
     from swift.llm.train.online.trainer import OnlineTrainer
@@ -37,6 +39,13 @@ _SECONDS_FOR_A_SAVE = 3.0  # A checkpoint that is being written gets this long b
 @dataclass(frozen=True)
 class Notice:
     text: str
+
+
+@dataclass(frozen=True)
+class SnapshotReport:
+    refusal: str | None
+    state: dict[str, Any]  # These are the fields of `TrainerState` that only ranks know.
+    seconds_to_refill: float
 
 
 class _NoticesToDriver(logging.Handler):
@@ -66,6 +75,7 @@ class TrainWorker:
 
         self.trainer = (OnlineTrainer if job.rollouts else Trainer)(job, self._note_reading, timeout)
         self._writer = BackgroundWriter(self.trainer.parallel.rank, swift.ray.send)
+        self._pace = PaceMeter(self.trainer)
 
     @RayHelper.function(group=ROLE)
     def digest_model(self) -> str:
@@ -166,6 +176,16 @@ class TrainWorker:
     def finish_saving(self) -> None:
         self._writer.wait()
 
+    @RayHelper.function(group=ROLE, collect=max)
+    def snapshot_bytes(self) -> int:
+        return self.trainer.snapshots().expected_bytes()
+
+    @RayHelper.function(group=ROLE)
+    def snapshot(self, files: list[list[MemoryFile]], slot: int) -> SnapshotReport:
+        swift.ray.note("taking a snapshot in host memory")
+        refusal = self.trainer.snapshots().write(files, slot)
+        return SnapshotReport(refusal, self.trainer.own_state(), self.trainer.waits.seconds_to_refill)
+
     @RayHelper.function(group=ROLE)
     def unload(self) -> None:
         self.trainer.close()
@@ -184,6 +204,8 @@ class TrainWorker:
         self._note_step(metrics.step + 1)
         if self.trainer.parallel.rank == 0:
             swift.ray.send(metrics)
+        if sample := self._pace.after_step(metrics.seconds):
+            swift.ray.send(sample)
 
     def _note_step(self, step: int) -> None:
         self._doing = f"training step {step}"
