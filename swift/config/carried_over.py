@@ -39,7 +39,6 @@ class NeedlessFlags(Flags):
 class UnsupportedFlags(Flags):
     """Refused"""
 
-    sequence_parallel_size: int = unsupported("a row stays on one rank; sequence parallelism is absent", harmless=1)
     deepspeed_autotp_size: int | None = unsupported("there is no tensor parallelism in training; use zero3")
     use_galore: bool = unsupported("GaLore is absent; --optim adamw_8bit also saves memory", harmless=False)
     lorap_lr_ratio: float | None = unsupported("both halves of an adapter learn at one rate")

@@ -76,6 +76,9 @@ class StepFlags(Flags):
         None, "Recompute activations in the backward pass, to save memory. Unset: for as many layers as memory demands."
     )
     vit_gradient_checkpointing: bool | None = neutral_flag(None, "The same for the ViT. Unset: if any layer has it.")
+    sequence_parallel_size: int = rounding_flag(
+        1, "Ranks that split each row's tokens, for rows too long for one device. A step keeps its rows.", at_least=1
+    )
     bf16: bool = neutral_flag(False, "The same as --torch_dtype bfloat16, where that is unset.")
     fp16: bool = neutral_flag(False, "The same as --torch_dtype float16, where that is unset.")
     deepspeed: str | None = neutral_flag(
@@ -250,6 +253,9 @@ class TrainArguments(
             object.__setattr__(self, "torch_dtype", "bfloat16" if self.bf16 else "float16")
         if self.fsdp and self.deepspeed:
             raise UsageError("--fsdp and --deepspeed are two engines for the same job. Keep one.")
+        if self.sequence_parallel_size > 1 and (self.padding_free is False or self.attn_impl == "eager"):
+            flag = "--attn_impl eager" if self.attn_impl == "eager" else "--padding_free false"
+            raise UsageError(f"--sequence_parallel_size splits padding-free batches, and {flag} pads them. Keep one.")
         if self.adapters and self.resume_from_checkpoint not in (None, "", "latest"):
             raise UsageError("--adapters and --resume_from_checkpoint both give the starting weights. Keep one.")
         if (self.vit_lr or self.aligner_lr) and not self.peak_learning_rate:
@@ -279,6 +285,8 @@ class TrainArguments(
         ]
         if self.optim == "paged_adamw_32bit":
             in_effect.append("--optim paged_adamw_32bit runs as adamw_torch: the same steps, and nothing is paged.")
+        if self.sequence_parallel_size > 1 and (self.attn_impl or "").startswith("flash"):
+            in_effect.append(f"--attn_impl {self.attn_impl} runs as torch's own kernel with --sequence_parallel_size.")
         swanlab_flags = "swanlab_project swanlab_workspace swanlab_mode swanlab_token"
         saving_flags = f"save_total_limit save_only_model create_checkpoint_symlink {best_flags}"
         idle = self.without_effect(

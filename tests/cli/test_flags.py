@@ -93,7 +93,6 @@ def test_a_flag_without_effect_is_reported():
     "words",
     [
         "--use_galore",
-        "--sequence_parallel_size 2",
         "--lorap_lr_ratio 16",
         "--init_weights loftq",
     ],

@@ -5,7 +5,6 @@ from tiny import write_rows
 
 from swift import TrainArguments
 from swift.cli.parser import parse
-from swift.config.errors import UsageError
 from swift.pipelines.pooling import with_pooling_task
 from swift.system.text import HIDDEN, without_secrets
 
@@ -55,14 +54,10 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_is_accepted_but_for_sequence_parallelism(pooling, tmp_path, name):
+def test_an_example_is_accepted(pooling, tmp_path, name):
     rows = write_rows(tmp_path / "rows.jsonl", [{"query": "ag", "positive": "bh", "label": at % 2} for at in range(9)])
     model = pooling.model("bert" if "BERT" in name else "decoder")
     words = [f"--{word}" for word in (f"model={model}", f"dataset={rows}", *USUAL.split(), *EXAMPLES[name].split())]
-    if "sequence_parallel_size" in words[-1]:
-        with pytest.raises(UsageError, match="sequence parallelism is absent"):
-            parse(TrainArguments, words, command="sft", about="")
-        words.pop()
     _, task = with_pooling_task(parse(TrainArguments, words, command="sft", about=""))
     assert f"--task_type={task.name}" in words
 

@@ -18,6 +18,8 @@ from swift.llm.model.kernels.failures import is_out_of_memory
 from swift.llm.model.kernels.head import LossHead
 from swift.llm.model.kernels.length_loops import looping_modules
 from swift.llm.model.objective import ForwardPath, HeadMode, Objective
+from swift.llm.model.sequence_parallel.support import cannot_split
+from swift.llm.model.structure import attending_model, why_rows_need_padding
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +54,8 @@ class PathCheck:
                     logger.warning("The variable-length attention kernel is not used, which is slower: %s.", of_kernel)
                 return ForwardPath(False, head, candidate)
             of_kernel = why_padded
+        if self.objective.row_group:
+            raise cannot_split(self.objective.base, str(why_padded))
         logger.warning("Rows are padded for this model, which is slower: %s.", why_padded)
         return ForwardPath(True, "everywhere" if self._fault_of(ForwardPath(True, trial), expected) else head)
 
@@ -203,20 +207,14 @@ def _fixed_rope_length(config: Any) -> float:
 
 
 def _why_not_padding_free(objective: Objective, with_media: bool) -> str | None:
-    """Finds what a short trial could miss, such as state that leaks faintly between rows, or a mask of long rows."""
-    model = objective.base.get_decoder() if objective.multimodal else objective.base
+    if reason := why_rows_need_padding(objective.base, with_media):
+        return reason
+    model = attending_model(objective.base)
     config = model.config.get_text_config(decoder=True)
-    if with_media and ("token_type_ids" in objective.accepts or getattr(config, "use_bidirectional_attention", None)):
-        return "an image's tokens attend to each other in both directions"
     rates = [value for name, value in vars(config).items() if "attention" in name and "dropout" in name]
-    if not objective.is_causal and any(rates) and next(model.parameters()).is_cuda:
+    is_slower = not objective.is_causal and any(rates) and next(model.parameters()).is_cuda
+    if is_slower and not objective.row_group:
         return "a GPU's variable-length kernel has no attention dropout"
-    if not model.is_backend_compatible():
-        return "its attention cannot be replaced"
-    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        return f"it has {min(other)} layers"
-    if getattr(model, "_is_stateful", False) or any(isinstance(module, torch.nn.Conv1d) for module in model.modules()):
-        return "it has recurrent or convolutional layers"
     if model.config._attn_implementation == "eager":
         return "it needs eager attention"
     return None

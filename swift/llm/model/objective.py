@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
+from torch.distributed import ProcessGroup
 
 from swift.llm.data.batching.micro_batch import MicroBatch
 from swift.llm.model.config import is_multimodal
@@ -16,8 +17,9 @@ from swift.llm.model.kernels.compiled import Compiled, Compiler
 from swift.llm.model.kernels.failures import Failures
 from swift.llm.model.kernels.head import HeadRequest, LossHead
 from swift.llm.model.readout import Readout
+from swift.llm.model.sequence_parallel.token_slice import TokenSlice
 from swift.llm.model.settings import LossSettings
-from swift.llm.model.structure import base_of, has_device_map, language_layers
+from swift.llm.model.structure import attending_model, base_of, has_device_map, language_layers
 from swift.llm.tasks.base import LogProbabilities, Scores, Statistic, Sums, Task
 
 logger = logging.getLogger(__name__)
@@ -36,10 +38,18 @@ class ForwardPath:
 
 
 class Objective(torch.nn.Module):
+    """The ranks of `row_group` get the same micro-batches, and each runs a slice of those that are padding-free."""
+
     def __init__(
-        self, model: Any, task: Task[Any], autocast: torch.dtype | None = None, settings: LossSettings | None = None
+        self,
+        model: Any,
+        task: Task[Any],
+        autocast: torch.dtype | None = None,
+        settings: LossSettings | None = None,
+        row_group: ProcessGroup | None = None,
     ) -> None:
         super().__init__()
+        self.row_group = row_group
         self.model, self.task, self.autocast, self.settings = model, task, autocast, settings or LossSettings()
         self.dtype: torch.dtype = self.base.get_input_embeddings().weight.dtype
         self.multimodal = is_multimodal(self.base.config)
@@ -69,8 +79,7 @@ class Objective(torch.nn.Module):
 
     @property
     def _attending(self) -> Any:
-        """The model whose attention runs over the rows. A vision tower keeps its own."""
-        return self.base.get_decoder() if self.multimodal else self.base
+        return attending_model(self.base)
 
     @property
     def head(self) -> Any:
@@ -78,8 +87,8 @@ class Objective(torch.nn.Module):
 
     @property
     def _is_flash(self) -> bool:
-        """FlashAttention handles padding-free batches by itself."""
-        return self.plain_attention.startswith("flash")
+        """FlashAttention handles padding-free batches by itself, unless they are split."""
+        return self.plain_attention.startswith("flash") and not self.row_group
 
     def take(self, path: ForwardPath) -> None:
         if path.padded != self.path.padded and not self._is_flash:
@@ -131,22 +140,26 @@ class Objective(torch.nn.Module):
                 return batch()
         settings = self.settings if self.training else LossSettings()
         per_token, statistic = self.task.outputs is LogProbabilities, statistic or self.task.statistic
-        request = HeadRequest(batch.targets, per_token, settings.enable_dft_loss, self.task.temperature, statistic)
-        request = replace(request, weights=batch.target_weights, token_loss=self.token_loss)
-        from_model = self._run_model(batch, request, settings)
+        part = self._slice_of(batch)
+        joins_targets = not (self.readout and self.readout.reads_whole_sequences)
+        own = part.batch if part and joins_targets else batch
+        request = HeadRequest(own.targets, per_token, settings.enable_dft_loss, self.task.temperature, statistic)
+        request = replace(request, weights=own.target_weights, token_loss=self.token_loss)
+        from_model = self._run_model(own, request, settings, part)
+        target_axis = 1 if per_token or self._reads_targets else None  # Sums over the targets have none.
         if self.readout:
             with self._autocasting(batch.input_ids):
-                outputs: torch.Tensor = self.readout.values(from_model, batch)[None]
+                outputs: torch.Tensor = self.readout.values(from_model, own)[None]
         elif self.task.outputs is Scores:
             with self._autocasting(batch.input_ids):
-                outputs = self.base.score(_at(from_model.last_hidden_state, batch.target_positions)).T.float()
+                outputs = self.base.score(_at(from_model.last_hidden_state, own.target_positions)).T.float()
         elif self.path.head == "fused":
             outputs = from_model.logits[0] if request.per_token else from_model.logits.flatten()
         else:
-            logits = (
-                _at(from_model.logits, batch.predictors) if self.path.head == "everywhere" else from_model.logits[0]
-            )
-            outputs = logits if returns == "logits" else request.from_logits(logits)
+            logits = _at(from_model.logits, own.predictors) if self.path.head == "everywhere" else from_model.logits[0]
+            outputs, target_axis = (logits, 0) if returns == "logits" else (request.from_logits(logits), target_axis)
+        if part and joins_targets:
+            outputs = part.sum(outputs) if target_axis is None else part.join_targets(outputs, target_axis)
         if returns != "sums":
             return outputs
         if batch.criterion:
@@ -168,21 +181,48 @@ class Objective(torch.nn.Module):
     def _autocasting(self, like: torch.Tensor) -> torch.autocast:
         return torch.autocast(like.device.type, self.autocast, enabled=self.autocast is not None)
 
-    def _run_model(self, batch: MicroBatch, request: HeadRequest, settings: LossSettings) -> Any:
+    @property
+    def _reads_targets(self) -> bool:
+        """Whether outputs are read at the trained tokens, and not at those that predict them."""
+        return bool(self.readout) or self.task.outputs is Scores
+
+    def _slice_of(self, batch: MicroBatch) -> TokenSlice | None:
+        if self.row_group is None or batch.boundaries is None:
+            return None
+        return TokenSlice(batch, batch.target_positions if self._reads_targets else batch.predictors, self.row_group)
+
+    def _split(self, part: TokenSlice, inputs: dict[str, Any], hooks: ExitStack) -> None:
+        """Cuts the model's inputs, and adds hooks for one pass."""
+        if self.multimodal:  # Images take their places in the whole line, so it is cut after that.
+            cut = self._attending.register_forward_pre_hook(lambda _, a, kw: (a, part.cut_inputs(kw)), with_kwargs=True)
+            hooks.enter_context(cut)
+        else:
+            inputs |= part.cut_inputs(inputs)
+        if self.readout and self.readout.reads_whole_sequences:
+            hooks.enter_context(self.readout.holder_of_layers.register_forward_hook(part.join_states, prepend=True))
+        if inputs.get("output_router_logits"):
+            hooks.enter_context(self.base.base_model.register_forward_hook(part.join_router_logits))
+
+    def _run_model(
+        self, batch: MicroBatch, request: HeadRequest, settings: LossSettings, part: TokenSlice | None
+    ) -> Any:
         inputs = self._inputs(batch) | ({"output_router_logits": True} if settings.router_aux_loss_coef else {})
         with ExitStack() as stack:
             stack.enter_context(self._autocasting(batch.input_ids))
             if self.readout:
                 self.readout.prepare(batch, inputs, stack)
-            layout = self._layout(batch)
+            if part:
+                self._split(part, inputs, stack)
+            layout = self._layout(batch, part)
             if self.multimodal:  # The model would pass the layout to its vision tower too.
                 tell = self._attending.register_forward_pre_hook(lambda _, a, kw: (a, kw | layout), with_kwargs=True)
                 stack.enter_context(tell)
             else:
                 inputs |= layout
             if alpha := settings.neftune_noise_alpha:
-                embedding = self.base.get_input_embeddings()
-                stack.enter_context(embedding.register_forward_hook(lambda _, a, out: _noisy(out, batch, alpha)))
+                embedding, lengths = self.base.get_input_embeddings(), _row_lengths(batch)
+                lengths = part.cut(lengths) if part and not self.multimodal else lengths
+                stack.enter_context(embedding.register_forward_hook(lambda _, a, out: _noisy(out, lengths, alpha)))
             if self.path.head != "everywhere":
                 # The model still calls its own head, so whatever it does to the logits afterwards is honoured.
                 hook = self.head.register_forward_pre_hook(lambda _, inputs: _at(inputs[0], batch.predictors)[None])
@@ -216,14 +256,16 @@ class Objective(torch.nn.Module):
                 inputs[name] = value.to(self.dtype) if is_pixels else value
         return inputs
 
-    def _layout(self, batch: MicroBatch) -> dict[str, Any]:
+    def _layout(self, batch: MicroBatch, part: TokenSlice | None) -> dict[str, Any]:
         """Tells attention where the sequences of a padding-free batch begin."""
         if batch.boundaries is None:
             return {}
         if not self._is_flash:
             most = max(batch.paths.lengths if batch.paths else batch.lengths)
             layout = SequenceLayout(batch.lengths, batch.boundaries, most, self.path.kernel, self.failures, batch.paths)
-            return {"sequence_layout": layout if self.is_causal else replace(layout, is_causal=False)}
+            return {
+                "sequence_layout": replace(layout, is_causal=self.is_causal, exchange=part.exchange if part else None)
+            }
         longest: dict[str, Any] = dict.fromkeys(("max_length_q", "max_length_k"), max(batch.lengths))
         return longest | dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), batch.boundaries)
 
@@ -237,11 +279,16 @@ def _at(tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     return tensor.flatten(0, 1).index_select(0, positions.to(tensor.device))
 
 
-def _noisy(embedded: torch.Tensor, batch: MicroBatch, alpha: float) -> torch.Tensor:
-    """Adds NEFTune's noise, scaled by each row's own length, so that its neighbours in the batch do not matter."""
-    if embedded.shape[:-1] != batch.input_ids.shape:  # A model may look up its image token too.
-        return embedded
+def _row_lengths(batch: MicroBatch) -> torch.Tensor:
+    """For each token, the length of its sequence."""
     lengths = torch.tensor(batch.lengths)
     lengths = lengths[:, None] if batch.boundaries is None else lengths.repeat_interleave(lengths)[None]
+    return lengths.expand(batch.input_ids.shape)
+
+
+def _noisy(embedded: torch.Tensor, lengths: torch.Tensor, alpha: float) -> torch.Tensor:
+    """Adds NEFTune's noise, scaled by each row's own length, so that its neighbours in the batch do not matter."""
+    if embedded.shape[:-1] != lengths.shape:  # A model may look up its image token too.
+        return embedded
     bound = (alpha / (lengths * embedded.shape[-1]).sqrt()).to(embedded)
     return embedded + torch.empty_like(embedded).uniform_(-1, 1) * bound[..., None]

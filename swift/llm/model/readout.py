@@ -35,6 +35,13 @@ class Readout:
     def _scores_one_token(self) -> bool:
         return self.spec.has_classifier and not self.spec.is_encoder
 
+    @property
+    def reads_whole_sequences(self) -> bool:
+        """Otherwise each line comes from the state of its trained token alone."""
+        spec = self.spec
+        is_one_token = spec.pooling == "lasttoken" and not (spec.has_classifier and spec.is_encoder)
+        return not is_one_token and spec.task_type != "generative_reranker"
+
     def prepare(self, batch: MicroBatch, inputs: dict[str, Any], hooks: ExitStack) -> None:
         """Completes the model's inputs, and adds hooks for one pass."""
         spec = self.spec
@@ -53,7 +60,7 @@ class Readout:
                 """The pooler and the head read the first token of each line, so each sequence gets a line."""
                 output["last_hidden_state"] = output[0][0, starts, None]
 
-            hooks.enter_context(self._holder_of_layers.register_forward_hook(first_tokens))
+            hooks.enter_context(self.holder_of_layers.register_forward_hook(first_tokens))
 
     def values(self, from_model: Any, batch: MicroBatch) -> Tensor:
         spec = self.spec
@@ -76,7 +83,7 @@ class Readout:
         return pooled[_owners(batch).to(pooled.device)]
 
     @cached_property
-    def _holder_of_layers(self) -> Any:
+    def holder_of_layers(self) -> Any:
         last = language_layers(self.base)[-1]
         return next(one for one in self.base.modules() if any(last in child.children() for child in one.children()))
 

@@ -1,5 +1,6 @@
 """Tells a vision-language model's language model, towers and projector apart, by how it is built."""
 
+import inspect
 import re
 from typing import Any
 
@@ -15,6 +16,25 @@ _PROJECTOR = re.compile("merger|projector|connector")
 def base_of(model: Any) -> Any:
     """Returns the transformers model without PEFT's wrapper."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def attending_model(base: Any) -> Any:
+    """The model whose attention runs over the rows. A vision tower keeps its own."""
+    return base.get_decoder() if is_multimodal(base.config) else base
+
+
+def why_rows_need_padding(base: Any, with_media: bool) -> str | None:
+    """Finds what a short trial could miss, such as state that leaks faintly between rows, or a mask of long rows."""
+    model = attending_model(base)
+    config = model.config.get_text_config(decoder=True)
+    takes_types = any("token_type_ids" in inspect.signature(one.forward).parameters for one in (base, base.base_model))
+    if with_media and (takes_types or getattr(config, "use_bidirectional_attention", None)):
+        return "an image's tokens attend to each other in both directions"
+    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"it has {min(other)} layers"
+    if getattr(model, "_is_stateful", False) or any(isinstance(module, torch.nn.Conv1d) for module in model.modules()):
+        return "it has recurrent or convolutional layers"
+    return None if model.is_backend_compatible() else "its attention cannot be replaced"
 
 
 def has_device_map(model: Any) -> bool:

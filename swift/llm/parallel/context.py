@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from swift.config.errors import SwiftError
 from swift.llm.model.gpu import require_kernels
@@ -19,7 +19,7 @@ _TORCH_TIMEOUT = timedelta(days=7)
 
 @dataclass(frozen=True)
 class ParallelContext:
-    """`rank` and `size` count processes. Ranks with the same `data_rank` get the same rows and the same dropout."""
+    """`rank` and `size` count processes. Ranks with the same `data_rank` get the same rows, and split their tokens."""
 
     rank: int
     size: int
@@ -52,7 +52,7 @@ class ParallelContext:
         if ranks_per_row == 1:  # Built on the default group, the mesh costs no communicator of its own.
             mesh = DeviceMesh.from_group(world, device.type, mesh_dim_names=("data",))
         else:
-            mesh = init_device_mesh(device.type, (size // ranks_per_row, ranks_per_row), mesh_dim_names=("data", "row"))
+            mesh = _mesh_with_rows(size, ranks_per_row, device, limit)
         return cls(rank, size, device, mesh, limit)
 
     @property
@@ -62,6 +62,11 @@ class ParallelContext:
     @property
     def data_size(self) -> int:
         return self.mesh.size(0) if self.mesh else 1
+
+    @property
+    def row_group(self) -> dist.ProcessGroup | None:
+        """The ranks that share this rank's rows, or None if it has them alone."""
+        return self.mesh.get_group("row") if self.mesh and self.mesh.ndim > 1 else None
 
     def check_links(self) -> None:
         """Runs one short collective, so that a broken link shows before minutes are spent on loading."""
@@ -106,3 +111,13 @@ class ParallelContext:
 
     def all_agree(self, vote: bool) -> bool:
         return self.sum(torch.tensor(int(vote), device=self.device)).item() == self.size
+
+
+def _mesh_with_rows(size: int, ranks_per_row: int, device: torch.device, timeout: timedelta) -> DeviceMesh:
+    """Neighbours share a row, since they are on one node. `init_device_mesh` would give the groups torch's timeout."""
+    ranks, names = torch.arange(size).view(-1, ranks_per_row), ("data", "row")
+    groups = [
+        dist.new_subgroups_by_enumeration(members.tolist(), timeout, group_desc=name)[0]
+        for name, members in zip(names, (ranks.T, ranks), strict=True)
+    ]
+    return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=names)

@@ -23,6 +23,10 @@ def should_compile(job: Job, flops: RowFlops, peak: float | None) -> bool:
         if wanted:
             logger.warning("--torch_compile has no effect under ZeRO-3, which gathers weights inside the layers.")
         return False
+    if place.ranks_per_row > 1:  # A layer that fails to compile is run again, which would repeat its collectives.
+        if wanted:
+            logger.warning("--torch_compile has no effect with --sequence_parallel_size.")
+        return False
     if wanted is not None or not place.on_gpu or place.gpus_per_rank > 1 or job.loading.bits:
         return bool(wanted)
     rows, epochs = job.data.train, (job.schedule.steps - job.first_step) / job.schedule.steps_per_epoch

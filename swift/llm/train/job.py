@@ -6,6 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from swift.config.errors import UsageError
 from swift.config.media import MediaLimits
 from swift.llm.checkpoint.format import Checkpoint, Start, TrainerState
 from swift.llm.checkpoint.reference_table import ReferenceTable
@@ -29,6 +30,15 @@ class Placement:
     gpus_per_rank: int = 1  # With more than one, a single process spreads the layers over them.
     on_one_machine: bool = True
     ranks_per_row: int = 1
+
+    def __post_init__(self) -> None:
+        """This also stops a job that --min_ranks has left with ranks that cannot share its rows."""
+        if self.ranks % (size := self.ranks_per_row):
+            raise UsageError(
+                f"--sequence_parallel_size {size} does not divide the {self.ranks} rank{'s' * (self.ranks > 1)} that "
+                f"the job has. Run it on a multiple of {size} (NPROC_PER_NODE), or change the flag: a checkpoint "
+                "resumes with any size."
+            )
 
 
 @dataclass(frozen=True)

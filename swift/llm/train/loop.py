@@ -79,7 +79,7 @@ class Loop:
         denominator = self.objective.task.denominator(batches.totals)
         for _ in range(_MAX_RESCALES):
             # Dropout depends on the step and the rank alone, so a resume needs no saved random state.
-            seeds = np.random.SeedSequence([self.seed, self.step, self.parallel.data_rank])
+            seeds = np.random.SeedSequence([self.seed, self.step, self.parallel.rank])
             torch.manual_seed(seeds.generate_state(1)[0])
             sums = self._accumulate(batches, denominator)
             norm = self.engine.step(rate)

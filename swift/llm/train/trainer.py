@@ -69,7 +69,7 @@ class Trainer:
     def prepare(self) -> RankChoices:
         job, parallel = self.job, self.parallel
         self._saved_dtypes = {name: parameter.dtype for name, parameter in self.model.named_parameters()}
-        self.objective = Objective(self.model, job.task, self.engine.autocast, job.loss)
+        self.objective = Objective(self.model, job.task, self.engine.autocast, job.loss, parallel.row_group)
         loader = self._build_loader()
         self.engine.attach(self.objective)
 

@@ -38,6 +38,7 @@ class TrainDisplay:
             self.line("weights", str(job.start.weights))
         engine = "FSDP2" if job.engine.fsdp else "DDP" if place.ranks > 1 else "one process"
         engine = f"ZeRO-{job.engine.zero_stage}" if job.engine.zero_stage else engine
+        engine += f", each row split over {place.ranks_per_row}" if place.ranks_per_row > 1 else ""
         self.line("ranks", f"{place.ranks} x {'GPU' if place.on_gpu else 'CPU'}, {engine}")
         facts = [f"{len(rows):,} rows, {rows.tokens.sum():,} tokens"]
         facts[0] += "" if job.rollouts or job.task.pooling else f", {rows.trained.sum():,} trained"

@@ -12,8 +12,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 from weighted_task import RewardWeighted
 
 from swift.config.errors import UsageError
-from swift.llm.train.job import Placement
-from swift.pipelines.train import driver
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +72,6 @@ class TestTwoRanks:
         assert_trains_as_the_plain_loop(two_ranks(), tiny_model, data, tuner, **ENGINES[engine])
 
     @pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp"])
-    def test_ranks_that_share_their_rows_count_them_once(self, two_ranks, tiny_model, data, engine, monkeypatch):
-        monkeypatch.setattr(driver, "placement_of", lambda ranks: Placement(2, on_gpu=False, ranks_per_row=2))
-        flags = {"gradient_accumulation_steps": ROWS_PER_STEP, **ENGINES[engine]}
+    def test_ranks_that_share_their_rows_count_them_once(self, two_ranks, tiny_model, data, engine):
+        flags = {"sequence_parallel_size": 2, **ENGINES[engine]}
         assert_trains_as_the_plain_loop(two_ranks(), tiny_model, data, "lora", **flags)

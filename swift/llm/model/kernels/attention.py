@@ -15,6 +15,7 @@ from transformers import AttentionInterface
 
 from swift.config.errors import first_line
 from swift.llm.data.batching.micro_batch import KeyPaths
+from swift.llm.model.kernels.all_to_all import HeadExchange
 from swift.llm.model.kernels.failures import Failures, is_out_of_memory
 
 logger = logging.getLogger(__name__)
@@ -48,6 +49,8 @@ class SequenceLayout:
     masks: dict[tuple[object, ...], torch.Tensor] = field(default_factory=dict)
     """All layers use the same masks, so that the backward pass keeps only one of each."""
     is_causal: bool = True
+    exchange: HeadExchange | None = None
+    """With it, the layers get a slice of the tokens, and the fields above still describe the whole line."""
 
 
 def attend(
@@ -71,19 +74,38 @@ def attend(
     window = options.get("sliding_window") or _configured_window(module)
     if window and not sequence_layout.is_causal:
         raise UnsupportedAttention("its attention has a window in both directions")
-    if sequence_layout.kernel != "sdpa" and not dropout:
+    if (exchange := sequence_layout.exchange) is None:
+        return _attend(module, query, key, value, sequence_layout, window, dropout, scaling), None
+    if not query.shape[2] == key.shape[2] == exchange.width:
+        raise UnsupportedAttention("its attention sees other tokens than the rows'")
+    output = _attend(module, *exchange.to_heads(query, key, value), sequence_layout, window, dropout, scaling)
+    return exchange.to_tokens(output, query.shape[1]), None
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    layout: SequenceLayout,
+    window: int | None,
+    dropout: float,
+    scale: float | None,
+) -> torch.Tensor:
+    if layout.kernel != "sdpa" and not dropout:
         if torch.compiler.is_compiling():  # A failure then reruns the layer uncompiled, and is caught below.
-            return _all_at_once(query, key, value, sequence_layout, window, scaling), None
+            return _all_at_once(query, key, value, layout, window, scale)
         # Each module is marked by itself, so that a recomputed layer takes the kernel of its forward pass.
-        if module not in sequence_layout.failures.attention_modules:
+        if module not in layout.failures.attention_modules:
             try:
-                return _all_at_once(query, key, value, sequence_layout, window, scaling), None
+                return _all_at_once(query, key, value, layout, window, scale)
             except (RuntimeError, ValueError, TypeError, AssertionError, ImportError) as error:
                 if is_out_of_memory(error):
                     raise
-                sequence_layout.failures.record("kernel", error)
-                sequence_layout.failures.attention_modules.add(module)
-    return _one_by_one(query, key, value, sequence_layout, window, dropout, scaling), None
+                layout.failures.record("kernel", error)
+                layout.failures.attention_modules.add(module)
+    output: torch.Tensor = _one_by_one(query, key, value, layout, window, dropout, scale)
+    return output
 
 
 def best_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:

@@ -60,5 +60,5 @@ def estimate(job: Job) -> Estimate:
         str(counts),
         (counts.total * width - saved) * share(3, "offload_param"),
         counts.trainable * state,
-        math.ceil(job.longest_row * width * (at_once * per_layer + len(layers) * hidden)),
+        math.ceil(job.longest_row / job.placement.ranks_per_row * width * (at_once * per_layer + len(layers) * hidden)),
     )

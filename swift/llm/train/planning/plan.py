@@ -28,6 +28,7 @@ from swift.llm.train.job import Job, Placement, RolloutPlan
 from swift.llm.train.planning import rollouts
 from swift.llm.train.planning.compatibility import check_engine, check_flags, check_optimizer
 from swift.llm.train.planning.deepspeed_config import adopt_settings, check_schedule, resolve_config
+from swift.llm.train.planning.long_rows import check_split, state_to_keep, with_split_rows
 from swift.llm.train.planning.reference import find_reference, with_reference
 from swift.llm.train.planning.resume import keep_settings, warn_of_changes
 from swift.llm.train.planning.rollouts import is_grpo
@@ -46,11 +47,12 @@ def plan_job(
 ) -> tuple[Job, Preprocessor]:
     """The tokenized rows are written into `scratch`."""
     check_trainable(source, source.config())
+    placement = with_split_rows(placement, args.sequence_parallel_size, source)
     events = _check_plugins(args)
     preprocessor = Preprocessor.of(source, args.media_limits, args.use_chat_template)
-    earlier = start.resume.state if start.resume else TrainerState()
+    earlier = state_to_keep(start.resume, placement) if start.resume else TrainerState()
     first_started = datetime.fromisoformat(earlier.first_started) if earlier.first_started else datetime.now()
-    data_ranks = placement.ranks // placement.ranks_per_row
+    data_ranks = placement.ranks  # Each rank adds its rows to a step, even if it shares them with others.
     args = adopt_settings(keep_settings(args, start), data_ranks)
     max_length = preprocessor.max_length(args.max_length or args.max_model_len)
     data_settings = args.settings(DataSettings)
@@ -77,6 +79,8 @@ def plan_job(
     deepspeed = resolve_config(args, preprocessor.config, placement.on_gpu, global_batch)
     engine = args.settings(EngineSettings, deepspeed_config=deepspeed)
     check_engine(args, preprocessor.config, engine.shards_weights)
+    if data.dummies:
+        check_split(placement, source, with_media=True)
 
     must_compile = bool(args.torch_compile and "torch_compile" in args.given and engine.is_sharded)
     recorded = without_secrets(asdict(args)) | {"train_type": args.tuner_type, GIVEN_FLAGS: sorted(args.given)}
@@ -161,7 +165,7 @@ def _with_automatic_values(
         torch_dtype=args.torch_dtype or default_dtype(config, placement.on_gpu),
         attn_impl=usable_attention(args.attn_impl, placement.on_gpu),
         learning_rate=args.peak_learning_rate,
-        gradient_accumulation_steps=accumulation_steps(args, placement.ranks // placement.ranks_per_row),
+        gradient_accumulation_steps=accumulation_steps(args, placement.ranks),
         packing_length=packing_length,
     )
 
