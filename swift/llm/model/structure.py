@@ -92,7 +92,8 @@ def layers_of(base: Any) -> list[torch.nn.Module]:
     names = {name for module in base.modules() for name in getattr(module, "_no_split_modules", None) or ()}
 
     def find(module: torch.nn.Module, in_list: bool) -> list[torch.nn.Module]:
-        if in_list and (type(module).__name__ in names or not names):
+        # FSDP2 gives each layer a subclass of its own class.
+        if in_list and (any(kind.__name__ in names for kind in type(module).__mro__) or not names):
             return [module]
         return [layer for child in module.children() for layer in find(child, isinstance(module, torch.nn.ModuleList))]
 
