@@ -26,6 +26,13 @@ class InspectedWorker(TrainWorker):
         return info, dist.group.WORLD._get_sequence_number_for_group() - before, held
 
     @RayHelper.function(group="default")
+    def force_sizing(self, forced):
+        """None gives the choice back to the planner."""
+        from swift.llm.train.memory import planner, sizing
+
+        planner.choose_sizing = (lambda *_: forced) if forced else sizing.choose_sizing
+
+    @RayHelper.function(group="default")
     def gather_on_rank_zero(self):
         if dist.get_rank() == 0:
             next(self.trainer.engine.named_weights(dict(self.trainer.model.named_parameters())))

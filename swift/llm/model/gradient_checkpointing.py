@@ -1,8 +1,11 @@
 """Turns gradient checkpointing on for some of a model's layers."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 from torch.nn import Module
 
 from swift.llm.model.structure import layers_of
@@ -24,3 +27,18 @@ def enable_gradient_checkpointing(model: Any, layers: list[Module], count: int, 
     in_towers = [layer for layer in layers_of(model) if layer not in layers]
     for layer in layers[count:] + (in_towers if towers is False else []):
         layer.gradient_checkpointing = False  # type: ignore[assignment]
+
+
+def offload_checkpoints(layers: list[Any]) -> None:
+    """Keeps each checkpointed layer's input in host memory, until gradient checkpointing is next enabled."""
+    for layer in layers:
+        if checkpoint := getattr(layer, "_gradient_checkpointing_func", None):
+            layer._gradient_checkpointing_func = partial(_offloading, checkpoint)
+
+
+def _offloading(checkpoint: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The memory is not pinned, since torch rounds pinned blocks up to a power of two."""
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: (tensor.detach().to("cpu", copy=True), tensor.device), lambda saved: saved[0].to(saved[1])
+    ):
+        return checkpoint(*args, **kwargs)

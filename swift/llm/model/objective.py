@@ -20,6 +20,7 @@ from swift.llm.model.readout import Readout
 from swift.llm.model.sequence_parallel.token_slice import TokenSlice
 from swift.llm.model.settings import LossSettings
 from swift.llm.model.structure import attending_model, base_of, has_device_map, language_layers
+from swift.llm.model.tiled_mlp import tile_mlps
 from swift.llm.tasks.base import LogProbabilities, Scores, Statistic, Sums, Task
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class ForwardPath:
     kernel: Kernel = "sdpa"
     compiled: bool = False
     shares_prefixes: bool = False
+    mlp_tiles: int = 1
 
 
 class Objective(torch.nn.Module):
@@ -95,6 +97,8 @@ class Objective(torch.nn.Module):
             self._attending.set_attn_implementation(self.plain_attention if path.padded else PADDING_FREE)
         if path.compiled != self.path.compiled:
             self._compile(path.compiled)
+        if path.mlp_tiles != self.path.mlp_tiles:
+            tile_mlps(self.layers, path.mlp_tiles)
         self.path = path
 
     def _compile(self, on: bool) -> None:

@@ -13,7 +13,7 @@ from swift.llm.model.objective import Objective
 def ordinary_forward(objective: Objective) -> Iterator[None]:
     """Compiled layers run uncompiled meanwhile, so that new shapes cost no new graphs."""
     path = objective.path
-    objective.take(replace(path, padded=True))
+    objective.take(replace(path, padded=True, mlp_tiles=1))
     try:
         with torch.compiler.set_stance("force_eager") if path.compiled else nullcontext():
             yield

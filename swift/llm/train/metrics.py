@@ -52,6 +52,8 @@ class RankChoices:
     shares_prefixes: bool
     why_not_shared: str | None
     """This is None where prefixes are shared, and where the user turned that off."""
+    mlp_tiles: int = 1
+    offloads_activations: bool = False
 
 
 @dataclass(frozen=True)

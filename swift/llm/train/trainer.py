@@ -103,6 +103,8 @@ class Trainer:
             path.compiled,
             path.shares_prefixes,
             why_not_shared,
+            sizing.mlp_tiles,
+            sizing.offloads,
         )
 
     def train(self, until: int, sink: Callable[[StepMetrics], None], wants_pause: Vote = never) -> int:

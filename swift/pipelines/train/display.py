@@ -97,6 +97,8 @@ class TrainDisplay:
         layout = "padded" if choices.padded else "padding-free"
         kernel = "" if choices.kernel == "sdpa" else f", {choices.kernel}"
         checkpointing = f"gradient checkpointing on {choices.checkpointed_layers} of {choices.layers} layers"
+        checkpointing += ", offloaded to host memory" if choices.offloads_activations else ""
+        checkpointing += f"; MLPs in {choices.mlp_tiles} tiles" if choices.mlp_tiles > 1 else ""
         compiled = "; compiled" if choices.compiled else ""
         tokens = f"micro-batches up to {choices.tokens_per_micro_batch:,} tokens"
         sharing = ", shared prefixes" if choices.shares_prefixes else ""

@@ -1,6 +1,7 @@
 """Whole jobs with --sequence_parallel_size, against transformers' Trainer and TRL on rows that are not split."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import rollouts
@@ -95,7 +96,7 @@ class TestTwoRanks:
             ["sft", "dpo", "qwen3_vl"],
             SHARDED,
             ["lora", "full"],
-            quick=[("sft", "zero2", "full"), ("dpo", "fsdp", "lora"), ("qwen3_vl", "zero3", "full")],
+            quick=[("dpo", "fsdp", "lora"), ("qwen3_vl", "zero3", "full")],
         ),
     )
     def test_every_engine_equals_the_plain_loop(self, two_ranks, compare, job, engine, tuner):
@@ -180,13 +181,20 @@ def test_the_size_must_divide_the_ranks(one_process):
         one_process.run(**TWO)
 
 
+def test_a_job_cannot_shrink_to_ranks_that_the_size_does_not_divide():
+    placement = Placement(6, on_gpu=False, ranks_per_row=2)
+    assert replace(placement, ranks=4).ranks_per_row == 2
+    with pytest.raises(UsageError, match="does not divide the 3 ranks"):
+        replace(placement, ranks=3)
+
+
 @pytest.mark.parametrize("flags", [{"padding_free": False}, {"attn_impl": "eager"}])
 def test_flags_that_pad_rows_are_refused(flags):
     with pytest.raises(UsageError, match=f"splits padding-free batches, and --{next(iter(flags))}"):
         TrainArguments(model="m", dataset="d", **TWO, **flags)
 
 
-def test_a_model_is_refused_by_name_before_its_weights_load(one_process, vlm, tmp_path, monkeypatch):
+def test_a_model_is_refused_by_name_before_its_weights_load(one_process, vlm, pooling, tmp_path, monkeypatch):
     monkeypatch.setattr(driver, "placement_of", lambda _: Placement(2, on_gpu=False))
     monkeypatch.setattr(driver, "Attempt", None)
     hybrid = save_tiny_model(tmp_path, tiny_causal_lm("lfm2", layer_types=["conv", "full_attention"]))
@@ -194,3 +202,7 @@ def test_a_model_is_refused_by_name_before_its_weights_load(one_process, vlm, tm
         one_process.run(model=hybrid, **TWO)
     with pytest.raises(UsageError, match="Gemma3ForConditionalGeneration: an image's tokens attend to each other"):
         one_process.run(**vlm("gemma3"), **TWO)
+    with pytest.raises(UsageError, match="ModernBertModel: its attention has a window in both directions"):
+        one_process.run(
+            model=pooling.model("modernbert"), dataset=pooling.rows("triplets"), task_type="embedding", **TWO
+        )

@@ -10,6 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def heads_of_a_rank(query_heads: int, key_heads: int, ranks: int) -> tuple[int, int]:
+    """Its query heads and its key heads. Keys are repeated only until each copy serves the queries of one rank."""
+    own = math.ceil(query_heads / ranks)
+    return own, own // math.gcd(own, query_heads // key_heads)
+
+
 @dataclass(frozen=True)
 class HeadExchange:
     """Tokens and heads are padded to a multiple of the ranks. That costs no time, since the fullest rank sets it."""
@@ -29,11 +35,10 @@ class HeadExchange:
 
     def to_heads(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Takes (1, heads, width, size), and returns (1, this rank's heads, tokens, size)."""
-        ranks, queries_per_key = self.group.size(), query.shape[1] // key.shape[1]
-        own_queries = math.ceil(query.shape[1] / ranks)
-        # Keys are repeated only until each copy serves query heads of a single rank.
-        served = math.gcd(own_queries, queries_per_key)
-        own_heads, copies = (own_queries, *[own_queries // served] * 2), (1, *[queries_per_key // served] * 2)
+        ranks = self.group.size()
+        own_queries, own_keys = heads_of_a_rank(query.shape[1], key.shape[1], ranks)
+        key_copies = query.shape[1] // key.shape[1] * own_keys // own_queries
+        own_heads, copies = (own_queries, own_keys, own_keys), (1, key_copies, key_copies)
         parts = [
             # Under autocast the rotary embedding may have made two of them float32.
             _by_rank(tensor[0, :, : self.per_rank].to(value.dtype), times, ranks, heads)

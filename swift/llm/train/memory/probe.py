@@ -14,6 +14,7 @@ from swift.llm.model.kernels.attention import QUERIES_AT_A_TIME
 from swift.llm.model.kernels.head import working_bytes
 from swift.llm.model.objective import Objective
 from swift.llm.model.parameters import full_shape
+from swift.llm.model.tiled_mlp import dense_mlps
 from swift.llm.train.memory.sizing import Footprint
 
 
@@ -29,6 +30,8 @@ class _SavedTensors:
         self._width = width
         self._layer: torch.nn.Module | None = None
         self._copies: dict[int, torch.Tensor] = {}
+        self._before_mlp = 0
+        self.in_mlps: list[int] = []
         self.activations: dict[tuple[str, int], int] = {}
         self.weight_copies: Counter[torch.nn.Module] = Counter()
         self.failure: str | None = None
@@ -39,6 +42,12 @@ class _SavedTensors:
     def leave(self, layer: torch.nn.Module, *_: Any) -> None:
         self.weight_copies[layer] += sum(tensor.untyped_storage().nbytes() for tensor in self._copies.values())
         self._layer, self._copies = None, {}
+
+    def enter_mlp(self, *_: Any) -> None:
+        self._before_mlp = len(self.activations)
+
+    def leave_mlp(self, *_: Any) -> None:
+        self.in_mlps.append(sum([*self.activations.values()][self._before_mlp :]))
 
     def pack(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         try:
@@ -97,6 +106,9 @@ def measure(
         for layer in objective.layers:
             stack.enter_context(layer.register_forward_pre_hook(saved.enter))
             stack.enter_context(layer.register_forward_hook(saved.leave))
+        for mlp in (mlps := dense_mlps(objective.layers)):
+            stack.enter_context(mlp.register_forward_pre_hook(saved.enter_mlp))
+            stack.enter_context(mlp.register_forward_hook(saved.leave_mlp))
         trial_pass(batch)
     if saved.failure:
         raise ProbeError(saved.failure)
@@ -109,15 +121,17 @@ def measure(
         trained = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
         return trained * objective.autocast.itemsize if objective.autocast else 0
 
-    layers = max(1, len(objective.layers))
+    layers, ranks = max(1, len(objective.layers)), objective.row_group.size() if objective.row_group else 1
     embedding: Any = objective.base.get_input_embeddings().weight
     return Footprint(
         layers=len(objective.layers),
         layer=per_token("layers") / layers,
         layer_pairs=per_token("pairs") / layers / width,
-        layer_input=full_shape(embedding)[-1] * objective.dtype.itemsize,
+        layer_input=full_shape(embedding)[-1] * objective.dtype.itemsize / ranks,
         rest=3 * per_token("rest"),  # Logits that are not chunked have two more copies while the loss is taken.
         fixed=cast(objective) + (working_bytes(objective.head, device) if objective.path.head == "fused" else 0),
         # The largest stands for all, since the dense layers of a mixture of experts are the first to be checkpointed.
         layer_fixed=max([0, *(size - cast(layer) for layer, size in saved.weight_copies.items())]),
+        # One layer that cannot be tiled would set the peak.
+        mlp=min(saved.in_mlps, default=0) / tokens if len(mlps) >= layers else 0.0,
     )

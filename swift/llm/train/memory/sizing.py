@@ -1,9 +1,11 @@
-"""Works out how many tokens a micro-batch holds, and how many layers need gradient checkpointing."""
+"""Works out how many tokens a micro-batch holds, and what must be recomputed or offloaded for that."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 _LAYERS_IN_BACKWARD = 2  # The backward pass holds one layer's activations again, and their gradients.
+_MLP_TILES = 8  # With more, the rest of the layer would still take most of the memory.
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,24 @@ class Footprint:
     fixed: float = 0.0
     layer_fixed: float = 0.0
     """The copies of its weights that one layer keeps, however few the tokens."""
+    mlp: float = 0.0
+    """The part of `layer` that belongs to an MLP which can be tiled."""
+
+    def under(self, sizing: "Sizing") -> "Footprint":
+        """What is left with tiled MLPs and with offloading. A tiled MLP still keeps its whole input."""
+        saved = max(0.0, self.mlp * (1 - 1 / sizing.mlp_tiles) - self.layer_input)
+        return replace(self, layer=self.layer - saved, layer_input=0.0 if sizing.offloads else self.layer_input)
+
+    def split(self, ways: float) -> "Footprint":
+        """A rank's part if each row were split `ways` times as finely."""
+        by_token = ("layer", "layer_pairs", "layer_input", "rest", "mlp")
+        shares: dict[str, Any] = {name: getattr(self, name) / ways for name in by_token}
+        return replace(self, **shares)
+
+    def need(self, sizing: "Sizing", longest: int) -> float:
+        """The bytes for the fullest micro-batch."""
+        per_token = self.under(sizing).per_token(longest, sizing.checkpointed)
+        return self.per_micro_batch(sizing.checkpointed) + max(longest, sizing.tokens) * per_token
 
     def per_micro_batch(self, checkpointed: int) -> float:
         return self.fixed + (self.layers - checkpointed + _LAYERS_IN_BACKWARD) * self.layer_fixed
@@ -54,12 +74,21 @@ class SizingLimits:
     """More tokens than this gain nothing."""
     given_tokens: int | None = None
     given_checkpointing: bool | None = None
+    host_room: float = 0.0
+    """The host memory that offloaded activations may take."""
 
 
 @dataclass(frozen=True)
 class Sizing:
     tokens: int
     checkpointed: int
+    mlp_tiles: int = 1
+    offloads: bool = False
+
+    @property
+    def can_compile(self) -> bool:
+        """A compiled layer chooses for itself what it keeps, which could undo the tiles and the offloading."""
+        return self.mlp_tiles == 1 and not self.offloads
 
 
 def choose_sizing(footprint: Footprint, room: float, limits: SizingLimits) -> Sizing:
@@ -69,4 +98,24 @@ def choose_sizing(footprint: Footprint, room: float, limits: SizingLimits) -> Si
     goal = max(longest, limits.given_tokens or limits.efficient)
     checkpointed = next((n for n in options if footprint.tokens_in(room, longest, n) >= goal), options[-1])
     fitting = max(1, footprint.tokens_in(room, longest, checkpointed))
-    return Sizing(limits.given_tokens or min(fitting, limits.most), checkpointed)
+    sizing = Sizing(limits.given_tokens or min(fitting, limits.most), checkpointed)
+    # Tiling costs another pass through each MLP, and offloading two copies, so they serve only what has to fit.
+    needed = max(longest, sizing.tokens)
+    if limits.given_checkpointing is False or fitting >= needed:
+        return sizing
+    if footprint.under(tiled := replace(sizing, mlp_tiles=_MLP_TILES)).layer < footprint.layer:
+        sizing = tiled
+    if footprint.need(sizing, longest) > room and 0 < needed * layers * footprint.layer_input <= limits.host_room:
+        sizing = replace(sizing, offloads=True)
+    if footprint.need(sizing, longest) <= room:  # Short rows then fill micro-batches as large as the longest one.
+        sizing = replace(sizing, tokens=limits.given_tokens or min(longest, limits.most))
+    return sizing
+
+
+def split_that_fits(footprint: Footprint, room: float, limits: SizingLimits, now: int, sizes: list[int]) -> int | None:
+    """The first of `sizes` with which the longest row fits, given the footprint with `now` ranks to a row."""
+    for size in sizes:
+        own = footprint.split(size / now)
+        if own.need(choose_sizing(own, room, limits), limits.longest) <= room:
+            return size
+    return None
