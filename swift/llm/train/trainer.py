@@ -72,7 +72,7 @@ class Trainer:
     def prepare(self) -> RankChoices:
         job, parallel = self.job, self.parallel
         self._saved_dtypes = {name: parameter.dtype for name, parameter in self.model.named_parameters()}
-        self.objective = Objective(self.model, job.task, self.engine.autocast, job.loss)
+        self.objective = Objective(self.model, job.task, self.engine.autocast, job.loss, parallel.row_group)
         loader = self._build_loader()
         self.engine.attach(self.objective)
 
@@ -106,6 +106,8 @@ class Trainer:
             path.compiled,
             path.shares_prefixes,
             why_not_shared,
+            sizing.mlp_tiles,
+            sizing.offloads,
         )
 
     def train(self, until: int, sink: Callable[[StepMetrics], None], wants_pause: Vote = never) -> int:

@@ -38,6 +38,7 @@ class TrainDisplay:
             self.line("weights", str(job.start.weights))
         engine = "FSDP2" if job.engine.fsdp else "DDP" if place.ranks > 1 else "one process"
         engine = f"ZeRO-{job.engine.zero_stage}" if job.engine.zero_stage else engine
+        engine += f", each row split over {place.ranks_per_row}" if place.ranks_per_row > 1 else ""
         self.line("ranks", f"{place.ranks} x {'GPU' if place.on_gpu else 'CPU'}, {engine}")
         facts = [f"{len(rows):,} rows, {rows.tokens.sum():,} tokens"]
         facts[0] += "" if job.rollouts or job.task.pooling else f", {rows.trained.sum():,} trained"
@@ -102,6 +103,8 @@ class TrainDisplay:
         layout = "padded" if choices.padded else "padding-free"
         kernel = "" if choices.kernel == "sdpa" else f", {choices.kernel}"
         checkpointing = f"gradient checkpointing on {choices.checkpointed_layers} of {choices.layers} layers"
+        checkpointing += ", offloaded to host memory" if choices.offloads_activations else ""
+        checkpointing += f"; MLPs in {choices.mlp_tiles} tiles" if choices.mlp_tiles > 1 else ""
         compiled = "; compiled" if choices.compiled else ""
         tokens = f"micro-batches up to {choices.tokens_per_micro_batch:,} tokens"
         sharing = ", shared prefixes" if choices.shares_prefixes else ""
