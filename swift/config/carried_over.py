@@ -51,6 +51,4 @@ class UnsupportedFlags(Flags):
     )
     eval_dataset_args: str | None = unsupported("there is no EvalScope", aliases=("eval_datasets_args",))
     acc_strategy: str = unsupported("accuracy is counted by token", harmless="token")
-    interleave_prob: str | None = unsupported("weigh data sets with NAME#N")
-    stopping_strategy: str | None = unsupported("weigh data sets with NAME#N")
     eval_limit: int | None = unsupported("there is no EvalScope; draw validation rows with NAME#N")

@@ -47,7 +47,7 @@ class DataFlags(ReadingFlags):
     cached_dataset: tuple[str, ...] = tokens_flag((), "Folders from `swift export --to_cached_dataset`, or NAME#N.")
     cached_val_dataset: tuple[str, ...] = validation_flag((), "The same, for validation.")
     split_dataset_ratio: float = tokens_flag(0.0, "Share held out if val_dataset is unset.", at_least=0, below=1)
-    streaming: bool = order_flag(False, "Read, and download, only the first rows: as many as max_steps takes.")
+    streaming: bool = order_flag(False, "Read and tokenize the rows while training goes on. It needs max_steps.")
     max_length: int | None = tokens_flag(None, "Token limit of a row. Unset: the model's limit.", at_least=2)
     truncation_strategy: Literal["delete", "left", "right", "split"] = tokens_flag(
         "delete", "What happens to a row over max_length: it is dropped, cut on that side, or if raw text, split."
@@ -111,3 +111,27 @@ class DataFlags(ReadingFlags):
         """A plug-in's name keeps its letter case."""
         words = re.split(rf"\+|_with_(?={_SKIP_EMPTY_THINK})", self.loss_scale, flags=re.IGNORECASE)
         return [word.lower() if word.lower() in (*_SCOPES, _SKIP_EMPTY_THINK) else word for word in words]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamFlags(DataFlags):
+    """Streaming"""
+
+    shuffle_buffer_size: int = order_flag(1000, "Rows of a stream that are shuffled and packed together.", at_least=1)
+    interleave_prob: tuple[float, ...] | None = order_flag(
+        None, "How often a stream takes a row from each data set, as in 0.7 0.3. Unset: they take turns."
+    )
+    stopping_strategy: Literal["first_exhausted", "all_exhausted"] | None = order_flag(
+        None, "When a stream's epoch ends. Unset: first_exhausted with interleave_prob, and else after every row."
+    )
+
+    def check_mixing(self, streams: bool) -> None:
+        if not streams and (names := self.changed("interleave_prob", "stopping_strategy")):
+            advice = "Otherwise weigh data sets with NAME#N."
+            raise UsageError(f"--{names[0]} needs --streaming true and --max_steps. {advice}")
+        weights, count = self.interleave_prob, len(self.train_specs)
+        if weights is not None and (len(weights) != count or min(weights) <= 0):
+            raise UsageError(
+                f"--interleave_prob takes a number above 0 for each of the {count} data sets, "
+                f"not {' '.join(f'{weight:g}' for weight in weights) or 'none'}."
+            )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from swift.config.carried_over import NeedlessFlags, UnsupportedFlags
-from swift.config.data import DataFlags
+from swift.config.data import StreamFlags
 from swift.config.errors import UsageError
 from swift.config.export.hub import PushFlags
 from swift.config.flags import (
@@ -221,7 +221,7 @@ class TrainArguments(
     OptimizerFlags,
     SpeedFlags,
     StepFlags,
-    DataFlags,
+    StreamFlags,
     TuningFlags,
     ModelFlags,
 ):
@@ -235,6 +235,7 @@ class TrainArguments(
             raise UsageError("--dataset is required: one or more data files.")
         if self.max_steps == 0:
             raise UsageError("--max_steps 0 would train nothing. Give a positive number, or -1 to count epochs.")
+        self.check_mixing(self.streams)
         object.__setattr__(self, "metric_for_best_model", self.metric_for_best_model.lower().removeprefix("eval_"))
         validates = (self.validation_specs or self.split_dataset_ratio) and self.eval_strategy != "no"
         if self.predict_with_generate and not validates:
@@ -258,6 +259,10 @@ class TrainArguments(
             interval = getattr(self, name)
             if interval is not None and interval > 1 and not interval.is_integer():
                 raise UsageError(f"--{name} takes a whole number, or a share of the run below 1, not {interval}.")
+
+    @property
+    def streams(self) -> bool:
+        return self.streaming and self.max_steps > 0
 
     @property
     def pools(self) -> bool:
@@ -293,6 +298,7 @@ class TrainArguments(
             (not self.packing, "without --packing", "packing_length"),
             (self.max_steps > 0, "beside --max_steps", "num_train_epochs"),
             (self.max_steps < 0, "without --max_steps: all rows are read", "streaming"),
+            (not self.streams, "without --streaming and --max_steps", "shuffle_buffer_size"),
             (self.warmup_steps > 0, "beside --warmup_steps", "warmup_ratio"),
             (self.lr_scheduler_type == "constant", "with a constant schedule", "warmup_ratio warmup_steps"),
             (self.pools, f"with --task_type {self.task_type}", "loss_scale agent_template model_name model_author"),

@@ -2,11 +2,12 @@
 
 import os
 import re
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from swift.config.errors import SwiftError, UsageError, first_line
 from swift.config.values import convert
@@ -14,6 +15,9 @@ from swift.config.values import convert
 PREFIXES = ("hf::", "ms::")
 ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _DENIED = (401, 403)
+_PASSING = (408, 429)  # These statuses, like all from 500 on, may not come again.
+_PAUSES_BEFORE_RETRIES = (0.5, 1, 2, 4, 8)
+_SECONDS_FOR_A_PART = 120
 _NEEDS_MODELSCOPE = "ModelScope needs `pip install 'swift-lockstep[modelscope]'`."
 
 
@@ -21,6 +25,11 @@ _NEEDS_MODELSCOPE = "ModelScope needs `pip install 'swift-lockstep[modelscope]'`
 class HubSettings:
     use_hf: bool | None = None
     hub_token: str | None = field(default=None, repr=False)
+
+
+class FilePart(NamedTuple):
+    data: bytes
+    file_size: int
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,50 @@ class Repository:
             wanted = None if patterns is None else list(patterns)
             options = {"revision": self.revision, "token": self.token, "allow_patterns": wanted}
             return Path(snapshot_download(repo_id=self.id, repo_type=self.kind, ignore_patterns=["onnx/*"], **options))
+
+    def read(self, name: str, start: int, stop: int) -> FilePart | None:
+        """Reads bytes of a file on Hugging Face, with retries. Returns None if the server sends only whole files."""
+        pauses, tries = iter(_PAUSES_BEFORE_RETRIES), 0
+        while True:
+            try:
+                return self._read_once(name, start, stop)
+            except Exception as error:  # A hub's errors share no base class with its HTTP client's.
+                status, tries = _status(error) or 500, tries + 1
+                may_pass = status >= 500 or status in _PASSING
+                if not may_pass or (pause := next(pauses, None)) is None:
+                    cause = (
+                        f"status {status}" if _status(error) else first_line(error).replace(self.token or "\0", "...")
+                    )
+                    when = f", in {tries} tries" if tries > 1 else ""
+                    message = f"{self.id}/{name}: Hugging Face did not send it from byte {start:,} on{when}: {cause}"
+                    advice = " Set HF_TOKEN to a token that may read it." if status in _DENIED else ""
+                    raise (SwiftError if may_pass else UsageError)(f"{message.rstrip('.')}.{advice}") from None
+                time.sleep(pause)
+
+    def _read_once(self, name: str, start: int, stop: int) -> FilePart | None:
+        from huggingface_hub import constants, get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        url = hf_hub_url(self.id, name, repo_type=self.kind, revision=self.revision)
+        headers = build_hf_headers(token=self.token) | {
+            "Range": f"bytes={start}-{stop - 1}",
+            "Accept-Encoding": "identity",
+        }
+        deadline, timeout, data = time.monotonic() + _SECONDS_FOR_A_PART, constants.HF_HUB_DOWNLOAD_TIMEOUT, bytearray()
+        with get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
+            if response.status_code == 416:  # The file ends before `start`.
+                return FilePart(b"", 0)
+            response.raise_for_status()
+            size = response.headers.get("Content-Range", "").rpartition("/")[2]
+            if response.status_code != 206 or not size.isdecimal():
+                return None
+            for piece in response.iter_bytes():
+                data += piece
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"{stop - start:,} bytes take over {_SECONDS_FOR_A_PART} s")
+        if len(data) != min(stop, int(size)) - start:
+            raise OSError(f"it sent {len(data):,} bytes of {stop - start:,}")
+        return FilePart(bytes(data), int(size))
 
     def listing(self) -> list[str] | None:
         """Returns the names of all files, or None if they cannot be had without a download."""

@@ -21,6 +21,11 @@ ROLE, ROLLOUT_ROLE, REWARD_ROLE = DEFAULT_ROLE, "rollout", "reward"
 _NEED_RAY = ("ray_exp_name", "forward_env", "placement_timeout", "stall_timeout", "max_restarts", "min_ranks")
 
 
+def _need_ray(flags: LaunchFlags) -> list[str]:
+    """A stream is watched for stalls without Ray too."""
+    return [name for name in _NEED_RAY if name != "stall_timeout" or not getattr(flags, "streams", False)]
+
+
 @dataclass(frozen=True)
 class Ranks:
     count: int
@@ -48,14 +53,16 @@ def launch(flags: LaunchFlags, part: LaunchRole | None = None, roles: Sequence[s
             "up to %g s (--ddp_timeout), and nothing is restarted. Use NPROC_PER_NODE and NNODES in its place.",
             flags.ddp_timeout,
         )
-        report_idle(flags, (*_NEED_RAY, *PER_NODE_FLAGS, "use_ray", "device_groups", "ray_address"), "under torchrun")
+        report_idle(
+            flags, (*_need_ray(flags), *PER_NODE_FLAGS, "use_ray", "device_groups", "ray_address"), "under torchrun"
+        )
         RayHelper.lead(part.leader)
         try:
             yield Ranks(part.leader.size, _gpu_count(flags) > 0, on_ray=False, on_one_machine=False)
         finally:
             RayHelper.lead(None)
     elif part.head is None and ranks_per_node(flags) == 1 and not flags.use_ray and not roles:
-        report_idle(flags, (*_NEED_RAY, "ddp_timeout", "master_addr", "master_port"), "in one process")
+        report_idle(flags, (*_need_ray(flags), "ddp_timeout", "master_addr", "master_port"), "in one process")
         gpus = _gpu_count(flags)
         yield Ranks(1, gpus > 0, on_ray=False, gpus_of_each=1 if given_ranks(flags) else max(1, gpus))
     else:

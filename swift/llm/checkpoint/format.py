@@ -45,6 +45,7 @@ class TrainerState:
     saves_without_gain: int = 0
     skipped_in_a_row: int = 0
     loss_scale: dict[str, Any] | None = None
+    stream: dict[str, Any] | None = None  # A stream goes on from this `StreamPosition`.
 
 
 @dataclass(frozen=True)

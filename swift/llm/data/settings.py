@@ -11,6 +11,19 @@ class ReaderSettings(HubSettings):
     encoding: str | None = None
     columns: Mapping[str, str] | None = None
     external_plugins: tuple[str, ...] = ()
+    streams: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamSettings:
+    rows_per_step: int
+    data_seed: int
+    shuffle_buffer_size: int
+    dataset_shuffle: bool
+    train_dataloader_shuffle: bool
+    interleave_prob: tuple[float, ...] | None
+    stopping_strategy: str | None
+    packing_length: int | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,7 +25,8 @@ def should_compile(job: Job, flops: RowFlops, peak: float | None) -> bool:
         return False
     if wanted is not None or not place.on_gpu or place.gpus_per_rank > 1 or job.loading.bits:
         return bool(wanted)
-    rows, epochs = job.data.train, (job.schedule.steps - job.first_step) / job.schedule.steps_per_epoch
+    steps_of_the_rows = job.order.steps_per_epoch if job.stream else job.schedule.steps_per_epoch
+    rows, epochs = job.data.train, (job.schedule.steps - job.first_step) / steps_of_the_rows
     per_rank = epochs * float(flops.of(rows.tokens, rows.trained).sum()) / place.ranks
     return per_rank / (_SHARE_OF_PEAK * (peak or _UNKNOWN_PEAK)) > _SECONDS_TO_REPAY
 

@@ -10,8 +10,11 @@ from swift.config.media import MediaLimits
 from swift.llm.checkpoint.format import Checkpoint, Start, TrainerState
 from swift.llm.checkpoint.reference_table import ReferenceTable
 from swift.llm.data.batching.step_plan import RowOrder
+from swift.llm.data.settings import DataSettings, StreamSettings
 from swift.llm.data.store.prepare import PreparedData
 from swift.llm.data.store.row_store import RowStore
+from swift.llm.data.stream.chunks import Chunk
+from swift.llm.data.stream.screening import Findings
 from swift.llm.model.loading.source import ModelSource
 from swift.llm.model.settings import LoadSettings, LossSettings, TuningSettings
 from swift.llm.parallel.settings import EngineSettings, OptimizerSettings
@@ -62,6 +65,21 @@ class RolloutPlan:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StreamPlan:
+    """The job's `data.train` and `order` are those of `head`, the stream's first chunk. The driver feeds the others."""
+
+    settings: StreamSettings
+    data_settings: DataSettings
+    max_length: int
+    head: Chunk
+    findings: Findings  # These are the head's.
+    max_epochs: int | None
+    saves_epochs: bool  # The schedule does not know where an epoch ends.
+    evaluates_epochs: bool
+    stall_timeout: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
     task: Task[Any]
     source: ModelSource
@@ -91,6 +109,7 @@ class Job:
     companions: Mapping[Path, RowStore] = field(default_factory=dict)
     """By the path of a store, the rows that `ReferenceTask.companions` gives its rows."""
     rollouts: RolloutPlan | None = None
+    stream: StreamPlan | None = None
     callbacks: tuple[str, ...] = ()
     events: frozenset[str] = frozenset()  # The callbacks have methods for these, such as on_log.
 

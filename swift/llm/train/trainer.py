@@ -17,6 +17,8 @@ from swift.llm.data.batching.loader import BatchLoader, StepSource, unchanged
 from swift.llm.data.batching.micro_batch import MicroBatch
 from swift.llm.data.batching.step_plan import Capacity
 from swift.llm.data.media.processor import MediaProcessor
+from swift.llm.data.store.row_store import RowStore
+from swift.llm.data.stream.chunks import Chunk
 from swift.llm.model.adapters.files import adapter_writer
 from swift.llm.model.adapters.tuning import TunedModel, prepare_for, tune
 from swift.llm.model.config import is_classifier
@@ -76,7 +78,8 @@ class Trainer:
         sample, with_media = job.data.train[0].sequences[0], list(map(loader.expand, job.data.dummies.values()))
         check = PathCheck(self.objective, sample, self.engine.forward, parallel.first_failure, with_media)
         self.objective.take(check.choose(self._kernel(), self._why_padded(), job.speed.use_logits_to_keep is False))
-        why_not_shared = None if job.speed.share_prefixes is False else check.share(job.longest_row)
+        longest = job.stream.max_length if job.stream else job.longest_row
+        why_not_shared = None if job.speed.share_prefixes is False else check.share(longest)
         loader = replace(loader, capacity=Capacity(0, self.objective.path.padded))
         peak = None if self._has_device_map else peak_flops(parallel.device, self.dtype)
         sizing, capacity = self._fit(
@@ -104,6 +107,17 @@ class Trainer:
             path.shares_prefixes,
             why_not_shared,
         )
+
+    def take_chunk(self, chunk: Chunk) -> str | None:
+        """The next steps take their rows from this chunk of a stream. Returns why not, if one of them cannot fit."""
+        if refusal := self._planner.admit(self.job.task.heaviest(chunk.store)):
+            return str(refusal)
+        loader = replace(self.loader, store=chunk.store, order=chunk.order)
+        if loader.dummy_media:
+            new = {kind: loader.expand(one) for kind, one in chunk.dummies.items() if kind not in loader.dummy_media}
+            loader = replace(loader, dummy_media={**loader.dummy_media, **new})
+        self._source = self._steps_of(loader, chunk.companions)
+        return None
 
     def train(self, until: int, sink: Callable[[StepMetrics], None], wants_pause: Vote = never) -> int:
         with self._heap_for_steps():
@@ -166,12 +180,12 @@ class Trainer:
         """Gathered weights come and go in all sizes, which would bloat a heap that keeps everything."""
         return nullcontext() if self.job.placement.on_gpu or self.engine.sharded else reusing_freed_tensors()
 
-    def _steps_of(self, loader: BatchLoader) -> StepSource:
+    def _steps_of(self, loader: BatchLoader, companions: RowStore | None = None) -> StepSource:
         if not isinstance(task := self.job.task, ReferenceTask):
             return task.step_source(loader)
         table = self.job.reference.table if self.job.reference else None
         scorer = StepScorer(self.objective, self.engine, self.parallel)
-        return ReferenceSteps(task, scorer, table, loader, self.job.companions.get(loader.store.path))
+        return ReferenceSteps(task, scorer, table, loader, companions or self.job.companions.get(loader.store.path))
 
     def _build_engine(self) -> Engine:
         engine, optimizer = self.job.engine, with_working_optimizer(self.job.optimizer, self.parallel)
@@ -244,6 +258,7 @@ class Trainer:
                 check.compile(try_all, can_retry, required, int(loader.store.tokens.max()))
 
         sizing = planner.fit(once_sized)
+        self._planner = planner
         return sizing, replace(planner.loader.capacity, tokens=sizing.tokens)
 
     def _kernel(self) -> Kernel:

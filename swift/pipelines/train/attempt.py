@@ -13,6 +13,7 @@ from swift.llm.train.divergence import ADVICE, DivergedError
 from swift.llm.train.job import Job
 from swift.llm.train.metrics import StepMetrics
 from swift.llm.train.node_check import NodeReport, NodeRequirements, judge_nodes
+from swift.llm.train.schedule import Pause
 from swift.llm.train.tracking.run_record import RunRecord
 from swift.pipelines.launch import ROLE
 from swift.pipelines.metric_process import MetricError
@@ -21,8 +22,9 @@ from swift.pipelines.train.display import TrainDisplay
 from swift.pipelines.train.events import Events
 from swift.pipelines.train.prediction import Prediction
 from swift.pipelines.train.roles import Roles
+from swift.pipelines.train.stream_feed import StreamFeed
 from swift.pipelines.train.worker import Notice, TrainWorker
-from swift.ray import RayHelper, deferring_signals, interrupted, out_of_step
+from swift.ray import GroupError, RayHelper, deferring_signals, interrupted, out_of_step
 
 
 @dataclass
@@ -33,12 +35,15 @@ class Attempt:
     terminal: Terminal
     timeout: float | None  # It bounds each collective where no guard watches the ranks. It is None under the guard.
     prediction: Prediction | None = None
+    feed: StreamFeed | None = None
 
     def run(self, new_worker: Callable[[], TrainWorker]) -> dict[str, Any]:
         record, display, job = self.record, self.display, self.record.job
         RayHelper.attach(record.folder, self._receive)
         if self.prediction:
             self.prediction.rewind()
+        if self.feed:
+            self.feed.rewind()
         worker = new_worker()
         self._check_nodes(worker)
         if any(unscored := job.steps_to_score()) and (other := job.of_reference()):
@@ -114,7 +119,8 @@ class Attempt:
         record, schedule = self.record, self.record.job.schedule
         step = saved = record.job.first_step
         while step < schedule.steps and not (interrupted() or record.has_stopped_improving or events.wants_stop):
-            pause = schedule.pause_after(step)
+            if (pause := self._with_rows(schedule.pause_after(step), step, saved, worker)) is None:
+                break
             if (until := min(pause.step, events.next_after(step), self.roles.supply(step + 1, worker))) <= step:
                 break
             step = worker.train(until, record.seconds_to_save)
@@ -129,6 +135,17 @@ class Attempt:
         if (interrupted() or (events.wants_stop and schedule.save_every)) and step > saved:
             self._save(worker, step)
             events.after_save()
+
+    def _with_rows(self, pause: Pause, step: int, saved: int, worker: TrainWorker) -> Pause | None:
+        """A stream may need an earlier pause, or may have ended. Its failure must not cost the steps so far."""
+        try:
+            return self.feed.supply(step + 1, pause, worker) if self.feed else pause
+        except SwiftError as error:
+            if not isinstance(error, GroupError):
+                if step > saved and self.record.job.schedule.save_every:
+                    self._save(worker, step)
+                worker.finish_saving()
+            raise
 
     def _validate(self, worker: TrainWorker, step: int, events: Events) -> None:
         self.roles.supply_validation(step, worker)

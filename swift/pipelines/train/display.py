@@ -41,6 +41,8 @@ class TrainDisplay:
         self.line("ranks", f"{place.ranks} x {'GPU' if place.on_gpu else 'CPU'}, {engine}")
         facts = [f"{len(rows):,} rows, {rows.tokens.sum():,} tokens"]
         facts[0] += "" if job.rollouts or job.task.pooling else f", {rows.trained.sum():,} trained"
+        if job.stream:
+            facts[0] = f"streamed, beginning with {facts[0]}"
         if data.validation:
             facts.append(f"{len(data.validation):,} rows for validation")
         if data.dropped:

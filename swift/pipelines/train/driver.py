@@ -24,6 +24,7 @@ from swift.pipelines.train.checks import check_inputs, dry_run, placement_of
 from swift.pipelines.train.display import TrainDisplay
 from swift.pipelines.train.prediction import predicting
 from swift.pipelines.train.roles import Role, Roles
+from swift.pipelines.train.stream_feed import feeding
 from swift.pipelines.train.worker import TrainWorker
 from swift.ray import GroupError, RayHelper, Restarts, reported_alone
 from swift.system.files import reporting_full_disk
@@ -69,6 +70,7 @@ def _drive(
         display.plan(preprocessor.tokenizer, folder)
 
         prediction = stack.enter_context(predicting(origin.args, record, rows))
+        feed = stack.enter_context(feeding(record, preprocessor, rows, terminal))
         stack.callback(RayHelper.attach)
         RayHelper.attach(folder)
         if not ranks.on_ray:
@@ -79,7 +81,7 @@ def _drive(
         restarts, timeout = Restarts(folder, limit, args.min_ranks), None if ranks.on_ray else args.ddp_timeout
         while True:
             try:
-                return Attempt(record, others, display, terminal, timeout, prediction).run(TrainWorker)
+                return Attempt(record, others, display, terminal, timeout, prediction, feed).run(TrainWorker)
             except GroupError as error:
                 if any(error.role == role.name for role in roles):  # That role has used up its own restarts.
                     raise

@@ -18,6 +18,7 @@ import swift.ray
 from swift.llm.checkpoint.background_writer import BackgroundWriter
 from swift.llm.checkpoint.reference_table import ReferenceTable
 from swift.llm.data.store.row_store import RowStore
+from swift.llm.data.stream.chunks import Chunk
 from swift.llm.parallel import replicas
 from swift.llm.train.job import Job
 from swift.llm.train.metrics import RankChoices, StepMetrics, ValidationMetrics
@@ -157,6 +158,10 @@ class TrainWorker:
     @RayHelper.function(group=ROLE)
     def take_experience(self, experience: Experience, for_validation: bool) -> None:
         self._online.take(experience, for_validation)
+
+    @RayHelper.function(group=ROLE, collect="first")
+    def take_chunk(self, chunk: Chunk) -> str | None:
+        return self.trainer.take_chunk(chunk)
 
     @RayHelper.function(group=ROLE)
     def save(self, staging: Path) -> None:

@@ -12,37 +12,53 @@ from pyarrow import ipc, parquet
 
 from swift.config.errors import UsageError
 from swift.llm.data import columns
+from swift.llm.data.readers.bookmark import Bookmark
 from swift.llm.data.records import JOINED_FILES, Record
 
 _ROWS_AT_ONCE = 64
 _CHUNK = 2**20
+_SEARCHED_BEFORE_STREAMING = 2**24  # The rest is searched for another file at the end, so that step 1 need not wait.
 _STREAM_START = b"\xff\xff\xff\xff"
 
 
-def read(file: BinaryIO, path: Path, start: bytes) -> Iterator[Record]:
+def read(file: BinaryIO, path: Path, start: bytes, bookmark: Bookmark | None = None) -> Iterator[Record]:
+    """A mark has a row group or a batch, the number of rows before that, and the number before the mark itself."""
+    group, number, skipped = bookmark.mark if bookmark and bookmark.mark else (0, 0, 0)
+    before_group = number
     try:
-        batches = _batches(file, path, start)
-        slices = (batch.slice(at, _ROWS_AT_ONCE) for batch in batches for at in range(0, len(batch), _ROWS_AT_ONCE))
-        rows = (row for piece in slices for row in piece.to_pylist(maps_as_pydicts="strict"))
-        for number, row in enumerate(rows, start=1):
-            yield Record.of(f"{path}:{number}", {name: _plain(_as_text(value, name)) for name, value in row.items()})
+        for index, batch in _batches(file, path, start, group, is_streamed=bookmark is not None):
+            if index != group:
+                group, before_group = index, number
+            for at in range(max(0, skipped - number), len(batch), _ROWS_AT_ONCE):
+                if bookmark:
+                    bookmark.mark = [group, before_group, number + at]
+                rows = batch.slice(at, _ROWS_AT_ONCE).to_pylist(maps_as_pydicts="strict")
+                for own, row in enumerate(rows, start=number + at + 1):
+                    cells = {name: _plain(_as_text(value, name)) for name, value in row.items()}
+                    yield Record.of(f"{path}:{own}", cells)
+            number += len(batch)
     except (pyarrow.ArrowException, KeyError, UnicodeError) as error:
         raise UsageError(f"{path}: the file is damaged or cut short ({error}). Copy it again.") from None
 
 
-def _batches(file: BinaryIO, path: Path, start: bytes) -> Iterator[Any]:
+def _batches(file: BinaryIO, path: Path, start: bytes, first: int, is_streamed: bool) -> Iterator[tuple[int, Any]]:
+    """Yields each batch with the index of the part of the file that it is in, from the part `first` on."""
     if start.startswith(b"PAR1"):
-        table = parquet.ParquetFile(file)
+        # With these options a row group is read as it is needed, however large it is.
+        table = parquet.ParquetFile(file, buffer_size=_CHUNK, pre_buffer=False)
         _refuse_joined(file, path, b"PAR1", within=_unaccounted_bytes(file, table.metadata))
-        yield from table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+        for group in range(first, table.num_row_groups):
+            yield from ((group, one) for one in table.iter_batches(_ROWS_AT_ONCE, [group], use_threads=False))
     elif start.startswith(b"ARROW1"):
-        _refuse_joined(file, path, b"ARROW1", within=math.inf)
+        _refuse_joined(file, path, b"ARROW1", within=_SEARCHED_BEFORE_STREAMING if is_streamed else math.inf)
         reader = ipc.open_file(file)
-        yield from map(reader.get_batch, range(reader.num_record_batches))
+        yield from ((index, reader.get_batch(index)) for index in range(first, reader.num_record_batches))
+        if is_streamed and file.seek(0, os.SEEK_END) > _SEARCHED_BEFORE_STREAMING:
+            _refuse_joined(file, path, b"ARROW1", within=math.inf)
     else:
         while file.read(4) == _STREAM_START:  # Joined streams follow one another.
             file.seek(-4, os.SEEK_CUR)
-            yield from ipc.open_stream(file)
+            yield from ((0, batch) for batch in ipc.open_stream(file))
 
 
 def _unaccounted_bytes(file: BinaryIO, metadata: Any) -> int:

@@ -4,12 +4,13 @@ import csv
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import islice
 
 from swift.config.errors import UsageError
 from swift.llm.data.columns import Renames
 from swift.llm.data.readers import tables
+from swift.llm.data.readers.bookmark import Mark
 from swift.llm.data.readers.tables import MAX_HEADER_CHARACTERS, MAX_HEADER_ROW, TableHeader, TableRow, find_header
 from swift.llm.data.readers.text import BOM, CODE_FENCE, TextFile, TextLine
 from swift.llm.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Record
@@ -48,11 +49,18 @@ def find_dialect(head: str, suffix: str, renames: Renames) -> Dialect | None:
 
 def read(text: TextFile, dialect: Dialect, renames: Renames) -> Iterator[Record]:
     joined = tables.JoinedTables(dialect.header, renames)
+    marks: deque[tuple[str, Mark]] = deque(maxlen=MAX_HEADER_ROW)  # These are of rows that `joined` may hold back.
 
     def rows() -> Iterator[TableRow]:
         found = _rows(text.lines(), dialect.separator, dialect.spaced, lambda: joined.header)
         yield from (row for _, row in islice(found, dialect.header.index + 1))
+        if text.bookmark and text.bookmark.mark:
+            *start, (index, names, *counts) = text.bookmark.mark
+            joined.header = TableHeader(index, tuple(names), *counts)
+            found = _rows(text.lines(start), dialect.separator, dialect.spaced, lambda: joined.header)
         for lines, row in found:
+            if lines[0].mark:
+                marks.append((row.source, lines[0].mark))
             if len(lines) > 1:
                 yield from _checked_quotes(lines, row, dialect, joined.header)
             elif not _SEPARATOR_LINE.match(lines[0].text) and not CODE_FENCE.fullmatch(lines[0].text):
@@ -60,7 +68,16 @@ def read(text: TextFile, dialect: Dialect, renames: Renames) -> Iterator[Record]
                     _refuse_other_separator(lines[0], renames)
                 yield row
 
-    return joined.records(rows())
+    for record in joined.records(rows()):
+        while marks and _line_of(marks[0][0]) <= _line_of(record.source):
+            source, mark = marks.popleft()
+            if text.bookmark and source == record.source:
+                text.bookmark.mark = [*mark, astuple(joined.header)]
+        yield record
+
+
+def _line_of(source: str) -> int:
+    return int(source.rpartition(":")[2])
 
 
 def _checked_quotes(lines: list[TextLine], row: TableRow, dialect: Dialect, header: TableHeader) -> list[TableRow]:

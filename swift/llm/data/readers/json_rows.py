@@ -29,7 +29,7 @@ def read(text: TextFile) -> Iterator[Record]:
     if _is_document(opening[fence.end() :] if (fence := CODE_FENCE.match(opening)) else opening):
         yield from _values(text)
         return
-    for line in text.lines():
+    for line in text.bookmarked_lines():
         row = line.text.strip().removesuffix(",")
         if not line.fault and (_JOINED.search(row) or _ARRAY_OF_ROWS.match(row)) and (rows := _joined_rows(row)):
             yield from (Record(line.source, one, within=f"row {number}") for number, one in enumerate(rows, start=1))
@@ -64,9 +64,15 @@ def _is_document(opening: str) -> bool:
 def _values(text: TextFile) -> Iterator[Record]:
     """Streams the document, and so takes no more memory than its longest row."""
     buffer, at, line, in_array, count, earlier_line = "", 0, 1, False, 0, 0
+    if text.bookmark and text.bookmark.mark:
+        start, skipped, line, in_array, count, earlier_line = text.bookmark.mark
+        text.seek(start)
+        text.read(skipped)
+    offset, kept = None, 0  # The buffer has `kept` characters, and then those from this offset of the file.
 
     def refill() -> bool:
-        nonlocal buffer, at
+        nonlocal buffer, at, offset, kept
+        offset, kept = text.tell(), len(buffer) - at
         more = text.read(max(_CHUNK, len(buffer) - at))
         buffer, at = buffer[at:] + more, 0
         return bool(more)
@@ -84,6 +90,8 @@ def _values(text: TextFile) -> Iterator[Record]:
         if buffer[at] == "[]"[in_array]:
             in_array, at = not in_array, at + 1
             continue
+        if text.bookmark and offset is not None and at >= kept:
+            text.bookmark.mark, offset = [offset, at - kept, line, in_array, count, earlier_line], None
         source = f"{text.path}:{line}"
         try:
             end = _DECODER.raw_decode(buffer, at)[1]

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -20,8 +21,10 @@ from swift.config.errors import UsageError
 from swift.dataset import RowPreprocessor
 from swift.llm import hub
 from swift.llm.data.readers import SUFFIXES, read_records, suffix_of
+from swift.llm.data.readers.bookmark import Bookmark
 from swift.llm.data.readers.exported import ExportedFolder
 from swift.llm.data.readers.preprocessing import fresh_copy, preprocessed, resolve
+from swift.llm.data.readers.sized_file import LocalFile, RemoteFile, SizedFile
 from swift.llm.data.records import Record
 from swift.llm.data.settings import ReaderSettings
 from swift.system.plugins import run_plugins
@@ -53,6 +56,21 @@ class HubFile:
 
 
 File = Path | HubFile | ExportedFolder
+
+
+def name_of(file: File) -> str:
+    if isinstance(file, HubFile):
+        return f"{file.repository.id}/{file.name}"
+    return str(file if isinstance(file, Path) else file.path)
+
+
+def open_file(file: File) -> SizedFile:
+    """A hub's file is read over the network, unless the server cannot send a part of it."""
+    if isinstance(file, HubFile):
+        if (first := file.repository.read(file.name, 0, 1)) is not None:
+            return RemoteFile(file.repository, file.name, first.file_size)
+        logger.warning("The hub sends only whole files, so each of %s is downloaded in its turn.", file.repository.id)
+    return LocalFile(file if isinstance(file, Path) else file.fetch())
 
 
 @dataclass(frozen=True)
@@ -90,7 +108,7 @@ class DataSource:
     def exports(self) -> list[ExportedFolder]:
         return [file for file in self.files if isinstance(file, ExportedFolder)]
 
-    @property
+    @cached_property
     def preprocessors(self) -> list[RowPreprocessor | None]:
         """One for each file. A folder or a glob may hold a file that is registered by itself."""
         return [
@@ -103,15 +121,30 @@ class DataSource:
         return (file if isinstance(file, Path) else file.fetch() for file in self.files)
 
     def records(self) -> Iterator[Record]:
-        copies, renames = dict[int, RowPreprocessor](), self.settings.columns or {}
-        for path, preprocessor in zip(self.paths(), self.preprocessors, strict=True):
-            if preprocessor is None:
-                yield from read_records(path, self.settings.encoding, renames)
-                continue
-            if id(preprocessor) not in copies:
-                copies[id(preprocessor)] = fresh_copy(preprocessor)
-            records = read_records(path, self.settings.encoding, {**preprocessor.columns, **renames})
-            yield from preprocessed(records, copies[id(preprocessor)], renames)
+        copies = dict[int, RowPreprocessor]()
+        for index, file in enumerate(self.files):
+            if self.settings.streams:
+                with open_file(file) as opened:
+                    yield from self.records_of(index, copies, opened, Bookmark())
+            else:
+                yield from self.records_of(index, copies)
+
+    def records_of(
+        self,
+        index: int,
+        copies: dict[int, RowPreprocessor],
+        opened: SizedFile | None = None,
+        bookmark: Bookmark | None = None,
+    ) -> Iterator[Record]:
+        """Reads one file. `copies` keeps the preprocessors from file to file, by the ids of the registered ones."""
+        file, encoding, renames = self.files[index], self.settings.encoding, self.settings.columns or {}
+        path = opened.path if opened else file if isinstance(file, Path) else file.fetch()
+        if (preprocessor := self.preprocessors[index]) is None:
+            return read_records(path, encoding, renames, opened, bookmark)
+        if id(preprocessor) not in copies:
+            copies[id(preprocessor)] = fresh_copy(preprocessor)
+        records = read_records(path, encoding, {**preprocessor.columns, **renames}, opened, bookmark)
+        return preprocessed(records, copies[id(preprocessor)], renames)
 
     def selections(self, held_out_ratio: float, seed: int) -> Iterator[Selection]:
         """Yields the sampled records in file order."""
@@ -132,8 +165,11 @@ class DataSource:
     def stream(self, held_out_ratio: float) -> Iterator[Selection]:
         """Needs no count of the rows: `#N` takes the first N, and held-out rows are evenly spaced."""
         for index, record in enumerate(islice(self.records(), self.sample)):
-            held_out = math.ceil(index * held_out_ratio) > math.ceil(max(0, index - 1) * held_out_ratio)
-            yield Selection(record, held_out=held_out)
+            yield Selection(record, held_out=is_held_out(index, held_out_ratio))
+
+
+def is_held_out(index: int, ratio: float) -> bool:
+    return math.ceil(index * ratio) > math.ceil(max(0, index - 1) * ratio)
 
 
 def draw(size: int, wanted: int, held_out_ratio: float, seed: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:

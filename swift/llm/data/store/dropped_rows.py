@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import TextIO
@@ -50,7 +51,7 @@ class DropLog:
 
     def __init__(self, max_length: int, strict: bool = False, listing: TextIO | None = None) -> None:
         self.counts: Counter[str] = Counter()
-        self._max_length, self._strict, self._listing = max_length, strict, listing
+        self._max_length, self._strict, self.listing = max_length, strict, listing
         self._examples: defaultdict[str, list[Dropped]] = defaultdict(list)
         self._seen: Counter[str] = Counter()  # Rows are counted per file.
         self._unreadable: Counter[str] = Counter()
@@ -80,11 +81,14 @@ class DropLog:
         self.counts[row.reason] += copies
         self._note(row, kept=False)
 
-    def require_readable(self, whole: bool = True) -> None:
-        """Unless all rows have been seen, only a file without a single readable one is refused."""
-        bad, seen = self._unreadable.total(), self._seen.total()
+    def require_readable(self, whole: bool = True, partly_read: Container[str] = (), earlier: int = 0) -> None:
+        """Unless all rows have been seen, only a file without a single readable one is refused.
+
+        A stream has seen only a part of the files `partly_read`, and has passed `earlier` rows before it began here.
+        """
+        bad, seen = self._unreadable.total(), self._seen.total() + earlier
         for file, row in self._first_fault.items():
-            if self._unreadable[file] == self._seen[file]:
+            if self._unreadable[file] == self._seen[file] and file not in partly_read:
                 verdict = "The file has no usable row."
                 raise UsageError("\n".join([f"{row.source}: {row.fault}", verdict, *self._columns()]))
         if whole and bad > MOST_UNREADABLE * seen:
@@ -121,9 +125,9 @@ class DropLog:
         # One more is kept than is shown, to tell whether the list is complete.
         if len(self._examples[row.reason]) <= _EXAMPLES:
             self._examples[row.reason].append(row)
-        if self._listing is not None:
+        if self.listing is not None:
             facts = {key: value for key, value in asdict(row).items() if value} | ({"kept": True} if kept else {})
-            self._listing.write(json.dumps(facts) + "\n")
+            self.listing.write(json.dumps(facts) + "\n")
 
 
 def _some(places: list[str]) -> str:

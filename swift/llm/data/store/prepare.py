@@ -23,7 +23,7 @@ from swift.llm.data.readers.sources import Selection
 from swift.llm.data.records import Record
 from swift.llm.data.rows import Row, Sequence
 from swift.llm.data.store.dropped_rows import FOR_LENGTH, LISTING, DropLog, Dropped
-from swift.llm.data.store.encoder import Encoder, Kept
+from swift.llm.data.store.encoder import Encoded, Encoder, Kept
 from swift.llm.data.store.exports import open_exports
 from swift.llm.data.store.inputs import Inputs
 from swift.llm.data.store.pooled_encoder import PooledEncoder
@@ -81,6 +81,9 @@ class Preparation:
         yield from self._usable(self.inputs.training_selections(bool(self._limit)), listing, for_validation=False)
         if self.inputs.validation:
             yield from self._usable(self.inputs.validation_selections(), listing, for_validation=True)
+        self.warn_of_the_whole()
+
+    def warn_of_the_whole(self) -> None:
         if notice := self.variables.notice():
             logger.warning("%s", notice)
         if not self.inputs.is_all_exported:
@@ -131,15 +134,19 @@ class Preparation:
     def _encode(
         self, selections: Iterable[Selection], processes: int
     ) -> Generator[tuple[Selection, Kept | Dropped], None, None]:
-        """Yields each selection with its outcome, in order. Each notice is logged once."""
-        with closing(parallel_map(self.encoder, _batches(selections), processes)) as results:
+        """Yields each selection with its outcome, in order."""
+        with closing(parallel_map(self.encoder, in_batches(selections), processes)) as results:
             for batch, encoded in results:
-                for notice in sorted(encoded.notices - self._said):
-                    logger.warning("%s", notice)
-                self._said |= encoded.notices
-                self._placeholders |= encoded.placeholders
-                self._weights |= encoded.weights
+                self.take_note(encoded)
                 yield from zip(batch, encoded.outcomes, strict=True)
+
+    def take_note(self, encoded: Encoded) -> None:
+        """Each notice is logged once."""
+        for notice in sorted(encoded.notices - self._said):
+            logger.warning("%s", notice)
+        self._said |= encoded.notices
+        self._placeholders |= encoded.placeholders
+        self._weights |= encoded.weights
 
     def _processes(self, limit: StreamLimit | None) -> int:
         if self.inputs.is_all_exported:  # Sending rows between processes costs as much as reading them.
@@ -153,9 +160,9 @@ class Preparation:
         return max(1, min(size // BYTES_PER_WORKER, usable_cores(), free_memory() // 2 // BYTES_OF_A_WORKER))
 
 
-def prepare_data(request: DataRequest) -> PreparedData:
+def prepare_data(request: DataRequest, preparation: Preparation | None = None) -> PreparedData:
     """Fills `folder` with the stores `train` and `validation`, the rows that were split off, and a list of bad ones."""
-    preparation, folder = Preparation(request), request.folder
+    preparation, folder = preparation or Preparation(request), request.folder
     splits, last = preparation.inputs.held_out_ratio, None
     roles = len(request.row_format.role_names)
     with ExitStack() as stack:
@@ -203,13 +210,13 @@ def _as_kept(record: Record, request: DataRequest, encoder: Encoder | PooledEnco
     return Record.of(record.source, named_columns(record.decode(), request.settings.columns, pooled))
 
 
-def _batches(selections: Iterable[Selection]) -> Iterator[list[Selection]]:
+def in_batches(selections: Iterable[Selection], rows: int | None = None) -> Iterator[list[Selection]]:
     batch: list[Selection] = []
     characters = 0
     for selection in selections:
         batch.append(selection)
         characters += len(selection.record.text)
-        if len(batch) == BATCH_ROWS or characters >= BATCH_CHARACTERS:
+        if len(batch) == (rows or BATCH_ROWS) or characters >= BATCH_CHARACTERS:
             yield batch
             batch, characters = [], 0
     if batch:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StreamLimit:
-    """How much of a stream a run needs."""
+    """How much of a stream to prepare, for a command that needs all its rows before it starts."""
 
     rows: int
     tokens: int = 0

@@ -90,7 +90,24 @@ class MemoryPlanner:
                 sizing = self._apply(choose_sizing(footprint, room, limits))
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
+        self._fitted = footprint, free, room, sizing, longest
         return sizing
+
+    def admit(self, store: RowStore) -> UsageError | None:
+        """Makes room for a stream's later rows by checkpointing more layers, which changes no result.
+
+        It runs no pass and no collective: the ranks agreed on all its numbers in `fit`.
+        """
+        footprint, free, room, sizing, longest = self._fitted
+        self.job = replace(self.job, data=replace(self.job.data, train=store, validation=None))
+        if (limits := replace(self._limits(), given_tokens=sizing.tokens)).longest <= longest:
+            return None
+        if (needed := choose_sizing(footprint, room, limits)).checkpointed > sizing.checkpointed:
+            sizing = self._apply(needed)
+        if footprint.tokens_in(free, limits.longest, sizing.checkpointed) < limits.longest:
+            return self._refusal(sizing, footprint, free)
+        self._fitted = footprint, free, room, sizing, limits.longest
+        return None
 
     def _measure(self) -> Footprint | None:
         """Returns None on all ranks if any of them could not count what a pass keeps."""

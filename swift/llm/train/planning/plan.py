@@ -32,6 +32,7 @@ from swift.llm.train.planning.reference import find_reference, with_reference
 from swift.llm.train.planning.resume import keep_settings, warn_of_changes
 from swift.llm.train.planning.rollouts import is_grpo
 from swift.llm.train.planning.steps import accumulation_steps, plan_order, plan_schedule, rows_per_step
+from swift.llm.train.planning.streaming import plan_stream, reads_while_training
 from swift.llm.train.schedule import learning_rates
 from swift.llm.train.settings import MemorySettings, RateSettings, SaveSettings, SpeedSettings, TrackerSettings
 from swift.system.text import without_secrets
@@ -66,11 +67,16 @@ def plan_job(
     limit = StreamLimit(taken, taken * (args.packing_length or 0)) if args.streaming and taken > 0 else None
     tokenizer, vision = preprocessor.tokenizer, preprocessor.vision
     request = DataRequest(data_settings, task, tokenizer, max_length, scratch, first_started, vision, limit)
-    data = prepare_cached(request, shared=not placement.on_one_machine)
+    stream = None
+    if reads_while_training(args, task, start):
+        stream, data, start = plan_stream(args, request, per_step, data_ranks, start)
+    else:
+        data = prepare_cached(request, shared=not placement.on_one_machine)
     check_flags(args, preprocessor, data, placement.on_gpu)
-    order = plan_order(args, data.train, per_step, data_ranks, earlier)
+    order = stream.head.order if stream else plan_order(args, data.train, per_step, data_ranks, earlier)
     task.check_data(data.train, order)
-    schedule = plan_schedule(args, order.steps_per_epoch * steps_per_batch, validates=data.validation is not None)
+    steps_per_epoch = args.max_steps if stream else order.steps_per_epoch * steps_per_batch
+    schedule = plan_schedule(args, steps_per_epoch, validates=data.validation is not None)
     learning_rates(args.settings(RateSettings), schedule.steps)  # This refuses bad options before any weights load.
     check_schedule(args, schedule.steps)
     global_batch = args.per_device_train_batch_size * data_ranks * accumulation_steps(args, data_ranks)
@@ -108,6 +114,7 @@ def plan_job(
         new_stop_token=new_stop_token if task.outputs is CrossEntropy else None,
         callbacks=args.callbacks,
         events=events,
+        stream=stream,
     )
     if start.resume:
         warn_of_changes(args, start.resume, job)

@@ -47,6 +47,12 @@ def with_reference(job: Job, args: TrainArguments, max_length: int) -> Job:
     return job
 
 
+def needs_own_reference(args: TrainArguments) -> bool:
+    """False where turning the adapter off leaves the reference."""
+    flags = args.settings(ReferenceFlags)
+    return bool(args.tuner_type != "lora" or flags.ref_model or flags.ref_adapters or args.init_changes_the_base)
+
+
 def find_reference(job: Job, args: TrainArguments) -> tuple[ModelSource, Path | None] | None:
     """Returns the model and its adapter, or None where turning the adapter off leaves the reference."""
     flags = args.settings(ReferenceFlags)
@@ -55,7 +61,7 @@ def find_reference(job: Job, args: TrainArguments) -> tuple[ModelSource, Path | 
     elif job.start.weights and not (job.resume or flags.ref_model or flags.ref_adapters):
         flag = "--ref_model" if args.tuner_type == "full" else "--ref_adapters"
         logger.warning("The reference is --model. To start from equal models, add %s %s.", flag, job.start.weights)
-    if args.tuner_type == "lora" and not (flags.ref_model or flags.ref_adapters or args.init_changes_the_base):
+    if not needs_own_reference(args):
         return None
     source, adapter = _other_model(job, args, flags) if flags.ref_model else job.source, None
     if flags.ref_adapters:

@@ -60,7 +60,8 @@ def start_from(folder: Path, args: TrainArguments) -> Start:
             )
         return Start(folder)
     if args.ignore_data_skip:
-        checkpoint = replace(checkpoint, state=replace(checkpoint.state, data_restart=checkpoint.state.global_step))
+        state = replace(checkpoint.state, data_restart=checkpoint.state.global_step, stream=None)
+        checkpoint = replace(checkpoint, state=state)
     return Start(folder, checkpoint, not args.resume_only_model and _can_keep_optimizer(checkpoint, args))
 
 

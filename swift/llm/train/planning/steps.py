@@ -61,9 +61,7 @@ def plan_schedule(args: TrainArguments, steps_per_epoch: int, validates: bool) -
     def every(strategy: str, interval: float) -> int | None:
         return {"no": None, "epoch": steps_per_epoch, "steps": in_steps(interval)}[strategy]
 
-    # Validation data is never left unused just because nothing is saved.
-    follows_saves = "steps" if args.eval_steps or args.save_strategy == "no" else args.save_strategy
-    evaluate_every = every(args.eval_strategy or follows_saves, args.eval_steps or args.save_steps)
+    evaluate_every = every(evaluation_strategy(args), args.eval_steps or args.save_steps)
     return Schedule(
         steps=steps,
         steps_per_epoch=steps_per_epoch,
@@ -72,6 +70,11 @@ def plan_schedule(args: TrainArguments, steps_per_epoch: int, validates: bool) -
         save_every=every(args.save_strategy, args.save_steps) or (steps if args.save_minutes else None),
         evaluates_saves=bool(validates and evaluate_every and args.early_stop_interval),
     )
+
+
+def evaluation_strategy(args: TrainArguments) -> str:
+    """Validation data is never left unused just because nothing is saved."""
+    return args.eval_strategy or ("steps" if args.eval_steps or args.save_strategy == "no" else args.save_strategy)
 
 
 def _ceil(value: float) -> int:

@@ -3,6 +3,7 @@
 import math
 import shutil
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,7 @@ class RunRecord:
         self.must_learn_after = 0 if was_interrupted else self.job.first_step
         self._planned, self._processor = job, processor
         self._state = job.initial_state()
+        self.stream_at: Callable[[int], dict[str, Any] | None] = lambda _: None  # Whoever feeds a stream sets it.
         self._evaluation: ValidationMetrics | None = None
         self._pending: _Pending | None = None
         self._settled: dict[str, Any] = {}
@@ -228,6 +230,7 @@ class RunRecord:
             epoch=step / self.job.schedule.steps_per_epoch,
             log_history=list(self.log.history),
             unlogged_steps=[metrics.to_json() for metrics in self.log.window],
+            stream=self.stream_at(step),
         )
         if self._evaluation is None or self._evaluation.step != step:
             return state
