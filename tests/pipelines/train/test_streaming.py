@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import os
+import shutil
 import signal
 from contextlib import closing
 
@@ -21,7 +22,7 @@ from toy_models import chat
 
 from swift.config.errors import UsageError
 from swift.llm.train.memory import planner
-from swift.llm.train.planning import plan
+from swift.llm.train.planning import identity, plan
 from swift.pipelines.train import stream_feed
 
 pytestmark = pytest.mark.slow
@@ -62,11 +63,15 @@ def test_a_resume_is_exact(one_process, mixed, uninterrupted, capfd):
 
 
 def test_a_checkpoint_from_before_streams_had_positions_keeps_its_rows(one_process, monkeypatch, tmp_path, capfd):
-    flags = SHUFFLED | {"dataset": write_uneven_chats(tmp_path / "rows.jsonl", 300), "max_steps": 4, "save_steps": 2}
+    for number in range(10):
+        write_uneven_chats(tmp_path / f"{number}.jsonl", 30, seed=number)
+    flags = SHUFFLED | {"dataset": f"{tmp_path}/*.jsonl", "max_steps": 4, "save_steps": 2}
     with monkeypatch.context() as patch:
         patch.setattr(plan, "reads_while_training", lambda *_: False)
+        patch.setattr(identity, "_SAMPLED_FILES", 10)
         earlier = one_process.run(**flags)
-    resumed = one_process.run(**flags, resume_from_checkpoint=earlier.folder / "checkpoint-2")
+    shutil.copytree(earlier.folder / "checkpoint-2", tmp_path / "run" / "checkpoint-2")
+    resumed = one_process.run(**flags, resume_from_checkpoint="latest", output_dir=tmp_path / "run")
     assert_same_weights(resumed, earlier, tolerance=0)
     assert "has no place in a stream" in capfd.readouterr().err
     assert state_of(resumed.checkpoint)["stream"] is None

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -22,6 +23,7 @@ from swift.system.text import without_secrets
 Identity = dict[str, Any]  # It maps flags to JSON values. An unknowable one is left out, and matches any value.
 
 _DIGEST = "sha256:"
+_SAMPLED_FILES = 8
 _BESIDE_THE_WEIGHTS = (
     *("config.json", "adapter_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
     *("preprocessor_config.json", "processor_config.json"),
@@ -38,7 +40,7 @@ def identity_of(args: TrainArguments, task: Task[Any], source: ModelSource, adap
         "task_settings": _own_settings(task, args),
         "model": weights_digest(source.folder),
         "adapters": adapter and weights_digest(adapter),
-        "dataset": _digest(_data_facts(spec, args) for spec in args.train_specs),
+        "dataset": data_digest(args),
         "system": None if args.system is None else _digest([read_system_prompt(args.system)]),
         "chat_template": overrides.chat_template and _digest([overrides.chat_template]),
         "new_special_tokens": list(overrides.new_tokens),
@@ -109,9 +111,18 @@ def plugins_digest(plugins: Iterable[Path]) -> str | None:
     return _digest(hashes) if hashes else None
 
 
-def _data_facts(spec: str, args: TrainArguments) -> object:
+def data_digest(args: TrainArguments, samples_every_file: bool = False) -> str:
+    """Most of a stream's files count by their size alone, so that step 1 does not wait longer for more of them."""
+    return _digest(_data_facts(spec, args, samples_every_file or not args.streams) for spec in args.train_specs)
+
+
+def _data_facts(spec: str, args: TrainArguments, reads_all: bool) -> object:
     source = DataSource.parse(spec, args.settings(ReaderSettings))
-    return source.sample, [_file_facts(file, args.streaming and args.max_steps > 0) for file in source.files]
+    stride = 1 if reads_all else math.ceil(len(source.files) / _SAMPLED_FILES)
+    return source.sample, [
+        file.stat().st_size if index % stride and isinstance(file, Path) else _file_facts(file, args.streams)
+        for index, file in enumerate(source.files)
+    ]
 
 
 def _file_facts(file: File, is_streamed: bool) -> object:

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,15 @@ from swift.llm.model.loading.source import ModelSource
 from swift.llm.tasks.base import Task
 from swift.llm.train.job import Placement
 from swift.llm.train.planning.deepspeed_config import adopt_settings
-from swift.llm.train.planning.identity import Identity, describe, differing, plain_flags, plugins_digest, weights_digest
+from swift.llm.train.planning.identity import (
+    Identity,
+    data_digest,
+    describe,
+    differing,
+    plain_flags,
+    plugins_digest,
+    weights_digest,
+)
 from swift.llm.train.planning.steps import plan_schedule, rows_per_step
 
 
@@ -75,10 +83,17 @@ class Ownership:
         if name == "torch_dtype":
             ours = self.identity[name] or default_dtype(self.source.config(), self.placement().on_gpu)
             return bool(ours == checkpoint.args.get(name))
+        if name == "dataset" and self.args.streams and not checkpoint.state.stream:
+            return bool(self._digest_of_every_file == checkpoint.job.identity.get(name))
         if name in self.args.affecting("batch"):
             rows, ranks = checkpoint.state.rows_per_step, checkpoint.state.ranks or 1
             return rows == self._rows_per_step(ranks) or rows == self._rows_per_step(self.placement().ranks)
         return False
+
+    @cached_property
+    def _digest_of_every_file(self) -> str:
+        """Releases that prepared a stream before step 1 sampled all of its files."""
+        return data_digest(self.args, samples_every_file=True)
 
     def _rows_per_step(self, ranks: int) -> int:
         return rows_per_step(adopt_settings(self.args, ranks), ranks)
