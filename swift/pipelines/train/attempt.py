@@ -14,6 +14,7 @@ from swift.llm.train.divergence import ADVICE, DivergedError
 from swift.llm.train.job import Job
 from swift.llm.train.metrics import StepMetrics
 from swift.llm.train.node_check import NodeReport, NodeRequirements, judge_nodes
+from swift.llm.train.schedule import Pause
 from swift.llm.train.tracking.run_record import RunRecord
 from swift.pipelines.launch import ROLE
 from swift.pipelines.metric_process import MetricError
@@ -23,8 +24,9 @@ from swift.pipelines.train.events import Events
 from swift.pipelines.train.prediction import Prediction
 from swift.pipelines.train.roles import Roles
 from swift.pipelines.train.snapshots import Snapshots
+from swift.pipelines.train.stream_feed import StreamFeed
 from swift.pipelines.train.worker import Notice, TrainWorker
-from swift.ray import RayHelper, deferring_signals, interrupted, out_of_step
+from swift.ray import GroupError, RayHelper, deferring_signals, interrupted, out_of_step
 from swift.ray.lockstep.judge.slow_ranks import PaceSample
 from swift.ray.lockstep.report.slow_ranks_file import SlowRankWatch
 
@@ -38,6 +40,7 @@ class Attempt:
     terminal: Terminal
     timeout: float | None  # It bounds each collective where no guard watches the ranks. It is None under the guard.
     prediction: Prediction | None = None
+    feed: StreamFeed | None = None
     is_restart: bool = False
     is_starting: bool = True
 
@@ -54,6 +57,8 @@ class Attempt:
             display.restart(job)
         if self.prediction:
             self.prediction.rewind()
+        if self.feed:
+            self.feed.rewind()
         self._check_nodes(worker)
         if any(unscored := job.steps_to_score()) and (other := job.of_reference()):
             worker.load(other, self.timeout)
@@ -132,7 +137,8 @@ class Attempt:
         snapshots.begin(worker)
         self.is_starting = False
         while step < schedule.steps and not (interrupted() or record.has_stopped_improving or events.wants_stop):
-            pause = schedule.pause_after(step)
+            if (pause := self._with_rows(schedule.pause_after(step), step, saved, worker)) is None:
+                break
             if (until := min(pause.step, events.next_after(step), self.roles.supply(step + 1, worker))) <= step:
                 break
             until = int(min(until, snapshots.next_after(step)))
@@ -153,6 +159,17 @@ class Attempt:
         if (interrupted() or (events.wants_stop and schedule.save_every)) and step > saved:
             self._save(worker, step)
             events.after_save()
+
+    def _with_rows(self, pause: Pause, step: int, saved: int, worker: TrainWorker) -> Pause | None:
+        """A stream may need an earlier pause, or may have ended. Its failure must not cost the steps so far."""
+        try:
+            return self.feed.supply(step + 1, pause, worker) if self.feed else pause
+        except SwiftError as error:
+            if not isinstance(error, GroupError):
+                if step > saved and self.record.job.schedule.save_every:
+                    self._save(worker, step)
+                worker.finish_saving()
+            raise
 
     def _validate(self, worker: TrainWorker, step: int, events: Events) -> None:
         self.roles.supply_validation(step, worker)

@@ -28,6 +28,7 @@ from swift.pipelines.train.prediction import predicting
 from swift.pipelines.train.preload import preload_for
 from swift.pipelines.train.roles import Role, Roles
 from swift.pipelines.train.snapshots import Snapshots
+from swift.pipelines.train.stream_feed import feeding
 from swift.pipelines.train.worker import TrainWorker
 from swift.ray import GroupError, RayHelper, Restarts, reported_alone
 from swift.system.files import reporting_full_disk
@@ -75,6 +76,7 @@ def _drive(
         display.plan(preprocessor.tokenizer, folder)
 
         prediction = stack.enter_context(predicting(origin.args, record, rows))
+        feed = stack.enter_context(feeding(record, preprocessor, rows, terminal))
         stack.callback(RayHelper.attach)
         RayHelper.attach(folder)
         if not ranks.on_ray:
@@ -88,7 +90,7 @@ def _drive(
             report_idle(args, ("snapshot_steps",), "where nothing is restarted")
         is_restart = False
         while True:
-            attempt = Attempt(record, others, snapshots, display, terminal, timeout, prediction, is_restart)
+            attempt = Attempt(record, others, snapshots, display, terminal, timeout, prediction, feed, is_restart)
             try:
                 return attempt.run(TrainWorker)
             except GroupError as error:
