@@ -116,7 +116,7 @@ class ParallelContext:
 def _mesh_with_rows(size: int, ranks_per_row: int, device: torch.device, timeout: timedelta) -> DeviceMesh:
     """Neighbours share a row, since they are on one node. `init_device_mesh` would give the groups torch's timeout."""
     ranks, names = torch.arange(size).view(-1, ranks_per_row), ("data", "row")
-    groups = [
+    groups: list[Any] = [
         dist.new_subgroups_by_enumeration(members.tolist(), timeout, group_desc=name)[0]
         for name, members in zip(names, (ranks.T, ranks), strict=True)
     ]

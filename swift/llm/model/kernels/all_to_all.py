@@ -64,7 +64,7 @@ class HeadExchange:
 def _by_rank(tensor: Tensor, copies: int, ranks: int, heads: int) -> Tensor:
     """Takes (all heads, tokens, size), and returns (ranks, tokens, heads x size)."""
     repeated = tensor[:, None].expand(-1, copies, -1, -1).flatten(0, 1)
-    return _padded(repeated, ranks * heads).unflatten(0, (ranks, heads)).transpose(1, 2).flatten(2)
+    return torch.unflatten(_padded(repeated, ranks * heads), 0, (ranks, heads)).transpose(1, 2).flatten(2)
 
 
 def _padded(tensor: Tensor, length: int) -> Tensor:

@@ -134,7 +134,7 @@ class MemoryPlanner:
     def _share_of_keys(self) -> float:
         """The part of a token's key heads that this rank attends with."""
         heads = self._text_config.num_attention_heads
-        key_heads = getattr(self._text_config, "num_key_value_heads", None) or heads
+        key_heads: int = getattr(self._text_config, "num_key_value_heads", None) or heads
         return heads_of_a_rank(heads, key_heads, self.job.placement.ranks_per_row)[1] / key_heads
 
     def _largest_row(self) -> tuple[RowStore, int, int]:
