@@ -96,7 +96,7 @@ class TestTwoRanks:
             ["sft", "dpo", "qwen3_vl"],
             SHARDED,
             ["lora", "full"],
-            quick=[("dpo", "fsdp", "lora"), ("qwen3_vl", "zero3", "full")],
+            quick=[("dpo", "fsdp", "lora"), ("qwen3_vl", "ddp", "lora")],
         ),
     )
     def test_every_engine_equals_the_plain_loop(self, two_ranks, compare, job, engine, tuner):
@@ -107,9 +107,7 @@ class TestTwoRanks:
     def test_images(self, two_ranks, compare, job):
         compare(two_ranks(), job, "full", **TWO, gradient_checkpointing=True)
 
-    @pytest.mark.parametrize(
-        ("kind", "engine"), cells(["kto", "orpo", "cpo", "rm"], ["ddp", "zero3"], quick=[("rm", "ddp")])
-    )
+    @pytest.mark.parametrize(("kind", "engine"), cells(["kto", "orpo", "cpo", "rm"], ["ddp", "zero3"], quick=[]))
     def test_the_other_preference_tasks(self, two_ranks, one_process, pairs, kind, engine):
         flags = {"rlhf_type": kind, "val_dataset": pairs, "max_steps": 3}
         ours = run_ours(two_ranks(), pairs, "full", **flags, **TWO, **ENGINES[engine])
