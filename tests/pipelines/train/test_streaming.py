@@ -18,10 +18,11 @@ from streams import DatasetHub
 from tiny import write_rows, write_uneven_chats
 from tiny_pooling import pooling_rows
 from tiny_vision import noise
-from toy_models import chat
+from toy_models import chat, toy_tokenizer
 
 from swift.config.errors import UsageError
 from swift.llm.train.memory import planner
+from swift.llm.train.memory.sizing import Footprint, Sizing
 from swift.llm.train.planning import identity, plan
 from swift.pipelines.train import stream_feed
 
@@ -124,13 +125,17 @@ def test_late_bad_rows_are_listed_and_a_broken_file_ends_the_job_after_a_save(on
 def test_a_row_that_comes_late_and_cannot_fit_is_named(one_process, tmp_path, monkeypatch):
     rows = [chat("Q", "A")] * 60
     rows[20], rows[45] = chat("ab " * 200, "A"), chat("ab " * 8000, "A")
-    monkeypatch.setattr(planner, "free_bytes", lambda _: 2**23)
+    # A token takes 4,000 bytes, or 2,000 with both layers checkpointed. The first long row fits only then.
+    monkeypatch.setattr(planner.MemoryPlanner, "_measure", lambda _: Footprint(2, 1000, 0, 0, 0))
+    monkeypatch.setattr(planner.MemoryPlanner, "_state_bytes", lambda *_, **__: 0)
+    monkeypatch.setattr(planner, "free_bytes", lambda _: 3000 * len(toy_tokenizer("chatml").encode("ab " * 200)))
     checkpointed, apply = [], planner.MemoryPlanner._apply
     monkeypatch.setattr(planner.MemoryPlanner, "_apply", lambda *two: checkpointed.append(two[1]) or apply(*two))
     flags = {"dataset": write_rows(tmp_path / "rows.jsonl", rows), "max_steps": 10, "max_length": 30_000}
+    flags |= {"share_prefixes": False}
     with pytest.raises(UsageError, match=r"rows\.jsonl:46 has [\d,]+ tokens, and does not fit"):
         one_process.run(**STREAMED, **flags, max_tokens_per_micro_batch=64, output_dir=tmp_path / "run")
-    assert checkpointed[0].checkpointed == 0 < checkpointed[1].checkpointed
+    assert checkpointed == [Sizing(64, 0), Sizing(64, 2)]
     assert state_of(tmp_path / "run" / "last-checkpoint")["global_step"] == 7
 
 
