@@ -14,7 +14,7 @@ from swift.llm.data.settings import DataSettings, StreamSettings
 from swift.llm.data.store.prepare import PreparedData
 from swift.llm.data.store.row_store import RowStore
 from swift.llm.data.stream.chunks import Chunk
-from swift.llm.data.stream.screening import Findings
+from swift.llm.data.stream.screening import ChunkFindings
 from swift.llm.model.loading.source import ModelSource
 from swift.llm.model.settings import LoadSettings, LossSettings, TuningSettings
 from swift.llm.parallel.settings import EngineSettings, OptimizerSettings
@@ -72,7 +72,7 @@ class StreamPlan:
     data_settings: DataSettings
     max_length: int
     head: Chunk
-    findings: Findings  # These are the head's.
+    findings: ChunkFindings  # These are the head's.
     max_epochs: int | None
     saves_epochs: bool  # The schedule does not know where an epoch ends.
     evaluates_epochs: bool

@@ -12,7 +12,7 @@ from swift.llm.data.store.request import DataRequest
 from swift.llm.data.stream.chunks import Chunk
 from swift.llm.data.stream.position import StreamPosition
 from swift.llm.data.stream.read_ahead import ReadAhead
-from swift.llm.data.stream.screening import Findings
+from swift.llm.data.stream.screening import ChunkFindings
 from swift.llm.model.loading.preprocessor import Preprocessor
 from swift.llm.train.planning.streaming import chunk_reader
 from swift.llm.train.schedule import Pause
@@ -142,13 +142,13 @@ class StreamFeed:
 class _Drops:
     """Lists every dropped row, and explains a reason when it first comes up and when its count has grown tenfold."""
 
-    def __init__(self, max_length: int, of_the_head: Findings, listing: Path, terminal: Terminal) -> None:
+    def __init__(self, max_length: int, of_the_head: ChunkFindings, listing: Path, terminal: Terminal) -> None:
         self._log, self._listing, self._terminal = DropLog(max_length), listing, terminal
         of_the_head.add_to(self._log)
         self._counts = Counter(row.reason for row in of_the_head.rows)
         self._explained = self._counts.copy()
 
-    def report(self, findings: Findings) -> None:
+    def report(self, findings: ChunkFindings) -> None:
         for text in findings.notices:
             self._terminal.notice(text)
         if not findings.rows:

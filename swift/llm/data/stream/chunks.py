@@ -23,10 +23,10 @@ from swift.llm.data.store.prepare import BATCH_ROWS, Preparation, in_batches
 from swift.llm.data.store.request import DataRequest
 from swift.llm.data.store.row_store import RowStore, RowWriter
 from swift.llm.data.stream import mixing
-from swift.llm.data.stream.cursor import Activity
+from swift.llm.data.stream.cursor import ReadingActivity
 from swift.llm.data.stream.cutting import Cutter
 from swift.llm.data.stream.position import StreamPosition
-from swift.llm.data.stream.screening import Findings, Screening
+from swift.llm.data.stream.screening import ChunkFindings, Screening
 from swift.system.files import reporting_full_disk
 from swift.system.parallel_map import parallel_map
 
@@ -75,9 +75,9 @@ class ChunkReader:
     preparation: Preparation
     companions: Companions | None = None
     processes: int = 1
-    activity: Activity = field(default_factory=Activity)
+    activity: ReadingActivity = field(default_factory=ReadingActivity)
 
-    def chunks(self, position: StreamPosition) -> Generator[tuple[Chunk, Findings], None, None]:
+    def chunks(self, position: StreamPosition) -> Generator[tuple[Chunk, ChunkFindings], None, None]:
         """Goes on for ever, epoch after epoch."""
         while True:
             downloads = self.request.folder / f"downloads-{secrets.token_hex(4)}"
@@ -89,7 +89,7 @@ class ChunkReader:
 
     def _rest_of_epoch(
         self, position: StreamPosition, downloads: Path
-    ) -> Generator[tuple[Chunk, Findings], None, StreamPosition]:
+    ) -> Generator[tuple[Chunk, ChunkFindings], None, StreamPosition]:
         screening = Screening(position, self.request.max_length, self.request.settings.strict)
         waiting: list[_Waiting] = []
         with closing(self._rows(position, screening, downloads)) as rows:
@@ -110,7 +110,7 @@ class ChunkReader:
                 for folder in downloads.glob("*") if waiting else ():
                     if int(folder.name) < int(waiting[0].downloads.name):
                         shutil.rmtree(folder)
-                yield chunk, Findings(screening.take(following.turn if waiting else math.inf))
+                yield chunk, ChunkFindings(screening.take(following.turn if waiting else math.inf))
                 if chunk.ends_epoch:
                     return following
                 position = following

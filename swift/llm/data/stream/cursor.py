@@ -15,7 +15,7 @@ HELD_OUT_AMONG = 10_000  # Validation rows must be known before step 1, so they 
 
 
 @dataclass
-class Activity:
+class ReadingActivity:
     """What is being read. `beats` rises for as long as the work goes on."""
 
     file: str = ""
@@ -28,7 +28,9 @@ class Activity:
 class Cursor:
     """`upcoming` is the next record, or None at the end, and `position` is just before it."""
 
-    def __init__(self, source: DataSource, start: SourcePosition, held_out_ratio: float, activity: Activity) -> None:
+    def __init__(
+        self, source: DataSource, start: SourcePosition, held_out_ratio: float, activity: ReadingActivity
+    ) -> None:
         self.source, self.position, self._held_out_ratio, self._activity = source, start, held_out_ratio, activity
         self._records = self._read(start)
         self.upcoming: Record | None = None

@@ -15,7 +15,7 @@ from swift.llm.data.store.prepare import Preparation, PreparedData, prepare_data
 from swift.llm.data.stream.chunks import Chunk, ChunkReader
 from swift.llm.data.stream.cursor import HELD_OUT_AMONG
 from swift.llm.data.stream.position import StreamPosition
-from swift.llm.data.stream.screening import Findings
+from swift.llm.data.stream.screening import ChunkFindings
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class StreamPreparation(Preparation):
         return self._settings.dataset_num_proc or 1
 
 
-def prepare_head(reader: ChunkReader, start: StreamPosition) -> tuple[PreparedData, Chunk, Findings]:
+def prepare_head(reader: ChunkReader, start: StreamPosition) -> tuple[PreparedData, Chunk, ChunkFindings]:
     """The first chunk stands for the training rows in the `PreparedData`."""
     request, preparation = reader.request, reader.preparation
     with closing(reader.chunks(start)) as chunks:

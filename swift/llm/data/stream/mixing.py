@@ -10,7 +10,7 @@ import numpy as np
 from swift.llm.data.readers.sources import Selection
 from swift.llm.data.settings import StreamSettings
 from swift.llm.data.store.inputs import Inputs
-from swift.llm.data.stream.cursor import Activity, Cursor
+from swift.llm.data.stream.cursor import Cursor, ReadingActivity
 from swift.llm.data.stream.position import SourcePosition, StreamPosition
 
 _TURNS_AT_A_TIME = 1024
@@ -26,7 +26,7 @@ class DrawnRecord(Selection):
 
 
 def rest_of_epoch(
-    inputs: Inputs, settings: StreamSettings, start: StreamPosition, activity: Activity
+    inputs: Inputs, settings: StreamSettings, start: StreamPosition, activity: ReadingActivity
 ) -> Generator[DrawnRecord, None, None]:
     """Without a stopping strategy, a data set that has ended passes its turns, so that each row comes once."""
     weights, turn = settings.interleave_prob, start.turn

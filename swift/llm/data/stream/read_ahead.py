@@ -20,9 +20,9 @@ from typing import Any
 
 from swift.config.errors import SwiftError
 from swift.llm.data.stream.chunks import Chunk, ChunkReader
-from swift.llm.data.stream.cursor import Activity
+from swift.llm.data.stream.cursor import ReadingActivity
 from swift.llm.data.stream.position import StreamPosition
-from swift.llm.data.stream.screening import Findings
+from swift.llm.data.stream.screening import ChunkFindings
 from swift.system.child_process import ChildProcess
 from swift.system.plugins import run_plugins
 
@@ -30,7 +30,7 @@ CHUNKS_AHEAD = 2
 _POLL_SECONDS = 0.1
 _NEXT = "next"  # The child answers each of these with a chunk or an error.
 
-_Reply = tuple[Chunk, Findings] | Exception
+_Reply = tuple[Chunk, ChunkFindings] | Exception
 
 
 class ReadAhead:
@@ -38,7 +38,7 @@ class ReadAhead:
 
     def __init__(self, reader: bytes, plugins: Sequence[str], stall_timeout: float) -> None:
         self._child = ChildProcess(f"{__name__}:serve", *plugins, env=os.environ)
-        self._stall_timeout, self._activity = stall_timeout, Activity()
+        self._stall_timeout, self._activity = stall_timeout, ReadingActivity()
         self._orders, self._replies = SimpleQueue[object](), SimpleQueue[_Reply | None]()
         self._awaited = self._unwanted = 0
         self._orders.put(reader)
@@ -53,7 +53,7 @@ class ReadAhead:
         for _ in range(CHUNKS_AHEAD):
             self._orders.put(_NEXT)
 
-    def take(self, gives_up: Callable[[], bool]) -> tuple[Chunk, Findings] | None:
+    def take(self, gives_up: Callable[[], bool]) -> tuple[Chunk, ChunkFindings] | None:
         """Returns the next chunk, which the caller must remove, or None if it `gives_up` first."""
         since, activity = time.monotonic(), self._activity
         while not gives_up():
@@ -99,7 +99,7 @@ class ReadAhead:
     def _receive(self) -> None:
         try:
             while True:
-                if isinstance(message := self._child.connection.recv(), Activity):
+                if isinstance(message := self._child.connection.recv(), ReadingActivity):
                     self._activity = message
                 else:
                     self._replies.put(message)
@@ -113,7 +113,7 @@ class _Link:
     """The child's end. A thread takes the orders and tells of the activity, whatever the main one is blocked in."""
 
     def __init__(self, connection: Connection) -> None:
-        self.orders, self.activity = SimpleQueue[Any](), Activity()
+        self.orders, self.activity = SimpleQueue[Any](), ReadingActivity()
         self._connection, self._sending = connection, threading.Lock()
         threading.Thread(target=self._attend, daemon=True).start()
 
@@ -138,7 +138,7 @@ def serve(connection: Connection, *plugins: str) -> None:
     logging.getLogger("swift").addHandler(notices := BufferingHandler(capacity=2**30))
     run_plugins(plugins)
     reader: ChunkReader = replace(pickle.loads(link.orders.get()), activity=link.activity)
-    chunks: Generator[tuple[Chunk, Findings], None, None] | None = None
+    chunks: Generator[tuple[Chunk, ChunkFindings], None, None] | None = None
     failure: Exception | None = None
     while True:
         if isinstance(order := link.orders.get(), StreamPosition):

@@ -14,7 +14,7 @@ _ROWS_BETWEEN_VERDICTS = 1000
 
 
 @dataclass(frozen=True)
-class Findings:
+class ChunkFindings:
     """What reading a chunk has found. A row is listed only the first time that the stream comes to it."""
 
     rows: tuple[Dropped, ...] = ()

@@ -21,7 +21,7 @@ from swift.llm import hub
 from swift.llm.data.readers import json_rows, read_records, sized_file
 from swift.llm.data.readers.sources import DataSource
 from swift.llm.data.settings import ReaderSettings
-from swift.llm.data.stream.cursor import Activity, Cursor
+from swift.llm.data.stream.cursor import Cursor, ReadingActivity
 from swift.llm.data.stream.position import SourcePosition
 
 
@@ -75,7 +75,7 @@ FORMATS = {
 def walk(spec, start=None, most=None, **settings):
     source, start = DataSource.parse(spec, ReaderSettings(streams=True, **settings)), start or SourcePosition()
     start, found = SourcePosition(**json.loads(json.dumps(asdict(start)))), []
-    with closing(Cursor(source, start, 0.0, Activity())) as cursor:
+    with closing(Cursor(source, start, 0.0, ReadingActivity())) as cursor:
         while cursor.upcoming and len(found) != most:
             found.append((cursor.upcoming, cursor.position))
             cursor.advance()
@@ -140,7 +140,7 @@ def test_a_preprocessor_that_has_state_sees_all_rows_again(write, plugin, answer
 def test_a_file_that_shrinks_or_is_replaced_is_named(write):
     path = write(table(20_000))
     position = walk(path, most=300)[-1][1]
-    with closing(Cursor(DataSource.parse(path, ReaderSettings()), position, 0.0, Activity())) as cursor:
+    with closing(Cursor(DataSource.parse(path, ReaderSettings()), position, 0.0, ReadingActivity())) as cursor:
         os.truncate(path, 500_000)
         with pytest.raises(SwiftError, match=r"chat\.jsonl had [\d,]+ bytes, and now ends before byte 500,001"):
             list(iter(lambda: cursor.advance() or cursor.upcoming, None))
