@@ -252,7 +252,7 @@ class RankGroup:
             # The seed must be there when Python starts. A private cluster's workers inherit it, which is faster.
             seed = environment.hash_seed(self._job.driver_env.variables)
             options["runtime_env"] = {"env_vars": {"PYTHONHASHSEED": seed, environment.GROUP_MARK: self._id}}
-        if node in self.forks.by_node:
+        if node and node in self.forks.by_node:
             options["runtime_env"] = options.get("runtime_env", {}) | {"py_executable": self.forks.by_node[node]}
         return options
 

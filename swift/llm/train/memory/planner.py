@@ -104,16 +104,16 @@ class MemoryPlanner:
     def admit(self, store: RowStore) -> UsageError | None:
         """Makes room for a stream's later rows by checkpointing more layers, which changes no result.
 
-        It runs no pass and no collective: the ranks agreed on all its numbers in `fit`.
+        It runs no pass. Tiles stay as they are, since a restart must sum the gradients in the same order.
         """
         footprint, free, room, sizing, longest = self._fitted
         self.job = replace(self.job, data=replace(self.job.data, train=store, validation=None))
         if (limits := replace(self._limits(), given_tokens=sizing.tokens)).longest <= longest:
             return None
         if (needed := choose_sizing(footprint, room, limits)).checkpointed > sizing.checkpointed:
-            sizing = self._apply(needed)
-        if footprint.tokens_in(free, limits.longest, sizing.checkpointed) < limits.longest:
-            return self._refusal(sizing, footprint, free)
+            sizing = self._apply(replace(sizing, checkpointed=needed.checkpointed))
+        if footprint.under(sizing).tokens_in(free, limits.longest, sizing.checkpointed) < limits.longest:
+            return self._refusal(sizing, footprint, free, limits)
         self._fitted = footprint, free, room, sizing, limits.longest
         return None
 
