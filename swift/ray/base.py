@@ -124,9 +124,9 @@ class RayHelper:
         binding.provider, context.current.leads = leader or RayHelper._session, leader is not None
 
     @staticmethod
-    def regroup(at_least: int | None = None, role: str = DEFAULT_ROLE) -> int:
+    def regroup(at_least: int | None = None, role: str = DEFAULT_ROLE, multiple_of: int = 1) -> int:
         """After a failure, wait for devices in place of any that were lost. Returns the size of the next instance."""
-        return RayHelper._started().regroup(role, at_least)
+        return RayHelper._started().regroup(role, at_least, multiple_of)
 
     @staticmethod
     def memory_files(count: int, role: str = DEFAULT_ROLE) -> list[list[MemoryFile]]:

@@ -136,6 +136,7 @@ class Regroup(ControllerRequest):
     """Finds devices for a role that has failed. The result is its device group as that now is."""
 
     at_least: int | None
+    multiple_of: int = 1
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ class Restarts:
     limit: int
     min_ranks: int | None = None
     faults: list[FaultSignature] = field(default_factory=list)
+    multiple_of: int = 1  # A group that shrinks keeps a multiple of this many ranks.
 
     def recover(
         self, error: GroupError, step: int | None = None, while_starting: bool = False, is_avoidable: bool = False
@@ -69,7 +70,7 @@ class Restarts:
             self.faults.append(fault)
             logger.warning("%s Restart %d of %d follows.", str(error).splitlines()[0], len(self.faults), self.limit)
         try:
-            ranks = RayHelper.regroup(self.min_ranks, error.role)
+            ranks = RayHelper.regroup(self.min_ranks, error.role, self.multiple_of)
         except SwiftError as shortage:
             logger.warning("The job cannot be restarted. %s", shortage)
             raise error from None

@@ -1,28 +1,38 @@
-"""The memory and the cores that this process may use, within the limits of its container."""
+"""The memory and the cores that this process may use, within the limits of its container or its scheduler."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# For each version of cgroups, these are the controller, its limit's file, and the counts of what cannot be reclaimed.
+_VERSIONS = (("", "memory.max", ("anon", "shmem")), ("memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")))
 
 
 def total_memory() -> int:
-    total = psutil.virtual_memory().total
-    with suppress(OSError, ValueError):  # The file reads "max" where there is no limit.
-        total = min(total, int((_CGROUP / "memory.max").read_text()))
-    return total
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _limits())])
 
 
 def free_memory() -> int:
     """Page cache counts as free, since the kernel reclaims it. Files in memory, such as snapshots, do not."""
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError, KeyError):
-        used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
-        free = min(free, total_memory() - int(used["anon"]) - int(used.get("shmem", 0)))
-    return free
+    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _limits())])
+
+
+def _limits() -> Iterator[tuple[int, int]]:
+    """Yields the limit and the use of each cgroup around this process. Slurm limits one that is far from the root."""
+    paths = {}
+    with suppress(OSError):
+        paths = dict(line.split(":", 2)[1:] for line in _MEMBERSHIP.read_text().splitlines())
+    for controller, limit_file, counts in _VERSIONS:
+        own = Path(paths.get(controller, "").lstrip("/"))
+        for folder in (_CGROUP / controller / path for path in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # The file reads "max" where there is no limit.
+                limit = int((folder / limit_file).read_text())
+                used = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield limit, sum(int(used.get(name, 0)) for name in counts)
 
 
 def usable_cores() -> int:

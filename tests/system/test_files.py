@@ -53,3 +53,16 @@ def test_memory_is_counted_within_the_limit_of_the_container(tmp_path, monkeypat
     assert (resources.total_memory(), resources.free_memory()) == (1000, 700)
     (tmp_path / "memory.max").write_text("max\n")
     assert resources.total_memory() >= resources.free_memory() > 1000
+
+
+@pytest.mark.parametrize(
+    ("controller", "limit", "used"), [("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")]
+)
+def test_a_schedulers_limit_on_an_enclosing_cgroup_counts(tmp_path, monkeypatch, controller, limit, used):
+    (membership := tmp_path / "membership").write_text(f"0:{controller}:/slurm/job_7/step_0\n")
+    monkeypatch.setattr(resources, "_CGROUP", tmp_path)
+    monkeypatch.setattr(resources, "_MEMBERSHIP", membership)
+    (job := tmp_path / controller / "slurm" / "job_7").mkdir(parents=True)
+    (job / limit).write_text("1000\n")
+    (job / "memory.stat").write_text(f"{used} 300\ncache 500\n")
+    assert (resources.total_memory(), resources.free_memory()) == (1000, 700)

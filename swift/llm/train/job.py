@@ -35,7 +35,6 @@ class Placement:
     ranks_per_row: int = 1
 
     def __post_init__(self) -> None:
-        """This also stops a job that --min_ranks has left with ranks that cannot share its rows."""
         if self.ranks % (size := self.ranks_per_row):
             raise UsageError(
                 f"--sequence_parallel_size {size} does not divide the {self.ranks} rank{'s' * (self.ranks > 1)} that "

@@ -84,7 +84,8 @@ def _drive(
         limit = args.max_restarts if ranks.on_ray else 0
         others = Roles(roles, Restarts(folder, limit), record, terminal)
         stack.enter_context(others.running())
-        restarts, timeout = Restarts(folder, limit, args.min_ranks), None if ranks.on_ray else args.ddp_timeout
+        restarts = Restarts(folder, limit, args.min_ranks, multiple_of=job.placement.ranks_per_row)
+        timeout = None if ranks.on_ray else args.ddp_timeout
         snapshots = Snapshots(record, args.snapshot_steps if limit else 0)
         if not ranks.on_ray:
             report_idle(args, ("snapshot_steps",), "where nothing is restarted")

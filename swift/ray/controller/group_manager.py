@@ -150,7 +150,9 @@ class GroupManager:
         wanted, failed = self._wanted.group_of(request.role), self._latest.get(request.role)
         in_use = any(group.devices.name == wanted.name and group.roles for group in self._open_groups())
         used, answered = (failed.bundles, failed.answered) if failed else ([], set())
-        return self._reservations.renew(wanted, used, answered, in_use, request.at_least, emit)
+        allowed = range(request.at_least, wanted.size + 1) if request.at_least else ()
+        sizes = [size for size in allowed if size % request.multiple_of == 0]
+        return self._reservations.renew(wanted, used, answered, in_use, sizes, emit)
 
     def _abort(self, request: protocol.AbortGroup) -> NoReturn:
         group = self._latest.get(request.role)

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -56,12 +56,18 @@ class Reservations:
             return [Bundle(held, index) for held in self._held[group.name] for index in range(held.bundle_count)]
 
     def renew(
-        self, wanted: DeviceGroup, used: list[Bundle], answered: Set[str], in_use: bool, least: int | None, emit: Emit
+        self,
+        wanted: DeviceGroup,
+        used: list[Bundle],
+        answered: Set[str],
+        in_use: bool,
+        sizes: Sequence[int],
+        emit: Emit,
     ) -> DeviceGroup:
         """Keeps the devices if all their nodes `answered` the failed ranks that `used` them.
 
-        Otherwise it finds others, or settles for `least`. That ends all ranks on the old ones, so a group that has
-        shrunk does not grow back while it is `in_use` by another role.
+        Otherwise it finds others, or settles for one of `sizes`. That ends all ranks on the old ones, so a group
+        that has shrunk does not grow back while it is `in_use` by another role.
         """
         with self._locks[wanted.name]:
             held = self._held.get(wanted.name, [])
@@ -72,7 +78,7 @@ class Reservations:
             if held and is_healthy and (size == wanted.size or in_use or is_replaced):
                 return replace(wanted, ranks=wanted.ranks[:size])
             self._silent_nodes |= {node: cluster.ping(node) for node in silent}
-            return self._reserve(wanted, emit, least, renews=True)
+            return self._reserve(wanted, emit, sizes, renews=True)
 
     def close(self) -> None:
         for name in list(self._held):
@@ -82,9 +88,9 @@ class Reservations:
         for placement in self._held.pop(name, []):
             remove_placement_group(placement)
 
-    def _reserve(self, wanted: DeviceGroup, emit: Emit, least: int | None = None, renews: bool = False) -> DeviceGroup:
+    def _reserve(self, wanted: DeviceGroup, emit: Emit, sizes: Sequence[int] = (), renews: bool = False) -> DeviceGroup:
         shared, subject = self._job.cluster.shared, f"Device group {wanted.name!r}"
-        if not shared and not least and not topology.fits(self._blocks(wanted), cluster.capacity(wanted.device)):
+        if not shared and not sizes and not topology.fits(self._blocks(wanted), cluster.capacity(wanted.device)):
             raise PlacementError(f"{subject} does not fit: {self._shortage(wanted)}.\nAsk for fewer ranks.")
         limit = max(self._job.options.deadlines.placement, _FIRST_NOTICE) if shared else timeouts.RESERVE
         if self._job.cluster.private:
@@ -96,9 +102,9 @@ class Reservations:
             waited = time.monotonic() - start
             if self._a_node_came_back():
                 group = self._request(wanted)
-            elif least and waited >= next_cut:
+            elif sizes and waited >= next_cut:
                 next_cut += timeouts.REGROUP
-                if (smaller := self._most_that_fits(wanted, least)) != group:
+                if (smaller := self._most_that_fits(wanted, sizes)) != group:
                     group = self._request(smaller)
             if shared and waited >= next_notice:
                 clock = f"{waited:.0f} of {limit:g} s"
@@ -129,12 +135,11 @@ class Reservations:
         ]
         return group
 
-    def _most_that_fits(self, wanted: DeviceGroup, at_least: int) -> DeviceGroup:
+    def _most_that_fits(self, wanted: DeviceGroup, sizes: Sequence[int]) -> DeviceGroup:
         nodes = cluster.capacity(wanted.device, without=self._silent_nodes.keys())
         ours = sum(placement.bundle_count for placement in self._held[wanted.name] if is_created(placement))
         unused = int(cluster.free(wanted.device) / self._blocks(wanted)[0].share + 1e-6)
-        sizes = range(min(wanted.size, ours + unused), at_least - 1, -1)
-        smaller = (replace(wanted, ranks=wanted.ranks[:size]) for size in sizes)
+        smaller = (replace(wanted, ranks=wanted.ranks[:size]) for size in reversed(sizes) if size <= ours + unused)
         return next((group for group in smaller if topology.fits(self._blocks(group), nodes)), wanted)
 
     def _a_node_came_back(self) -> bool:

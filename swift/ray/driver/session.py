@@ -63,9 +63,9 @@ class Session:
         if folder is not None:
             status_file.conclude(folder, None)
 
-    def regroup(self, role: str, at_least: int | None) -> int:
+    def regroup(self, role: str, at_least: int | None, multiple_of: int) -> int:
         name = self.groups.group_of(role).name
-        renewed = self.connect().ask(protocol.Regroup(role, context.current.folder, at_least))
+        renewed = self.connect().ask(protocol.Regroup(role, context.current.folder, at_least, multiple_of))
         with self._connecting:  # Another thread may be regrouping another device group.
             groups = (renewed if group.name == name else group for group in self.groups.groups)
             self.groups = replace(self.groups, groups=tuple(groups))

@@ -15,9 +15,9 @@ full = pytest.mark.full
 
 @pytest.fixture
 def submit(pair, job, tmp_path):
-    def start(second_node=None, env=TOKEN, **flags):
-        pair[0].start_ray(scratch, head=pair[0])
-        pair[1].start_ray(scratch, head=pair[0], env=second_node)
+    def start(second_node=None, env=TOKEN, cpus=(2, 2), **flags):
+        pair[0].start_ray(scratch, head=pair[0], cpus=cpus[0])
+        pair[1].start_ray(scratch, head=pair[0], cpus=cpus[1], env=second_node)
         address = {"RAY_ADDRESS": f"{pair[0].ip}:{RAY_PORT}"}
         return pair[0].swift("sft", *job(use_ray=True, nproc_per_node=4, **flags), cwd=tmp_path, env=env | address)
 
@@ -42,6 +42,16 @@ def test_a_job_outlives_a_node_with_fewer_ranks(pair, submit, one_process_run, t
     assert command.finish(300) == 0, command.err
     assert "on 2 ranks" in command.out
     assert "machine-1" in failure(tmp_path / "run", "incidents/failure-1.json")["summary"]
+    assert_same_run(tmp_path / "run", one_process_run, 1e-4)
+
+
+@full
+def test_a_job_that_splits_its_rows_shrinks_to_a_multiple_of_the_split(pair, submit, one_process_run, tmp_path):
+    command = submit(cpus=(3, 1), min_ranks=2, save_steps=4, sequence_parallel_size=2)
+    command.wait_for(reached(tmp_path / "run", 10))
+    pair[1].crash()
+    assert command.finish(300) == 0, command.err
+    assert "on 2 ranks" in command.out
     assert_same_run(tmp_path / "run", one_process_run, 1e-4)
 
 

@@ -145,6 +145,7 @@ class DeepSpeedEngine:
         zero._partition_all_parameters()
         for group in range(len(zero.fp16_groups)):
             zero._reassign_or_swap_out_partitioned_parameters(group)
+        zero.invalidate_secondary_tensor()  # hpZ would gather from its copy of the earlier weights.
         if kept_whole := zero.persistent_parameters:
             kept_whole[0].all_gather(kept_whole)
 

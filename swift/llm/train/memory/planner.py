@@ -87,8 +87,7 @@ class MemoryPlanner:
         # On CPUs the trial takes as long as a step, which is wasted where twice the needed memory is free.
         fits_twice = footprint.need(sizing, longest) <= room / 2
         while (on_gpu or not fits_twice) and not self._worst_batch_fits(sizing):
-            # A sharded engine that was stopped in the middle of a pass cannot be used again.
-            if self.engine.sharded or sizing == choose_sizing(footprint, 0, limits):
+            if self._passes_communicate or sizing == choose_sizing(footprint, 0, limits):
                 raise self._refusal(sizing, footprint, free, limits)
             failed = sizing
             while sizing == failed:
@@ -112,7 +111,9 @@ class MemoryPlanner:
             return None
         if (needed := choose_sizing(footprint, room, limits)).checkpointed > sizing.checkpointed:
             sizing = self._apply(replace(sizing, checkpointed=needed.checkpointed))
-        if footprint.under(sizing).tokens_in(free, limits.longest, sizing.checkpointed) < limits.longest:
+        # No trial pass has covered a row that is longer than a micro-batch, so on a GPU the margin must stay free.
+        usable = room if self.job.placement.on_gpu and limits.longest > sizing.tokens else free
+        if footprint.under(sizing).tokens_in(usable, limits.longest, sizing.checkpointed) < limits.longest:
             return self._refusal(sizing, footprint, free, limits)
         self._fitted = footprint, free, room, sizing, limits.longest
         return None
@@ -125,8 +126,7 @@ class MemoryPlanner:
             batch = self._probe(_PROBE_TOKENS - (ranks > 1), ranks)
             own = probe.measure(self.objective, batch, self.trial_pass, self.parallel.device)
         except Exception as error:
-            # A sharded engine that was stopped in the middle of a pass cannot be used again.
-            if self.engine.sharded and not isinstance(error, probe.ProbeError):
+            if self._passes_communicate and not isinstance(error, probe.ProbeError):
                 raise
             cause = first_line(error).rstrip(".")  # If the model is at fault, the next pass raises that again.
         if cause := self.parallel.first_failure(cause):
@@ -143,6 +143,11 @@ class MemoryPlanner:
         path = self.objective.path
         self.objective.take(replace(path, mlp_tiles=sizing.mlp_tiles, compiled=path.compiled and sizing.can_compile))
         return sizing
+
+    @property
+    def _passes_communicate(self) -> bool:
+        """Ranks whose passes hold collectives cannot go on after one of them has stopped in the middle of a pass."""
+        return self.engine.sharded or self.job.placement.ranks_per_row > 1
 
     @property
     def _text_config(self) -> Any:
@@ -196,7 +201,7 @@ class MemoryPlanner:
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            if self.engine.sharded:  # The other ranks may be inside a collective, and would never vote.
+            if self._passes_communicate:  # The other ranks may be inside a collective, and would never vote.
                 return False
             fits = False
         gc.collect()

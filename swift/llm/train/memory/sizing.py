@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 _LAYERS_IN_BACKWARD = 2  # The backward pass holds one layer's activations again, and their gradients.
+_SLACK = 1.1  # Given tokens may come from an earlier start, which filled all of a slightly larger room.
 _MLP_TILES = 8  # With more, the rest of the layer would still take most of the memory.
 
 
@@ -101,7 +102,8 @@ def choose_sizing(footprint: Footprint, room: float, limits: SizingLimits) -> Si
     sizing = Sizing(limits.given_tokens or min(fitting, limits.most), checkpointed)
     # Tiling costs another pass through each MLP, and offloading two copies, so they serve only what has to fit.
     needed = max(longest, sizing.tokens)
-    if limits.given_checkpointing is False or fitting >= needed:
+    fits = fitting >= longest and footprint.tokens_in(_SLACK * room, longest, checkpointed) >= needed
+    if limits.given_checkpointing is False or fits:
         return sizing
     if footprint.under(tiled := replace(sizing, mlp_tiles=_MLP_TILES)).layer < footprint.layer:
         sizing = tiled

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -143,3 +144,10 @@ class TestTwoRanks:
             jobs.worker.force_sizing(None)
         assert_same_curves(run, trainer_runs[tuner][1])
         assert "offloaded to host memory; MLPs in 8 tiles" in " ".join(capfd.readouterr().out.split())
+
+
+def test_a_restart_with_a_little_less_memory_keeps_its_sizing():
+    limits = SizingLimits(longest=100, efficient=4000, most=4000, host_room=1e9)
+    first = choose_sizing(FOOTPRINT, 520_000, limits)
+    assert first == Sizing(1000, 10)
+    assert choose_sizing(FOOTPRINT, 510_000, replace(limits, given_tokens=first.tokens)) == first
