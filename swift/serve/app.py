@@ -100,7 +100,7 @@ class OpenAIServer(ModelServer[Prompter]):
         try:
             with suppress(ConnectionError):
                 while pair := await pieces.get():
-                    if choice := replies.delta(*pair):
+                    for choice in replies.deltas(*pair):
                         await send(replies.chunk([choice]))
                 if (error := answering.exception()) and response.prepared:
                     await send(as_error(error))

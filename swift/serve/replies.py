@@ -38,8 +38,8 @@ class Replies:
         scored = self._scored(index, piece.tokens) if self._logprobs else None
         return {"index": index, "text": piece.text, "logprobs": scored, "finish_reason": piece.finish_reason}
 
-    def delta(self, index: int, piece: Piece) -> Json | None:
-        return self.choice(index, piece) if piece.text or piece.tokens or piece.finish_reason else None
+    def deltas(self, index: int, piece: Piece) -> list[Json]:
+        return [self.choice(index, piece)] if piece.text or piece.tokens or piece.finish_reason else []
 
     def _scored(self, index: int, tokens: Sequence[Token]) -> Json:
         offsets = []
@@ -67,7 +67,12 @@ class ChatReplies(Replies):
     def choice(self, index: int, piece: Piece) -> Json:
         return self._choice(index, piece, self._parse(index, piece))
 
-    def delta(self, index: int, piece: Piece) -> Json | None:
+    def deltas(self, index: int, piece: Piece) -> list[Json]:
+        """Choices begin in the order of their indices, since OpenAI's client lists them as they first appear."""
+        openings = [(earlier, Piece("", (), None)) for earlier in range(len(self._parsers), index)]
+        return [delta for pair in (*openings, (index, piece)) if (delta := self._delta(*pair))]
+
+    def _delta(self, index: int, piece: Piece) -> Json | None:
         is_first, reply = index not in self._parsers, self._parse(index, piece)
         if not (is_first or reply or piece.tokens or piece.finish_reason):
             return None

@@ -72,7 +72,7 @@ def run_ours(jobs, data, tuner, ranks=1, **flags):
     args = RLHFArguments(**flags).with_task_defaults()
     with (
         patch.object(role, "Collector", FixedCollector),
-        patch.object(driver, "launch", lambda args, part, roles: launch(args, part)),
+        patch.object(driver, "launch", lambda args, part, *_: launch(args, part)),
         jobs._ranks.in_use() if jobs._ranks else nullcontext(),
     ):
         rollouts = role.RolloutRole(args, SimpleNamespace(names=["Fixed"]))

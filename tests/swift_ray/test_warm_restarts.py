@@ -68,7 +68,9 @@ def test_ranks_and_their_replacements_are_forks_of_one_import_even_if_the_standb
     assert same == server
 
     def standby():
-        return [child for child in psutil.Process(server).children() if child not in working]
+        """Ray renames a worker once it has registered. It would wait a minute for one that died before that."""
+        forks = [child for child in psutil.Process(server).children() if child not in working]
+        return [fork for fork in forks if fork.cmdline()[0].startswith(("ray::RankActor", "ray::Monitor"))]
 
     while len(standby()) < 3:
         worker.look()
