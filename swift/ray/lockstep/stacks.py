@@ -1,6 +1,5 @@
 """Finds where a rank is, from its frames, from a crash's log, or from outside the process."""
 
-import gc
 import json
 import os
 import re
@@ -9,10 +8,9 @@ import subprocess
 import sysconfig
 import time
 import traceback
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import cache
-from types import FrameType
+from types import CodeType
 
 from swift.config.errors import SwiftError
 from swift.ray.lockstep.snapshot import Frame, Raised, Wait
@@ -39,27 +37,6 @@ _CRASH_FRAME = re.compile(r'  File "(.+)", line (\d+) in (.+)')
 def from_places(places: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
     """Returns the frames, without those of Ray and of this package that run a step."""
     return tuple(Frame(file, line, name, is_library(file)) for file, line, name in places if not is_internal(file))
-
-
-@contextmanager
-def no_collection() -> Iterator[None]:
-    """Suspends garbage collection, as any look at another thread's frames must.
-
-    Python 3.11 may collect garbage in the middle of making a frame object. Freeing a tensor then lets the other thread
-    run on, and the process crashes or deadlocks. `gc.disable` is left to the scripts that switch it themselves.
-    """
-    thresholds = gc.get_threshold()
-    gc.set_threshold(0)
-    try:
-        yield
-    finally:
-        if gc.get_threshold()[0] == 0:
-            gc.set_threshold(*thresholds)
-
-
-def from_frame(frame: FrameType | None) -> tuple[Frame, ...]:
-    walk = traceback.walk_stack(frame) if frame is not None else ()
-    return from_places((outer.f_code.co_filename, line or 0, outer.f_code.co_name) for outer, line in walk)
 
 
 def from_crash(log: str) -> tuple[Frame, ...]:
@@ -96,12 +73,8 @@ def waiting_in(stack: tuple[Frame, ...]) -> Wait | None:
     return "send" if functions & {"send", "isend"} else "collective"
 
 
-def destroying(frame: FrameType) -> FrameType | None:
-    """Returns the frame of `destroy_process_group`, if the thread is inside it."""
-    for outer, _ in traceback.walk_stack(frame):
-        if outer.f_code.co_name == "destroy_process_group" and outer.f_code.co_filename.endswith(_C10D):
-            return outer
-    return None
+def destroys_a_group(code: CodeType) -> bool:
+    return code.co_name == "destroy_process_group" and code.co_filename.endswith(_C10D)
 
 
 def describe_error(error: BaseException) -> Raised:

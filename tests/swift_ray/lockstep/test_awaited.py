@@ -21,6 +21,7 @@ import pytest
 
 from swift.ray.lockstep import stacks
 from swift.ray.lockstep.observe.awaited import Search
+from swift.ray.lockstep.observe.frames import innermost, no_collection
 from swift.ray.lockstep.observe.monitor import Monitor
 from swift.ray.lockstep.snapshot import Awaited, Snapshot
 
@@ -185,9 +186,10 @@ def awaited_by(wait, job, expected):
     deadline = time.monotonic() + 5
     while True:
         time.sleep(0.05)
-        with stacks.no_collection():
-            frames = sys._current_frames()
-            threads = {t: frames[t.ident] for t in set(threading.enumerate()) - job.threads_before if t.ident in frames}
+        with no_collection():
+            threads = {
+                t: frame for t in set(threading.enumerate()) - job.threads_before if (frame := innermost(t.ident))
+            }
             found = Search(threads, lambda _: "polls" in wait.__name__ or "loop" in wait.__name__).awaited_by(main)
         found.threads.discard(main)
         if (found.threads, found.processes) == expected() or time.monotonic() > deadline:
@@ -282,3 +284,36 @@ def test_a_silent_probes_last_wait_is_not_believed(tmp_path):
         os.utime(mailbox.snapshot, (0, 0))
         monitor.read()
     assert [call.args[1].processes for call in measure.call_args_list] == [{logger}, set()]
+
+
+def test_looking_at_a_thread_never_delays_the_end_of_its_guards():
+    """Printing a tensor keeps a guard of the dispatcher in a variable, whose late end breaks a later operation."""
+    late, stop = [], threading.Event()
+
+    class Guard:
+        def __del__(self):
+            if threading.current_thread() is not worker:
+                late.append(threading.current_thread())
+
+    def guarded():
+        guard = Guard()  # noqa: F841
+        return sum(time.sleep(0) or 1 for _ in range(3))
+
+    def work():
+        while not stop.is_set():
+            guarded()
+
+    worker, interval = threading.Thread(target=work), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    worker.start()
+    try:
+        for _ in range(3000):
+            with no_collection():
+                Search({worker: innermost(worker.ident)}, lambda _: True).awaited_by(worker)
+                for frame in innermost(worker.ident).outwards():
+                    frame.variables()
+    finally:
+        stop.set()
+        worker.join()
+        sys.setswitchinterval(interval)
+    assert late == []

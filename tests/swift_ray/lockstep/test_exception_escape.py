@@ -4,11 +4,12 @@ import contextlib
 import runpy
 import sys
 import textwrap
+import threading
 import time
 
 import pytest
 
-from swift.ray.lockstep.observe import bytecode, exception_escape
+from swift.ray.lockstep.observe import bytecode, exception_escape, frames
 
 INNER = {
     "finally": "try: fail()\nfinally:\n    pause()",
@@ -61,7 +62,9 @@ def test_an_exception_is_called_fatal_exactly_when_it_ends_the_script(tmp_path, 
     monkeypatch.setattr(exception_escape, "is_internal", lambda file: file != str(script))
 
     def pause():
-        foreseen.append(exception_escape.escapes(sys.exception(), sys._getframe(1)))
+        foreseen.append(
+            exception_escape.escapes(sys.exception(), frames.innermost(threading.get_ident()).caller.caller)
+        )
 
     try:
         runpy.run_path(str(script), {"pause": pause, "sys": sys, "contextlib": contextlib})
@@ -76,7 +79,7 @@ def test_only_a_wait_or_a_bare_polling_loop_counts_as_waiting_on_a_handle():
 
     class Work:
         def look(self, *_):
-            seen.append(bytecode.on_handle(sys._getframe(1)))
+            seen.append(bytecode.on_handle(sys._getframe(1).f_code, sys._getframe(1).f_lasti))
             return len(seen) % 2
 
         wait = is_completed = compute = look

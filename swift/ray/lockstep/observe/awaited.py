@@ -10,16 +10,16 @@ import io
 import os
 import socket
 import threading
-import traceback
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from types import FrameType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from swift.ray.lockstep import stacks
 from swift.ray.lockstep.observe import bytecode, references
+from swift.ray.lockstep.observe.frames import FrameCopy
 from swift.system import processes
 
 _HANDLE_DEPTH = 3  # A DataLoader's iterator has a list, of processes, each with a `Popen`.
@@ -43,7 +43,7 @@ class Findings:
 class Search:
     """This is one inspection of all threads. It holds users' objects, so it must not be kept."""
 
-    def __init__(self, frames: Mapping[threading.Thread, FrameType], woke: Callable[[threading.Thread], bool]) -> None:
+    def __init__(self, frames: Mapping[threading.Thread, FrameCopy], woke: Callable[[threading.Thread], bool]) -> None:
         """`woke` tells whether a thread has run since the last search, as one that polls has."""
         self._frames = frames
         self._wait = cache(lambda thread: _read_wait(frames[thread], woke(thread)))
@@ -103,22 +103,22 @@ class _Reach:
     is_whole: bool
 
 
-def _read_wait(innermost: FrameType, woke: bool) -> _Wait:
+def _read_wait(innermost: FrameCopy, woke: bool) -> _Wait:
     """Reads the standard library's frames and the first one outside it, and more of them for a thread that polls."""
-    wait, code = _Wait(), innermost.f_code
-    sleeps, polls = bytecode.sleeps(innermost), False
-    for frame, _ in traceback.walk_stack(innermost):
+    wait, code = _Wait(), innermost.code
+    sleeps, polls = bytecode.sleeps(code, innermost.offset), False
+    for frame in innermost.outwards():
         loop = _polling_loop(frame) if woke and not polls else ()
         polls = polls or bool(loop)
-        variables = bytecode.local_variables(frame)
-        _add_named_objects(wait, frame, ChainMap(variables, frame.f_globals), loop)
+        variables = frame.variables()
+        _add_named_objects(wait, frame, ChainMap(variables, frame.globals), loop)
         _add_library_call(wait, frame, variables.get("self"))
-        if frame.f_back is None or _is_internal(frame.f_back):
+        if frame.caller is None or _is_internal(frame.caller):
             break
         caller_may_poll = frame is innermost and sleeps and woke and not polls  # A loop may sleep in a helper.
-        if not stacks.is_standard(frame.f_code.co_filename) and not caller_may_poll:
+        if not stacks.is_standard(frame.code.co_filename) and not caller_may_poll:
             break
-    called = bytecode.names(bytecode.statement(code, innermost.f_lasti))
+    called = bytecode.names(bytecode.statement(code, innermost.offset))
     wait.for_child = bool(called & _WAITS_FOR_A_CHILD) or called >= {"os", "wait"}
     wait.on_threads = code.co_filename == threading.__file__
     may_block = stacks.is_library(code.co_filename) or bool(called & _WAITS_FOR_ANYONE)
@@ -126,14 +126,14 @@ def _read_wait(innermost: FrameType, woke: bool) -> _Wait:
     return wait
 
 
-def _polling_loop(frame: FrameType) -> bytecode.Instructions:
-    loop = bytecode.loop(frame.f_code, frame.f_lasti)
+def _polling_loop(frame: FrameCopy) -> bytecode.Instructions:
+    loop = bytecode.loop(frame.code, frame.offset)
     return loop if any("_IF_" in one.opname for one in loop) else ()
 
 
-def _add_named_objects(wait: _Wait, frame: FrameType, scope: Mapping[str, object], loop: bytecode.Instructions) -> None:
+def _add_named_objects(wait: _Wait, frame: FrameCopy, scope: Mapping[str, object], loop: bytecode.Instructions) -> None:
     """Adds what the frame's statement names. Of a polling `loop`, only its conditions and its queues count."""
-    among = loop or bytecode.statement(frame.f_code, frame.f_lasti)
+    among = loop or bytecode.statement(frame.code, frame.offset)
     for path in bytecode.paths(among, scope):
         named = _object_of(path)
         if type(named).__module__.partition(".")[0] in _SYNCHRONIZING_MODULES and _is_shared_state(named):
@@ -144,29 +144,29 @@ def _add_named_objects(wait: _Wait, frame: FrameType, scope: Mapping[str, object
         wait.subjects += filter(_is_shared_state, [_object_of(path)])
 
 
-def _add_library_call(wait: _Wait, frame: FrameType, owner: object) -> None:
+def _add_library_call(wait: _Wait, frame: FrameCopy, owner: object) -> None:
     """Adds the object whose method the frame runs, if that is a library's."""
-    file = frame.f_code.co_filename
+    file = frame.code.co_filename
     if stacks.is_library(file) and owner is not None and not _is_internal(frame):
         wait.owners.append(owner)
         if stacks.is_standard(file):
             wait.subjects.append(owner)
             wait.blocked_on.add(id(owner))
     if file == threading.__file__:
-        wait.joins |= frame.f_code.co_name == "join"
-        wait.at_exit |= frame.f_code.co_name == "_shutdown"
+        wait.joins |= frame.code.co_name == "join"
+        wait.at_exit |= frame.code.co_name == "_shutdown"
 
 
-def _read_reach(thread: threading.Thread, innermost: FrameType) -> _Reach:
+def _read_reach(thread: threading.Thread, innermost: FrameCopy) -> _Reach:
     """Returns what a thread's code names, and what can be reached from there."""
-    frames = [frame for frame, _ in traceback.walk_stack(innermost) if frame.f_code.co_filename != threading.__file__]
+    frames = [frame for frame in innermost.outwards() if frame.code.co_filename != threading.__file__]
     roots: list[object] = []
     for frame in frames:
-        scope = ChainMap(bytecode.local_variables(frame), frame.f_globals)
-        roots += (path[-1] for path in bytecode.paths(bytecode.instructions(frame.f_code), scope))
+        scope = ChainMap(frame.variables(), frame.globals)
+        roots += (path[-1] for path in bytecode.paths(bytecode.instructions(frame.code), scope))
     objects, is_whole = references.walk(roots, references.DEPTH, through=thread)
     # A library's functions are not followed, so its thread may reach more.
-    return _Reach(objects, is_whole and bool(frames) and not stacks.is_library(frames[-1].f_code.co_filename))
+    return _Reach(objects, is_whole and bool(frames) and not stacks.is_library(frames[-1].code.co_filename))
 
 
 def _handles_in(subjects: list[object]) -> Findings:
@@ -199,7 +199,7 @@ def _is_process(one: object) -> bool:
     return type(one).__name__ == "Popen"
 
 
-def _is_internal(frame: FrameType) -> bool:
-    code = frame.f_code
+def _is_internal(frame: FrameCopy) -> bool:
+    code = frame.code
     starts_thread = code.co_filename == threading.__file__ and code.co_name in ("run", "_bootstrap_inner")
     return starts_thread or stacks.is_internal(code.co_filename)

@@ -4,22 +4,17 @@ This reveals waits that leave no frame of their own, such as the call into C++ t
 None of the user's code is run, and no source is needed.
 """
 
-import ctypes
 import dis
 import inspect
-import operator
-import sys
-import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import islice
-from types import CodeType, FrameType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 
 Instructions = Sequence[dis.Instruction]
 
 ATTRIBUTES = ("LOAD_METHOD", "LOAD_ATTR")
 _VARIABLES = ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
-_OUR_REFERENCES = 3  # The frame, our own name and `getrefcount`'s argument refer to a frame's variables.
 _MISSING = object()
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 _ASKS_A_HANDLE = {"is_completed", "done", "query"}
@@ -85,17 +80,10 @@ def paths(among: Iterable[dis.Instruction], scope: Mapping[str, object]) -> Iter
         yield path
 
 
-def local_variables(frame: FrameType) -> dict[str, object]:
-    variables = frame.f_locals
-    copy = dict(variables)
-    # Before Python 3.13 that was a copy which the frame keeps, and it would keep deleted tensors alive.
-    is_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    if is_copy and frame.f_trace is None and sys.getrefcount(variables) <= _OUR_REFERENCES:
-        # A profile hook would write the empty copy back into the frame. The second call tells Python that it has been
-        # written back already, and `map` lets no other thread run between the two.
-        mark_as_written = partial(ctypes.pythonapi.PyFrame_LocalsToFast, ctypes.py_object(frame), 0)
-        list(map(operator.methodcaller("__call__"), (variables.clear, mark_as_written)))
-    return copy
+@lru_cache(maxsize=256)
+def unread_variables(code: CodeType) -> frozenset[str]:
+    """Returns the variables that are only assigned, as one is that keeps a guard alive until its function returns."""
+    return frozenset(code.co_varnames[code.co_argcount + code.co_kwonlyargcount :]) - names(instructions(code))
 
 
 def _names_of(instruction: dis.Instruction) -> tuple[str, ...]:
@@ -103,23 +91,21 @@ def _names_of(instruction: dis.Instruction) -> tuple[str, ...]:
     return instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
 
 
-def on_handle(frame: FrameType) -> bool:
+def on_handle(code: CodeType, offset: int) -> bool:
     """Returns whether the innermost frame is in `work.wait()`, or in a loop that only polls `is_completed`."""
-    code = frame.f_code
-    return ("wait" in code.co_names or "is_completed" in code.co_names) and _on_handle(code, frame.f_lasti)
+    return ("wait" in code.co_names or "is_completed" in code.co_names) and _on_handle(code, offset)
 
 
-def spins(frame: FrameType) -> bool:
+def spins(places: Iterable[tuple[CodeType, int]]) -> bool:
     """Returns whether a thread is in a `while` loop that asks a handle, or that does nothing but test its condition.
 
     That is weaker evidence than `on_handle`, and holds only for a rank with an unfinished collective.
     """
-    frames = islice(traceback.walk_stack(frame), _FRAMES)
-    return any(_spins(outer.f_code, outer.f_lasti) for outer, _ in frames)
+    return any(_spins(code, offset) for code, offset in islice(places, _FRAMES))
 
 
-def sleeps(frame: FrameType) -> bool:
-    return "sleep" in names(statement(frame.f_code, frame.f_lasti))
+def sleeps(code: CodeType, offset: int) -> bool:
+    return "sleep" in names(statement(code, offset))
 
 
 @lru_cache(maxsize=256)

@@ -8,11 +8,11 @@ import ast
 import contextlib
 import inspect
 import linecache
-import traceback
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from types import CodeType, FrameType
+from types import CodeType
 
+from swift.ray.lockstep.observe.frames import FrameCopy
 from swift.ray.lockstep.stacks import is_internal
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -23,20 +23,21 @@ _UNKNOWN = object()
 ErrorClass = type[BaseException]
 
 
-def escapes(error: BaseException, innermost: FrameType) -> bool:
-    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
-    if error.__traceback__ is None or error.__traceback__.tb_frame not in frames:
+def escapes(error: BaseException, innermost: FrameCopy) -> bool:
+    frames = list(innermost.outwards())
+    ids = [frame.live_id for frame in frames]
+    if error.__traceback__ is None or id(error.__traceback__.tb_frame) not in ids:
         return False
-    handler = frames.index(error.__traceback__.tb_frame)
-    in_exit = handler > 0 and frames[handler - 1].f_code.co_name == "__exit__"
-    if in_exit and _may_return_true(frames[handler - 1].f_code):
+    handler = ids.index(id(error.__traceback__.tb_frame))
+    in_exit = handler > 0 and frames[handler - 1].code.co_name == "__exit__"
+    if in_exit and _may_return_true(frames[handler - 1].code):
         return False
     kind = type(error)
     for frame in frames[handler:]:
-        code = frame.f_code
+        code = frame.code
         if is_internal(code.co_filename) or code.co_filename.startswith((contextlib.__file__, "<frozen importlib")):
             continue
-        blocks = _blocks_around(code.co_filename, frame.f_lineno or 0)
+        blocks = _blocks_around(code.co_filename, frame.line or 0)
         if blocks is None or code.co_name == "__del__" or code.co_flags & inspect.CO_COROUTINE:
             return False
         for node, part in blocks:
@@ -46,7 +47,7 @@ def escapes(error: BaseException, innermost: FrameType) -> bool:
     return True
 
 
-def _leaves_as(kind: ErrorClass, node: ast.AST, part: str, frame: FrameType, handling: bool) -> ErrorClass | None:
+def _leaves_as(kind: ErrorClass, node: ast.AST, part: str, frame: FrameCopy, handling: bool) -> ErrorClass | None:
     """Returns the class of the exception that leaves a block, or None if it may stop there."""
     if isinstance(node, ast.ExceptHandler):
         return _raised_by(node, kind, frame) if handling else kind
@@ -67,7 +68,7 @@ def _leaves_as(kind: ErrorClass, node: ast.AST, part: str, frame: FrameType, han
     return kind
 
 
-def _raised_by(clause: ast.ExceptHandler, kind: ErrorClass, frame: FrameType) -> ErrorClass | None:
+def _raised_by(clause: ast.ExceptHandler, kind: ErrorClass, frame: FrameCopy) -> ErrorClass | None:
     """Returns what an `except` clause is sure to end in."""
     match clause.body[-1]:
         case _ if _jumps(clause.body):
@@ -84,7 +85,7 @@ def _raised_by(clause: ast.ExceptHandler, kind: ErrorClass, frame: FrameType) ->
     return None
 
 
-def _may_swallow(manager: ast.expr, frame: FrameType) -> bool:
+def _may_swallow(manager: ast.expr, frame: FrameCopy) -> bool:
     value = _value(manager.func if isinstance(manager, ast.Call) else manager, frame)
     if value is open:
         return False
@@ -105,11 +106,11 @@ def _may_return_true(code: CodeType) -> bool:
     return any(not isinstance(value, ast.Constant) or value.value for value in returned)
 
 
-def _value(expression: ast.expr, frame: FrameType) -> object:
+def _value(expression: ast.expr, frame: FrameCopy) -> object:
     """Looks names up, and runs none of the user's code."""
     match expression:
         case ast.Name(name):
-            scopes = (frame.f_locals, frame.f_globals, frame.f_builtins)
+            scopes = (frame.variables(), frame.globals, frame.builtins)
             return next((scope[name] for scope in scopes if name in scope), _UNKNOWN)
         case ast.Attribute(value=owner, attr=name):
             return inspect.getattr_static(_value(owner, frame), name, _UNKNOWN)

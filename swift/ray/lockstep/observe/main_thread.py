@@ -8,13 +8,13 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import wraps
-from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from swift.ray import timeouts
 from swift.ray.lockstep.observe import references
 from swift.ray.lockstep.observe.awaited import Search
+from swift.ray.lockstep.observe.frames import FrameCopy, innermost
 from swift.ray.lockstep.snapshot import Awaited, Frame
 
 _BUSY = 0.5  # A thread that uses this share of a core is waiting for nobody.
@@ -55,7 +55,7 @@ class MainThread:
     def forget(self) -> None:
         self.awaited = Awaited()
 
-    def search(self, threads: Sequence[threading.Thread], frames: Mapping[int, FrameType], now: float) -> None:
+    def search(self, threads: Sequence[threading.Thread], now: float) -> None:
         """Renew `awaited` and `transfers`, unless that was done a moment ago."""
         if now < self._next_search:
             return
@@ -65,10 +65,10 @@ class MainThread:
             self.forget()
         else:
             woke = {thread for thread, cpu in self._cpu.items() if cpu is None or cpu != before.get(thread)}
-            self._search({thread: frame for thread in threads if (frame := frames.get(thread.ident or 0))}, woke)
+            self._search({thread: frame for thread in threads if (frame := innermost(thread.ident))}, woke)
         self._next_search = now + max(timeouts.SEARCH_INTERVAL, (time.thread_time() - began) / _SEARCH_SHARE)
 
-    def _search(self, frames: Mapping[threading.Thread, FrameType], woke: set[threading.Thread]) -> None:
+    def _search(self, frames: Mapping[threading.Thread, FrameCopy], woke: set[threading.Thread]) -> None:
         search = Search(frames, lambda thread: thread in woke)
         try:
             found = search.awaited_by(self._thread)

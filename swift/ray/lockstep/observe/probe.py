@@ -2,20 +2,19 @@
 
 import mmap
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import wraps
-from types import FrameType
 from typing import Any
 
 from swift.ray import timeouts
 from swift.ray.lockstep import stacks
-from swift.ray.lockstep.observe import bytecode, exception_escape
+from swift.ray.lockstep.observe import bytecode, exception_escape, frames
 from swift.ray.lockstep.observe.flight_recorder import Counters, Recorder
+from swift.ray.lockstep.observe.frames import FrameCopy
 from swift.ray.lockstep.observe.main_thread import MainThread
 from swift.ray.lockstep.observe.rank_mailbox import HEARTBEAT, RankMailbox
 from swift.ray.lockstep.snapshot import Entries, Frame, GroupId, Helper, Raised, Snapshot, Wait
@@ -53,7 +52,7 @@ class RankProbe:
         self._raised: Raised | None = None
         self._raised_in: tuple[int, str] | None = None  # It holds an exception's id and the calls it was raised in.
         # This holds the exception that is being handled, when it was first seen, and the count of collectives then.
-        self._handled: tuple[tuple[int, str], float, int] | None = None
+        self._handled: tuple[tuple[int, type], float, int] | None = None
 
     def start(self) -> None:
         self._tracker.start()
@@ -121,7 +120,7 @@ class RankProbe:
         if os.getpid() != self._pid:  # A forked child is not the rank, and its copy of the lock may be taken.
             return self._last
         with self._publishing:
-            with stacks.no_collection():
+            with frames.no_collection():
                 snapshot = self._look(with_entries)
             with suppress(OSError):  # A full disk must not stop the step; its outcome carries the snapshot too.
                 if snapshot == self._last and self._last.serial:
@@ -159,9 +158,8 @@ class RankProbe:
         if counters != self._counters:
             self._counters, self._counters_since, self._entries = counters, now, None
             self._collectives |= counters.issued
-        frames = sys._current_frames()
-        frame = frames.get(self._main) if self._running else None
-        stack = stacks.from_frame(frame) or self.exit_stack
+        frame = frames.innermost(self._main) if self._running else None
+        stack = (frame and frame.stack()) or self.exit_stack
         on_same_line = self._tracker.seconds_at(stack, now) >= timeouts.SAME_LINE
         leaving = self._leaving(frame)
         if with_entries or self._entries_due(counters, now, leaving, on_same_line):
@@ -171,12 +169,14 @@ class RankProbe:
 
         others = [thread for thread in threading.enumerate() if thread not in self._threads]
         if frame and not waiting and now - self._counters_since >= timeouts.SEARCH_INTERVAL:
-            self._tracker.search(others, frames, now)
+            self._tracker.search(others, now)
         else:
             self._tracker.forget()
         # A native thread that runs Python code, as autograd's does, gets a dummy in `threading`.
         python_threads = [thread for thread in others if type(thread).__name__ != "_DummyThread"]
-        is_elsewhere = frame is None or not on_same_line or stacks.idling(stack) or bytecode.sleeps(frame)
+        is_elsewhere = (
+            frame is None or not on_same_line or stacks.idling(stack) or bytecode.sleeps(frame.code, frame.offset)
+        )
         return Snapshot(
             serial=self._last.serial,
             turn=self._turn,
@@ -191,7 +191,7 @@ class RankProbe:
             rendezvous_counts=self.recorder.rendezvous_counts(),
             entries=self._entries,
             threads=tuple(thread.native_id or 0 for thread in python_threads if thread is not self._main_thread),
-            helpers=self._helpers(others, frames, idle=stacks.idling(stack)),
+            helpers=self._helpers(others, idle=stacks.idling(stack)),
             collectives=sum(self._collectives.values()),
             left=waiting != "rendezvous" and (leaving or self.recorder.left()),
             ended=self._ended,
@@ -220,12 +220,12 @@ class RankProbe:
         # With an operation under way the rank is most likely waiting, and a timeout must be seen promptly.
         self._next_refresh = now + max(timeouts.ENTRIES_AGAIN, 0 if self._entries.unfinished else cost / _REFRESH_SHARE)
 
-    def _leaving(self, frame: FrameType | None) -> bool:
+    def _leaving(self, frame: FrameCopy | None) -> bool:
         """Returns whether it is destroying the default group. On NCCL that blocks while its peers are busy."""
-        inside = frame and stacks.destroying(frame)
-        return inside is not None and self.recorder.is_default(bytecode.local_variables(inside).get("group"))
+        inside = (one.variables() for one in (frame.outwards() if frame else ()) if stacks.destroys_a_group(one.code))
+        return any("group" in variables and self.recorder.is_default(variables["group"]) for variables in inside)
 
-    def _helpers(self, threads: list[threading.Thread], frames: dict[int, FrameType], idle: bool) -> tuple[Helper, ...]:
+    def _helpers(self, threads: list[threading.Thread], idle: bool) -> tuple[Helper, ...]:
         """Returns the side threads that have a note, and those that an `idle` main thread may be waiting for."""
         for thread in [thread for thread in list(self._notes) if not thread.is_alive()]:
             del self._notes[thread]
@@ -235,24 +235,25 @@ class RankProbe:
             note = str(self._notes.get(thread, ""))
             is_awaited = idle and (anyone or thread.native_id in ids)
             if thread is not self._main_thread and (note or is_awaited):
-                stack = stacks.from_frame(frames.get(thread.ident or 0))
+                stack = place.stack() if (place := frames.innermost(thread.ident)) else ()
                 if note or (not stacks.idling(stack) and any(not frame.library for frame in stack)):
                     helpers.append(Helper(f"thread {thread.name}", note, stack))
         return tuple(sorted(helpers, key=lambda helper: not helper.note))
 
-    def _handling(self, frame: FrameType, now: float) -> Raised | None:
+    def _handling(self, frame: FrameCopy, now: float) -> Raised | None:
         """Returns the exception that the main thread has been handling for a while, as in a `finally` that blocks."""
-        handled: object = sys._current_exceptions().get(self._main)
-        error = handled[1] if isinstance(handled, tuple) else handled  # It is a tuple before Python 3.12.
-        if not isinstance(error, Exception) and not (isinstance(error, SystemExit) and error.code):
+        key, count = frames.handled_identity(self._main), sum(self._collectives.values())
+        if not issubclass(key[1], (Exception, SystemExit)):
             self._handled = None
             return None
-        key, count = (id(error), type(error).__name__), sum(self._collectives.values())
         if self._handled is None or self._handled[0] != key:
             self._handled = key, now, count
         _, since, count_then = self._handled
         # A script that goes on issuing collectives inside `except` has recovered.
         if now - since < timeouts.SETTLE or count > count_then + 1:
+            return None
+        error = frames.handled_exception(self._main)
+        if error is None or id(error) != key[0] or (isinstance(error, SystemExit) and not error.code):
             return None
         with suppress(Exception):  # Reading the user's objects must never end the probe.
             fatal = now - since >= timeouts.CLEAN_UP and exception_escape.escapes(error, frame)
@@ -260,7 +261,10 @@ class RankProbe:
         return None
 
 
-def _waiting(frame: FrameType, stack: tuple[Frame, ...], counters: Counters, unfinished: bool) -> Wait | None:
+def _waiting(frame: FrameCopy, stack: tuple[Frame, ...], counters: Counters, unfinished: bool) -> Wait | None:
     may_be_on_handle = counters.issued and not stacks.idling(stack)
-    on_handle = may_be_on_handle and (bytecode.on_handle(frame) or (unfinished and bytecode.spins(frame)))
+    places = ((one.code, one.offset) for one in frame.outwards())
+    on_handle = may_be_on_handle and (
+        bytecode.on_handle(frame.code, frame.offset) or (unfinished and bytecode.spins(places))
+    )
     return stacks.waiting_in(stack) or ("handle" if on_handle else None)
