@@ -18,15 +18,7 @@ from swift.ray.driver import discovery
 logger = logging.getLogger(__name__)
 
 ROLE, ROLLOUT_ROLE, REWARD_ROLE = DEFAULT_ROLE, "rollout", "reward"
-_NEED_RAY = (
-    "ray_exp_name",
-    "forward_env",
-    "placement_timeout",
-    "stall_timeout",
-    "max_restarts",
-    "min_ranks",
-    "warm_restart",
-)
+_NEED_RAY = ("ray_exp_name", "forward_env", "placement_timeout", "stall_timeout", "max_restarts", "min_ranks")
 
 
 def _need_ray(flags: LaunchFlags) -> list[str]:
@@ -150,5 +142,5 @@ def _gpu_count(flags: LaunchFlags) -> int:
 
 
 def report_idle(flags: LaunchFlags, names: tuple[str, ...], where: str) -> None:
-    for name in flags.changed(*(name for name in names if hasattr(flags, name))):
+    for name in flags.changed(*names):
         logger.warning("--%s has no effect %s.", name, where)

@@ -88,7 +88,7 @@ def _drive(
         timeout = None if ranks.on_ray else args.ddp_timeout
         snapshots = Snapshots(record, args.snapshot_steps if limit else 0)
         if not ranks.on_ray:
-            report_idle(args, ("snapshot_steps",), "where nothing is restarted")
+            report_idle(args, ("snapshot_steps", "warm_restart"), "where nothing is restarted")
         is_restart = False
         while True:
             attempt = Attempt(record, others, snapshots, display, terminal, timeout, prediction, feed, is_restart)

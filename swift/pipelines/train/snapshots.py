@@ -6,7 +6,9 @@ of it costs only the steps since that one.
 
 import logging
 import math
+import statistics
 import time
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -24,6 +26,7 @@ logger = logging.getLogger(__name__)
 _SLOTS = 2
 _SHARE_OF_TIME = 0.03
 _SHORTEST_INTERVAL = 1.0
+_RECENT_COSTS = 5  # Their median sets the interval, so that one slow snapshot does not put many steps at risk.
 _BYTES_PER_SECOND = 1e9  # This stands in for the first snapshot's speed, until that is measured.
 _LOST = "The snapshot of step %d was lost with a node's memory, so the last checkpoint is used."
 
@@ -51,6 +54,7 @@ class Snapshots:
         self._files: list[list[MemoryFile]] = []
         self._taken: list[_Taken] = []
         self._due, self._last_step = math.inf, 0
+        self._costs: deque[float] = deque(maxlen=_RECENT_COSTS)
 
     def connect(self) -> None:
         """Finds the new ranks' files. Where they are not those of the ranks before, the job goes further back."""
@@ -93,7 +97,8 @@ class Snapshots:
             return
         self._taken.append(_Taken(slot, self._record.records_at(step, reports[0].state)))
         cost = time.monotonic() - started + pause + max(report.seconds_to_refill for report in reports)
-        self._due, self._last_step = time.monotonic() + interval_for(cost), step
+        self._costs.append(cost)
+        self._due, self._last_step = time.monotonic() + interval_for(statistics.median_low(self._costs)), step
         with suppress(OSError):  # The driver's log may be on a full disk.
             print(f"The snapshot of step {step} cost {cost:.3f} s.", flush=True)
 

@@ -2,15 +2,13 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from swift.ray import environment, topology
+from swift.ray.controller.node_actors import NodeActors
 from swift.ray.controller.placement import Bundle
 from swift.ray.protocol import JobSpec
 from swift.ray.rank.fork_server import ForkServerHost, Preload, ServerState
@@ -33,7 +31,7 @@ class ForkServers:
     def __init__(self, job: JobSpec) -> None:
         self._job = job
         self._lock = threading.Lock()
-        self._hosts: dict[str, Any] = {}
+        self._hosts = NodeActors(_Host)
         self._located: tuple[list[Bundle], list[topology.ActorLocation]] = [], []
 
     def commands(self, bundles: list[Bundle], locate: Callable[[Bundle], Any], wait: Wait) -> ForkCommands:
@@ -56,16 +54,10 @@ class ForkServers:
         return found
 
     def close(self) -> None:
-        for host in list(self._hosts.values()):
-            with suppress(RayError):
-                ray.kill(host)
+        self._hosts.keep_only(())
 
     def _ensure(self, location: topology.ActorLocation, position: topology.Position) -> Any:
-        job, node = self._job, location.node
-        if node not in self._hosts:
-            there = NodeAffinitySchedulingStrategy(node, soft=False)
-            options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": 1, "scheduling_strategy": there}
-            self._hosts[node] = _Host.options(**options).remote()
+        job = self._job
         own = environment.for_rank(position, location, job.driver_env.variables, job.cluster.private)
         preload = Preload(job.options.preload, job.driver_env, environment.without_launchers(own))
-        return self._hosts[node].ensure.remote(preload)
+        return self._hosts.on(location.node).ensure.remote(preload)

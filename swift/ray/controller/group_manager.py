@@ -38,6 +38,7 @@ class GroupManager:
         self._latest: dict[str, RankGroup] = {}  # Each role's last request went to this group.
         warm = [group.name for group in groups.groups if job.options.preload and DEFAULT_ROLE in group.workers]
         self._servers = {name: ForkServers(job) for name in warm}
+        self._warned: set[str] = set()
         self._is_closing = False
         # Ranks for the first instance on each device group start now, while the driver is still busy.
         ahead = job.cluster.private and job.options.start_ahead
@@ -115,8 +116,9 @@ class GroupManager:
             self._assign(group, request, emit)
             if not group.started:
                 group.start(self._reservations, servers=self._servers.get(devices.name))
-            if group.forks.warning:
-                emit(protocol.WarningText(group.forks.warning))
+            if (warning := group.forks.warning) and warning not in self._warned:
+                self._warned.add(warning)
+                emit(protocol.WarningText(warning))
             if group.forks.by_node:
                 with self._lock:
                     if devices.name not in self._standby:

@@ -3,15 +3,14 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from swift.config.errors import SwiftError, first_line
 from swift.ray import timeouts
+from swift.ray.controller.node_actors import NodeActors
 from swift.system.memory_files import MemoryFile, MemoryFileHolder
 
 _Holder: Any = ray.remote(MemoryFileHolder)
@@ -23,7 +22,7 @@ class HostMemory:
 
     def __init__(self, is_private: bool) -> None:
         self._own = MemoryFileHolder() if is_private else None
-        self._actors: dict[str, Any] = {}
+        self._actors = NodeActors(_Holder)
 
     def hold(self, nodes: Sequence[str], count: int) -> list[list[MemoryFile]]:
         """`nodes` has each rank's node. A rank gets its earlier files again if it is on the same node as then."""
@@ -42,14 +41,8 @@ class HostMemory:
         return dict.fromkeys(keys, holder.hold([key for own in keys.values() for key in own]))
 
     def _hold_on_nodes(self, keys: _Keys) -> dict[str, list[MemoryFile]]:
-        for node in self._actors.keys() - keys.keys():
-            with suppress(RayError):
-                ray.kill(self._actors.pop(node))
-        for node in keys.keys() - self._actors.keys():
-            place = NodeAffinitySchedulingStrategy(node, soft=False)
-            # A holder that was killed comes back empty, and the new names of its files tell of the loss.
-            options = {"num_cpus": 0, "scheduling_strategy": place, "max_restarts": -1, "max_task_retries": 2}
-            self._actors[node] = _Holder.options(**options).remote()
-        asked = {node: self._actors[node].hold.remote(own) for node, own in keys.items()}
+        self._actors.keep_only(keys)
+        # A holder that was killed comes back empty, and the new names of its files tell of the loss.
+        asked = {node: self._actors.on(node).hold.remote(own) for node, own in keys.items()}
         deadline = time.monotonic() + timeouts.JOIN
         return {node: ray.get(one, timeout=max(0.1, deadline - time.monotonic())) for node, one in asked.items()}
