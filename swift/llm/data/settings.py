@@ -24,6 +24,7 @@ class StreamSettings:
     interleave_prob: tuple[float, ...] | None
     stopping_strategy: str | None
     packing_length: int | None
+    steps_per_rollout: int | None = None  # In GRPO, `rows_per_step` prompts make a rollout of this many steps.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -59,6 +59,8 @@ class RolloutPlan:
     group_size: int
     steps_per_pass: int
     passes: int
+    completion_length: int
+    context: int | None
     longest: RowStore  # These are the longest prompts with completions of full length, for sizing micro-batches.
     reference: tuple[ModelSource, Path | None] | None
     """A model and its adapter that stay in memory as the reference. With None it is the adapter turned off."""
@@ -132,6 +134,9 @@ class Job:
 
     @property
     def longest_row(self) -> int:
+        """A stream's later rows may have any length up to its limit."""
+        if self.stream:
+            return self.stream.max_length
         return max(int(store.tokens.max()) for store in (self.data.train, self.data.validation) if store)
 
     def validation_order(self, store: RowStore) -> RowOrder:
@@ -176,7 +181,8 @@ class Job:
             return self
         per_step = self.order.rows_per_step * plan.group_size // plan.steps_per_pass
         data = replace(self.data, train=plan.longest, validation=None)
-        return replace(self, data=data, order=RowOrder(len(plan.longest), per_step))
+        stream = self.stream and replace(self.stream, max_length=self.stream.max_length + plan.completion_length)
+        return replace(self, data=data, order=RowOrder(len(plan.longest), per_step), stream=stream)
 
     def initial_state(self) -> TrainerState:
         state, metric = self.resume.state if self.resume else TrainerState(), self.saving.metric_for_best_model

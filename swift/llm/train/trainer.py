@@ -18,7 +18,6 @@ from swift.llm.data.batching.loader import BatchLoader, StepSource, unchanged
 from swift.llm.data.batching.micro_batch import MicroBatch
 from swift.llm.data.batching.step_plan import Capacity
 from swift.llm.data.media.processor import MediaProcessor
-from swift.llm.data.store.row_store import RowStore
 from swift.llm.data.stream.chunks import Chunk
 from swift.llm.model.adapters.files import adapter_writer
 from swift.llm.model.adapters.tuning import TunedModel, prepare_for, tune
@@ -81,8 +80,7 @@ class Trainer:
         sample, with_media = job.data.train[0].sequences[0], list(map(loader.expand, job.data.dummies.values()))
         check = PathCheck(self.objective, sample, self.engine.forward, parallel.first_failure, with_media)
         self.objective.take(check.choose(self._kernel(), self._why_padded(), job.speed.use_logits_to_keep is False))
-        longest = job.stream.max_length if job.stream else job.longest_row
-        why_not_shared = None if job.speed.share_prefixes is False else check.share(longest)
+        why_not_shared = None if job.speed.share_prefixes is False else check.share(job.longest_row)
         loader = replace(loader, capacity=Capacity(0, self.objective.path.padded))
         peak = None if self._has_device_map else peak_flops(parallel.device, self.dtype)
         sizing, capacity = self._fit(
@@ -117,11 +115,7 @@ class Trainer:
         """The next steps take their rows from this chunk of a stream. Returns why not, if one of them cannot fit."""
         if refusal := self._planner.admit(self.job.task.heaviest(chunk.store)):
             return str(refusal)
-        loader = replace(self.loader, store=chunk.store, order=chunk.order)
-        if loader.dummy_media:
-            new = {kind: loader.expand(one) for kind, one in chunk.dummies.items() if kind not in loader.dummy_media}
-            loader = replace(loader, dummy_media={**loader.dummy_media, **new})
-        self._source = self._steps_of(loader, chunk.companions)
+        self._use_chunk(chunk)
         return None
 
     def train(self, until: int, sink: Callable[[StepMetrics], None], wants_pause: Vote = never) -> int:
@@ -199,12 +193,23 @@ class Trainer:
         """Gathered weights come and go in all sizes, which would bloat a heap that keeps everything."""
         return nullcontext() if self.job.placement.on_gpu or self.engine.sharded else reusing_freed_tensors()
 
-    def _steps_of(self, loader: BatchLoader, companions: RowStore | None = None) -> StepSource:
+    def _use_chunk(self, chunk: Chunk) -> None:
+        self._source = self._steps_of(replace(self._loader_for(chunk), store=chunk.store, order=chunk.order), chunk)
+
+    def _loader_for(self, chunk: Chunk | None) -> BatchLoader:
+        """A chunk may have a kind of media that the stream's first one lacks."""
+        if not (chunk and (known := self.loader.dummy_media)):
+            return self.loader
+        new = {kind: self.loader.expand(one) for kind, one in chunk.dummies.items() if kind not in known}
+        return replace(self.loader, dummy_media={**known, **new})
+
+    def _steps_of(self, loader: BatchLoader, chunk: Chunk | None = None) -> StepSource:
         if not isinstance(task := self.job.task, ReferenceTask):
             return task.step_source(loader)
         table = self.job.reference.table if self.job.reference else None
         scorer = StepScorer(self.objective, self.engine, self.parallel)
-        return ReferenceSteps(task, scorer, table, loader, companions or self.job.companions.get(loader.store.path))
+        companions = chunk.companions if chunk else self.job.companions.get(loader.store.path)
+        return ReferenceSteps(task, scorer, table, loader, companions)
 
     def _build_engine(self) -> Engine:
         engine, optimizer = self.job.engine, with_working_optimizer(self.job.optimizer, self.parallel)

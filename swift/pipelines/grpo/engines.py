@@ -22,6 +22,7 @@ from swift.llm.infer.supervision.pool import EnginePool, running
 from swift.llm.infer.supervision.replica import Hosts, SupervisionSettings
 from swift.llm.infer.trained import Adapter, vllm_rank_limit
 from swift.llm.model.config import context_length
+from swift.llm.model.loading.preprocessor import NO_LENGTH_LIMIT
 from swift.llm.train.job import Job
 from swift.pipelines.grpo.server import RolloutServers
 from swift.pipelines.infer.engine_host import EngineHosts
@@ -194,6 +195,8 @@ def _prompter(args: RLHFArguments, job: Job) -> Prompter:
     given = args.use_vllm and args.vllm_max_model_len
     limit = given or args.max_model_len or context_length(job.source.config())
     needed = job.longest_row + args.max_completion_length
+    if not limit and job.longest_row == NO_LENGTH_LIMIT:
+        raise UsageError("GRPO with --streaming needs --max_length, since the model states no limit.")
     settings = args.settings(
         PromptSettings,
         separates_reasoning=False,

@@ -6,6 +6,7 @@ import logging
 import math
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -42,7 +43,7 @@ class RolloutRole(Role):
         self._collector: Collector | None = None
         self._unfinished: RolloutWork | None = None
         self._given: tuple[TrainWorker, int] | None = None
-        self._stores: dict[Path, Path] = {}  # For each store of prompts, this is that of its latest completions.
+        self._stores: dict[bool, Path] = {}  # These hold the latest completions, by whether they are for validation.
 
     def check(self) -> None:
         if self._args.use_vllm and not self._args.server_urls and not self._args.dry_run:
@@ -52,6 +53,7 @@ class RolloutRole(Role):
         args, job, advantages = self._args, record.job, self._args.settings(Advantages)
         assert job.rollouts is not None
         self._job, self._plan, self._journal, self._reported = job, job.rollouts, _journal_of(record), job.first_step
+        self._record = record
         self._scoring = args.settings(
             RolloutScoring, advantages=advantages, is_exact=job.loading.torch_dtype == "float32"
         )
@@ -66,9 +68,12 @@ class RolloutRole(Role):
     def supply(self, step: int, trainer: TrainWorker) -> int:
         first = self._plan.first_step(step)
         if self._given != (trainer, first):
-            rows = self._job.order.rows_of((first - 1) // self._plan.steps + 1).tolist()
+            chunk = self._record.chunk
+            prompts, order = (chunk.store, chunk.order) if chunk else (self._job.data.train, self._job.order)
+            self._journal, self._report.prompts = replace(self._journal, data=prompts.fingerprint), prompts
+            rows = order.rows_of((first - 1) // self._plan.steps + 1).tolist()
             try:
-                self._give(RolloutWork(trainer, step - 1, first, self._job.data.train, rows, self._plan.group_size))
+                self._give(RolloutWork(trainer, step - 1, first, prompts, rows, self._plan.group_size))
             except SamplingInterruptedError:
                 return step - 1
             self._given = trainer, first
@@ -152,9 +157,9 @@ class RolloutRole(Role):
         return np.append(np.arange(0, count, size), count)
 
     def _as_rows(self, work: RolloutWork, rollouts: Rollouts) -> RowStore:
-        if earlier := self._stores.get(work.prompts.path):
+        if earlier := self._stores.get(for_validation := work.first_step is None):
             shutil.rmtree(earlier, ignore_errors=True)
-        path = self._stores[work.prompts.path] = scratch_folder(self._job, "completions")
+        path = self._stores[for_validation] = scratch_folder(self._job, "completions")
         return write_completions(path, work.prompts, rollouts, self._args.overlong_filter)
 
     def _tell(self, first: int, rollouts: Rollouts) -> None:

@@ -3,17 +3,20 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from swift.config.errors import UsageError
 from swift.llm.data.store.dropped_rows import LISTING, DropLog
 from swift.llm.data.store.prepare import BYTES_OF_A_WORKER
 from swift.llm.data.store.request import DataRequest
+from swift.llm.data.store.row_store import RowStore
 from swift.llm.data.stream.chunks import Chunk
 from swift.llm.data.stream.position import StreamPosition
 from swift.llm.data.stream.read_ahead import ReadAhead
 from swift.llm.data.stream.screening import ChunkFindings
 from swift.llm.model.loading.preprocessor import Preprocessor
+from swift.llm.train.planning.rollouts import longest_rows
 from swift.llm.train.planning.streaming import chunk_reader
 from swift.llm.train.schedule import Pause
 from swift.llm.train.tracking.run_record import RunRecord
@@ -37,6 +40,7 @@ class StreamFeed:
         self._preprocessor, self._scratch = preprocessor, scratch
         self._ahead: ReadAhead | None = None
         self._chunk: Chunk | None = None
+        self._longest: RowStore | None = None  # In GRPO these are the chunk's longest prompts, with completions.
         self._positions: dict[int, StreamPosition] = {}  # These are by their steps.
         self._drops = _Drops(self._plan.max_length, self._plan.findings, record.folder / LISTING, terminal)
         self._reported = self._plan.head.steps[-1]  # A restart reads the chunks up to this step again.
@@ -71,7 +75,7 @@ class StreamFeed:
                 )
             if not self._take_next():
                 return None
-        if refusal := trainer.take_chunk(chunk):
+        if refusal := trainer.take_chunk(self._as_trained(chunk)):
             raise UsageError(refusal)
         return pause if pause.step < chunk.steps[-1] else self._at_the_end_of(chunk, pause)
 
@@ -112,7 +116,18 @@ class StreamFeed:
     def _replace_chunk(self, chunk: Chunk | None) -> None:
         if self._chunk and self._chunk is not self._plan.head:  # Each new group of ranks is prepared on the head.
             self._chunk.remove()
-        self._chunk = chunk
+        self._chunk = self._record.chunk = chunk
+        self._longest = None
+
+    def _as_trained(self, chunk: Chunk) -> Chunk:
+        """GRPO's ranks must have room for the prompts with completions of full length."""
+        job = self._record.job
+        if (plan := job.rollouts) is None:
+            return chunk
+        if self._longest is None:
+            data, is_head = replace(job.data, train=chunk.store, validation=None), chunk is self._plan.head
+            self._longest = plan.longest if is_head else longest_rows(data, plan.completion_length, plan.context)
+        return replace(chunk, store=self._longest)
 
     def _remember(self, position: StreamPosition) -> None:
         """The dictionary is replaced whole, since another thread may be asking for a position."""

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from swift.config.errors import UsageError
 from swift.llm.data.batching.packing import Packs
 
 Shuffle = Literal["never", "once", "each_epoch"]
@@ -44,6 +45,14 @@ class RowOrder:
         else:
             taken = _permutation(self.rows, self.seed, epoch if self.shuffle == "each_epoch" else 0)[start:stop]
         return self.packs.rows_of(taken) if self.packs else taken
+
+
+def require_a_rollout(prompts: RowOrder) -> None:
+    if prompts.rows < prompts.rows_per_step:
+        raise UsageError(
+            f"A rollout takes {prompts.rows_per_step} prompts, and the data has {prompts.rows}. "
+            "Lower the batch flags, or repeat the rows with --dataset NAME#N, which needs --streaming false."
+        )
 
 
 @lru_cache(maxsize=2)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from swift.config.errors import UsageError
-from swift.llm.data.batching.step_plan import RowOrder
+from swift.llm.data.batching.step_plan import RowOrder, require_a_rollout
 from swift.llm.data.media_references import MediaKind
 from swift.llm.data.readers.sources import Selection
 from swift.llm.data.rows import Row, Sequence
@@ -37,7 +37,7 @@ Companions = Callable[[RowStore, RowOrder], Iterator[Row] | None]
 
 @dataclass(frozen=True)
 class Chunk:
-    """All of its files lie in `folder`."""
+    """All of its files lie in `folder`. In GRPO it has whole rollouts, and `order` counts those and not steps."""
 
     folder: Path
     position: StreamPosition
@@ -97,10 +97,13 @@ class ChunkReader:
                 indices, order = Cutter(self.settings, position, _lengths(waiting, rows)).cut()
                 if not len(indices):
                     raise screening.refusal(f"No usable row in {', '.join(self.request.settings.train_specs)}.")
+                if self.settings.steps_per_rollout:
+                    require_a_rollout(order)
                 if order.left_out >= order.rows:
                     cause = f"{order.rows} rows fill no batch of {position.batch}"
                     raise UsageError(f"--dataloader_drop_last leaves nothing: {cause}.")
-                taken, step = [waiting[index] for index in indices.tolist()], position.step + order.steps_per_epoch
+                taken = [waiting[index] for index in indices.tolist()]
+                step = position.step + order.steps_per_epoch * (self.settings.steps_per_rollout or 1)
                 del waiting[: len(taken)]
                 if waiting:
                     following = mixing.before(waiting[0].drawn, waiting[0].piece, position, step)

@@ -40,7 +40,8 @@ class Cutter:
             rows, packs = rows[packs.rows_of(shuffled)], Packs(np.arange(len(rows)), bounds)
         order = RowOrder(units, self.settings.rows_per_step, self.settings.data_seed, packs=packs)
         left_out = units % self.position.batch if len(rows) == len(self._seen) else 0
-        return rows, replace(order, restart=self.position.step - 1, left_out=left_out)
+        restart = (self.position.step - 1) // (self.settings.steps_per_rollout or 1)
+        return rows, replace(order, restart=restart, left_out=left_out)
 
     def _count(self) -> int:
         settings, per_step = self.settings, self.settings.rows_per_step

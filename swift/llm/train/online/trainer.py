@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from swift.config.errors import UsageError
 from swift.llm.checkpoint.background_writer import RankCopy
 from swift.llm.data.store.row_store import RowStore
+from swift.llm.data.stream.chunks import Chunk
 from swift.llm.model.adapters.files import adapter_writer
 from swift.llm.model.adapters.lora import adapter_turned_off
 from swift.llm.model.adapters.module_paths import PREFIX
@@ -39,6 +40,7 @@ class OnlineTrainer(Trainer):
         assert isinstance(job.task, Grpo)
         self._plan, self._task, job = job.rollouts, job.task, job.on_completions()
         self._offload, self._held, self._reference = HostOffload(), ExitStack(), None
+        self._chunk: Chunk | None = None
         if self._plan.reference:  # It comes first, so that the policy's micro-batches are sized for what it leaves.
             source, adapter = self._plan.reference
             if self._plan.reference_sync and job.resume and (job.resume.folder / _SYNCED_REFERENCE).is_dir():
@@ -56,7 +58,7 @@ class OnlineTrainer(Trainer):
         return choices
 
     def take(self, experience: Experience, for_validation: bool) -> None:
-        loader = self.validation_loader if for_validation else self.loader
+        loader = self.validation_loader if for_validation else self._loader_for(self._chunk)
         steps = RolloutSteps(self._task, StepScorer(self.objective, self.engine, self.parallel), loader, experience)
         if for_validation:
             self._validation = steps
@@ -88,7 +90,8 @@ class OnlineTrainer(Trainer):
     ) -> dict[int, NDArray[np.float32]]:
         """Returns the log-probabilities of this rank's share of the rows: at the temperature, and at 1."""
         own: Trainer = (by_reference and self._reference) or self
-        scorer, loader = StepScorer(own.objective, own.engine, own.parallel), replace(own.loader, store=store)
+        scorer = StepScorer(own.objective, own.engine, own.parallel)
+        loader = replace(own._loader_for(self._chunk), store=store)
         statistic: Statistic = "mean_logit" if by_reference else "untempered"
         scores: dict[int, NDArray[np.float32]] = {}
         per_step = self.job.order.rows_per_step
@@ -138,6 +141,10 @@ class OnlineTrainer(Trainer):
         super().close()
         if self._reference:
             self._reference.close()
+
+    def _use_chunk(self, chunk: Chunk) -> None:
+        """The steps still come from `take`, and may be in the middle of a rollout."""
+        self._chunk = chunk
 
     def _changed_without_gradients(self) -> list[torch.Tensor]:
         moving = self._reference.model.parameters() if self._reference and self._plan.reference_sync else ()

@@ -64,7 +64,7 @@ def plan_job(
     if is_grpo(args):
         args = rollouts.with_whole_steps(args, data_ranks, start.resume).filled_in(packing_length=None)
         max_length = rollouts.longest_prompt(args, max_length, preprocessor.config)
-        steps_per_batch = rollouts.steps_per_pass(args) * args.num_iterations
+        steps_per_batch = rollouts.steps_per_rollout(args)
     taken = args.max_steps * per_step
     limit = StreamLimit(taken, taken * (args.packing_length or 0)) if args.streaming and taken > 0 else None
     tokenizer, vision = preprocessor.tokenizer, preprocessor.vision
@@ -139,14 +139,14 @@ def _check_plugins(args: TrainArguments) -> frozenset[str]:
 
 
 def _rollout_plan(job: Job, args: RLHFArguments, config: Any) -> RolloutPlan:
-    syncs = args.sync_ref_model and args.kl_weight
+    syncs, context = args.sync_ref_model and args.kl_weight, args.max_model_len or context_length(config)
     return RolloutPlan(
         group_size=args.num_generations,
         steps_per_pass=rollouts.steps_per_pass(args),
         passes=args.num_iterations,
-        longest=rollouts.longest_rows(
-            job.data, args.max_completion_length, args.max_model_len or context_length(config)
-        ),
+        completion_length=args.max_completion_length,
+        context=context,
+        longest=rollouts.longest_rows(job.data, args.max_completion_length, context),
         reference=find_reference(job, args) if args.kl_weight else None,
         reference_sync=(args.ref_model_sync_steps, args.ref_model_mixup_alpha) if syncs else None,
     )

@@ -11,7 +11,7 @@ from swift.config.errors import UsageError
 from swift.config.rlhf.arguments import RLHFArguments
 from swift.config.train import TrainArguments
 from swift.llm.checkpoint.format import Checkpoint
-from swift.llm.data.batching.step_plan import RowOrder
+from swift.llm.data.batching.step_plan import RowOrder, require_a_rollout
 from swift.llm.data.rows import Row
 from swift.llm.data.store.prepare import PreparedData
 from swift.llm.data.store.row_store import RowStore, RowWriter
@@ -66,6 +66,10 @@ def steps_per_pass(args: RLHFArguments) -> int:
     return (args.steps_per_generation or 1) // (args.gradient_accumulation_steps or 1)
 
 
+def steps_per_rollout(args: RLHFArguments) -> int:
+    return steps_per_pass(args) * args.num_iterations
+
+
 def longest_prompt(args: RLHFArguments, max_length: int, config: Any) -> int:
     """`--max_length` limits the prompt alone. A completion gets its room in the context, or at least half of that."""
     context = (args.use_vllm and args.vllm_max_model_len) or args.max_model_len or context_length(config)
@@ -74,12 +78,8 @@ def longest_prompt(args: RLHFArguments, max_length: int, config: Any) -> int:
 
 def order_of_rollouts(args: RLHFArguments, order: RowOrder) -> RowOrder:
     """An epoch's last prompts are left out unless they fill a rollout, so that no step is empty."""
-    if order.rows < order.rows_per_step:
-        raise UsageError(
-            f"A rollout takes {order.rows_per_step} prompts, and the data has {order.rows}. "
-            "Lower the batch flags, or repeat the rows with --dataset NAME#N."
-        )
-    restart = order.restart // (steps_per_pass(args) * args.num_iterations)
+    require_a_rollout(order)
+    restart = order.restart // steps_per_rollout(args)
     return replace(order, left_out=order.rows % order.rows_per_step, restart=restart)
 
 

@@ -18,7 +18,7 @@ from swift.llm.data.stream.position import SourcePosition, StreamPosition
 from swift.llm.tasks.base import ReferenceTask, Task
 from swift.llm.train.job import StreamPlan
 from swift.llm.train.planning.reference import needs_own_reference
-from swift.llm.train.planning.rollouts import is_grpo
+from swift.llm.train.planning.rollouts import is_grpo, steps_per_rollout
 from swift.llm.train.planning.steps import evaluation_strategy
 
 logger = logging.getLogger(__name__)
@@ -38,8 +38,6 @@ def reads_while_training(args: TrainArguments, task: Task[Any], start: Start) ->
 
 
 def _why_prepared_first(args: TrainArguments, task: Task[Any], start: Start) -> str | None:
-    if is_grpo(args):
-        return "since GRPO sizes its engines by the longest prompt"
     if isinstance(task, ReferenceTask) and needs_own_reference(args):
         return "since the reference model scores them all first and then leaves memory"
     if start.resume and not (state := start.resume.state).stream and state.data_restart < state.global_step:
@@ -57,20 +55,22 @@ def plan_stream(
     args: TrainArguments, request: DataRequest, per_step: int, data_ranks: int, start: Start
 ) -> tuple[StreamPlan, PreparedData, Start]:
     """A resumed job is planned from the same first chunk as the original, however far that had come."""
-    settings = args.settings(StreamSettings, rows_per_step=per_step)
+    per_rollout = steps_per_rollout(args) if is_grpo(args) else None
+    settings = args.settings(StreamSettings, rows_per_step=per_step, steps_per_rollout=per_rollout)
     reader = chunk_reader(request, settings, args.dataset_num_proc or 1)
     batch = args.per_device_train_batch_size * data_ranks if args.dataloader_drop_last else 1
     if (resume := start.resume) and resume.state.stream:
         position = StreamPosition.from_json(resume.state.stream)
         batch = position.batch if args.dataloader_drop_last == resume.args.get("dataloader_drop_last") else batch
-        state = replace(resume.state, stream=replace(position, batch=batch).to_json())
+        state = replace(resume.state, stream=_in_whole_rollouts(replace(position, batch=batch), settings).to_json())
         if change := _why_not_at(reader, position):
             logger.warning("The stream starts again from its first row, since the data has changed: %s.", change)
             state = replace(state, stream=None, data_restart=state.global_step)
         start = replace(start, resume=replace(resume, state=state))
     first_step = start.resume.state.data_restart + 1 if start.resume else 1
     sources = (SourcePosition(),) * len(args.train_specs)
-    data, head, findings = prepare_head(reader, StreamPosition(step=first_step, sources=sources, batch=batch))
+    first = _in_whole_rollouts(StreamPosition(step=first_step, sources=sources, batch=batch), settings)
+    data, head, findings = prepare_head(reader, first)
     plan = StreamPlan(
         settings=settings,
         data_settings=request.settings,
@@ -83,6 +83,13 @@ def plan_stream(
         stall_timeout=args.stall_timeout,
     )
     return plan, data, start
+
+
+def _in_whole_rollouts(position: StreamPosition, settings: StreamSettings) -> StreamPosition:
+    """A chunk begins with a rollout's first step, and an epoch's last prompts are left out unless they fill one."""
+    if not (steps := settings.steps_per_rollout):
+        return position
+    return replace(position, step=position.step - (position.step - 1) % steps, batch=settings.rows_per_step)
 
 
 def _why_not_at(reader: ChunkReader, position: StreamPosition) -> str | None:

@@ -22,6 +22,7 @@ from swift.llm.checkpoint.format import (
 )
 from swift.llm.checkpoint.reference_table import ReferenceTable
 from swift.llm.checkpoint.run_folder import set_aside, version_of
+from swift.llm.data.stream.chunks import Chunk
 from swift.llm.model.loading.pooling_files import write_spec
 from swift.llm.model.loading.preprocessor import GENERATION_CONFIG
 from swift.llm.train.divergence import NonFiniteSteps
@@ -58,6 +59,7 @@ class RunRecord:
         self._planned, self._processor = job, processor
         self._state = job.initial_state()
         self.stream_at: Callable[[int], dict[str, Any] | None] = lambda _: None  # Whoever feeds a stream sets it.
+        self.chunk: Chunk | None = None  # Whoever feeds a stream keeps the rows of the next steps here, for the roles.
         self._evaluation: ValidationMetrics | None = None
         self._pending: _Pending | None = None
         self._settled: dict[str, Any] = {}
