@@ -117,6 +117,8 @@ class Job:
     new_stop_token: str | None
     """A token that ends answers, that the model does not list as a stop token, and whose weights are not trained."""
     reference: Reference | None = None
+    resident_reference: tuple[ModelSource, Path | None] | None = None
+    """A model and its adapter that stay in memory instead of `reference`, since a stream's rows are not known yet."""
     companions: Mapping[Path, RowStore] = field(default_factory=dict)
     """By the path of a store, the rows that `ReferenceTask.companions` gives its rows."""
     rollouts: RolloutPlan | None = None
@@ -173,7 +175,8 @@ class Job:
         tuning = replace(tuning, lora_rank=1, target_modules=("all-linear",), target_regex=None, modules_to_save=())
         tuning, speed = replace(tuning, use_dora=False), replace(self.speed, torch_compile=False)
         optimizer = replace(self.optimizer, optimizer=None)
-        return replace(self, source=source, start=Start(adapter), tuning=tuning, speed=speed, optimizer=optimizer)
+        job = replace(self, source=source, start=Start(adapter), resident_reference=None)
+        return replace(job, tuning=tuning, speed=speed, optimizer=optimizer)
 
     def on_completions(self) -> "Job":
         """The job with the rows that it trains on at most, where its data are prompts."""

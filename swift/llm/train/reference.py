@@ -15,6 +15,7 @@ import torch
 from swift.llm.checkpoint.reference_table import ReferenceTable
 from swift.llm.data.batching.loader import BatchLoader
 from swift.llm.data.batching.micro_batch import BatchRows, MicroBatch, StepBatches, map_tensors
+from swift.llm.data.batching.step_plan import Capacity
 from swift.llm.data.store.row_store import RowStore
 from swift.llm.model.adapters.lora import adapter_turned_off
 from swift.llm.model.objective import Objective
@@ -55,14 +56,29 @@ class StepScorer:
 
 
 @dataclass(frozen=True)
+class ResidentReference:
+    """A frozen model beside the policy. It has its own loader, since it may need another layout of the rows."""
+
+    scorer: StepScorer
+    loader: BatchLoader
+
+    def scores(self, store: RowStore, step: StepBatches, capacity: Capacity) -> torch.Tensor:
+        """It takes the policy's `capacity`, which a restart keeps, so that its sums are rounded alike afterwards."""
+        capacity = replace(self.loader.capacity, tokens=capacity.tokens, rows=capacity.rows)
+        batches = replace(self.loader, store=store, capacity=capacity).of_rows(0, step.rows)
+        return self.scorer.parallel.sum_over_rows(self.scorer.own_rows(batches))
+
+
+@dataclass(frozen=True)
 class ReferenceSteps:
-    """The `StepSource` of a `ReferenceTask`. Without a table, the reference is the model with its adapter off."""
+    """The `StepSource` of a `ReferenceTask`. With no `table` or `resident`, the reference is the adapter turned off."""
 
     task: ReferenceTask
     scorer: StepScorer
     table: ReferenceTable | None
     loader: BatchLoader
     companions: RowStore | None
+    resident: ResidentReference | None = None
 
     def batches(self, steps: range) -> Iterator[StepBatches]:
         with ExitStack() as stack:
@@ -96,6 +112,8 @@ class ReferenceSteps:
         """Unless `whole` is set, only this rank's rows need their values, and no rank waits for another."""
         if self.table:
             return torch.from_numpy(self.table.of(store)[step.rows]).to(self.scorer.parallel.device)
+        if self.resident:
+            return self.resident.scores(store, step, self.loader.capacity)
         with adapter_turned_off(self.scorer.objective.model):
             scores = self.scorer.own_rows(step)
         return self.scorer.parallel.sum_over_rows(scores) if whole else scores

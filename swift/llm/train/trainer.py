@@ -46,7 +46,7 @@ from swift.llm.train.memory.planner import MemoryPlanner
 from swift.llm.train.memory.sizing import Sizing
 from swift.llm.train.metrics import RankChoices, StepMetrics, ValidationMetrics
 from swift.llm.train.pace import TimedSteps
-from swift.llm.train.reference import ReferenceSteps, StepScorer
+from swift.llm.train.reference import ReferenceSteps, ResidentReference, StepScorer
 from swift.llm.train.schedule import learning_rates
 from swift.system.malloc_tuning import reusing_freed_tensors
 
@@ -58,6 +58,10 @@ class Trainer:
     """
 
     def __init__(self, job: Job, note: Callable[[str], None], timeout: float | None = None) -> None:
+        self._resident: Trainer | None = None
+        if job.resident_reference:  # It comes first, so that the policy's micro-batches are sized for what it leaves.
+            self._resident = Trainer(job.of_frozen(*job.resident_reference), note, timeout)
+            self._resident.prepare()
         self.job, self._note, place = replace(job, source=job.source.here()), note, job.placement
         self.parallel = ParallelContext.join(
             place.ranks, place.on_gpu, job.engine.is_sharded, timeout, place.ranks_per_row
@@ -185,6 +189,8 @@ class Trainer:
 
     def close(self) -> None:
         self.engine.close()
+        if self._resident:
+            self._resident.close()
 
     def _changed_without_gradients(self) -> list[torch.Tensor]:
         return running_statistics(self.model)
@@ -209,7 +215,11 @@ class Trainer:
         table = self.job.reference.table if self.job.reference else None
         scorer = StepScorer(self.objective, self.engine, self.parallel)
         companions = chunk.companions if chunk else self.job.companions.get(loader.store.path)
-        return ReferenceSteps(task, scorer, table, loader, companions)
+        resident = self._resident._as_reference(chunk) if self._resident else None
+        return ReferenceSteps(task, scorer, table, loader, companions, resident)
+
+    def _as_reference(self, chunk: Chunk | None) -> ResidentReference:
+        return ResidentReference(StepScorer(self.objective, self.engine, self.parallel), self._loader_for(chunk))
 
     def _build_engine(self) -> Engine:
         engine, optimizer = self.job.engine, with_working_optimizer(self.job.optimizer, self.parallel)

@@ -36,6 +36,8 @@ class TrainDisplay:
         self.line("model", f"{job.source.name} ({job.tuning.tuner_type}, {job.loading.torch_dtype}{bits})")
         if job.start.weights:
             self.line("weights", str(job.start.weights))
+        if job.resident_reference:
+            self.line("reference", f"{job.resident_reference[0].name}, kept in memory, since the rows are streamed")
         engine = "FSDP2" if job.engine.fsdp else "DDP" if place.ranks > 1 else "one process"
         engine = f"ZeRO-{job.engine.zero_stage}" if job.engine.zero_stage else engine
         engine += f", each row split over {place.ranks_per_row}" if place.ranks_per_row > 1 else ""

@@ -70,7 +70,7 @@ def plan_job(
     tokenizer, vision = preprocessor.tokenizer, preprocessor.vision
     request = DataRequest(data_settings, task, tokenizer, max_length, scratch, first_started, vision, limit)
     stream = None
-    if reads_while_training(args, task, start):
+    if reads_while_training(args, start):
         stream, data, start = plan_stream(args, request, per_step, data_ranks, start)
     else:
         data = prepare_cached(request, shared=not placement.on_one_machine)

@@ -39,6 +39,8 @@ def with_reference(job: Job, args: TrainArguments, max_length: int) -> Job:
                     writer.append(row)
             companions[store.path] = RowStore(path)
     job = replace(job, companions=companions)
+    if job.stream:
+        return replace(job, resident_reference=find_reference(job, args))
     if found := find_reference(job, args):
         media = {store.path: media_digest(store) for store, _, _ in job.splits()}
         job = replace(job, reference=Reference(*found, ReferenceTable(_digest(job, *found), media_digests=media)))
@@ -47,7 +49,7 @@ def with_reference(job: Job, args: TrainArguments, max_length: int) -> Job:
     return job
 
 
-def needs_own_reference(args: TrainArguments) -> bool:
+def _needs_own_reference(args: TrainArguments) -> bool:
     """False where turning the adapter off leaves the reference."""
     flags = args.settings(ReferenceFlags)
     return bool(args.tuner_type != "lora" or flags.ref_model or flags.ref_adapters or args.init_changes_the_base)
@@ -61,7 +63,7 @@ def find_reference(job: Job, args: TrainArguments) -> tuple[ModelSource, Path | 
     elif job.start.weights and not (job.resume or flags.ref_model or flags.ref_adapters):
         flag = "--ref_model" if args.tuner_type == "full" else "--ref_adapters"
         logger.warning("The reference is --model. To start from equal models, add %s %s.", flag, job.start.weights)
-    if not needs_own_reference(args):
+    if not _needs_own_reference(args):
         return None
     source, adapter = _other_model(job, args, flags) if flags.ref_model else job.source, None
     if flags.ref_adapters:

@@ -3,7 +3,6 @@
 import logging
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from swift.config.errors import UsageError
 from swift.config.train import TrainArguments
@@ -15,34 +14,26 @@ from swift.llm.data.stream.chunks import ChunkReader
 from swift.llm.data.stream.cursor import why_not_at
 from swift.llm.data.stream.head import StreamPreparation, prepare_head
 from swift.llm.data.stream.position import SourcePosition, StreamPosition
-from swift.llm.tasks.base import ReferenceTask, Task
+from swift.llm.tasks.base import ReferenceTask
 from swift.llm.train.job import StreamPlan
-from swift.llm.train.planning.reference import needs_own_reference
 from swift.llm.train.planning.rollouts import is_grpo, steps_per_rollout
 from swift.llm.train.planning.steps import evaluation_strategy
 
 logger = logging.getLogger(__name__)
 
 
-def reads_while_training(args: TrainArguments, task: Task[Any], start: Start) -> bool:
-    """Some jobs take `--streaming` to mean that only the rows of `--max_steps` are prepared, before step 1."""
+def reads_while_training(args: TrainArguments, start: Start) -> bool:
+    """A run that began on rows that were prepared before step 1 goes on with those."""
     if not args.streams:
         return False
-    if not (reason := _why_prepared_first(args, task, start)):
+    if not start.resume or (state := start.resume.state).stream or state.data_restart >= state.global_step:
         return True
+    reason = f"since {start.resume.folder} has no place in a stream (--ignore_data_skip true starts one)"
     if refused := args.changed("interleave_prob", "stopping_strategy"):
         raise UsageError(f"--{refused[0]} needs rows that are read while training, which these are not, {reason}.")
     idle = " --shuffle_buffer_size has no effect." * bool(args.changed("shuffle_buffer_size"))
     logger.warning("All the rows that --max_steps takes are prepared before training, %s.%s", reason, idle)
     return False
-
-
-def _why_prepared_first(args: TrainArguments, task: Task[Any], start: Start) -> str | None:
-    if isinstance(task, ReferenceTask) and needs_own_reference(args):
-        return "since the reference model scores them all first and then leaves memory"
-    if start.resume and not (state := start.resume.state).stream and state.data_restart < state.global_step:
-        return f"since {start.resume.folder} has no place in a stream (--ignore_data_skip true starts one)"
-    return None
 
 
 def chunk_reader(request: DataRequest, settings: StreamSettings, processes: int) -> ChunkReader:
