@@ -136,10 +136,12 @@ class Job:
 
     @property
     def longest_row(self) -> int:
-        """A stream's later rows may have any length up to its limit."""
-        if self.stream:
-            return self.stream.max_length
         return max(int(store.tokens.max()) for store in (self.data.train, self.data.validation) if store)
+
+    @property
+    def longest_possible_row(self) -> int:
+        """A stream's later rows may have any length up to its limit."""
+        return self.stream.max_length if self.stream else self.longest_row
 
     def validation_order(self, store: RowStore) -> RowOrder:
         """Any other loss than the cross-entropy may depend on the other rows of its step, so it keeps their number."""

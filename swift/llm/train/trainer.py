@@ -84,7 +84,7 @@ class Trainer:
         sample, with_media = job.data.train[0].sequences[0], list(map(loader.expand, job.data.dummies.values()))
         check = PathCheck(self.objective, sample, self.engine.forward, parallel.first_failure, with_media)
         self.objective.take(check.choose(self._kernel(), self._why_padded(), job.speed.use_logits_to_keep is False))
-        why_not_shared = None if job.speed.share_prefixes is False else check.share(job.longest_row)
+        why_not_shared = None if job.speed.share_prefixes is False else check.share(job.longest_possible_row)
         loader = replace(loader, capacity=Capacity(0, self.objective.path.padded))
         peak = None if self._has_device_map else peak_flops(parallel.device, self.dtype)
         sizing, capacity = self._fit(

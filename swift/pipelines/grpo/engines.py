@@ -194,8 +194,8 @@ def _prompter(args: RLHFArguments, job: Job) -> Prompter:
     """An engine's context need hold only the longest prompt and its completion."""
     given = args.use_vllm and args.vllm_max_model_len
     limit = given or args.max_model_len or context_length(job.source.config())
-    needed = job.longest_row + args.max_completion_length
-    if not limit and job.longest_row == NO_LENGTH_LIMIT:
+    needed = job.longest_possible_row + args.max_completion_length
+    if not limit and job.longest_possible_row == NO_LENGTH_LIMIT:
         raise UsageError("GRPO with --streaming needs --max_length, since the model states no limit.")
     settings = args.settings(
         PromptSettings,
