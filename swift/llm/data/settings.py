@@ -1,5 +1,6 @@
 """What this layer is told of the data. Fields are named for the flags that they come from."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ class ReaderSettings(HubSettings):
     columns: Mapping[str, str] | None = None
     external_plugins: tuple[str, ...] = ()
     streams: bool = False
+    stall_timeout: float = math.inf  # Only a stream is watched.
 
 
 @dataclass(frozen=True, kw_only=True)

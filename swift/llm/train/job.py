@@ -87,7 +87,6 @@ class StreamPlan:
     max_epochs: int | None
     saves_epochs: bool  # The schedule does not know where an epoch ends.
     evaluates_epochs: bool
-    stall_timeout: float
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -150,7 +150,7 @@ class StreamFeed:
             processes = plan.data_settings.dataset_num_proc or max(1, fitting)
             reader = chunk_reader(DataRequest(plan.data_settings, job.task, *parts), plan.settings, processes)
             plugins = plan.data_settings.external_plugins
-            self._ahead = ReadAhead(pack(type(job.task), reader), plugins, plan.stall_timeout)
+            self._ahead = ReadAhead(pack(type(job.task), reader), plugins, plan.data_settings.stall_timeout)
         self._ahead.seek(position)
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -25,6 +25,7 @@ from swift.llm.data.readers.bookmark import Bookmark
 from swift.llm.data.readers.exported import ExportedFolder
 from swift.llm.data.readers.preprocessing import fresh_copy, preprocessed, resolve
 from swift.llm.data.readers.sized_file import LocalFile, RemoteFile, SizedFile
+from swift.llm.data.readers.stalls import ReadingActivity, each_watched
 from swift.llm.data.records import Record
 from swift.llm.data.settings import ReaderSettings
 from swift.system.plugins import run_plugins
@@ -124,10 +125,15 @@ class DataSource:
         copies = dict[int, RowPreprocessor]()
         for index, file in enumerate(self.files):
             if self.settings.streams:
-                with open_file(file) as opened:
-                    yield from self.records_of(index, copies, opened, Bookmark())
+                activity = ReadingActivity(name_of(file))
+                yield from each_watched(self._streamed(index, copies, activity), activity, self.settings.stall_timeout)
             else:
                 yield from self.records_of(index, copies)
+
+    def _streamed(self, index: int, copies: dict[int, RowPreprocessor], activity: ReadingActivity) -> Iterator[Record]:
+        with open_file(self.files[index]) as opened:
+            opened.on_read = partial(activity.beat, activity.file)
+            yield from self.records_of(index, copies, opened, Bookmark())
 
     def records_of(
         self,

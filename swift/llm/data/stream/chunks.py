@@ -15,6 +15,7 @@ from swift.config.errors import UsageError
 from swift.llm.data.batching.step_plan import RowOrder, require_a_rollout
 from swift.llm.data.media_references import MediaKind
 from swift.llm.data.readers.sources import Selection
+from swift.llm.data.readers.stalls import ReadingActivity
 from swift.llm.data.rows import Row, Sequence
 from swift.llm.data.settings import StreamSettings
 from swift.llm.data.store.encoder import Encoded, Encoder, Kept
@@ -23,7 +24,6 @@ from swift.llm.data.store.prepare import BATCH_ROWS, Preparation, in_batches
 from swift.llm.data.store.request import DataRequest
 from swift.llm.data.store.row_store import RowStore, RowWriter
 from swift.llm.data.stream import mixing
-from swift.llm.data.stream.cursor import ReadingActivity
 from swift.llm.data.stream.cutting import Cutter
 from swift.llm.data.stream.position import StreamPosition
 from swift.llm.data.stream.screening import ChunkFindings, Screening

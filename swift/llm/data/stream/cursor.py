@@ -1,28 +1,17 @@
 """Reads one data set's training records from any position on, and says where each of them lies."""
 
 from collections.abc import Generator
-from dataclasses import dataclass
 from functools import partial
 
 from swift.config.errors import UsageError
 from swift.dataset import RowPreprocessor
 from swift.llm.data.readers.bookmark import Bookmark
 from swift.llm.data.readers.sources import DataSource, is_held_out, name_of, open_file
+from swift.llm.data.readers.stalls import ReadingActivity, watched
 from swift.llm.data.records import Record
 from swift.llm.data.stream.position import SourcePosition
 
 HELD_OUT_AMONG = 10_000  # Validation rows must be known before step 1, so they come from this many first rows.
-
-
-@dataclass
-class ReadingActivity:
-    """What is being read. `beats` rises for as long as the work goes on."""
-
-    file: str = ""
-    beats: int = 0
-
-    def beat(self, file: str) -> None:
-        self.file, self.beats = file, self.beats + 1
 
 
 class Cursor:
@@ -88,8 +77,10 @@ def why_not_at(source: DataSource, position: SourcePosition) -> str | None:
         return None
     if position.file >= len(source.files):
         return f"{source.name} has fewer files"
-    with open_file(source.files[position.file]) as file:
-        return None if file.size == position.size else f"{file.path} has {file.size:,} bytes, not {position.size:,}"
+    file = source.files[position.file]
+    with watched(partial(open_file, file), ReadingActivity(name_of(file)), source.settings.stall_timeout) as opened:
+        size = opened.size
+        return None if size == position.size else f"{opened.path} has {size:,} bytes, not {position.size:,}"
 
 
 def _differ(fresh: RowPreprocessor, used: RowPreprocessor) -> bool:

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import TextIO
 
 from swift.llm.data.readers.sources import Selection
+from swift.llm.data.readers.stalls import watched
 from swift.llm.data.rows import Row
 from swift.llm.data.store.dropped_rows import LISTING, DropLog, Dropped
 from swift.llm.data.store.prepare import Preparation, PreparedData, prepare_data
@@ -48,8 +49,12 @@ class StreamPreparation(Preparation):
 def prepare_head(reader: ChunkReader, start: StreamPosition) -> tuple[PreparedData, Chunk, ChunkFindings]:
     """The first chunk stands for the training rows in the `PreparedData`."""
     request, preparation = reader.request, reader.preparation
-    with closing(reader.chunks(start)) as chunks:
-        head, findings = next(chunks)
+
+    def first_chunk() -> tuple[Chunk, ChunkFindings]:
+        with closing(reader.chunks(start)) as chunks:
+            return next(chunks)
+
+    head, findings = watched(first_chunk, reader.activity, request.settings.stall_timeout)
     data = prepare_data(request, preparation)
     shutil.rmtree(data.train.path)
     drops = DropLog(request.max_length)

@@ -8,9 +8,10 @@ from functools import lru_cache
 import numpy as np
 
 from swift.llm.data.readers.sources import Selection
+from swift.llm.data.readers.stalls import ReadingActivity
 from swift.llm.data.settings import StreamSettings
 from swift.llm.data.store.inputs import Inputs
-from swift.llm.data.stream.cursor import Cursor, ReadingActivity
+from swift.llm.data.stream.cursor import Cursor
 from swift.llm.data.stream.position import SourcePosition, StreamPosition
 
 _TURNS_AT_A_TIME = 1024

@@ -19,8 +19,8 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from swift.config.errors import SwiftError
+from swift.llm.data.readers.stalls import ReadingActivity
 from swift.llm.data.stream.chunks import Chunk, ChunkReader
-from swift.llm.data.stream.cursor import ReadingActivity
 from swift.llm.data.stream.position import StreamPosition
 from swift.llm.data.stream.screening import ChunkFindings
 from swift.system.child_process import ChildProcess
@@ -63,10 +63,7 @@ class ReadAhead:
                 if activity != self._activity:
                     since, activity = time.monotonic(), self._activity
                 if time.monotonic() - since > self._stall_timeout:
-                    raise SwiftError(
-                        f"Reading {activity.file or 'the data'} has made no progress for {self._stall_timeout:g} s. "
-                        "If it is only slow, raise --stall_timeout."
-                    ) from None
+                    raise activity.stall(self._stall_timeout) from None
                 continue
             if reply is None:
                 raise SwiftError(

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Iterable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from swift.config.values import number_from_text
 from swift.llm.checkpoint.integrity import sampled_checksum
 from swift.llm.data.readers.exported import ExportedFolder
 from swift.llm.data.readers.sources import DataSource, File, HubFile
+from swift.llm.data.readers.stalls import ReadingActivity, watched
 from swift.llm.data.settings import DataSettings, ReaderSettings
 from swift.llm.data.store.inputs import read_system_prompt
 from swift.llm.model.loading.source import ModelSource, missing_file
@@ -120,16 +122,18 @@ def _data_facts(spec: str, args: TrainArguments, reads_all: bool) -> object:
     source = DataSource.parse(spec, args.settings(ReaderSettings))
     stride = 1 if reads_all else math.ceil(len(source.files) / _SAMPLED_FILES)
     return source.sample, [
-        file.stat().st_size if index % stride and isinstance(file, Path) else _file_facts(file, args.streams)
+        file.stat().st_size if index % stride and isinstance(file, Path) else _file_facts(file, args)
         for index, file in enumerate(source.files)
     ]
 
 
-def _file_facts(file: File, is_streamed: bool) -> object:
+def _file_facts(file: File, args: TrainArguments) -> object:
     if isinstance(file, ExportedFolder):
         return file.manifest.files
-    if is_streamed:  # A stream is neither downloaded nor read to its end.
-        return (file.repository.id, file.name) if isinstance(file, HubFile) else _sampled(file)
+    if args.streams:  # A stream is neither downloaded nor read to its end.
+        if isinstance(file, HubFile):
+            return file.repository.id, file.name
+        return watched(partial(_sampled, file), ReadingActivity(str(file)), args.stall_timeout)
     return _hashed(file.fetch() if isinstance(file, HubFile) else file)
 
 

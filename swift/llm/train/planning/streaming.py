@@ -71,7 +71,6 @@ def plan_stream(
         max_epochs=args.max_epochs,
         saves_epochs=args.save_strategy == "epoch",
         evaluates_epochs=evaluation_strategy(args) == "epoch",
-        stall_timeout=args.stall_timeout,
     )
     return plan, data, start
 

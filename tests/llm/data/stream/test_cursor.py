@@ -20,8 +20,9 @@ from swift.config.errors import SwiftError, UsageError
 from swift.llm import hub
 from swift.llm.data.readers import json_rows, read_records, sized_file
 from swift.llm.data.readers.sources import DataSource
+from swift.llm.data.readers.stalls import ReadingActivity
 from swift.llm.data.settings import ReaderSettings
-from swift.llm.data.stream.cursor import Cursor, ReadingActivity
+from swift.llm.data.stream.cursor import Cursor
 from swift.llm.data.stream.position import SourcePosition
 
 
