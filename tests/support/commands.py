@@ -14,6 +14,8 @@ from fork_server import Fork, can_fork
 
 ROOT = Path(__file__).parents[2]
 SWIFT = Path(sys.executable).with_name("swift")
+TORCHRUN = (SWIFT.with_name("torchrun"), "--master_addr=127.0.0.1", "--nproc_per_node=2", "-m", "swift")
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NEED_TORCH = ("sft", "pt", "rlhf", "rollout", "preview", "infer", "deploy", "export")
 

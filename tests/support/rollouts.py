@@ -53,7 +53,8 @@ class FixedCollector:
             return Answer(tokens=[Token("", ENGINE_LOGPROB)] * len(ids), finish_reason=reason, ids=ids)
 
         def group(row):
-            completions, rewards = zip(*fixed_group(row), strict=True)
+            line = int(work.prompts.source(row).rpartition(":")[2])
+            completions, rewards = zip(*fixed_group(line - 1), strict=True)
             return Group(row, list(map(answer, completions)), np.array(rewards)[:, None])
 
         return as_rollouts(list(map(group, work.rows)))

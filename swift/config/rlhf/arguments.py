@@ -67,7 +67,7 @@ class RLHFArguments(GrpoFlags, TrainArguments):
     num_labels: int | None = unsupported("a reward model has one output", harmless=1)
     ref_model_type: str | None = needless("a model is handled by its structure, and not by a name")
     precompute_ref_log_probs: bool | None = needless(
-        "that is done wherever the reference is not the adapter turned off"
+        "that is done unless the reference is the adapter turned off, or the rows are streamed"
     )
     max_new_tokens: int | None = needless("GRPO's limit is --max_completion_length")
     predict_with_generate: bool = unsupported(

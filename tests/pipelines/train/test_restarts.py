@@ -1,13 +1,11 @@
 import os
 import signal
-import sys
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 import pytest
-from commands import Command, swift
+from commands import ON_LOOPBACK, TORCHRUN, Command, swift
 from preferences import write_preferences
 from runs import assert_same_run, failure, flags_for, losses, rank_pid, reached
 
@@ -18,8 +16,6 @@ from swift.ray.lockstep.snapshot import Death, Diagnosis, GroupView, Raised, Ran
 from swift.ray.restarts import FaultSignature, is_transient, refusal_to_restart
 
 slow, full = pytest.mark.slow, pytest.mark.full
-TORCHRUN = (Path(sys.executable).with_name("torchrun"), "--master_addr=127.0.0.1", "--nproc_per_node=2", "-m", "swift")
-ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 RESET = Raised("Connection reset by peer", "", 0, secondary=True)
 
 

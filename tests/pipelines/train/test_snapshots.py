@@ -6,6 +6,7 @@ import shutil
 import signal
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -154,6 +155,23 @@ class TestTwoRanks:
         with fault_at(10):  # A rollout has two steps, so the snapshot that is due at step 5 waits for step 6.
             run = run_ours(two_ranks(), prompts, "full", ranks=2, max_steps=11, **flags, **ON | {"snapshot_steps": 5})
         assert restart_line(capfd)[0] == FROM_STEP_2.replace("step 2", "step 6")
+        assert_undisturbed(run, reference)
+
+    @full
+    @pytest.mark.parametrize("kind", ["grpo", "dpo"])
+    def test_so_do_streams_with_a_reference_in_memory(self, two_ranks, capfd, tmp_path, kind):
+        """The fault comes in a later chunk than the snapshot's."""
+        flags = {"streaming": True, "shuffle_buffer_size": 2, "train_dataloader_shuffle": True, "max_steps": 11}
+        if kind == "grpo":
+            prompts = write_prompts(tmp_path / "prompts.jsonl", rows=40)
+            train = partial(run_ours, two_ranks(), prompts, "full", ranks=2, num_iterations=2, **flags)
+        else:
+            pairs = write_preferences(tmp_path / "pairs.jsonl", rows=80)
+            train = partial(two_ranks().run, dataset=pairs, rlhf_type="dpo", tuner_type="full", **flags)
+        reference = train()
+        with fault_at(8):
+            run = train(**ON | {"snapshot_steps": 4})
+        assert restart_line(capfd)[0] == FROM_STEP_2.replace("step 2", "step 4")
         assert_undisturbed(run, reference)
 
     def test_the_best_checkpoint_and_early_stopping_survive_without_saved_optimizers(

@@ -10,7 +10,7 @@ from contextlib import closing
 
 import psutil
 import pytest
-from commands import Command, swift
+from commands import ON_LOOPBACK, TORCHRUN, Command, swift
 from jobs import ENGINES, assert_same_curves, assert_same_weights
 from preferences import run_ours, trained_by_trl, write_preferences
 from runs import assert_same_run, flags_for, losses, rank_pid, reached
@@ -20,6 +20,7 @@ from tiny_pooling import pooling_rows
 from tiny_vision import noise
 from toy_models import chat, toy_tokenizer
 
+from swift import sft_main
 from swift.config.errors import UsageError
 from swift.llm.train.memory import planner
 from swift.llm.train.memory.sizing import Footprint, Sizing
@@ -140,12 +141,28 @@ def test_a_row_that_comes_late_and_cannot_fit_is_named(one_process, tmp_path, mo
 
 
 @full
-@pytest.mark.parametrize(("kind", "tuner"), [("dpo", "lora"), ("kto", "lora"), ("dpo", "full")])
+@pytest.mark.parametrize("tuner", ["lora", "full"])
+@pytest.mark.parametrize("kind", ["dpo", "kto"])
 def test_preferences_equal_trl(one_process, tiny_model, tmp_path, kind, tuner):
     data = write_preferences(tmp_path / "pairs.jsonl")
     options = {"loss_type": ["sigmoid"]} if kind == "dpo" else {"desirable_weight": 1.0, "undesirable_weight": 1.0}
     run = run_ours(one_process, data, tuner, rlhf_type=kind, **STREAMED)
     assert_same_curves(run, trained_by_trl(tiny_model, data, tuner, kind, options))
+    assert state_of(run.checkpoint)["stream"]
+
+
+@full
+def test_another_reference_scores_a_stream_and_its_validation_and_a_resume_is_exact(one_process, tiny_model, tmp_path):
+    data, other = write_preferences(tmp_path / "pairs.jsonl"), one_process.run(tuner_type="full").checkpoint
+    flags = {"rlhf_type": "dpo", "ref_model": other, "val_dataset": data, "save_steps": 3}
+    run = run_ours(one_process, data, "full", **flags, **STREAMED)
+    assert_same_curves(run, trained_by_trl(tiny_model, data, "full", "dpo", {}, other))
+    computed_once = run_ours(one_process, data, "full", **flags)
+    assert run.column("eval_loss") == pytest.approx(computed_once.column("eval_loss"), abs=1e-4)
+    resumed = run_ours(
+        one_process, data, "full", **flags, **STREAMED, resume_from_checkpoint=run.folder / "checkpoint-3"
+    )
+    assert_same_weights(resumed, run, tolerance=0)
 
 
 @full
@@ -186,6 +203,14 @@ class TestTwoRanks:
         assert_same_weights(run, uninterrupted)
 
     @full
+    @pytest.mark.parametrize(("kind", "engine"), [("dpo", "zero3"), ("kto", "fsdp")])
+    def test_a_reference_in_memory_is_sharded_too(self, two_ranks, tiny_model, tmp_path, kind, engine):
+        data = write_preferences(tmp_path / "pairs.jsonl")
+        options = {"loss_type": ["sigmoid"]} if kind == "dpo" else {"desirable_weight": 1.0, "undesirable_weight": 1.0}
+        run = run_ours(two_ranks(), data, "full", rlhf_type=kind, **STREAMED, **ENGINES[engine])
+        assert_same_curves(run, trained_by_trl(tiny_model, data, "full", kind, options))
+
+    @full
     def test_media_may_first_come_after_the_first_chunk(self, two_ranks, case, vlm, tmp_path, alone):
         flags, _ = case("qwen3_vl", "full")
         rows = [chat("Q", "A")] * 12 + list(map(json.loads, flags["dataset"].read_text().splitlines()))
@@ -208,6 +233,32 @@ def test_a_restarted_stream_equals_an_undisturbed_one_bit_for_bit(tiny_model, tm
     assert_same_run(run, tmp_path / "reference", tolerance=0)
     assert (run / "incidents" / "failure-1.json").exists()
     assert not [*run.glob(".*")]
+
+
+@full
+@pytest.mark.timeout(400)
+def test_under_torchrun_a_stream_has_the_rows_of_one_process_and_resumes(tiny_model, tmp_path):
+    rows = write_uneven_chats(tmp_path / "rows.jsonl", 100)
+    flags, run = flags_for(tiny_model, rows, 12, lora_dropout=0, save_steps=5, **STREAMED), tmp_path / "run"
+    swift("sft", *flags, "--fsdp=fsdp2", cwd=tmp_path, program=TORCHRUN, env=ON_LOOPBACK)
+    sft_main([*flags, "--gradient_accumulation_steps=4", f"--output_dir={tmp_path / 'alone'}"])
+    assert_same_run(run, tmp_path / "alone", 1e-4)
+    again = ["--fsdp=fsdp2", "--resume_from_checkpoint=run/checkpoint-5", "--output_dir=again"]
+    swift("sft", *flags, *again, cwd=tmp_path, program=TORCHRUN, env=ON_LOOPBACK)
+    assert losses(tmp_path / "again") == losses(run)[5:]
+
+
+@full
+@pytest.mark.timeout(100)
+@pytest.mark.parametrize("rows", [10, 500], ids=["in the first look", "in the first chunk"])
+def test_a_hub_that_stalls_before_step_1_is_named(tiny_model, tmp_path, rows):
+    data = write_rows(tmp_path / "rows", [chat(f"Q{number}", "A") | {"unused": "x" * 5000} for number in range(rows)])
+    with closing(DatasetHub({f"train-{number}.jsonl": data.read_bytes() for number in (1, 2)})) as hub:
+        hub.fault = lambda name, start: "hang" if name == "train-2.jsonl" else None
+        env = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path / "hub")}
+        flags = flags_for(tiny_model, "some/set", 60, streaming=True, stall_timeout=4)
+        failed = swift("sft", *flags, cwd=tmp_path, env=env, code=1)
+    assert "Reading some/set/train-2.jsonl has made no progress for 4 s" in failed.err
 
 
 @full
