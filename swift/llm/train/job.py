@@ -59,6 +59,8 @@ class RolloutPlan:
     group_size: int
     steps_per_pass: int
     passes: int
+    completion_length: int
+    context: int | None
     longest: RowStore  # These are the longest prompts with completions of full length, for sizing micro-batches.
     reference: tuple[ModelSource, Path | None] | None
     """A model and its adapter that stay in memory as the reference. With None it is the adapter turned off."""
@@ -85,7 +87,6 @@ class StreamPlan:
     max_epochs: int | None
     saves_epochs: bool  # The schedule does not know where an epoch ends.
     evaluates_epochs: bool
-    stall_timeout: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +116,8 @@ class Job:
     new_stop_token: str | None
     """A token that ends answers, that the model does not list as a stop token, and whose weights are not trained."""
     reference: Reference | None = None
+    resident_reference: tuple[ModelSource, Path | None] | None = None
+    """A model and its adapter that stay in memory instead of `reference`, since a stream's rows are not known yet."""
     companions: Mapping[Path, RowStore] = field(default_factory=dict)
     """By the path of a store, the rows that `ReferenceTask.companions` gives its rows."""
     rollouts: RolloutPlan | None = None
@@ -133,6 +136,11 @@ class Job:
     @property
     def longest_row(self) -> int:
         return max(int(store.tokens.max()) for store in (self.data.train, self.data.validation) if store)
+
+    @property
+    def longest_possible_row(self) -> int:
+        """A stream's later rows may have any length up to its limit."""
+        return self.stream.max_length if self.stream else self.longest_row
 
     def validation_order(self, store: RowStore) -> RowOrder:
         """Any other loss than the cross-entropy may depend on the other rows of its step, so it keeps their number."""
@@ -168,7 +176,8 @@ class Job:
         tuning = replace(tuning, lora_rank=1, target_modules=("all-linear",), target_regex=None, modules_to_save=())
         tuning, speed = replace(tuning, use_dora=False), replace(self.speed, torch_compile=False)
         optimizer = replace(self.optimizer, optimizer=None)
-        return replace(self, source=source, start=Start(adapter), tuning=tuning, speed=speed, optimizer=optimizer)
+        job = replace(self, source=source, start=Start(adapter), resident_reference=None)
+        return replace(job, tuning=tuning, speed=speed, optimizer=optimizer)
 
     def on_completions(self) -> "Job":
         """The job with the rows that it trains on at most, where its data are prompts."""
@@ -176,7 +185,8 @@ class Job:
             return self
         per_step = self.order.rows_per_step * plan.group_size // plan.steps_per_pass
         data = replace(self.data, train=plan.longest, validation=None)
-        return replace(self, data=data, order=RowOrder(len(plan.longest), per_step))
+        stream = self.stream and replace(self.stream, max_length=self.stream.max_length + plan.completion_length)
+        return replace(self, data=data, order=RowOrder(len(plan.longest), per_step), stream=stream)
 
     def initial_state(self) -> TrainerState:
         state, metric = self.resume.state if self.resume else TrainerState(), self.saving.metric_for_best_model
