@@ -123,11 +123,17 @@ class Dawdles(TrainerCallback):
         time.sleep(args.process_index)
 
 
+class SlowLayer(TrainerCallback):
+    def on_train_begin(self, args, state, control, model, **kwargs):
+        mlp = next(module for name, module in model.named_modules() if name.endswith("mlp"))
+        mlp.register_forward_hook(lambda *_: time.sleep(args.process_index))
+
+
 class Substeps(TrainerCallback):
     def on_substep_end(self, args, state, control, **kwargs):
         pass
 
 
 callbacks_map.update(journal=Journal, asks=LastRankAsks, generates=Generates, alone=ReducesAlone, substeps=Substeps)
-callbacks_map.update(dies=Dies, dawdles=Dawdles)
+callbacks_map.update(dies=Dies, dawdles=Dawdles, slow_layer=SlowLayer)
 callbacks_map["patience"] = transformers.EarlyStoppingCallback(early_stopping_patience=2, early_stopping_threshold=99)

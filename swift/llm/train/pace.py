@@ -33,12 +33,12 @@ def time_products(device: torch.device, seconds: float) -> tuple[int, float]:
 
 
 class TimedSteps:
-    """A `StepSource` that notes how long training waits for the steps of its `source`."""
+    """A `StepSource` that notes how long training waits for the steps of its `source`, and their FLOPs."""
 
     source: StepSource
 
     def __init__(self) -> None:
-        self.seconds = self._first = 0.0
+        self.seconds = self.own_flops = self._first = 0.0
         self._shortest = math.inf
 
     @property
@@ -57,5 +57,6 @@ class TimedSteps:
             self.seconds, self._shortest = self.seconds + waited, min(self._shortest, waited)
             if index == 0:
                 self._first = waited
+            self.own_flops += step.own_flops
             yield step
             asked = time.perf_counter()

@@ -111,7 +111,10 @@ class TrainWorker:
         self._note_step(self.trainer.loop.step + 1)
         due = time.monotonic() + seconds
         try:
-            step = self.trainer.train(until, self._report, lambda: swift.ray.interrupted() or time.monotonic() >= due)
+            with self._pace.during_steps():
+                step = self.trainer.train(
+                    until, self._report, lambda: swift.ray.interrupted() or time.monotonic() >= due
+                )
         except Exception:
             with suppress(Exception):
                 self._writer.wait(_SECONDS_FOR_A_SAVE)

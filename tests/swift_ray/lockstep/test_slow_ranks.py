@@ -13,9 +13,10 @@ from swift.system.locks import locked
 PLUGIN = Path(__file__).parents[2] / "support/training_plugin.py"
 
 
-def samples(rank, slowdowns, alone=0.0, device="CPU"):
+def samples(rank, slowdowns, alone=0.0, device="CPU", waited=0.0, flops=1e9):
     slowdowns = slowdowns if isinstance(slowdowns, list) else [slowdowns] * SAMPLES
-    return [PaceSample(rank, f"node n{rank}", device, 100, 0.01 * one, 2 * alone, 2) for one in slowdowns]
+    rest = 2 * alone, 2, 2 * waited, flops
+    return [PaceSample(rank, f"node n{rank}", device, 100, 0.01 * one, *rest) for one in slowdowns]
 
 
 def named(*by_rank):
@@ -57,6 +58,25 @@ def test_waiting_for_rows_counts_only_beyond_what_the_others_wait():
     assert named(samples(0, 1, alone=0.1), samples(1, 1, alone=0.7)) == [(1, "host")]
 
 
+def test_the_rank_that_the_others_wait_for_is_named_unless_its_rows_explain_it():
+    def with_rank_1(**own):
+        return named(samples(0, 1, waited=0.6), samples(1, 1, **own), samples(2, 1, waited=0.6))
+
+    assert with_rank_1(waited=0.1) == with_rank_1(waited=0.1, flops=1.2e9) == [(1, "passes")]
+    assert with_rank_1(waited=0.1, flops=2e9) == []
+    assert with_rank_1(waited=0.5) == with_rank_1(waited=0.5, flops=1e8) == []
+
+
+@pytest.mark.parametrize(("seen", "found"), [(20, [(1, "passes")]), (19, [])])
+def test_a_holdup_must_show_in_two_thirds_of_the_samples(seen, found):
+    own = samples(1, 1, waited=0.1)[:seen] + samples(1, 1, waited=0.7)[seen:]
+    assert named(samples(0, 1, waited=0.7), own) == found
+
+
+def test_a_rank_without_rows_does_not_make_the_other_look_slow():
+    assert named(samples(0, 1), samples(1, 1, waited=0.9, flops=0)) == []
+
+
 def test_a_slow_rank_is_announced_once_and_shown_while_it_is_slow(tmp_path):
     watch = SlowRankWatch(tmp_path)
 
@@ -76,9 +96,14 @@ def test_a_slow_rank_is_announced_once_and_shown_while_it_is_slow(tmp_path):
 @pytest.mark.slow
 @pytest.mark.full
 @pytest.mark.timeout(400)
-def test_under_zero3_a_rank_that_holds_up_the_other_is_named(tiny_model, uneven_chats, tmp_path):
-    flags = flags_for(tiny_model, uneven_chats, 100_000, 1, nproc_per_node=2, deepspeed="zero3", save_strategy="no")
-    command = Command("sft", *flags, f"--external_plugins={PLUGIN}", "--callbacks=dawdles", cwd=tmp_path)
+@pytest.mark.parametrize(
+    ("callback", "engine"),
+    [("dawdles", {"deepspeed": "zero3"}), ("slow_layer", {"deepspeed": "zero3"}), ("slow_layer", {})],
+    ids=["callback-zero3", "layer-zero3", "layer-ddp"],
+)
+def test_a_rank_that_holds_up_the_other_is_named(tiny_model, uneven_chats, tmp_path, callback, engine):
+    flags = flags_for(tiny_model, uneven_chats, 100_000, 3, nproc_per_node=2, save_strategy="no", **engine)
+    command = Command("sft", *flags, f"--external_plugins={PLUGIN}", f"--callbacks={callback}", cwd=tmp_path)
     command.wait_for(lambda: "Rank 1, on node " in command.err)
     shown = json.loads(swift("status", "run", "--json", cwd=tmp_path).out)
     command.process.terminate()

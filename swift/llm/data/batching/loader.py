@@ -100,7 +100,8 @@ class BatchLoader:
             return self._load_shared(step, rows, shared)
         mine = assign_rows(self.store.tokens[rows].tolist(), self.data_size, self.capacity, costs.tolist())
         batches = [self._collate(rows[batch].tolist(), totals) for batch in mine[self.data_rank]]
-        return StepBatches(step, batches, rows, totals, float(costs.sum()))
+        own = sum(float(costs[batch].sum()) for batch in mine[self.data_rank])
+        return StepBatches(step, batches, rows, totals, float(costs.sum()), own_flops=own)
 
     def _load_shared(self, step: int, rows: NDArray[np.int64], shared: SharedRows) -> StepBatches:
         totals, by_rank = self.store.totals(rows), shared.assign(self.data_size, self.capacity)
@@ -108,10 +109,12 @@ class BatchLoader:
             self._collate(rows[sorted(group.rows)].tolist(), totals, group.shares(self.capacity))
             for group in by_rank[self.data_rank]
         ]
-        groups = [group for own in by_rank for group in own]
-        sharing = [group for group in groups if group.shares(self.capacity)]
-        flops = sum(group.flops for group in groups) - sum(group.saved_flops for group in sharing)
-        return StepBatches(step, batches, rows, totals, flops, sum(group.saved_tokens for group in sharing))
+        saved = sum(group.saved_tokens for own in by_rank for group in own if group.shares(self.capacity))
+        flops = [
+            sum(group.flops - (group.saved_flops if group.shares(self.capacity) else 0) for group in own)
+            for own in by_rank
+        ]
+        return StepBatches(step, batches, rows, totals, sum(flops), saved, own_flops=flops[self.data_rank])
 
     def _shared(self, rows: Iterable[int]) -> SharedRows:
         return SharedRows(self._read(rows), self.flops)

@@ -141,6 +141,7 @@ class StepBatches:
     shared_tokens: int = 0
     """How many of the rows' tokens are not computed, since they are shared."""
     texts: StepTexts | None = None  # Only a task whose loss sees the whole step has these.
+    own_flops: float = 0.0  # This is the part of `flops` that this rank's rows take.
 
     def places_of(self, rows: BatchRows) -> list[int]:
         """Where a micro-batch's rows stand among those of the step."""
