@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from swift import RLHFArguments, TrainArguments, rlhf_main, sft_main
+from swift import PretrainArguments, RLHFArguments, TrainArguments, pt_main, rlhf_main, sft_main
 from swift.config.launch import LaunchFlags
 from swift.pipelines.launch import launch
 from swift.pipelines.train import driver
@@ -62,13 +62,14 @@ class Jobs:
             "max_restarts": 0 if ranks else 3,  # Shared ranks cannot be replaced.
         }
 
-    def run(self, task=None, **flags):
+    def run(self, task=None, pretrain=False, **flags):
         flags = self.defaults | {"output_dir": self.scratch.mktemp("run")} | flags
         if isinstance(flags.get("deepspeed"), dict):
             path = self.scratch.mktemp("deepspeed") / "config.json"
             path.write_text(json.dumps(flags["deepspeed"]))
             flags["deepspeed"] = path
         kind, main = (RLHFArguments, rlhf_main) if "rlhf_type" in flags else (TrainArguments, sft_main)
+        kind, main = (PretrainArguments, pt_main) if pretrain else (kind, main)
         args = kind(**flags)
         with self._ranks.in_use() if self._ranks else nullcontext():
             return Run(Path(flags["output_dir"]), driver.run_training(args, task) if task else main(args))

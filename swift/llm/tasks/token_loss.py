@@ -45,6 +45,8 @@ class TokenLoss:
         return bool(getattr(self.function, "needs_logits", False))
 
     def total(self, targets: Tensor, logprobs: Tensor, logits: Tensor | None, weights: Tensor | None) -> Tensor:
+        if not len(targets):  # A rank's slice of a split row may lie wholly in the prompt.
+            return logprobs.sum()
         losses = self._losses(targets, logprobs, logits)
         if weights is not None and not losses.ndim:
             raise self._refusal(f"returns a sum, to which the rows' token weights cannot be applied. {_PER_TOKEN}")

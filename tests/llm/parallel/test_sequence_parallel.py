@@ -107,6 +107,14 @@ class TestTwoRanks:
     def test_images(self, two_ranks, compare, job):
         compare(two_ranks(), job, "full", **TWO, gradient_checkpointing=True)
 
+    @pytest.mark.full
+    @pytest.mark.parametrize(("engine", "packing"), [("ddp", False), ("zero1", True)])
+    def test_pretraining(self, two_ranks, one_process, tmp_path, engine, packing):
+        rows = write_rows(tmp_path / "texts.jsonl", [{"text": "a bad cafe " * (1 + 7 * n % 20)} for n in range(24)])
+        flags = {"pretrain": True, "dataset": rows, "val_dataset": rows, "max_length": 128, "packing": packing}
+        flags |= {"tuner_type": "full", "max_steps": 3}
+        assert_same_logs(two_ranks().run(**flags, **TWO, **ENGINES[engine]), one_process.run(**flags))
+
     @pytest.mark.parametrize(("kind", "engine"), cells(["kto", "orpo", "cpo", "rm"], ["ddp", "zero3"], quick=[]))
     def test_the_other_preference_tasks(self, two_ranks, one_process, pairs, kind, engine):
         flags = {"rlhf_type": kind, "val_dataset": pairs, "max_steps": 3}

@@ -201,3 +201,21 @@ class TestTwoRanks:
     )
     def test_on_every_engine(self, two_ranks, tiny_model, data, engine, tuner, loss):
         assert_trains_as_the_plain_loop(two_ranks(), tiny_model, data, tuner, loss, **ENGINES[engine])
+
+    @pytest.mark.full
+    @pytest.mark.parametrize(("engine", "loss"), [("ddp", "focal"), ("zero1", "smoothed"), ("zero3", "dft")])
+    def test_on_split_rows(self, two_ranks, tiny_model, data, engine, loss):
+        flags = {"sequence_parallel_size": 2, **ENGINES[engine]}
+        assert_trains_as_the_plain_loop(two_ranks(), tiny_model, data, "full", loss, **flags)
+
+    @pytest.mark.full
+    def test_a_loss_is_not_called_by_a_rank_whose_slice_has_no_trained_token(
+        self, two_ranks, one_process, plugin, tmp_path
+    ):
+        path = plugin(LOSS.format(CALL, "return -tokens.logprobs + 0 * tokens.logprobs.max()"))
+        rows = write_rows(tmp_path / "rows.jsonl", [chat(letter * 200, "A") for letter in "abcdef"])
+        flags = {"loss_type": "mine", "external_plugins": path, "dataset": rows, "max_steps": 2}
+        whole = one_process.run(**flags).column("loss")
+        for layout in "chunks", "whole_logits":
+            split = two_ranks().run(**flags, **LAYOUTS[layout], sequence_parallel_size=2)
+            assert split.column("loss") == pytest.approx(whole, abs=1e-4)
