@@ -1,15 +1,18 @@
 """The longest row on which `swift pt` takes a step, with a random Qwen3 on GPUs or with SmolLM2 on CPUs.
 
-    .venv/bin/python benchmarks/longest_row.py cpu|1.7B|8B [--least TOKENS] [--most TOKENS] [flags of swift pt]
+    .venv/bin/python benchmarks/longest_row.py cpu|1.7B|8B [--least TOKENS] [--most TOKENS] [--seconds S] [flags]
 
-The length doubles until a row is refused for its memory, and the gap is then halved twice. Arctic Long Sequence
-Training reports 500,000 tokens for Llama 8B on one H100 (arXiv 2506.13996).
+The length doubles until a row is refused for its memory, and the gap is then halved twice. Further flags go to
+`swift pt`. Arctic Long Sequence Training reports 500,000 tokens for Llama 8B on one H100 (arXiv 2506.13996).
 """
 
 import argparse
 import json
+import math
 import shutil
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -46,23 +49,38 @@ def trains(model: Path, tokens: int, flags: list[str]) -> bool:
     return True
 
 
+def search(fits: Callable[[int], bool], least: int, most: int, deadline: float) -> tuple[int, bool]:
+    """Returns the longest row that trained, and whether a longer one was refused."""
+    longest, refused, tokens, halvings = 0, 0, least, 0
+    while tokens <= most:
+        began = time.monotonic()
+        longest, refused = (tokens, refused) if fits(tokens) else (longest, tokens)
+        now = time.monotonic()
+        # The next try is taken to last twice as long as this one.
+        if not longest or halvings == HALVINGS or now + 2 * (now - began) > deadline:
+            break
+        tokens, halvings = ((longest + refused) // 2, halvings + 1) if refused else (2 * tokens, 0)
+    return longest, bool(refused)
+
+
 def main() -> None:
+    began = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("size", choices=["cpu", *workload.QWEN3])
     parser.add_argument("--least", type=int, default=2**15)
     parser.add_argument("--most", type=int, default=2**20)
+    parser.add_argument("--seconds", type=float, default=math.inf, help="Start no try that is likely to end later.")
     options, flags = parser.parse_known_args()
     flags += ["--use_cpu", "true"] if options.size == "cpu" else []
     with tempfile.TemporaryDirectory() as scratch:
         model = save_model(options.size, Path(scratch, "model"), options.most)
         print("| Tokens | Step | Peak GiB |\n|---|---|---|")
-        longest, tokens = 0, options.least
-        while tokens <= options.most and trains(model, tokens, flags):
-            longest, tokens = tokens, 2 * tokens
-        for _ in range(HALVINGS if longest and tokens <= options.most else 0):
-            middle = (longest + tokens) // 2
-            longest, tokens = (middle, tokens) if trains(model, middle, flags) else (longest, middle)
-    print(f"\nThe longest row that trained has {longest:,} tokens")
+        longest, is_limit = search(
+            lambda tokens: trains(model, tokens, flags), options.least, options.most, began + options.seconds
+        )
+    if not longest:
+        raise SystemExit(f"No row trained. Lower --least from {options.least:,}.")
+    print(f"\nThe longest row that trained has {longest:,} tokens{'' if is_limit else ', and no longer one was tried'}")
 
 
 if __name__ == "__main__":

@@ -56,11 +56,13 @@ class Outcome:
 
 PARTS = (
     Part("Fast path against the plain one", (*PYTEST, "tests/llm/model", "tests/llm/train/test_gpu_training.py"), 45),
-    Part("Sizing against real memory", (*PYTEST, "tests/llm/train/memory/test_memory_needs.py"), 30),
+    Part("Sizing against real memory", (*PYTEST, "tests/llm/train/memory", "tests/llm/train/test_run_flags.py"), 30),
     Part("Compiled layers against uncompiled", (*PYTEST, "tests/llm/train/test_speed_choices.py"), 55),
     Part("1.7B benchmark", (sys.executable, "benchmarks/speed.py", "1.7B", "--short"), 65),
     Part("1.7B DPO benchmark", (sys.executable, "benchmarks/dpo.py", "1.7B", "--short"), 45),
     Part("DPO and GRPO", (*PYTEST, "tests/llm/tasks", "tests/pipelines/grpo"), 60),
+    Part("1.7B longest row", (sys.executable, "benchmarks/longest_row.py", "1.7B", "--seconds", "65"), 65),
+    Part("Ranks forked from a warm process", (*PYTEST, "tests/swift_ray/test_warm_restarts.py"), 30),
     Part("Fault suite on NCCL", (*PYTEST, "tests/swift_ray/lockstep"), 175),
 )
 

@@ -1,7 +1,9 @@
 """The runner behind `make test-gpu`, with stand-ins for the parts that need a GPU."""
 
 import importlib.util
+import math
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -68,10 +70,33 @@ def test_failed_tests_are_named_and_skipped_ones_do_not_pass(rows_of, tmp_path):
     assert rows["all"] == ("FAILED", "1 passed, 1 skipped, 1 failed: test_bad")
 
 
-def test_the_deadlines_add_up_to_under_eight_minutes_and_the_parts_exist():
-    assert sum(part.seconds for part in report.PARTS) + report.STOP_SECONDS < 8 * 60
+def test_the_deadlines_add_up_to_under_ten_minutes_and_the_parts_exist():
+    assert sum(part.seconds for part in report.PARTS) + report.STOP_SECONDS < 10 * 60
     paths = [word for part in report.PARTS for word in part.command if word.startswith(("tests/", "benchmarks/"))]
     assert all((ROOT / path).exists() for path in paths)
+
+
+def test_every_gpu_test_is_in_a_part():
+    run = [ROOT / word for part in report.PARTS for word in part.command if word.startswith("tests/")]
+    marked = [file for file in (ROOT / "tests").rglob("test_*.py") if re.search(r"mark\.gpu\b", file.read_text())]
+    assert marked
+    assert [file for file in marked if not any(map(file.is_relative_to, run))] == []
+
+
+@pytest.mark.parametrize(
+    ("room", "deadline", "tries", "found"),
+    [
+        (57, math.inf, [16, 32, 64, 48, 56], (56, True)),
+        (999, math.inf, [16, 32, 64, 128], (128, False)),
+        (999, -math.inf, [16], (16, False)),
+        (9, math.inf, [16], (0, True)),
+    ],
+)
+def test_the_search_for_the_longest_row(monkeypatch, room, deadline, tries, found):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    search, tried = importlib.import_module("longest_row").search, []
+    assert search(lambda tokens: tried.append(tokens) or tokens <= room, 16, 128, deadline) == found
+    assert tried == tries
 
 
 @pytest.mark.full
