@@ -12,7 +12,7 @@ from unittest.mock import patch
 import psutil
 import pytest
 from commands import Command, swift
-from jobs import ENGINES, assert_same_weights, cells
+from jobs import ENGINES, ZERO3, assert_same_weights, cells
 from preferences import write_preferences
 from rollouts import run_ours, write_prompts
 from runs import assert_same_run, flags_for, rank_pid, reached
@@ -30,6 +30,7 @@ slow, full = pytest.mark.slow, pytest.mark.full
 PLUGIN = str(Path(__file__).parents[2] / "support/training_plugin.py")
 GIB = 2**30
 ON = {"max_restarts": 3, "snapshot_steps": 2}
+HPZ = {"zero_optimization": ZERO3["zero_optimization"] | {"zero_hpz_partition_size": 2}}
 _OF_THE_CLOCK = ("time", "train_speed", "tokens_per_second", "memory", "mfu")
 
 
@@ -130,12 +131,13 @@ class TestTwoRanks:
             {"torch_dtype": "float16"},
             {"torch_dtype": "float16", "deepspeed": "zero2"},
             {"deepspeed": "zero3", "tuner_type": "full"},
+            {"deepspeed": HPZ, "tuner_type": "full"},
             {"optimizer": "decaying", "external_plugins": PLUGIN},
             {"optim": "adamw_8bit", "tuner_type": "full"},
             {"rlhf_type": "dpo", "tuner_type": "full"},
             {"rlhf_type": "kto", **ENGINES["zero3"]},
         ],
-        ids=["float16", "float16-zero2", "whole-weights", "plug-in", "8-bit", "dpo", "kto"],
+        ids=["float16", "float16-zero2", "whole-weights", "hpz", "plug-in", "8-bit", "dpo", "kto"],
     )
     def test_so_do_other_optimizers_and_tasks(self, two_ranks, capfd, tmp_path, flags):
         if "rlhf_type" in flags:

@@ -161,3 +161,5 @@ class DeepSpeedEngine:
         unset_hf_deepspeed_config()
         if self._engine is not None:
             self._engine.destroy()
+        # hpZ refuses to make its group twice, and a policy is loaded after its reference in the same process.
+        self._deepspeed.utils.groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
