@@ -33,6 +33,20 @@ class InspectedWorker(TrainWorker):
         planner.choose_sizing = (lambda *_: forced) if forced else sizing.choose_sizing
 
     @RayHelper.function(group="default")
+    def run_out_of_memory_on_rank_one(self):
+        """It happens in the trial of the fullest micro-batch, which is made to look necessary."""
+        import torch
+
+        from swift.llm.train.memory import planner
+
+        def fail(*_):
+            raise torch.OutOfMemoryError
+
+        planner._USABLE = 1e-9
+        if dist.get_rank() == 1:
+            planner.MemoryPlanner._trial_pass_with_state = fail
+
+    @RayHelper.function(group="default")
     def gather_on_rank_zero(self):
         if dist.get_rank() == 0:
             next(self.trainer.engine.named_weights(dict(self.trainer.model.named_parameters())))

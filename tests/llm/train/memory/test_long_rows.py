@@ -2,7 +2,7 @@
 
 import copy
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -14,12 +14,13 @@ from thread_ranks import on_threads
 from tiny import tiny_causal_lm
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from swift.config.errors import UsageError
+from swift.config.errors import SwiftError, UsageError
 from swift.llm.data.batching.micro_batch import collate
 from swift.llm.data.rows import Sequence
 from swift.llm.model.gradient_checkpointing import enable_gradient_checkpointing, offload_checkpoints
 from swift.llm.model.objective import ForwardPath, Objective
 from swift.llm.tasks.sft import Sft
+from swift.llm.train.job import Placement
 from swift.llm.train.memory import planner, probe
 from swift.llm.train.memory.sizing import Footprint, Sizing, SizingLimits, choose_sizing, split_that_fits
 
@@ -144,6 +145,29 @@ class TestTwoRanks:
             jobs.worker.force_sizing(None)
         assert_same_curves(run, trainer_runs[tuner][1])
         assert "offloaded to host memory; MLPs in 8 tiles" in " ".join(capfd.readouterr().out.split())
+
+    @pytest.mark.full
+    @pytest.mark.ends_ranks
+    def test_a_rank_that_runs_out_of_memory_on_a_split_row_says_so_while_the_other_waits(self, two_ranks):
+        (jobs := two_ranks()).worker.run_out_of_memory_on_rank_one()
+        with pytest.raises(SwiftError, match="does not fit in memory"):
+            jobs.run(sequence_parallel_size=2)
+
+
+@pytest.mark.parametrize(("on_gpu", "micro_batch", "fits"), [(False, 64, True), (True, 64, False), (True, 900, True)])
+def test_a_streams_late_row_may_take_a_gpus_margin_only_if_a_trial_pass_covered_it(on_gpu, micro_batch, fits):
+    @dataclass
+    class Plan:
+        data: object = None
+        train: object = None
+        validation: object = None
+        placement = Placement(1, on_gpu)
+
+    late = planner.MemoryPlanner(Plan(Plan()), None, None, None, None)
+    late._limits, late._refusal = lambda: replace(LIMITS, longest=900), lambda *_: "refused"
+    # With every layer checkpointed, the row needs 468,000 bytes.
+    late._fitted = FOOTPRINT, 500e3, 425e3, Sizing(micro_batch, 10), 50
+    assert late.admit(None) == (None if fits else "refused")
 
 
 def test_a_restart_with_a_little_less_memory_keeps_its_sizing():
