@@ -51,16 +51,22 @@ def assert_undisturbed(run, reference):
 def fault_at(step, before=lambda snapshots: None, cause="SIGKILL"):
     """Shared ranks cannot be killed, so the driver is told of a death, and they build their trainers anew."""
     take, faults = Snapshots.take_if_due, [step]
+    death = WorkerError(Diagnosis("rank_died", f"Rank 1 died ({cause}).", (1,), ()))
 
     def failing(self, worker, reached, pause):
         if reached in faults:
             faults.clear()
             worker.finish_saving()
             before(self)
-            raise WorkerError(Diagnosis("rank_died", f"Rank 1 died ({cause}).", (1,), ()))
+            raise death
         take(self, worker, reached, pause)
 
-    with patch.object(Snapshots, "take_if_due", failing), patch.object(Restarts, "recover", lambda *_: 2):
+    def recover(self, error, step=None, while_starting=False, is_avoidable=False):
+        if error is not death and not is_avoidable:
+            raise error
+        return 2
+
+    with patch.object(Snapshots, "take_if_due", failing), patch.object(Restarts, "recover", recover):
         yield
 
 
