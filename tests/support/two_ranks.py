@@ -3,7 +3,9 @@
 import pytest
 
 CLASS_NAME = "TestTwoRanks"
-_RANKS = pytest.StashKey()
+_RANKS, _USES = pytest.StashKey(), pytest.StashKey()
+# Each job leaves its process groups behind, and their polling threads slow all later tests.
+_TESTS_PER_PAIR = 30
 
 
 def uses_them(nodeid):
@@ -20,13 +22,16 @@ def two_ranks(request, tiny_model, uneven_chats, tmp_path_factory):
 
     assert uses_them(request.node.nodeid), f"Put this test in a class named {CLASS_NAME}."
     stash = request.config.stash
+    if _RANKS in stash and stash[_USES] >= _TESTS_PER_PAIR:
+        _end(stash)
     if _RANKS in stash:
         try:
             stash[_RANKS].worker.ping()
         except SwiftError:
             _end(stash)
     if _RANKS not in stash:
-        stash[_RANKS] = SharedRanks(2, InspectedWorker)
+        stash[_RANKS], stash[_USES] = SharedRanks(2, InspectedWorker), 0
+    stash[_USES] += 1
     return lambda model=tiny_model, dataset=uneven_chats: Jobs(model, dataset, tmp_path_factory, stash[_RANKS])
 
 
