@@ -1,3 +1,5 @@
+import os
+
 import torch.distributed as dist
 
 from swift.pipelines.train.worker import TrainWorker
@@ -43,7 +45,7 @@ class InspectedWorker(TrainWorker):
             raise torch.OutOfMemoryError
 
         planner._USABLE = 1e-9
-        if dist.get_rank() == 1:
+        if os.environ["RANK"] == "1":  # Ranks have no process group before their first job.
             planner.MemoryPlanner._trial_pass_with_state = fail
 
     @RayHelper.function(group="default")

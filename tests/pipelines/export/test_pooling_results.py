@@ -127,8 +127,9 @@ def test_a_model_of_sentence_transformers_keeps_its_pooling_and_prompts(one_proc
 
 
 @pytest.mark.full
-def test_a_classifier_is_quantized_by_bnb_and_refused_by_the_other_exports(one_process, pooling):
+def test_a_classifier_is_quantized_by_bnb_and_refused_by_the_other_exports(one_process, pooling, monkeypatch):
     pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr("swift.llm.quantization.scheme.find_spec", lambda _: True)  # A missing extra is named first.
     run = one_process.run(**flags_of(pooling, "bert", "seq_cls"))
     for flags in ({"to_ollama": True}, {"to_gguf": True}, {"quant_method": "gptq", "quant_bits": 4}):
         with pytest.raises(UsageError, match="--task_type seq_cls"):
