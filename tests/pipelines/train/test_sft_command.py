@@ -31,7 +31,10 @@ def test_the_demo_learns_and_plain_peft_loads_the_result(tmp_path):
     assert steps[-1]["loss"] < 0.9 * steps[0]["loss"]
     assert "136.9572M Params (2.4422M Trainable" in last["model_parameter_info"]
     assert last["last_model_checkpoint"] in done.out
-    assert len(done.out.splitlines()) < 15
+    assert [line.partition(" ")[0] for line in done.out.splitlines()] == [
+        *("model", "ranks", "data", "steps", "sample", "", "folder", "parameters", "batching"),
+        *("step", "step", "step", "checkpoint", "prefixes", "goodput"),
+    ]
     assert not done.err
     assert all("136.9572M" in (folder / "logs" / f"rank-{rank}.log").read_text() for rank in (0, 1))
 
