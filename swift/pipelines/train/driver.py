@@ -81,6 +81,8 @@ def _drive(
         RayHelper.attach(folder)
         if not ranks.on_ray:
             stack.enter_context(reported_alone(folder))
+        if job.engine.zero_stage and not ranks.on_ray:
+            stack.callback(_stop_sharding_at_load)
         limit = args.max_restarts if ranks.on_ray else 0
         others = Roles(roles, Restarts(folder, limit), record, terminal)
         stack.enter_context(others.running())
@@ -100,3 +102,10 @@ def _drive(
                 is_avoidable, is_restart = attempt.is_starting and snapshots.take_blame(error), True
                 count = restarts.recover(error, record.log.step + 1, attempt.is_starting, is_avoidable)
                 record.rewind(count, snapshots.after_fault(error, count))
+
+
+def _stop_sharding_at_load() -> None:
+    """A failed job's traceback keeps its engine alive, so transformers would shard the caller's next model."""
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config  # This is slow to import.
+
+    unset_hf_deepspeed_config()

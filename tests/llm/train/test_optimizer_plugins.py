@@ -85,6 +85,9 @@ class TestTwoRanks:
 
 @pytest.mark.full
 @pytest.mark.parametrize(("name", "engine"), [("adafactor", "fsdp"), ("decaying", "zero3")])
-def test_an_update_that_shards_would_change_is_refused(one_process, name, engine):
-    with pytest.raises(SwiftError, match="cannot step the flat shards"):
+def test_an_update_that_shards_would_change_is_refused(one_process, tiny_model, name, engine):
+    with pytest.raises(SwiftError) as refusal:
         one_process.run(**PLUGIN, **ENGINES[engine], optimizer=name)
+    # The error is still held, as a notebook holds it, and the caller's next model must load whole.
+    assert all(weight.numel() for weight in AutoModelForCausalLM.from_pretrained(tiny_model).parameters())
+    refusal.match("cannot step the flat shards")
