@@ -24,6 +24,7 @@ def preview(pooling, tmp_path, capfd):
         path = tmp_path / ("rows.csv" if isinstance(content, str) else "rows.jsonl")
         path.write_text(content) if isinstance(content, str) else write_rows(path, content)
         words = ["--model", pooling.model(family), "--dataset", path, "--task_type", task_type, "--json", *flags]
+        capfd.readouterr()  # Saving the test model can import DeepSpeed, which prints a warning.
         preview_main(list(map(str, words)))
         out, err = capfd.readouterr()
         return list(map(json.loads, out.splitlines())), " ".join(err.split())
