@@ -85,6 +85,7 @@ class Raised:
     timed_out: bool = False  # Torch gave up waiting for a peer, which is a secondary failure too.
     fatal: bool = False  # It is still being handled, but no handler can stop it.
     exit_code: int | None = None  # Only our own errors have one, and their message is all that the user needs.
+    waiting: Wait | None = None  # It came out of this kind of call into torch.distributed.
 
 
 @dataclass(frozen=True)
@@ -166,7 +167,9 @@ class RankState:
     @cached_property
     def collective(self) -> Collective | None:
         """Returns the first unfinished collective, or the one that a lost peer cut short."""
-        cut_short = self.recent[-1] if self.recent and self.snapshot.raised and self.snapshot.raised.secondary else None
+        error = self.snapshot.raised
+        in_collective = error and error.secondary and error.waiting in (None, "collective")
+        cut_short = self.recent[-1] if self.recent and in_collective else None
         return next((op for op in self.recent if not op.done), cut_short)
 
     @property

@@ -90,7 +90,7 @@ def describe_error(error: BaseException) -> Raised:
     from_torch = [words for words in chain if _FROM_TORCH.search(words)]
     gone = any(map(_PEER_GONE.search, from_torch))
     timed_out = not gone and any(map(_TIMED_OUT.search, from_torch))
-    return Raised(summary, text, time.time(), stack, secondary=gone or timed_out, timed_out=timed_out)
+    return Raised(summary, text, time.time(), stack, gone or timed_out, timed_out, waiting=waiting_in(stack))
 
 
 def without_internal_frames(error: BaseException) -> BaseException:

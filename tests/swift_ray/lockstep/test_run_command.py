@@ -140,6 +140,20 @@ def test_the_example_is_stopped_and_its_line_named(tmp_path):
 
 @slow
 @full
+def test_a_peer_lost_in_a_receive_is_not_blamed_on_the_collective_before(tmp_path):
+    (tmp_path / "receive.py").write_text(
+        "import os, torch, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "dist.all_reduce(torch.ones(4))\n"
+        "os.kill(os.getpid(), 9) if dist.get_rank() else dist.recv(torch.ones(2), 1)\n"
+    )
+    job = swift("run", "--nproc_per_node", 2, "receive.py", cwd=tmp_path, code=1)
+    assert "rank 1 (suspect): died" in job.err
+    assert "rank 0: lost a peer in a recv\n      receive.py:4 in" in job.err
+
+
+@slow
+@full
 def test_frameworks_train_unmodified(tmp_path):
     names = ["trainer", "accelerate", "deepspeed", "fsdp"]
     job = swift("run", "--nproc_per_node", 2, "--use_cpu", HERE / "frameworks.py", "healthy", *names, cwd=tmp_path)

@@ -134,7 +134,9 @@ def _issued_at(state: RankState) -> str:
 def _condition(state: RankState) -> str:
     if error := state.snapshot.raised:
         what = "timed out" if error.timed_out else "lost a peer" if error.secondary else "raised"
-        return f"{what} in {describe(op)}" if error.secondary and (op := state.collective) else what
+        if error.secondary and (op := state.collective):
+            return f"{what} in {describe(op)}"
+        return f"{what} in a {error.waiting}" if error.secondary and error.waiting else what
     if state.death:
         return "aborted by gloo" if state.death.oversized else "died"
     if state.frozen:
