@@ -4,10 +4,11 @@ import json
 import shutil
 
 import pytest
+from safetensors.torch import load_file
 from tiny import write_rows
 from toy_models import chat
 
-from swift import sft_main
+from swift import rlhf_main, sft_main
 from swift.cli.main import main
 
 
@@ -47,6 +48,18 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(flags, tmp_path, capfd):
     assert sharded["bytes_a_rank"] < alone["bytes_a_rank"]
     assert "4 x CPU, ZeRO-3" in capfd.readouterr().out
     assert not (tmp_path / "out").exists()
+
+
+def test_a_dry_run_counts_a_reference_that_stays_in_memory(flags, tiny_model, tmp_path, capfd):
+    pairs = write_rows(tmp_path / "pairs.jsonl", [chat("Q", "A") | {"rejected_response": "B"}] * 20)
+    words = [*flags[:2], "--dataset", str(pairs), "--max_length", "200", "--output_dir", str(tmp_path / "out")]
+    words += ["--rlhf_type", "dpo", "--dry_run", "--use_cpu", "--streaming", "--max_steps", "2"]
+    adapter_off = rlhf_main(words)["bytes_a_rank"]
+    assert "the reference model" not in capfd.readouterr().out
+    second_model = rlhf_main([*words, "--ref_model", flags[1]])["bytes_a_rank"]
+    assert "the reference model" in capfd.readouterr().out
+    weights = sum(tensor.nbytes for tensor in load_file(tiny_model / "model.safetensors").values())
+    assert weights <= second_model - adapter_off < 1.1 * weights
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,7 @@ def dry_run(args: TrainArguments, task: Task[Any], roles: Sequence[Role]) -> dic
         display.line("parameters", need.parameters)
         parts = f"weights {size(need.weights)}, training state {size(need.training_state)}"
         parts += f", the longest row {size(need.activations)}"
+        parts += f", the reference model {size(need.reference)}" if need.reference else ""
         here = f"; this machine has {size(room)} per rank" if room else ""
         display.line("memory", f"about {size(need.total)} per rank ({parts}){here}")
         if room and need.total > room:

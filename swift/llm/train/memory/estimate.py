@@ -20,10 +20,12 @@ class Estimate:
     training_state: float
     activations: float
     """The activations of the longest row, with gradient checkpointing on every layer unless the flags forbid it."""
+    reference: float = 0.0
+    """The weights of a reference model that stays in memory."""
 
     @property
     def total(self) -> float:
-        return self.weights + self.training_state + self.activations
+        return self.weights + self.training_state + self.activations + self.reference
 
 
 def estimate(job: Job) -> Estimate:
@@ -61,4 +63,5 @@ def estimate(job: Job) -> Estimate:
         (counts.total * width - saved) * share(3, "offload_param"),
         counts.trainable * state,
         math.ceil(job.longest_row / job.placement.ranks_per_row * width * (at_once * per_layer + len(layers) * hidden)),
+        estimate(job.of_frozen(*job.resident_reference)).weights if job.resident_reference else 0.0,
     )
