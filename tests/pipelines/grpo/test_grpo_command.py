@@ -154,7 +154,8 @@ def test_no_process_outlives_a_command_that_is_ended_while_a_reward_hangs(start,
 
 
 @pytest.mark.full
-def test_dynamic_sampling_replaces_flat_groups(start, tmp_path):
+@pytest.mark.parametrize("streaming", [False, True])
+def test_dynamic_sampling_replaces_flat_groups(start, tmp_path, streaming):
     flags = {"dynamic_sample": True, "max_resample_times": 8, "log_completions": True, "tuner_type": "full"}
     groups = {
         "train": {"device": "CPU", "ranks": 2, "workers": ["default"]},
@@ -167,6 +168,7 @@ def test_dynamic_sampling_replaces_flat_groups(start, tmp_path):
             device_groups=json.dumps(groups),
             deepspeed="zero3",
             gradient_accumulation_steps=4,
+            streaming=streaming,
             **flags,
         )
     )
@@ -176,9 +178,11 @@ def test_dynamic_sampling_replaces_flat_groups(start, tmp_path):
 
 
 @pytest.mark.full
-def test_images_are_sampled_and_trained_alike(start, vlm, tmp_path):
+@pytest.mark.parametrize("streaming", [False, True])
+def test_images_are_sampled_and_trained_alike(start, vlm, tmp_path, streaming):
     model, data = vlm("qwen3_vl").values()
-    finished(start(tmp_path, model=model, data=data, max_steps=2, gradient_accumulation_steps=24, freeze_vit=False))
+    flags = {"max_steps": 2, "gradient_accumulation_steps": 24, "freeze_vit": False, "streaming": streaming}
+    finished(start(tmp_path, model=model, data=data, **flags))
     log = lines(tmp_path / "run/logging.jsonl")[:2]
     assert all(line["rollout/logprob_gap"] < 1e-4 and line["grad_norm"] > 0 for line in log)
 
