@@ -154,11 +154,9 @@ class Guard:
         if view.since_move < self._next_warning:
             return self._slow_rank_warning(view, now)
         self._next_warning = max(self._next_warning, view.since_move) * 4
-        # A rank that writes now and then is idle in most windows.
-        recently = now - self._deadlines.warn / 2
-        ranks = tuple(replace(s, working=self._worked_at.get(s.rank, recently) > recently) for s in view.ranks)
+        ranks = tuple(replace(state, working=self._worked_lately(state, now)) for state in view.ranks)
         # Ranks that all work, with nobody waiting for them, are just a long step.
-        if all(state.working or state.finished for state in ranks) and view.since_work < self._deadlines.warn / 2:
+        if all(state.working or state.finished for state in ranks) and view.since_work < self._deadlines.warn:
             return None
         return failure_report.warning(replace(view, ranks=ranks), self._deadlines)
 
@@ -169,6 +167,12 @@ class Guard:
         if all(state.finished for state in ranks) and any(state.working and state.snapshot.ended for state in ranks):
             self._worked = now
         return GroupView(self._step, ranks, self._alone, now - self._moved, now - self._worked, since_failure)
+
+    def _worked_lately(self, state: RankState, now: float) -> bool:
+        # A rank that writes now and then is idle in most windows. One that worked in its last window gets longer,
+        # since the next reading may be late on a busy machine.
+        span = self._deadlines.warn if state.working else self._deadlines.warn / 2
+        return state.rank in self._worked_at and now - self._worked_at[state.rank] < span
 
     def _slow_rank_warning(self, view: GroupView, now: float) -> str | None:
         """Returns a warning for ranks that report progress, which resets the other clocks, while others wait."""

@@ -132,6 +132,20 @@ def test_every_kind_of_work_has_a_bound_but_for_a_job_in_which_nobody_waits():
     assert first_verdict(Activity(moving_bytes=True, computing=True)) is None
 
 
+def test_a_warning_calls_a_rank_working_until_a_reading_says_otherwise_or_none_comes():
+    def warning(*readings):
+        guard = Guard([("host", 1), ("host", 2)], GuardTimeouts(stall=5))
+        guard.begin("load", 2, False, 0.0)
+        guard.observe(RankReading(1, Snapshot(serial=1, turn=guard.turn, waiting="collective")), 0.0)
+        for now, computing in readings:
+            guard.observe(RankReading(0, activity=Activity(computing=computing)), now)
+        return guard.warning(2.6)
+
+    assert "for rank 0, slow but working" in warning((1.2, True))
+    assert "Nothing has moved" in warning((1.2, True), (2.3, False))
+    assert "Nothing has moved" in warning((0.0, True))
+
+
 def test_a_late_snapshot_of_the_previous_step_is_not_held_against_this_one():
     guard = Guard([("host", 1), ("host", 2)], DEADLINES)
     guard.begin("train", 2, False, 0.0)
