@@ -22,6 +22,7 @@ import pytest
 from swift.ray.lockstep import stacks
 from swift.ray.lockstep.observe.awaited import Search
 from swift.ray.lockstep.observe.frames import innermost, no_collection
+from swift.ray.lockstep.observe.main_thread import MainThread
 from swift.ray.lockstep.observe.monitor import Monitor
 from swift.ray.lockstep.snapshot import Awaited, Snapshot
 
@@ -317,3 +318,18 @@ def test_looking_at_a_thread_never_delays_the_end_of_its_guards():
         worker.join()
         sys.setswitchinterval(interval)
     assert late == []
+
+
+@pytest.mark.parametrize(("costs", "searched_at"), [([0.1, 0, 0, 0], [0, 1, 2, 3]), ([0.1, 0.1, 0.1], [0, 1, 11])])
+def test_searches_pause_when_they_are_costly_but_not_after_one_outlier(costs, searched_at):
+    tracker, spent, seen = MainThread(threading.current_thread()), [], []
+
+    def search(*_):
+        seen.append(now)
+        spent.append(costs[len(spent)])
+
+    clock = mock.patch("time.thread_time", side_effect=lambda: sum(spent))
+    with clock, mock.patch.object(tracker, "_search", search):
+        for now in range(searched_at[-1] + 1):
+            tracker.search([], now + now / 100)
+    assert seen == searched_at

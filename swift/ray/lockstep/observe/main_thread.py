@@ -2,9 +2,11 @@
 
 import os
 import socket
+import statistics
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import wraps
@@ -32,6 +34,7 @@ class MainThread:
         self._stack: tuple[Frame, ...] = ()
         self._arrived = self._searched = self._next_search = 0.0
         self._cpu: dict[threading.Thread, float | None] = {}
+        self._search_costs = deque([0.0, 0.0], maxlen=3)
 
     def start(self) -> None:
         """Only connections that Python opens are watched, as Ray, the store and NCCL use theirs even in a stuck job."""
@@ -66,7 +69,9 @@ class MainThread:
         else:
             woke = {thread for thread, cpu in self._cpu.items() if cpu is None or cpu != before.get(thread)}
             self._search({thread: frame for thread in threads if (frame := innermost(thread.ident))}, woke)
-        self._next_search = now + max(timeouts.SEARCH_INTERVAL, (time.thread_time() - began) / _SEARCH_SHARE)
+            self._search_costs.append(time.thread_time() - began)
+        # One search may pay for a garbage collection, and a long pause after it would hide the rank's next wait.
+        self._next_search = now + max(timeouts.SEARCH_INTERVAL, statistics.median(self._search_costs) / _SEARCH_SHARE)
 
     def _search(self, frames: Mapping[threading.Thread, FrameCopy], woke: set[threading.Thread]) -> None:
         search = Search(frames, lambda thread: thread in woke)
