@@ -333,3 +333,15 @@ def test_searches_pause_when_they_are_costly_but_not_after_one_outlier(costs, se
         for now in range(searched_at[-1] + 1):
             tracker.search([], now + now / 100)
     assert seen == searched_at
+
+
+def test_an_iterator_whose_tuple_has_an_empty_slot_is_walked_without_a_crash():
+    program = """
+from itertools import zip_longest
+from swift.ray.lockstep.observe.references import DEPTH, walk
+longer = iter([1, 2])
+next(pairs := zip_longest([], longer))
+print(id(longer) in walk([pairs], DEPTH)[0])
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=30)
+    assert (result.returncode, result.stdout) == (0, "True\n")

@@ -71,7 +71,10 @@ def _parts(one: Any, follow_code: bool) -> Iterator[object]:
         yield from filter(_is_users, list(vars(one).values())) if follow_code else ()
     elif kind is dict:
         yield from list(islice(one.values(), _MOST_ITEMS))
-    elif kind in (list, tuple, set, deque):
+    elif kind is tuple:
+        # An iterator's private tuple may have empty slots, as `zip_longest`'s does, and reading one crashes Python.
+        yield from reversed(gc.get_referents(one)[-_MOST_ITEMS:])
+    elif kind in (list, set, deque):
         yield from list(islice(one, _MOST_ITEMS))
     else:
         for part in gc.get_referents(one):
