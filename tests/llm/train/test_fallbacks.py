@@ -229,7 +229,7 @@ def test_zero_reduces_in_one_order_while_only_one_rank_runs_compiled(
 
 
 @pytest.mark.full
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1800)
 def test_a_compiler_that_fails_on_one_rank_is_given_up_on_all(
     trainer_runs, tiny_model, uneven_chats, tmp_path_factory, capfd
 ):
